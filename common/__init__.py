@@ -1,0 +1,1 @@
+"""What the scripts share: data, metrics, models, decoding and the run folder."""

@@ -1,0 +1,49 @@
+"""Checkpoint files: tensors and plain values only, versioned, and written atomically."""
+
+import io
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from common.errors import InputError
+from common.files import atomic_write
+
+_FORMAT = 1
+
+
+@dataclass
+class Checkpoint:
+    path: Path
+    model: dict[str, Any]  # what it takes to build the networks again: architecture, vocabulary, inputs
+    states: dict[str, Any]  # state dicts by name: "generator", and in last.pt also "optimizer" and the like
+    progress: dict[str, Any]  # how far the run had come
+
+    def save(self) -> None:
+        buffer = io.BytesIO()  # so that a full disk is a plain OSError, and not an error inside torch's writer
+        torch.save({"format": _FORMAT, "model": self.model, "states": self.states, "progress": self.progress}, buffer)
+        with atomic_write(self.path) as file:
+            file.write(buffer.getbuffer())
+
+    @classmethod
+    def load(cls, path: Path, role: str = "checkpoint") -> "Checkpoint":
+        """`role` is what an error calls the file: the flag that named it, say."""
+        if not path.is_file():
+            raise InputError(f"{role} {path}: no such file. Name a checkpoint, such as a run folder's best.pt")
+        try:
+            saved = torch.load(path, map_location="cpu", weights_only=True)
+            version = int(saved["format"])
+            if version <= _FORMAT:
+                return cls(path, dict(saved["model"]), dict(saved["states"]), dict(saved["progress"]))
+        except Exception as error:  # a damaged archive can raise nearly anything
+            raise InputError(f"{role} {path}: damaged, or not a seqrl checkpoint") from error
+        raise InputError(f"{role} {path}: its format {version} is from a newer seqrl. Upgrade to read it")
+
+    def restore(self, **targets: Any) -> None:
+        """Load each named network or optimiser from the state saved under its name."""
+        for name, target in targets.items():
+            try:
+                target.load_state_dict(self.states[name])
+            except (KeyError, RuntimeError, ValueError) as error:
+                raise InputError(f"{self.path}: it holds no {name} that fits this script's ({error})") from error

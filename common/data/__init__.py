@@ -1,0 +1,1 @@
+"""Readers, tokenisers, vocabulary, batching and the toy tasks."""

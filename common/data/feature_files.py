@@ -1,0 +1,136 @@
+"""Readers of feature files. Each only builds an index, from an image's name to a function that reads its array."""
+
+import base64
+import re
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from common.errors import InputError, require
+
+Reader = Callable[[], np.ndarray]
+Index = dict[str, Reader]
+_ARRAY_KEYS = ("feat", "features", "z", "x", "arr_0")
+
+
+@contextmanager
+def _reading(where: object) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, EOFError, KeyError, TypeError, zipfile.BadZipFile, zlib.error) as error:
+        reason = "it is not plain NumPy data; save strings and numbers, not objects" if "pickle" in str(error) else error
+        raise InputError(f"{where}: cannot read features from it ({reason})") from error
+
+
+def _index(path: Path, entries: list[tuple[str, Reader]]) -> Index:
+    index: Index = {}
+    for name, reader in entries:
+        if index.setdefault(name, reader) is not reader:
+            raise InputError(f"{path}: it holds features for {name} twice. Remove one")
+    return index
+
+
+def read_array(path: Path) -> np.ndarray:
+    """One image's `.npy` or `.npz`."""
+    with _reading(path), path.open("rb") as file:
+        loaded = np.load(file, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        keys = [key for key in _ARRAY_KEYS if key in loaded] or loaded.files
+        if len(keys) != 1:
+            raise ValueError(f"it holds {loaded.files}; name one array 'features'")
+        return loaded[keys[0]]
+
+
+def _read_bytes(path: Path, offset: int, size: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(size)
+
+
+def _read_row(path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype, row: int) -> np.ndarray:
+    size = int(np.prod(shape)) * dtype.itemsize
+    with _reading(path):
+        return np.frombuffer(_read_bytes(path, offset + row * size, size), dtype).reshape(shape)
+
+
+def _index_npz(path: Path) -> Index:
+    """Rows are read in place if the archive is not compressed. Otherwise there is no way but to unpack it whole."""
+    with _reading(path), path.open("rb") as handle, np.load(handle, allow_pickle=False) as file:
+        if not {"ids", "features"} <= set(file.files):
+            raise ValueError(f"it needs the arrays 'ids' and 'features', and holds {file.files}")
+        ids, member = file["ids"].tolist(), file.zip.getinfo("features.npy")
+        with file.zip.open(member) as stream:
+            old = np.lib.format.read_magic(stream) == (1, 0)
+            shape, fortran, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
+            header = stream.tell()
+        if shape[:1] != (len(ids),):
+            raise ValueError(f"it has {len(ids)} ids, but features of shape {shape}")
+        if member.compress_type == zipfile.ZIP_STORED and not fortran and not dtype.hasobject:
+            zip_header = 30 + sum(struct.unpack("<HH", _read_bytes(path, member.header_offset + 26, 4)))
+            row: Callable[..., np.ndarray] = partial(_read_row, path, member.header_offset + zip_header + header, shape[1:], dtype)
+        else:
+            row = file["features"].__getitem__
+        return _index(path, [(i.decode() if isinstance(i, bytes) else str(i), partial(row, n)) for n, i in enumerate(ids)])
+
+
+def _index_hdf5(path: Path) -> Index:
+    """One dataset for each image, named `<id>` or `<id>_features`."""
+    with _reading(path):
+        file = require("h5py", "hdf5").File(path, "r")
+        names = [name for name in file if name.endswith("_features")] or list(file)
+
+    def read(name: str) -> np.ndarray:
+        with _reading(f"{path}, dataset {name}"):
+            return np.asarray(file[name][()])
+
+    return {name.removesuffix("_features"): partial(read, name) for name in names}
+
+
+def _read_tsv_row(path: Path, number: int, name: str, offset: int, size: int) -> np.ndarray:
+    with _reading(f"{path}, line {number} (image {name})"):
+        _, _, _, boxes, _, features = _read_bytes(path, offset, size).strip().split(b"\t")
+        return np.frombuffer(base64.b64decode(features, validate=True), "<f4").reshape(int(boxes), -1)
+
+
+def _tsv_rows(path: Path) -> Iterator[tuple[str, Reader]]:
+    """Bottom-up attention's TSV. It is read as bytes, because rows are found again by their offsets."""
+    offset = 0
+    with _reading(path), path.open("rb", buffering=2**20) as file:
+        for number, line in enumerate(file, 1):
+            name = line[:256].partition(b"\t")[0].decode("utf-8-sig").strip()
+            if name and name != "image_id":
+                yield name, partial(_read_tsv_row, path, number, name, offset, len(line))
+            offset += len(line)
+
+
+def is_feature_file(path: Path) -> bool:
+    return bool(re.search(r"\.(np[yz]|tsv(\.\d+)?)$", path.name))
+
+
+def index_folder(folder: Path, files: list[Path]) -> Index:
+    """One `.npy` or `.npz` for each image, or shards of a TSV."""
+    entries: list[tuple[str, Reader]] = []
+    for file in files:
+        name = file.relative_to(folder).with_suffix("").as_posix()
+        entries += [(name, partial(read_array, file))] if file.suffix in (".npy", ".npz") else _tsv_rows(file)
+    return _index(folder, entries)
+
+
+def index_file(path: Path) -> Index:
+    """One file with every image's features, recognised by its first bytes."""
+    with _reading(path):
+        head = _read_bytes(path, 0, 512)
+    if head.startswith(b"PK"):
+        return _index_npz(path)
+    if head.startswith(b"\x89HDF"):
+        return _index_hdf5(path)
+    if re.match(rb"\s*([^\t\n]+\t){4}", head):
+        return _index(path, list(_tsv_rows(path)))
+    raise InputError(f"{path}: not an .npz of 'ids' and 'features', an HDF5 file or an unpacked bottom-up TSV")

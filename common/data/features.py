@@ -1,0 +1,165 @@
+"""From `--features` to batches: find each image in each source, check it, and pad its regions."""
+
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.data.feature_files import Index, Reader, index_file, index_folder, is_feature_file, read_array
+from common.data.photos import PHOTO_SUFFIXES, encode_photos
+from common.data.splits import Example
+from common.errors import InputError
+
+_IN_MEMORY_BYTES = 2**29  # a larger source stays on disk and is read batch by batch
+_SKIP = "--skip-missing leaves such images out"
+
+
+def _as_regions(array: np.ndarray, where: str) -> np.ndarray:
+    """A vector, regions or a grid as [R, D], without the rows of zeros that pad its end."""
+    if array.dtype.kind not in "fiu" or not 1 <= array.ndim <= 3 or not array.size:
+        raise InputError(f"{where}: expected numbers shaped (D,), (R, D) or (H, W, D), not {array.dtype} {array.shape}")
+    with np.errstate(over="ignore"):
+        regions = array.reshape(-1, array.shape[-1]).astype(np.float32)
+    if not np.isfinite(regions).all():
+        raise InputError(f"{where}: the features hold NaN or infinity")
+    return regions[: 1 + regions.any(1).nonzero()[0].max(initial=0)]
+
+
+class Source:
+    """One source's features. Images are numbered by their place in `readers`."""
+
+    def __init__(self, label: str, names: list[str], readers: list[Reader | InputError], check_all: bool = False) -> None:
+        self.label, self._names, self._readers = label, names, readers
+        self.width, self.checksum = 0, 0
+        self.problems = {i: reader for i, reader in enumerate(readers) if isinstance(reader, InputError)}
+        self._held: dict[int, np.ndarray] = {}
+        fits = True
+        for i in range(len(readers)):
+            if i not in self.problems and (fits or check_all):
+                try:
+                    regions = self._read(i)
+                except InputError as error:
+                    self.problems[i] = error
+                    continue
+                if not self.width:
+                    self.width, fits = regions.shape[1], regions.nbytes * len(readers) <= _IN_MEMORY_BYTES
+                self.checksum = zlib.crc32(regions.tobytes(), self.checksum)
+                if fits:
+                    self._held[i] = regions
+
+    def _read(self, i: int) -> np.ndarray:
+        reader, where = self._readers[i], f"{self.label}, image {self._names[i]}"
+        if isinstance(reader, InputError):
+            raise reader
+        regions = _as_regions(reader(), where)
+        if self.width not in (0, regions.shape[1]):
+            raise InputError(f"{where}: its features are {regions.shape[1]} wide, and the first image's {self.width}")
+        return regions
+
+    def batch(self, images: Iterable[int], device: torch.device) -> tuple[Tensor, Tensor]:
+        """Regions [B, R, D], and which of them are real [B, R]."""
+        arrays = [torch.from_numpy(self._held[i] if i in self._held else self._read(i)) for i in images]
+        regions = torch.nn.utils.rnn.pad_sequence(arrays, batch_first=True)
+        real = torch.arange(regions.shape[1]) < torch.tensor([len(array) for array in arrays])[:, None]
+        return regions.to(device), real.to(device)
+
+
+def _short(name: str) -> str:
+    """What stays the same when a photo's name is given to its features: `val/000042.jpg` -> `42`."""
+    name = name.replace("\\", "/").rpartition("/")[2]
+    name = name.rpartition(".")[0] if name.lower().endswith(PHOTO_SUFFIXES) else name
+    return name.lstrip("0") or "0" if name.isdigit() else name
+
+
+def _match(examples: list[Example], keys: Iterable[str]) -> list[str | None]:
+    """Each example's key in a source, which may name its images by id or by file name: whichever finds more."""
+    exact, by_short = set(keys), dict[str, list[str]]()
+    for key in exact:
+        by_short.setdefault(_short(key), []).append(key)
+
+    def find(names: list[str]) -> list[str | None]:
+        askers: dict[str, set[str]] = {}
+        for name in names:
+            askers.setdefault(_short(name), set()).add(name)
+        # A short name counts only if it is unique on both sides: dogs/1.jpg must never get the features of cats/1.jpg.
+        unique = {short: found[0] for short, found in by_short.items() if len(found) == len(askers.get(short, ())) == 1}
+        return [name if name in exact else unique.get(_short(name)) for name in names]
+
+    by_id, by_file = (find([str(example.get(field, example["id"])) for example in examples]) for field in ("id", "file_name"))
+    return min(by_file, by_id, key=lambda found: found.count(None))
+
+
+@dataclass
+class Location:
+    """What one path holds: photos that are yet to be encoded, or else an index of features."""
+
+    label: str
+    photos: dict[str, Path]
+    index: Index
+
+    @classmethod
+    def open(cls, path: Path, flag: str) -> "Location":
+        label = f"{flag} {path}"
+        if not path.exists():
+            raise InputError(f"{label}: no such file or folder")
+        if not path.is_dir():
+            return cls(label, {path.name: path}, {}) if _is_photo(path) else cls(label, {}, index_file(path))
+        files = list(_walk(path))
+        photos, arrays = list(filter(_is_photo, files)), list(filter(is_feature_file, files))
+        if not photos and not arrays:
+            raise InputError(f"{label}: it holds no photos ({' '.join(PHOTO_SUFFIXES)}) and no .npy, .npz or .tsv files")
+        used = photos if len(photos) > len(arrays) else arrays
+        if others := sorted(set(files) - set(used)):
+            print(f"{label}: passed over {len(others)} files of other kinds, such as {others[0].name}")
+        if used is photos:
+            return cls(label, {photo.relative_to(path).as_posix(): photo for photo in photos}, {})
+        return cls(label, {}, index_folder(path, arrays))
+
+    def sources(
+        self, examples: list[Example], encoders: tuple[str, ...], skip_missing: bool, device: torch.device
+    ) -> list[Source]:
+        """One source, or for photos one for each encoder. Unless `skip_missing`, an image without features is an error."""
+        names = [str(example.get("file_name", example["id"])) for example in examples]
+        keys = _match(examples, self.photos or self.index)
+        missing = {
+            i: InputError(f"{self.label}: found nothing, or more than one match, for image {names[i]}")
+            for i, key in enumerate(keys)
+            if key is None
+        }
+        _refuse(missing, len(keys), skip_missing)  # now, and not after an hour of encoding
+        sources = []
+        for encoder in encoders if self.photos else [""]:
+            readers: dict[str | None, Reader | InputError] = dict(self.index.items())
+            if self.photos:
+                wanted = [key for key in keys if key is not None]
+                for key, file in zip(wanted, encode_photos([self.photos[k] for k in wanted], encoder, device), strict=True):
+                    readers[key] = partial(read_array, file) if isinstance(file, Path) else file
+            source = Source(self.label, names, [missing.get(i) or readers[key] for i, key in enumerate(keys)], skip_missing)
+            _refuse(source.problems, len(keys), skip_missing)
+            sources.append(source)
+            if source.problems:
+                print(f"Left out {len(source.problems)} images. The first: {next(iter(source.problems.values()))}")
+        return sources
+
+
+def _is_photo(path: Path) -> bool:
+    return path.suffix.lower() in PHOTO_SUFFIXES
+
+
+def _walk(folder: Path) -> Iterable[Path]:
+    """Every file below a folder, through links, without hidden ones."""
+    for path in sorted(folder.iterdir()):
+        if not path.name.startswith("."):
+            yield from _walk(path) if path.is_dir() else [path]
+
+
+def _refuse(problems: dict[int, InputError], total: int, skip_missing: bool) -> None:
+    if problems and (not skip_missing or len(problems) == total):
+        listed = "\n".join(str(problem) for problem in list(problems.values())[:5])
+        remedy = "check the path and the ids" if len(problems) == total else _SKIP
+        raise InputError(f"{len(problems)} of {total} images have no usable features ({remedy}):\n{listed}")

@@ -1,0 +1,54 @@
+"""Training, validation and test splits, and the order of training batches."""
+
+import hashlib
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common.errors import InputError
+
+Example = dict[str, Any]
+Splits = dict[str, list[Example]]
+SPLITS = ("train", "valid", "test")
+SPLIT_NAMES = {"train": "train", "restval": "train", "test": "test"} | dict.fromkeys(
+    ("valid", "val", "dev", "validation"), "valid"
+)
+_MOST_HELD_OUT = 5000
+
+
+def stable_hash(*parts: object) -> int:
+    """63 bits that are the same in every process and on every machine."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "big") >> 1
+
+
+def complete_splits(splits: Splits) -> Splits:
+    """All three splits. A missing one takes a tenth of the training examples, chosen by a hash of the id."""
+    splits = {"train": []} | splits
+    ranked = sorted((str(example["id"]) for example in splits["train"]), key=stable_hash)
+    size = min(max(2, len(ranked) // 10), _MOST_HELD_OUT)
+    for name in SPLITS:
+        if name not in splits:
+            held_out, ranked = set(ranked[:size]), ranked[size:]
+            splits[name] = [example for example in splits["train"] if str(example["id"]) in held_out]
+            splits["train"] = [example for example in splits["train"] if str(example["id"]) not in held_out]
+            print(f"No {name} split: held out {len(held_out)} training examples, chosen by a hash of their ids")
+    for name in SPLITS:
+        if not splits[name]:
+            raise InputError(f"--data: the {name} split has no usable examples. Add some")
+    return {name: splits[name] for name in SPLITS}
+
+
+class Batches:
+    """The examples of each update in a phase: a function of (seed, phase, step), so there is no state to save."""
+
+    def __init__(self, examples: int, batch_size: int, epochs: float, seed: int, phase: str) -> None:
+        self._examples, self._batch_size, self._key = examples, batch_size, (seed, phase)
+        self.per_epoch = math.ceil(examples / batch_size)
+        self.updates = max(round(epochs * self.per_epoch), int(epochs > 0))
+
+    def __getitem__(self, step: int) -> Tensor:
+        epoch, batch = divmod(step, self.per_epoch)
+        order = torch.randperm(self._examples, generator=torch.Generator().manual_seed(stable_hash(*self._key, epoch)))
+        return order.tensor_split(self.per_epoch)[batch]  # even sizes: no tiny last batch takes a full step

@@ -1,0 +1,74 @@
+"""Text to words to ids, and back."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.padding import END, FIRST_WORD
+
+# A letter is whatever is not space, punctuation or a symbol. (`\w` would split Hindi words at their vowel signs.)
+_LETTER = r"[^\s!-/:-@\[-^`{-~¡-©«-¹»-¿।\u2010-\u2bff\u3000-\u3003\uff01\uff0c\uff1f]"
+_CLITIC = rf"(?:n't|'(?:s|re|ve|ll|d|m))(?!{_LETTER})"
+_TOKEN = re.compile(
+    rf"""(?:[a-z](?:\.[a-z])+|st|mr|mrs|ms|dr|jr|mt|ft|vs|etc|inc|co|ave|blvd)\.(?!{_LETTER})  # u.s.  st.
+    | {_CLITIC} | 'n' | '\d0s | o'clock
+    | \d*(?:[.,:]\d+)+(?:-{_LETTER}+)*                                # 3.50  1,000  3:30
+    | (?:(?!{_CLITIC}){_LETTER})+(?:(?:[-/]|\.(?=[a-z])){_LETTER}+)*  # dog  black-and-white  boy/girl
+    | [?!]+ | \S""",
+    re.VERBOSE,
+)
+_TWO_WORDS = re.compile(r"\b(can(?=not\b)|gon(?=na\b)|wan(?=na\b)|got(?=ta\b))")
+_PLAIN = str.maketrans("‘’“”–—…", "''\"\"  .", "\u00ad\u200b\ufeff")  # noqa: RUF001
+_BRACKETS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
+_DELETED = frozenset("'\"`.?!,:;-")
+
+
+def ptb_tokenize(text: str) -> list[str]:
+    """Lower-cased Penn Treebank tokens without punctuation, as the COCO scorer makes them with Java."""
+    text = _TWO_WORDS.sub(r"\1 ", unicodedata.normalize("NFC", text).lower().translate(_PLAIN))
+    return [_BRACKETS.get(token, token) for token in _TOKEN.findall(text) if token not in _DELETED]
+
+
+def ptb_detokenize(words: list[str]) -> str:
+    """Readable text that `ptb_tokenize` turns back into `words`."""
+    text = re.sub(rf"(?<=[a-z]) (?={_CLITIC}(?! {_CLITIC}))", "", " ".join(words))
+    for bracket, name in _BRACKETS.items():
+        text = text.replace(name, bracket)
+    return text
+
+
+class Vocabulary:
+    """The four special ids, then `words`, most frequent first."""
+
+    def __init__(self, words: list[str]) -> None:
+        self.words = words
+
+    @classmethod
+    def count(cls, sentences: Iterable[list[str]], min_count: int) -> "Vocabulary":
+        counts = Counter(word for sentence in sentences for word in sentence)
+        return cls(sorted((word for word in counts if counts[word] >= min_count), key=lambda w: (-counts[w], w)))
+
+    def __len__(self) -> int:
+        return FIRST_WORD + len(self.words)
+
+    def encode(self, groups: list[list[list[str]]]) -> Tensor:
+        """Groups of sentences as padded ids [groups, sentences, length], each sentence closed by END.
+
+        A word outside the vocabulary gets an id of its own past the last one, which no model can write.
+        So references keep their real words, and an unknown word never matches anything.
+        """
+        ids = {word: i for i, word in enumerate(self.words, FIRST_WORD)}
+        longest = max(len(sentence) for group in groups for sentence in group)
+        array = np.zeros((len(groups), max(map(len, groups)), longest + 1), np.int32)
+        for rows, group in zip(array, groups, strict=True):
+            for row, sentence in zip(rows, group, strict=False):
+                row[: len(sentence) + 1] = [*(ids.setdefault(word, FIRST_WORD + len(ids)) for word in sentence), END]
+        return torch.from_numpy(array)
+
+    def decode(self, tokens: Tensor) -> list[list[str]]:
+        return [[self.words[i - FIRST_WORD] for i in row if i >= FIRST_WORD] for row in tokens.tolist()]

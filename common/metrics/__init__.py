@@ -1,0 +1,1 @@
+"""Scores of generated text, computed on id tensors."""

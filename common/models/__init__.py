@@ -1,0 +1,1 @@
+"""The networks. Every text generator implements `generator.Generator`."""

@@ -1,0 +1,60 @@
+"""What every text generator offers, and all that `common/decoding.py` asks of one."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from common.padding import Packing
+
+Tensors = dict[str, Tensor]  # batch first, so that the decoder can repeat, drop and reorder rows
+Regions = tuple[Tensor, Tensor]  # an image source's vectors [B, R, D], and which of them are real [B, R]
+
+
+class Generator(nn.Module, ABC):
+    @abstractmethod
+    def encode(self, inputs: Any) -> Tensors:
+        """The memory: all that can be computed from an input before the first word."""
+
+    @abstractmethod
+    def start(self, memory: Tensors, max_length: int) -> Tensors:
+        """The state before the first word."""
+
+    @abstractmethod
+    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:
+        """One cached step: previous tokens [N] -> logits [N, V] and the new state. It may overwrite `state`."""
+
+    @abstractmethod
+    def forward(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor:
+        """Teacher forcing: previous tokens [N, T] -> logits [M, V] at the positions that `packing` keeps."""
+
+
+class Dropout(nn.Dropout):
+    """`nn.Dropout`, but on a CPU the mask comes from uniform numbers, which are drawn several times as fast."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training and self.p > 0 and x.device.type == "cpu":
+            return x * torch.rand_like(x).ge_(self.p).div_(1 - self.p)
+        return super().forward(x)
+
+
+class TiedWords(nn.Module):
+    """One table of word vectors, for reading tokens and for predicting them."""
+
+    def __init__(self, vocab_size: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(vocab_size, width) * 0.5 * width**-0.5)
+        self.bias = nn.Parameter(torch.zeros(vocab_size))
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return nn.functional.embedding(tokens, self.weight) * self.weight.shape[1] ** 0.5
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return nn.functional.linear(hidden, self.weight, self.bias)
+
+
+def region_projection(feature_width: int, width: int, dropout: float) -> nn.Module:
+    """Brings a source's regions, whatever their scale, to the model's width."""
+    norm = nn.LayerNorm(feature_width, elementwise_affine=False)
+    return nn.Sequential(norm, nn.Linear(feature_width, width), nn.ReLU(), nn.LayerNorm(width), Dropout(dropout))

@@ -1,0 +1,68 @@
+"""Show and Tell, and the parts that it shares with the other LSTM captioners."""
+
+from abc import abstractmethod
+
+import torch
+from torch import Tensor, nn
+
+from common.models.generator import Dropout, Generator, Regions, Tensors, TiedWords
+from common.padding import Packing
+
+
+def lstm_cell(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+    i, f, o, g = gates.chunk(4, -1)
+    c = f.sigmoid() * c + i.sigmoid() * g.contiguous().tanh()
+    return o.sigmoid() * c.tanh(), c
+
+
+class Summary(nn.Module):
+    """One vector for an image, from each source's first region (a class token, say) and the mean of its regions."""
+
+    def __init__(self, feature_widths: list[int], width: int, dropout: float) -> None:
+        super().__init__()
+        self.linear = nn.Linear(2 * sum(feature_widths), width)
+        self.norm, self.dropout = nn.LayerNorm(width), Dropout(dropout)
+
+    def forward(self, sources: list[Regions]) -> Tensor:
+        parts = [part for x, real in sources for part in (x[:, 0], (x * real[..., None]).sum(1) / real.sum(1)[:, None])]
+        parts = [nn.functional.layer_norm(part, part.shape[1:]) for part in parts]
+        return self.norm(self.linear(self.dropout(torch.cat(parts, 1))))
+
+
+class Recurrent(Generator):
+    """A cached step and teacher forcing are one computation, `_unroll`, over one position or over all."""
+
+    @abstractmethod
+    def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor, rows: list[int]) -> tuple[Tensor, Tensors]:
+        """Packed previous tokens [M], of which `rows[t]` belong to step t -> logits [M, V] and the last state."""
+
+    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:
+        return self._unroll(memory, state, previous, [len(previous)])
+
+    def forward(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor:
+        return self._unroll(memory, self.start(memory, previous.shape[1]), packing.pack(previous), packing.rows)[0]
+
+
+class ShowTell(Recurrent):
+    """Vinyals et al. (2015), modernised: the image is added to every input and to every output."""
+
+    def __init__(self, vocab_size: int, feature_widths: list[int], dropout: float, width: int) -> None:
+        super().__init__()
+        self.summary, self.words = Summary(feature_widths, width, dropout), TiedWords(vocab_size, width)
+        self.from_input, self.from_hidden = nn.Linear(width, 4 * width), nn.Linear(width, 4 * width, bias=False)
+        self.to_output, self.norm, self.dropout = nn.Linear(width, width), nn.LayerNorm(width), Dropout(dropout)
+
+    def encode(self, inputs: list[Regions]) -> Tensors:
+        image = self.summary(inputs)
+        return {"for_input": image * 0.5, "for_output": self.to_output(image) * 0.3}
+
+    def start(self, memory: Tensors, max_length: int) -> Tensors:
+        return {name: torch.zeros_like(memory["for_input"]) for name in "hc"}
+
+    def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor, rows: list[int]) -> tuple[Tensor, Tensors]:
+        for_input, for_output = (torch.cat([memory[name][:n] for n in rows]) for name in ("for_input", "for_output"))
+        h, c, hidden = state["h"], state["c"], []
+        for gates in self.from_input(self.dropout(self.words.embed(previous) + for_input)).split(rows):
+            h, c = lstm_cell(gates + self.from_hidden(h[: len(gates)]), c[: len(gates)])
+            hidden.append(h)
+        return self.words.logits(self.dropout(self.norm(torch.cat(hidden) + for_output))), {"h": h, "c": c}

@@ -1,0 +1,54 @@
+"""Special ids, and what is done about padding.
+
+Every sequence of ids ends with END, unless it hit the length limit, and holds only PAD after that.
+So `tokens != PAD` is the mask: it covers the first end token and nothing after it.
+"""
+
+import torch
+from torch import Tensor
+
+PAD, START, END, UNKNOWN = range(4)
+FIRST_WORD = 4
+
+
+def reads_are_free(tensor: Tensor) -> bool:
+    """On a CPU, shapes may follow values, so padding is dropped. Elsewhere a read stalls the device: shapes stay fixed."""
+    return tensor.device.type == "cpu"
+
+
+def without_end(tokens: Tensor) -> Tensor:
+    return tokens.masked_fill(tokens == END, PAD)
+
+
+def trim(tokens: Tensor) -> Tensor:
+    """Where it is free to, cut off the last columns if they hold only padding."""
+    return tokens[..., : max(1, int((tokens != PAD).sum(-1).max()))] if reads_are_free(tokens) else tokens
+
+
+class Packing:
+    """Moves values between [N, T, ...] and one time-major list [M, ...], which on a CPU leaves padding out.
+
+    The rows of `mask` come longest first, so step t of the list is the first `rows[t]` rows.
+    """
+
+    def __init__(self, mask: Tensor) -> None:
+        self._shape = mask.T.shape
+        dropping = reads_are_free(mask) and not mask.all()
+        self._index = mask.T.flatten().nonzero()[:, 0] if dropping else None
+        self.rows: list[int] = mask.sum(0).tolist() if dropping else [len(mask)] * mask.shape[1]
+
+    def pack(self, x: Tensor) -> Tensor:
+        x = x.transpose(0, 1).flatten(0, 1)
+        return x if self._index is None else x.index_select(0, self._index)
+
+    def unpack(self, x: Tensor) -> Tensor:
+        if self._index is not None:
+            x = x.new_zeros(self._shape.numel(), *x.shape[1:]).index_copy_(0, self._index, x)
+        return x.unflatten(0, self._shape).transpose(0, 1)
+
+
+def longest_first(mask: Tensor) -> Tensor:
+    """The order of rows that `Packing` wants."""
+    if reads_are_free(mask):
+        return mask.sum(1).argsort(descending=True, stable=True)[: max(1, int(mask.any(1).sum()))]
+    return torch.arange(len(mask), device=mask.device)

@@ -1,0 +1,234 @@
+"""One run: its device, its folder, logging, saving and resuming. The loops themselves stay in the scripts."""
+
+import dataclasses
+import json
+import math
+import os
+import platform
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from common.checkpoint import Checkpoint
+from common.cli import flag
+from common.data.splits import Batches, stable_hash
+from common.errors import InputError
+from common.files import parse_json, read_text, write_json, write_jsonl
+from common.report import Evaluation, closing_table
+from common.tracking import Tracker
+
+_FORMAT = 1
+_LOG_EVERY = 10  # updates are logged as their mean, so that the device is read only this often
+_FREE_ON_RESUME = ("run_dir", "cuda", "track", "wandb_project_name", "wandb_entity", "keep_checkpoints")
+
+
+def _commit() -> str | None:
+    root = Path(__file__).parents[1]
+    with suppress(OSError, subprocess.CalledProcessError):
+        command = ["git", "--git-dir", str(root / ".git"), "describe", "--always", "--dirty", "--abbrev=40"]
+        return subprocess.check_output(command, cwd=root, text=True, stderr=subprocess.DEVNULL).strip()
+    return None
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Collect Ctrl-C and SIGTERM in a list, for the caller to act on between updates. A second Ctrl-C acts at once."""
+    caught: list[int] = []
+
+    def catch(number: int, _: object) -> None:
+        if number == signal.SIGINT and caught:
+            raise KeyboardInterrupt
+        caught.append(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, catch) for number in numbers}
+    try:
+        yield caught
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+class Run:
+    """`args` is a script's `Args`. `metric` names the score that picks checkpoints."""
+
+    def __init__(self, args: Any, script: str, metric: str) -> None:
+        self._started, self._args, self._script, self._metric = time.monotonic(), args, script, metric
+        self._config = json.loads(json.dumps(dataclasses.asdict(args)))
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            raise InputError("seqrl trains in one process. Start it with python, not torchrun")
+        self.rank = 0
+        self.device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+        torch.backends.cudnn.deterministic = args.torch_deterministic
+        torch.manual_seed(stable_hash(args.seed))
+        source = args.predict[0] if args.predict else args.data or "toy"
+        name = f"{Path(source).absolute().name.partition('.')[0]}__{args.exp_name}__{args.seed}__"
+        stamp = int(time.time())
+        while Path("runs", f"{name}{stamp}").exists():
+            stamp += 1
+        self.dir = Path(args.run_dir or f"runs/{name}{stamp}")
+        self._earlier = self._read_config()
+        self.finished = (self.dir / "results.json").exists()
+        if self.finished:
+            print(f"{self.dir} holds a finished run, which is left as it is")
+        self._tracker = Tracker(args, self.dir.name, self._config) if args.track and not self.finished else None
+        self._last: Checkpoint | None = None
+        self._progress: dict[str, Any] = {
+            "phase": "xe", "step": 0, "done": [], "global_step": 0, "tokens": 0, "best": -math.inf, "stale": 0,
+            "pending": [], "metrics_bytes": 0, "seconds": {}, "wall": 0.0,
+        }  # fmt: skip
+        self._speed = (self._started, 0)  # the time and token count of the last logged row
+        self.validation_due = False
+
+    def _read_config(self) -> dict[str, Any] | None:
+        """The folder's config.json, if it has one. It must be this very command's."""
+        path = self.dir / "config.json"
+        if not path.exists():
+            if any(self.dir.glob("*.pt")) or any(self.dir.glob("*.json*")):
+                raise InputError(f"--run-dir {self.dir}: it holds other files, and no run to resume. Name a new folder")
+            return None
+        config = parse_json(read_text(path), path)
+        if not isinstance(config, dict) or config.get("script") != self._script or "args" not in config:
+            raise InputError(f"--run-dir {self.dir}: it is not a run of {self._script}. Name a new folder")
+        for name, old in config["args"].items():
+            if name not in _FREE_ON_RESUME and self._config.get(name, old) != old:
+                raise InputError(
+                    f"--run-dir {self.dir}: that run has {flag(name)} {old}, not {self._config[name]}. "
+                    "Repeat its flags to resume it, or name a new folder"
+                )
+        return config
+
+    def open(self, model: dict[str, Any], fingerprint: str) -> bool:
+        """Start the folder, or take up what it holds. True if training starts from the beginning.
+
+        `model` goes into every checkpoint: all that it takes to build the networks again.
+        """
+        self._model = model
+        if self._earlier is None:
+            versions = {"python": platform.python_version(), "torch": str(torch.__version__), "numpy": np.__version__}
+            config = {"format": _FORMAT, "script": self._script, "args": self._config, "commit": _commit()}
+            write_json(self.dir / "config.json", config | {"versions": versions, "data_fingerprint": fingerprint})
+        elif self._earlier.get("data_fingerprint") != fingerprint:
+            raise InputError(f"--run-dir {self.dir}: the data has changed since that run began. Name a new folder")
+        if (self.dir / "last.pt").exists():
+            self._last = Checkpoint.load(self.dir / "last.pt", "--run-dir")
+            self._progress = self._last.progress
+            self._started -= self._progress["wall"]
+            print(f"Resuming after update {self._progress['global_step']:,}")
+        with (self.dir / "metrics.jsonl").open("ab") as file:  # drop the rows of updates that will be done again
+            file.truncate(min(file.tell(), self._progress["metrics_bytes"]))
+        print(f"Running on {self.device}, in {self.dir}")
+        return self._last is None
+
+    def steps(self, phase: str, batches: Batches, **stateful: Any) -> Iterator[int]:
+        """The phase's remaining steps. It seeds each, and saves and restores the networks and optimisers in `stateful`."""
+        progress, args = self._progress, self._args
+        if phase in progress["done"]:
+            return
+        if self._last and progress["phase"] == phase:
+            self._last.restore(**stateful)
+        else:
+            progress.update(phase=phase, step=0, stale=0)
+        self._last, self._speed = None, (time.monotonic(), progress["tokens"])
+        began = time.monotonic() - progress["seconds"].setdefault(phase, 0.0)
+        self._bar = tqdm(desc=phase, total=batches.updates, initial=progress["step"], disable=not batches.updates or None)
+        with _deferred_signals() as caught, self._bar:
+            for step in range(progress["step"], batches.updates):
+                torch.manual_seed(stable_hash(args.seed, phase, step, self.rank))
+                progress.update(step=step + 1, global_step=progress["global_step"] + 1)
+                last = step + 1 == batches.updates
+                self.validation_due = last or (step + 1) % (args.eval_every or batches.per_epoch) == 0
+                yield step
+                self._bar.update()
+                progress["seconds"][phase] = time.monotonic() - began
+                out_of_patience = args.patience and progress["stale"] >= args.patience
+                if last or out_of_patience:
+                    progress["done"].append(phase)
+                if self.validation_due or caught:
+                    progress["wall"] = time.monotonic() - self._started
+                    self._checkpoint("last.pt", stateful, progress).save()
+                if caught:
+                    tqdm.write(f"Stopped and saved. To resume, repeat the command with --run-dir {self.dir}")
+                    sys.exit(128 + caught[0])
+                if out_of_patience:
+                    tqdm.write(f"{phase}: stopping early, after {args.patience} validations without a new best")
+                    break
+
+    def log(self, values: dict[str, Tensor | float]) -> None:
+        """Record one update. `values` must have `tokens`, the number of tokens that it learned from."""
+        self._progress["pending"].append({k: v.detach() if isinstance(v, Tensor) else v for k, v in values.items()})
+        if len(self._progress["pending"]) == _LOG_EVERY or self.validation_due:
+            pending, self._progress["pending"] = self._progress["pending"], []
+            sums = {name: float(sum(row[name] for row in pending)) for name in values}
+            self._progress["tokens"] += round(sums.pop("tokens"))
+            self._require_finite([name for name, value in sums.items() if not math.isfinite(value)])
+            (then, before), self._speed = self._speed, (time.monotonic(), self._progress["tokens"])
+            speed = (self._speed[1] - before) / max(self._speed[0] - then, 1e-9)
+            means = {name: value / len(pending) for name, value in sums.items()}
+            self._write(means | {"charts/tokens": self._speed[1], "charts/SPS": round(speed)})
+            self._bar.set_postfix({name.split("/")[-1]: means[name] for name in list(means)[:2]}, refresh=False)
+
+    def validate(self, evaluation: Evaluation, **networks: nn.Module) -> None:
+        """Record a validation, and save the `networks` that earned it if it is the best so far."""
+        progress, score = self._progress, evaluation.scores[self._metric]
+        improved = score > progress["best"]
+        names = ["best.pt", *["xe.pt"] * (progress["phase"] != "rl")] * improved
+        names += [f"step_{progress['global_step']}.pt"] * self._args.keep_checkpoints
+        for name in names:
+            self._checkpoint(name, networks, {"global_step": progress["global_step"], "valid": evaluation.scores}).save()
+        progress.update(best=max(score, progress["best"]), stale=0 if improved else progress["stale"] + 1)
+        self._write({f"valid/{name}": value for name, value in evaluation.scores.items()}, evaluation.samples)
+        tqdm.write(
+            f"{progress['phase']} {progress['step']:>6}: valid {self._metric} {score:6.2f}{' *'[improved]}"
+            f"  {evaluation.samples[0]['output']}"
+        )
+
+    def load(self, name: str, **networks: nn.Module) -> None:
+        """Put the weights of `xe.pt` or `best.pt` into `networks`."""
+        Checkpoint.load(self.dir / name).restore(**networks)
+
+    def finish(self, before: dict[str, Evaluation], after: dict[str, Evaluation]) -> None:
+        """Write the test predictions and the results, and print the closing table. The arguments go by split."""
+        write_jsonl(self.dir / "predictions.jsonl", after["test"].predictions)
+        seconds = self._progress["seconds"]
+        results: dict[str, Any] = {"format": _FORMAT, "script": self._script, "seed": self._args.seed, "metric": self._metric}
+        for stage, evaluations in (("before_rl", before), ("after_rl", after)):
+            results[stage] = {split: evaluation.scores for split, evaluation in evaluations.items()}
+        if self._tracker:
+            self._tracker.finish({stage: results[stage] for stage in ("before_rl", "after_rl")})
+        results["seconds"] = seconds | {"other": time.monotonic() - self._started - sum(seconds.values())}
+        write_json(self.dir / "results.json", results)
+        print(closing_table(before, after))
+        print(f"\n{sum(results['seconds'].values()):.0f} s in all. The weights and predictions are in {self.dir}")
+
+    def _checkpoint(self, name: str, stateful: dict[str, Any], progress: dict[str, Any]) -> Checkpoint:
+        weights = (p for x in stateful.values() if isinstance(x, nn.Module) for p in x.parameters())
+        self._require_finite([] if all(p.isfinite().all() for p in weights) else ["a weight"])
+        return Checkpoint(self.dir / name, self._model, {key: x.state_dict() for key, x in stateful.items()}, progress)
+
+    def _require_finite(self, culprits: list[str]) -> None:
+        if culprits:
+            raise FloatingPointError(
+                f"{culprits[0]} is not finite at update {self._progress['global_step']}; a lower learning rate may help. "
+                f"The last good checkpoints are in {self.dir}"
+            )
+
+    def _write(self, values: dict[str, float], samples: list[dict[str, str]] | None = None) -> None:
+        row = {"phase": self._progress["phase"], "global_step": self._progress["global_step"]}
+        row |= {"seconds": round(time.monotonic() - self._started, 2)} | values
+        with (self.dir / "metrics.jsonl").open("ab") as file:
+            file.write(json.dumps(row | ({"samples": samples} if samples else {})).encode() + b"\n")
+            self._progress["metrics_bytes"] = file.tell()
+        if self._tracker:
+            self._tracker.log(row, samples)

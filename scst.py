@@ -1,0 +1,327 @@
+# Docs and results: docs/scst.md
+"""Self-critical sequence training (Rennie et al., 2017) for image captioning.
+
+After a supervised phase, sample K captions y for each image and minimise
+    -(reward(y) - baseline) * log p(y) - ent_coef * entropy + kl_coef * KL(p || p before RL).
+Departures from the paper: the default baseline is the mean reward of the other samples (Luo, 2020), the end token
+counts in the reward, dropout is off in RL, and further epochs on a batch use PPO's clipped ratio.
+
+    python scst.py --lr 5e-5
+"""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import torch
+import tyro
+from torch import Tensor
+
+from common.captioning import evaluate, predict, write_coco_results
+from common.checkpoint import Checkpoint
+from common.cli import check_numbers, launch
+from common.data.captions import Batch, load_captions
+from common.data.splits import Batches
+from common.decoding import greedy, mix_in_samples, sample, teacher_force
+from common.errors import InputError
+from common.metrics.bleu import bleu_counts, coco_bleu
+from common.metrics.cider import CiderD
+from common.models.captioners import build_captioner, choose_architecture
+from common.models.generator import Generator, Tensors
+from common.padding import FIRST_WORD, PAD, without_end
+from common.run import Run
+
+
+@dataclass
+class Args:
+    exp_name: str = Path(__file__).stem
+    """the name of this experiment"""
+    seed: int = 1
+    """seeds the weights, the batch order and the samples"""
+    torch_deterministic: bool = True
+    """sets `torch.backends.cudnn.deterministic`"""
+    cuda: bool = True
+    """use a GPU if there is one"""
+    track: bool = False
+    """mirror the run to Weights & Biases"""
+    wandb_project_name: str = "seqrl"
+    """the wandb project"""
+    wandb_entity: str | None = None
+    """the wandb team"""
+    run_dir: str | None = None
+    """the run's folder; the same command with the same folder resumes (default: a new one under runs/)"""
+    init: str | None = None
+    """a checkpoint to start from; it brings the vocabulary and architecture"""
+    predict: tuple[str, ...] = ()
+    """with --init: caption these photos or features, and do not train"""
+    keep_checkpoints: bool = False
+    """also keep the weights of every validation"""
+
+    data: str | None = None
+    """a caption file or folder (default: a generated toy task)"""
+    features: tuple[str, ...] = ()
+    """one or more sources: a file or folder of features, or a folder of photos"""
+    image_encoder: tuple[str, ...] = ("facebook/dinov2-small",)
+    """the Hugging Face models that encode a folder of photos; each gives one source"""
+    skip_missing: bool = False
+    """leave out images whose photo or features are missing or damaged, instead of stopping"""
+    min_count: int = 5
+    """rarer training words are unknown"""
+    max_length: int = 20
+    """the most tokens in a caption, its end included"""
+    eval_every: int | None = None
+    """updates between validations, each of which also saves (default: one epoch)"""
+    eval_limit: int | None = None
+    """evaluate only the first so many images of a split"""
+    eval_beam_size: int = 1
+    """the beam width in evaluation and prediction; 1 is greedy"""
+    patience: int = 0
+    """end a phase after so many validations without a new best; 0 never does"""
+
+    model: Literal["show_tell", "transformer", "review_net", "fusion", "meshed"] = "show_tell"
+    """the captioner"""
+    width: int = 256
+    """the size of embeddings and hidden states"""
+    layers: int = 2
+    """transformer, meshed: layers in the encoder, and in the decoder"""
+    heads: int = 4
+    """transformer, meshed: attention heads"""
+    memory_slots: int = 40
+    """meshed: learned keys and values in each encoder layer"""
+    review_steps: int = 4
+    """review_net, fusion: thought vectors that the decoder attends to"""
+    fusion_steps: int = 4
+    """fusion: steps of stage I"""
+    top_words: int = 1000
+    """review_net, fusion: how many frequent words the thought vectors learn to predict"""
+    top_words_weight: float = 1.0
+    """review_net, fusion: the weight of that loss, in both phases"""
+
+    batch_size: int = 32
+    """images in an update"""
+    optimizer: Literal["adam", "rmsprop", "sgd", "adagrad", "adadelta"] = "adam"
+    """the optimiser of both phases; the default rates suit adam"""
+    weight_decay: float = 0.0
+    """decoupled for adam (AdamW), an L2 penalty for the others"""
+    max_grad_norm: float = 5.0
+    """the gradient's norm is clipped to this"""
+    xe_epochs: float | None = None
+    """supervised epochs (default: 8, or 0 with --init)"""
+    xe_lr: float = 3e-3
+    """the supervised phase's peak learning rate, after a warm-up and before a linear decay"""
+    dropout: float = 0.2
+    """dropout in the supervised phase"""
+    label_smoothing: float = 0.1
+    """the share of each target that is spread over the vocabulary"""
+    scheduled_sampling: float = 0.0
+    """the chance of reading its own word instead of the reference's rises from 0 to this"""
+
+    rl_epochs: float = 12.0
+    """RL epochs"""
+    lr: Annotated[float, tyro.conf.arg(aliases=["--learning-rate"])] = 5e-4
+    """the RL phase's learning rate"""
+    anneal_lr: bool = True
+    """decay that rate linearly to 0"""
+    cider_weight: float = 1.0
+    """the weight of CIDEr-D (0 to 10) in the reward"""
+    bleu_weight: float = 0.0
+    """the weight of sentence BLEU-4 (0 to 1) in the reward"""
+    reward_end_token: bool = True
+    """count the end token as a word in the reward; without it, captions learn to stop on "with a" """
+    samples: int = 5
+    """captions sampled for each image"""
+    baseline: Literal["greedy", "loo", "group", "none"] = "loo"
+    """the greedy caption's reward; the other samples' mean; the samples' mean and spread (GRPO); or 0"""
+    ent_coef: float = 0.0
+    """the weight of the entropy bonus"""
+    kl_coef: float = 0.0
+    """the weight of the KL penalty to the model before RL"""
+    ppo_epochs: int = 1
+    """optimiser steps on each batch of samples; 1 is the plain policy gradient"""
+    clip_coef: float = 0.2
+    """PPO: a token's probability ratio earns nothing beyond 1 plus or minus this"""
+
+
+def _check(args: Args) -> None:
+    positive = """min_count max_length eval_every eval_limit eval_beam_size width layers heads review_steps fusion_steps
+        top_words batch_size max_grad_norm xe_lr lr samples ppo_epochs clip_coef"""
+    check_numbers(args, positive, below_one="dropout label_smoothing scheduled_sampling")
+    if args.cider_weight == args.bleu_weight == 0:
+        raise InputError("--cider-weight and --bleu-weight are both 0, so there is no reward. Raise one")
+    if args.baseline in ("loo", "group") and args.samples < 2:
+        raise InputError(f"--baseline {args.baseline} compares samples, so --samples must be 2 or more")
+    if args.ppo_epochs == 1 and args.clip_coef != Args.clip_coef:
+        raise InputError("--clip-coef acts from a batch's second epoch on, so --ppo-epochs must be 2 or more")
+
+
+def _optimizer(args: Args, model: Generator) -> torch.optim.Optimizer:
+    """Its learning rate is set at every step."""
+    if args.optimizer == "adam":
+        return torch.optim.AdamW(model.parameters(), betas=(0.9, 0.98), weight_decay=args.weight_decay, fused=True)
+    optim = torch.optim
+    kind = {"rmsprop": optim.RMSprop, "sgd": optim.SGD, "adagrad": optim.Adagrad, "adadelta": optim.Adadelta}
+    return kind[args.optimizer](model.parameters(), weight_decay=args.weight_decay)
+
+
+def _descend(args: Args, model: Generator, optimizer: torch.optim.Optimizer, loss: Tensor) -> Tensor:
+    """One optimiser step. Returns the gradient's norm before clipping."""
+    optimizer.zero_grad()
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm)
+    optimizer.step()
+    return norm
+
+
+def _top_words_loss(memory: Tensors, targets: Tensor) -> Tensor:
+    """A reference's frequent words should outscore all other frequent words by 1. Only review models predict them."""
+    if "top_words" not in memory:
+        return torch.zeros((), device=targets.device)
+    scores = memory["top_words"]  # [B, heads, C]
+    words = targets - FIRST_WORD  # [B, refs, T]; ids go by frequency, so the top words are the first C
+    present = (words >= 0) & (words < scores.shape[2])
+    present &= ~(words[..., None] == words[..., None, :]).tril(-1).any(-1)  # a word counts once
+    words = words.masked_fill(~present, -1).sort(descending=True).values
+    labels = torch.nn.functional.pad(words, (0, scores.shape[2] - words.shape[2]), value=-1)  # [B, refs, C]
+    pairs = torch.broadcast_tensors(scores[:, None], labels[:, :, None])  # [B, refs, heads, C] each
+    total = torch.nn.functional.multilabel_margin_loss(pairs[0].flatten(0, 2), pairs[1].flatten(0, 2), reduction="sum")
+    return total / (targets[..., 0] != PAD).sum() / scores.shape[1]
+
+
+def _supervised_update(
+    args: Args, model: Generator, optimizer: torch.optim.Optimizer, batch: Batch, progress: float
+) -> Tensors:
+    memory, targets = model.encode(batch.features), batch.targets  # [B, refs, T]
+    inputs = mix_in_samples(model, memory, targets, args.scheduled_sampling * progress) if args.scheduled_sampling else None
+    scored = teacher_force(model, memory, targets, forbid=False, inputs=inputs)
+    nll, top_words = -scored.log_prob().sum(), _top_words_loss(memory, targets)
+    smoothed = (1 - args.label_smoothing) * nll - args.label_smoothing * scored.mean_log_prob().sum()
+    loss = smoothed / (targets[..., 0] != PAD).sum() + args.top_words_weight * top_words
+    norm, tokens = _descend(args, model, optimizer, loss), (targets != PAD).sum()
+    log = {"losses/xe_loss": nll / tokens, "charts/grad_norm": norm, "tokens": tokens}
+    return log | ({"losses/top_words_loss": top_words} if "top_words" in memory else {})
+
+
+def _reward(args: Args, cider_d: CiderD, batch: Batch, tokens: Tensor) -> Tensor:
+    """tokens [B, K, T] -> rewards [B, K]"""
+    tokens, refs = (x if args.reward_end_token else without_end(x) for x in (tokens, batch.refs))
+    reward = args.cider_weight * cider_d(tokens, batch.images)
+    if args.bleu_weight:
+        reward += args.bleu_weight * coco_bleu(bleu_counts(tokens, refs))[..., 3]
+    return reward
+
+
+def _advantages(baseline: str, rewards: Tensor, greedy_reward: Tensor | None) -> tuple[Tensor, Tensor]:
+    """rewards [B, K] and greedy_reward [B, 1] -> advantages [B, K], and the baselines that were subtracted."""
+    if greedy_reward is not None:
+        return rewards - greedy_reward, greedy_reward
+    if baseline == "loo":
+        others = (rewards.sum(1, keepdim=True) - rewards) / (rewards.shape[1] - 1)
+        return rewards - others, others
+    if baseline == "group":
+        spread, mean = torch.std_mean(rewards, 1, keepdim=True)
+        return (rewards - mean) / (spread + 1e-4), mean
+    return rewards, torch.zeros_like(rewards)
+
+
+def _policy_loss(log_ratio: Tensor, advantages: Tensor, mask: Tensor, clip_coef: float) -> Tensor:
+    """PPO's clipped loss. At ratio 1 its gradient is that of -advantage * log p, the plain policy gradient.
+
+    It is a sum over tokens and a mean over captions. Dividing by the number of sampled tokens would bias it.
+    """
+    ratio, advantages = log_ratio.exp(), advantages[..., None]  # [B, K, T], [B, K, 1]
+    gain = torch.minimum(ratio * advantages, ratio.clamp(1 - clip_coef, 1 + clip_coef) * advantages)
+    return -(gain * mask).sum(2).mean()
+
+
+def _rl_update(
+    args: Args, model: Generator, optimizer: torch.optim.Optimizer, batch: Batch, cider_d: CiderD, start: Generator | None
+) -> Tensors:
+    # Sample and reward, without gradients.
+    memory = model.encode(batch.features)
+    tokens = sample(model, memory, args.samples, args.max_length)  # [B, K, T]
+    rewards, greedy_reward, mask = _reward(args, cider_d, batch, tokens), None, tokens != PAD
+    if args.baseline == "greedy":
+        greedy_reward = _reward(args, cider_d, batch, greedy(model, memory, args.max_length))
+    advantages, baselines = _advantages(args.baseline, rewards, greedy_reward)
+    with torch.no_grad():
+        anchor = teacher_force(start, start.encode(batch.features), tokens) if start else None
+
+    # Score the samples in one pass, and learn.
+    log, count = {"charts/episodic_return": rewards.mean(), "charts/episodic_length": mask.sum(2).float().mean()}, mask.sum()
+    for epoch in range(args.ppo_epochs):
+        memory = model.encode(batch.features) if epoch else memory
+        scored = teacher_force(model, memory, tokens)
+        log_prob = scored.log_prob()  # [B, K, T]
+        if epoch == 0:
+            old_log_prob = log_prob.detach()
+        log_ratio = log_prob - old_log_prob
+        loss = log["losses/policy_loss"] = _policy_loss(log_ratio, advantages, mask, args.clip_coef)
+        if args.ent_coef:
+            loss = loss - args.ent_coef * scored.entropy().sum(2).mean()
+        if anchor:
+            kl = scored.kl(anchor)
+            loss, log["losses/kl_to_start"] = loss + args.kl_coef * kl.sum(2).mean(), kl.sum() / count
+        if "top_words" in memory:
+            log["losses/top_words_loss"] = _top_words_loss(memory, batch.targets)
+            loss = loss + args.top_words_weight * log["losses/top_words_loss"]
+        log["charts/grad_norm"] = _descend(args, model, optimizer, loss)
+
+    return log | {
+        "charts/baseline": baselines.mean(),
+        "charts/abs_advantage": advantages.abs().mean(),
+        "losses/entropy": -old_log_prob.sum() / count,  # the samples' own estimate of it
+        "losses/approx_kl": (log_ratio.expm1() - log_ratio).sum() / count,
+        "losses/clipfrac": (log_ratio.expm1().abs() > args.clip_coef).sum() / count,
+        "tokens": count,
+    }
+
+
+def main(args: Args) -> None:
+    # Plumbing: check the flags, load the data, build the model, open the run folder.
+    _check(args)
+    run = Run(args, Path(__file__).stem, metric="cider_d")
+    if run.finished:
+        return
+    init = Checkpoint.load(Path(args.init), "--init") if args.init else None
+    if args.predict:
+        return predict(args, init, run.device, run.dir)
+    architecture = choose_architecture(args, init)
+    data = load_captions(args, init, run.device)
+    description = data.description | {"architecture": architecture}
+    model = build_captioner(description, args.dropout, init).to(run.device)
+    held_out = {"valid": data.valid, "test": data.test}
+    if run.open(description, data.fingerprint):  # the starting model competes too
+        run.validate(evaluate(model, data.valid, data.vocabulary, args.eval_beam_size), generator=model)
+
+    # Algorithm, phase 1: imitate the references.
+    epochs = args.xe_epochs if args.xe_epochs is not None else 0 if init else 8
+    batches, optimizer = Batches(len(data.train), args.batch_size, epochs, args.seed, "xe"), _optimizer(args, model)
+    for step in run.steps("xe", batches, generator=model, optimizer=optimizer):
+        progress, warm_up = step / batches.updates, (step + 1) / (0.05 * batches.updates)
+        lr = optimizer.param_groups[0]["lr"] = args.xe_lr * min(warm_up, 1 - progress)
+        run.log(_supervised_update(args, model, optimizer, data.train.batch(batches[step]), progress) | {"charts/learning_rate": lr})
+        if run.validation_due:
+            run.validate(evaluate(model, data.valid, data.vocabulary, args.eval_beam_size), generator=model)
+    run.load("xe.pt", generator=model)
+    before = {name: evaluate(model, split, data.vocabulary, args.eval_beam_size) for name, split in held_out.items()}
+
+    # Algorithm, phase 2: raise the reward. Without dropout, the model that is scored is the one that sampled.
+    model.eval()
+    start = copy.deepcopy(model) if args.kl_coef else None
+    cider_d = CiderD(data.train.refs if args.reward_end_token else without_end(data.train.refs), run.device)
+    batches, optimizer = Batches(len(data.train), args.batch_size, args.rl_epochs, args.seed, "rl"), _optimizer(args, model)
+    for step in run.steps("rl", batches, generator=model, optimizer=optimizer):
+        lr = optimizer.param_groups[0]["lr"] = args.lr * (1 - step / batches.updates if args.anneal_lr else 1)
+        run.log(_rl_update(args, model, optimizer, data.train.batch(batches[step]), cider_d, start) | {"charts/learning_rate": lr})
+        if run.validation_due:
+            run.validate(evaluate(model, data.valid, data.vocabulary, args.eval_beam_size), generator=model)
+
+    run.load("best.pt", generator=model)
+    after = {name: evaluate(model, split, data.vocabulary, args.eval_beam_size) for name, split in held_out.items()}
+    write_coco_results(run.dir, after["test"].predictions)
+    run.finish(before, after)
+
+
+if __name__ == "__main__":
+    launch(main, Args)
