@@ -11,12 +11,13 @@ counts in the reward, dropout is off in RL, and further epochs on a batch use PP
 
 import copy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
 import torch
 import tyro
-from torch import Tensor
+from torch import Tensor, optim
 
 from common.captioning import evaluate, predict, write_coco_results
 from common.checkpoint import Checkpoint
@@ -155,16 +156,15 @@ def _check(args: Args) -> None:
         raise InputError("--clip-coef acts from a batch's second epoch on, so --ppo-epochs must be 2 or more")
 
 
-def _optimizer(args: Args, model: Generator) -> torch.optim.Optimizer:
+def _optimizer(args: Args, model: Generator) -> optim.Optimizer:
     """Its learning rate is set at every step."""
     if args.optimizer == "adam":
-        return torch.optim.AdamW(model.parameters(), betas=(0.9, 0.98), weight_decay=args.weight_decay, fused=True)
-    optim = torch.optim
+        return optim.AdamW(model.parameters(), betas=(0.9, 0.98), weight_decay=args.weight_decay, fused=True)
     kind = {"rmsprop": optim.RMSprop, "sgd": optim.SGD, "adagrad": optim.Adagrad, "adadelta": optim.Adadelta}
     return kind[args.optimizer](model.parameters(), weight_decay=args.weight_decay)
 
 
-def _descend(args: Args, model: Generator, optimizer: torch.optim.Optimizer, loss: Tensor) -> Tensor:
+def _descend(args: Args, model: Generator, optimizer: optim.Optimizer, loss: Tensor) -> Tensor:
     """One optimiser step. Returns the gradient's norm before clipping."""
     optimizer.zero_grad()
     loss.backward()
@@ -173,33 +173,31 @@ def _descend(args: Args, model: Generator, optimizer: torch.optim.Optimizer, los
     return norm
 
 
-def _top_words_loss(memory: Tensors, targets: Tensor) -> Tensor:
-    """A reference's frequent words should outscore all other frequent words by 1. Only review models predict them."""
-    if "top_words" not in memory:
-        return torch.zeros((), device=targets.device)
-    scores = memory["top_words"]  # [B, heads, C]
-    words = targets - FIRST_WORD  # [B, refs, T]; ids go by frequency, so the top words are the first C
-    present = (words >= 0) & (words < scores.shape[2])
-    present &= ~(words[..., None] == words[..., None, :]).tril(-1).any(-1)  # a word counts once
-    words = words.masked_fill(~present, -1).sort(descending=True).values
-    labels = torch.nn.functional.pad(words, (0, scores.shape[2] - words.shape[2]), value=-1)  # [B, refs, C]
-    pairs = torch.broadcast_tensors(scores[:, None], labels[:, :, None])  # [B, refs, heads, C] each
-    total = torch.nn.functional.multilabel_margin_loss(pairs[0].flatten(0, 2), pairs[1].flatten(0, 2), reduction="sum")
-    return total / (targets[..., 0] != PAD).sum() / scores.shape[1]
+def _top_words_loss(scores: Tensor, targets: Tensor) -> Tensor:
+    """Of the C most frequent words, those in a reference should outscore the others by 1. scores [B, heads, C]"""
+    top = torch.arange(scores.shape[2], device=scores.device) + FIRST_WORD  # ids go by frequency
+    present = (targets[..., None] == top).any(2)  # [B, refs, C]
+    is_real, words = present.float().topk(min(targets.shape[2], len(top)))  # [B, refs, P]: those words, then fillers
+    scores = scores.transpose(0, 1)[:, :, None].expand(-1, *present.shape)  # [heads, B, refs, C]
+    wanted = scores.gather(3, words.expand(len(scores), -1, -1, -1))  # [heads, B, refs, P]
+    hinges = (scores.masked_fill(present, -torch.inf)[..., None, :] + (1 - wanted[..., None])).relu_().mean(4)
+    return (hinges.mean(0) * is_real).sum() / (targets[..., 0] != PAD).sum()
 
 
 def _supervised_update(
-    args: Args, model: Generator, optimizer: torch.optim.Optimizer, batch: Batch, progress: float
+    args: Args, model: Generator, optimizer: optim.Optimizer, batch: Batch, progress: float
 ) -> Tensors:
-    memory, targets = model.encode(batch.features), batch.targets  # [B, refs, T]
-    inputs = mix_in_samples(model, memory, targets, args.scheduled_sampling * progress) if args.scheduled_sampling else None
+    memory, targets, inputs = model.encode(batch.features), batch.targets, None  # targets [B, refs, T]
+    if args.scheduled_sampling:
+        inputs = mix_in_samples(model, memory, targets, args.scheduled_sampling * progress)
     scored = teacher_force(model, memory, targets, forbid=False, inputs=inputs)
-    nll, top_words = -scored.log_prob().sum(), _top_words_loss(memory, targets)
+    nll, count = -scored.log_prob().sum(), (targets != PAD).sum()
     smoothed = (1 - args.label_smoothing) * nll - args.label_smoothing * scored.mean_log_prob().sum()
-    loss = smoothed / (targets[..., 0] != PAD).sum() + args.top_words_weight * top_words
-    norm, tokens = _descend(args, model, optimizer, loss), (targets != PAD).sum()
-    log = {"losses/xe_loss": nll / tokens, "charts/grad_norm": norm, "tokens": tokens}
-    return log | ({"losses/top_words_loss": top_words} if "top_words" in memory else {})
+    loss, log = smoothed / (targets[..., 0] != PAD).sum(), {"losses/xe_loss": nll / count}
+    if "top_words" in memory:  # review_net and fusion
+        log["losses/top_words_loss"] = _top_words_loss(memory["top_words"], targets)
+        loss = loss + args.top_words_weight * log["losses/top_words_loss"]
+    return log | {"charts/grad_norm": _descend(args, model, optimizer, loss), "tokens": count}
 
 
 def _reward(args: Args, cider_d: CiderD, batch: Batch, tokens: Tensor) -> Tensor:
@@ -235,7 +233,7 @@ def _policy_loss(log_ratio: Tensor, advantages: Tensor, mask: Tensor, clip_coef:
 
 
 def _rl_update(
-    args: Args, model: Generator, optimizer: torch.optim.Optimizer, batch: Batch, cider_d: CiderD, start: Generator | None
+    args: Args, model: Generator, optimizer: optim.Optimizer, batch: Batch, cider_d: CiderD, start: Generator | None
 ) -> Tensors:
     # Sample and reward, without gradients.
     memory = model.encode(batch.features)
@@ -248,7 +246,8 @@ def _rl_update(
         anchor = teacher_force(start, start.encode(batch.features), tokens) if start else None
 
     # Score the samples in one pass, and learn.
-    log, count = {"charts/episodic_return": rewards.mean(), "charts/episodic_length": mask.sum(2).float().mean()}, mask.sum()
+    count = mask.sum()
+    log = {"charts/episodic_return": rewards.mean(), "charts/episodic_length": count / rewards.numel()}
     for epoch in range(args.ppo_epochs):
         memory = model.encode(batch.features) if epoch else memory
         scored = teacher_force(model, memory, tokens)
@@ -263,7 +262,7 @@ def _rl_update(
             kl = scored.kl(anchor)
             loss, log["losses/kl_to_start"] = loss + args.kl_coef * kl.sum(2).mean(), kl.sum() / count
         if "top_words" in memory:
-            log["losses/top_words_loss"] = _top_words_loss(memory, batch.targets)
+            log["losses/top_words_loss"] = _top_words_loss(memory["top_words"], batch.targets)
             loss = loss + args.top_words_weight * log["losses/top_words_loss"]
         log["charts/grad_norm"] = _descend(args, model, optimizer, loss)
 
@@ -290,35 +289,39 @@ def main(args: Args) -> None:
     data = load_captions(args, init, run.device)
     description = data.description | {"architecture": architecture}
     model = build_captioner(description, args.dropout, init).to(run.device)
-    held_out = {"valid": data.valid, "test": data.test}
+    score = partial(evaluate, vocabulary=data.vocabulary, beam_size=args.eval_beam_size)
     if run.open(description, data.fingerprint):  # the starting model competes too
-        run.validate(evaluate(model, data.valid, data.vocabulary, args.eval_beam_size), generator=model)
+        run.validate(score(model, data.valid), generator=model)
 
     # Algorithm, phase 1: imitate the references.
     epochs = args.xe_epochs if args.xe_epochs is not None else 0 if init else 8
-    batches, optimizer = Batches(len(data.train), args.batch_size, epochs, args.seed, "xe"), _optimizer(args, model)
+    batches = Batches(len(data.train), args.batch_size, epochs, args.seed, "xe")
+    optimizer = _optimizer(args, model)
     for step in run.steps("xe", batches, generator=model, optimizer=optimizer):
         progress, warm_up = step / batches.updates, (step + 1) / (0.05 * batches.updates)
         lr = optimizer.param_groups[0]["lr"] = args.xe_lr * min(warm_up, 1 - progress)
-        run.log(_supervised_update(args, model, optimizer, data.train.batch(batches[step]), progress) | {"charts/learning_rate": lr})
+        log = _supervised_update(args, model, optimizer, data.train.batch(batches[step]), progress)
+        run.log({**log, "charts/learning_rate": lr})
         if run.validation_due:
-            run.validate(evaluate(model, data.valid, data.vocabulary, args.eval_beam_size), generator=model)
+            run.validate(score(model, data.valid), generator=model)
     run.load("xe.pt", generator=model)
-    before = {name: evaluate(model, split, data.vocabulary, args.eval_beam_size) for name, split in held_out.items()}
+    before = {"valid": score(model, data.valid), "test": score(model, data.test)}
 
     # Algorithm, phase 2: raise the reward. Without dropout, the model that is scored is the one that sampled.
     model.eval()
     start = copy.deepcopy(model) if args.kl_coef else None
     cider_d = CiderD(data.train.refs if args.reward_end_token else without_end(data.train.refs), run.device)
-    batches, optimizer = Batches(len(data.train), args.batch_size, args.rl_epochs, args.seed, "rl"), _optimizer(args, model)
+    batches = Batches(len(data.train), args.batch_size, args.rl_epochs, args.seed, "rl")
+    optimizer = _optimizer(args, model)
     for step in run.steps("rl", batches, generator=model, optimizer=optimizer):
         lr = optimizer.param_groups[0]["lr"] = args.lr * (1 - step / batches.updates if args.anneal_lr else 1)
-        run.log(_rl_update(args, model, optimizer, data.train.batch(batches[step]), cider_d, start) | {"charts/learning_rate": lr})
+        log = _rl_update(args, model, optimizer, data.train.batch(batches[step]), cider_d, start)
+        run.log({**log, "charts/learning_rate": lr})
         if run.validation_due:
-            run.validate(evaluate(model, data.valid, data.vocabulary, args.eval_beam_size), generator=model)
+            run.validate(score(model, data.valid), generator=model)
 
     run.load("best.pt", generator=model)
-    after = {name: evaluate(model, split, data.vocabulary, args.eval_beam_size) for name, split in held_out.items()}
+    after = {"valid": score(model, data.valid), "test": score(model, data.test)}
     write_coco_results(run.dir, after["test"].predictions)
     run.finish(before, after)
 

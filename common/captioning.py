@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from common.checkpoint import Checkpoint
-from common.data.captions import Images, Split, check_widths, open_sources
+from common.data.captions import Images, Split, open_images
 from common.data.features import Location
 from common.data.text import Vocabulary, ptb_detokenize
 from common.decoding import beam_search
@@ -47,8 +47,12 @@ def evaluate(model: Generator, split: Split, vocabulary: Vocabulary, beam_size: 
     counts = torch.cat([bleu_counts(candidates[i], refs[i]) for i in chunks])[:, 0].double()
     bleu = {f"bleu{n}": value for n, value in enumerate((100 * coco_bleu(counts.sum(0))).tolist(), 1)}
     words = vocabulary.decode(tokens)
-    each = zip(split.examples, words, cider.tolist(), (100 * coco_bleu(counts)[:, 3]).tolist(), rouge.tolist(), strict=True)
-    rows = [{"id": e["id"], "text": ptb_detokenize(w), "cider_d": c, "bleu4": b, "rouge_l": r} for e, w, c, b, r in each]
+    each = zip(
+        split.examples, words, cider.tolist(), (100 * coco_bleu(counts)[:, 3]).tolist(), rouge.tolist(), strict=True
+    )
+    rows = [
+        {"id": e["id"], "text": ptb_detokenize(w), "cider_d": c, "bleu4": b, "rouge_l": r} for e, w, c, b, r in each
+    ]
     samples = [
         {"id": str(row["id"]), "output": row["text"], "reference": " ".join(example["refs"][0].split())}
         for row, example in zip(rows[:_SAMPLES], split.examples, strict=False)
@@ -72,9 +76,7 @@ def predict(args: Any, init: Checkpoint | None, device: torch.device, folder: Pa
     if not names:
         raise InputError(f"{locations[0].label}: it holds no images")
     examples = [{"id": name} for name in names]
-    sources, _ = open_sources(locations, examples, args, init, device)
-    check_widths(sources, init)
-    places = [i for i in range(len(names)) if not any(i in source.problems for source in sources)]
+    sources, places, _ = open_images(locations, examples, args, init, device)
     images = Images([examples[i] for i in places], sources, places, device)
     tokens = _caption(build_captioner(init.model, init=init).to(device), images, args.eval_beam_size, args.max_length)
     texts = map(ptb_detokenize, Vocabulary(init.model["words"]).decode(tokens))

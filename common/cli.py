@@ -1,6 +1,7 @@
 """The command line: parse a script's `Args`, check its numbers, and turn a user's mistake into a short message."""
 
 import dataclasses
+import io
 import math
 import sys
 from collections.abc import Callable
@@ -23,7 +24,7 @@ def changed_flags(args: Any) -> dict[str, Any]:
 
 
 def check_numbers(args: Any, positive: str, below_one: str) -> None:
-    """Every number must be finite and not negative. The two strings name, with spaces between, those with more to meet."""
+    """Every number must be finite and not negative. `positive` and `below_one` are names with spaces between."""
     for name, value in vars(args).items():
         if isinstance(value, int | float):
             low, high = name in positive.split(), name in below_one.split()
@@ -33,6 +34,8 @@ def check_numbers(args: Any, positive: str, below_one: str) -> None:
 
 
 def launch(main: Callable[[_Args], None], args_type: type[_Args]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a log file gets each line at once, in whatever encoding it has
+        sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
     try:
         main(tyro.cli(args_type))
     except InputError as error:

@@ -18,7 +18,7 @@ _CHECK_EVERY = 4  # steps between two "all finished?" reads on a GPU
 
 
 def _forbid(logits: Tensor) -> Tensor:
-    """Take out the tokens that are never generated. Every decoder and the scorer share this, and so one distribution."""
+    """Take out the tokens that are never generated. The decoders and the scorer share this distribution."""
     bias = logits.new_zeros(logits.shape[-1])
     bias[PAD] = bias[START] = bias[UNKNOWN] = _NEVER
     return logits.add_(bias)
@@ -56,7 +56,9 @@ def _generate(model: Generator, memory: Tensors, k: int, max_length: int, greedy
     for t in range(max_length):
         logits, state = model.step(memory, state, token, t)
         logits = _forbid(logits)
-        token = (logits.max(-1).indices if uniform is None else _draw(logits, uniform[t, rows])).masked_fill(finished, PAD)
+        token = (logits.max(-1).indices if uniform is None else _draw(logits, uniform[t, rows])).masked_fill(
+            finished, PAD
+        )
         tokens[t, rows] = token
         finished = finished | (token == END)
         if _all_finished(finished, t):

@@ -12,7 +12,7 @@ FIRST_WORD = 4
 
 
 def reads_are_free(tensor: Tensor) -> bool:
-    """On a CPU, shapes may follow values, so padding is dropped. Elsewhere a read stalls the device: shapes stay fixed."""
+    """On a CPU shapes may follow values, to drop padding. Elsewhere a read stalls the device, so they stay fixed."""
     return tensor.device.type == "cpu"
 
 

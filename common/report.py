@@ -28,7 +28,13 @@ def closing_table(before: dict[str, Evaluation], after: dict[str, Evaluation]) -
         cells = (f"{before[split].scores[name]:14.3f}{after[split].scores[name]:9.3f}" for split in after)
         lines.append(f"{name:12}" + "".join(cells))
     for old, new in zip(before["test"].samples, after["test"].samples, strict=True):
-        lines += ["", new["id"], f"  reference: {new['reference']}", f"  before RL: {old['output']}", f"  after RL:  {new['output']}"]
+        lines += [
+            "",
+            new["id"],
+            f"  reference: {new['reference']}",
+            f"  before RL: {old['output']}",
+            f"  after RL:  {new['output']}",
+        ]
     return "\n".join(lines)
 
 
@@ -40,5 +46,7 @@ def photo_page(entries: list[tuple[Path, str, str]]) -> str:
         photo.thumbnail((400, 400))
         photo.save(jpeg, "JPEG")
         image = f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}">'
-        figures.append(f"<figure>{image}<figcaption>{escape(caption)}<small>{escape(name)}</small></figcaption></figure>")
+        figures.append(
+            f"<figure>{image}<figcaption>{escape(caption)}<small>{escape(name)}</small></figcaption></figure>"
+        )
     return f'<!doctype html><meta charset="utf-8"><title>Captions</title><style>{_STYLE}</style>\n' + "\n".join(figures)

@@ -95,7 +95,7 @@ class Run:
         """The folder's config.json, if it has one. It must be this very command's."""
         path = self.dir / "config.json"
         if not path.exists():
-            if any(self.dir.glob("*.pt")) or any(self.dir.glob("*.json*")):
+            if not self._args.predict and (any(self.dir.glob("*.pt")) or any(self.dir.glob("*.json*"))):
                 raise InputError(f"--run-dir {self.dir}: it holds other files, and no run to resume. Name a new folder")
             return None
         config = parse_json(read_text(path), path)
@@ -132,7 +132,7 @@ class Run:
         return self._last is None
 
     def steps(self, phase: str, batches: Batches, **stateful: Any) -> Iterator[int]:
-        """The phase's remaining steps. It seeds each, and saves and restores the networks and optimisers in `stateful`."""
+        """The phase's remaining steps, each seeded. The networks and optimisers in `stateful` are saved and restored."""
         progress, args = self._progress, self._args
         if phase in progress["done"]:
             return
@@ -142,7 +142,9 @@ class Run:
             progress.update(phase=phase, step=0, stale=0)
         self._last, self._speed = None, (time.monotonic(), progress["tokens"])
         began = time.monotonic() - progress["seconds"].setdefault(phase, 0.0)
-        self._bar = tqdm(desc=phase, total=batches.updates, initial=progress["step"], disable=not batches.updates or None)
+        self._bar = tqdm(
+            desc=phase, total=batches.updates, initial=progress["step"], disable=not batches.updates or None
+        )
         with _deferred_signals() as caught, self._bar:
             for step in range(progress["step"], batches.updates):
                 torch.manual_seed(stable_hash(args.seed, phase, step, self.rank))
@@ -186,7 +188,9 @@ class Run:
         names = ["best.pt", *["xe.pt"] * (progress["phase"] != "rl")] * improved
         names += [f"step_{progress['global_step']}.pt"] * self._args.keep_checkpoints
         for name in names:
-            self._checkpoint(name, networks, {"global_step": progress["global_step"], "valid": evaluation.scores}).save()
+            self._checkpoint(
+                name, networks, {"global_step": progress["global_step"], "valid": evaluation.scores}
+            ).save()
         progress.update(best=max(score, progress["best"]), stale=0 if improved else progress["stale"] + 1)
         self._write({f"valid/{name}": value for name, value in evaluation.scores.items()}, evaluation.samples)
         tqdm.write(
@@ -202,7 +206,12 @@ class Run:
         """Write the test predictions and the results, and print the closing table. The arguments go by split."""
         write_jsonl(self.dir / "predictions.jsonl", after["test"].predictions)
         seconds = self._progress["seconds"]
-        results: dict[str, Any] = {"format": _FORMAT, "script": self._script, "seed": self._args.seed, "metric": self._metric}
+        results: dict[str, Any] = {
+            "format": _FORMAT,
+            "script": self._script,
+            "seed": self._args.seed,
+            "metric": self._metric,
+        }
         for stage, evaluations in (("before_rl", before), ("after_rl", after)):
             results[stage] = {split: evaluation.scores for split, evaluation in evaluations.items()}
         if self._tracker:
@@ -220,7 +229,7 @@ class Run:
     def _require_finite(self, culprits: list[str]) -> None:
         if culprits:
             raise FloatingPointError(
-                f"{culprits[0]} is not finite at update {self._progress['global_step']}; a lower learning rate may help. "
+                f"{culprits[0]} is not finite at update {self._progress['global_step']}; a lower rate may help. "
                 f"The last good checkpoints are in {self.dir}"
             )
 

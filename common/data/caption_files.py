@@ -40,7 +40,9 @@ def _by_split(examples: list[Example], path: Path) -> Splits:
     for example in examples:
         name = SPLIT_NAMES.get(str(example.get("split")).strip().lower())
         if name is None:
-            raise InputError(f"{path}: {example['id']} has the split {example.get('split')!r}. Use train, valid or test")
+            raise InputError(
+                f"{path}: {example['id']} has the split {example.get('split')!r}. Use train, valid or test"
+            )
         splits.setdefault(name, []).append(example)
     return splits
 
@@ -131,7 +133,7 @@ def _read_csv(text: str, path: Path) -> list[Example]:
     try:
         for row in reader:
             cells = dict(zip(names, map(str.strip, row), strict=False))
-            if any(map(str.strip, row)) and not (cells.get(image, "").lower(), cells.get(caption, "").lower()) == (image, caption):
+            if "".join(row).strip():
                 if any(row[len(names) :]) or caption not in cells or not cells.get(image):
                     raise csv.Error(f"expected the columns {delimiter.join(names)!r}")
                 name = cells.pop(image)
@@ -160,7 +162,9 @@ def _read_file(path: Path) -> list[Example]:
 
 def _only(files: list[Path], folder: Path) -> Path:
     if len(files) > 1:
-        raise InputError(f"--data {folder}: it holds both {files[0].name} and {files[1].name}. Name one, or move one out")
+        raise InputError(
+            f"--data {folder}: it holds both {files[0].name} and {files[1].name}. Name one, or move one out"
+        )
     return files[0]
 
 
@@ -170,7 +174,9 @@ def read_captions(path: Path) -> Splits:
         raise InputError(f"--data {path}: no such file or folder")
     if not path.is_dir():
         return _by_split(_read_file(path), path)
-    files = [f for f in sorted(path.iterdir()) if re.fullmatch(r"[^.].*\.(jsonl?|csv|tsv|txt|token)(\.gz)?", f.name, re.I)]
+    files = [
+        f for f in sorted(path.iterdir()) if re.fullmatch(r"[^.].*\.(jsonl?|csv|tsv|txt|token)(\.gz)?", f.name, re.I)
+    ]
     by_split: dict[str, list[Path]] = {}
     for file in files:  # train.jsonl, val.csv, captions_train2017.json
         match = re.fullmatch(r"(?:captions_)?([a-z]+)\d*\.\w+(\.gz)?", file.name.lower())

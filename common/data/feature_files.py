@@ -24,7 +24,9 @@ def _reading(where: object) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, EOFError, KeyError, TypeError, zipfile.BadZipFile, zlib.error) as error:
-        reason = "it is not plain NumPy data; save strings and numbers, not objects" if "pickle" in str(error) else error
+        reason = (
+            "it is not plain NumPy data; save strings and numbers, not objects" if "pickle" in str(error) else error
+        )
         raise InputError(f"{where}: cannot read features from it ({reason})") from error
 
 
@@ -68,16 +70,22 @@ def _index_npz(path: Path) -> Index:
         ids, member = file["ids"].tolist(), file.zip.getinfo("features.npy")
         with file.zip.open(member) as stream:
             old = np.lib.format.read_magic(stream) == (1, 0)
-            shape, fortran, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
+            shape, fortran, dtype = (
+                np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+            )(stream)
             header = stream.tell()
         if shape[:1] != (len(ids),):
             raise ValueError(f"it has {len(ids)} ids, but features of shape {shape}")
         if member.compress_type == zipfile.ZIP_STORED and not fortran and not dtype.hasobject:
             zip_header = 30 + sum(struct.unpack("<HH", _read_bytes(path, member.header_offset + 26, 4)))
-            row: Callable[..., np.ndarray] = partial(_read_row, path, member.header_offset + zip_header + header, shape[1:], dtype)
+            row: Callable[..., np.ndarray] = partial(
+                _read_row, path, member.header_offset + zip_header + header, shape[1:], dtype
+            )
         else:
             row = file["features"].__getitem__
-        return _index(path, [(i.decode() if isinstance(i, bytes) else str(i), partial(row, n)) for n, i in enumerate(ids)])
+        return _index(
+            path, [(i.decode() if isinstance(i, bytes) else str(i), partial(row, n)) for n, i in enumerate(ids)]
+        )
 
 
 def _index_hdf5(path: Path) -> Index:

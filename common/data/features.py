@@ -1,6 +1,8 @@
 """From `--features` to batches: find each image in each source, check it, and pad its regions."""
 
+import re
 import zlib
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -33,7 +35,9 @@ def _as_regions(array: np.ndarray, where: str) -> np.ndarray:
 class Source:
     """One source's features. Images are numbered by their place in `readers`."""
 
-    def __init__(self, label: str, names: list[str], readers: list[Reader | InputError], check_all: bool = False) -> None:
+    def __init__(
+        self, label: str, names: list[str], readers: list[Reader | InputError], check_all: bool = False
+    ) -> None:
         self.label, self._names, self._readers = label, names, readers
         self.width, self.checksum = 0, 0
         self.problems = {i: reader for i, reader in enumerate(readers) if isinstance(reader, InputError)}
@@ -69,29 +73,36 @@ class Source:
         return regions.to(device), real.to(device)
 
 
-def _short(name: str) -> str:
-    """What stays the same when a photo's name is given to its features: `val/000042.jpg` -> `42`."""
-    name = name.replace("\\", "/").rpartition("/")[2]
+def _bare(name: str) -> str:
+    """What stays the same when a photo's name is given to its features: `val/000042.jpg` -> `val/42`."""
+    name = name.replace("\\", "/").removeprefix("./")
     name = name.rpartition(".")[0] if name.lower().endswith(PHOTO_SUFFIXES) else name
-    return name.lstrip("0") or "0" if name.isdigit() else name
+    return re.sub(r"(?:^|(?<=/))0+(?=\d+$)", "", name)
 
 
 def _match(examples: list[Example], keys: Iterable[str]) -> list[str | None]:
     """Each example's key in a source, which may name its images by id or by file name: whichever finds more."""
-    exact, by_short = set(keys), dict[str, list[str]]()
+    exact, by_base = set(keys), dict[str, list[tuple[str, str]]]()
     for key in exact:
-        by_short.setdefault(_short(key), []).append(key)
+        by_base.setdefault(_bare(key).rpartition("/")[2], []).append((key, "/" + _bare(key)))
 
-    def find(names: list[str]) -> list[str | None]:
-        askers: dict[str, set[str]] = {}
-        for name in names:
-            askers.setdefault(_short(name), set()).add(name)
-        # A short name counts only if it is unique on both sides: dogs/1.jpg must never get the features of cats/1.jpg.
-        unique = {short: found[0] for short, found in by_short.items() if len(found) == len(askers.get(short, ())) == 1}
-        return [name if name in exact else unique.get(_short(name)) for name in names]
+    def find(name: str) -> str | None:
+        """One side may give more of the folders than the other, but those that both give must agree."""
+        ours = "/" + _bare(name)
+        found = [
+            k
+            for k, theirs in by_base.get(ours.rpartition("/")[2], [])
+            if ours.endswith(theirs) or theirs.endswith(ours)
+        ]
+        return found[0] if len(found) == 1 else None
 
-    by_id, by_file = (find([str(example.get(field, example["id"])) for example in examples]) for field in ("id", "file_name"))
-    return min(by_file, by_id, key=lambda found: found.count(None))
+    def find_all(field: str) -> list[str | None]:
+        names = [str(example.get(field, example["id"])) for example in examples]
+        found = {name: name if name in exact else find(name) for name in names}
+        claims = Counter(found.values())  # a.jpg and a.png must not share the features called a
+        return [found[name] if name in exact or claims[found[name]] == 1 else None for name in names]
+
+    return min(find_all("file_name"), find_all("id"), key=lambda found: found.count(None))
 
 
 @dataclass
@@ -112,7 +123,9 @@ class Location:
         files = list(_walk(path))
         photos, arrays = list(filter(_is_photo, files)), list(filter(is_feature_file, files))
         if not photos and not arrays:
-            raise InputError(f"{label}: it holds no photos ({' '.join(PHOTO_SUFFIXES)}) and no .npy, .npz or .tsv files")
+            raise InputError(
+                f"{label}: it holds no photos ({' '.join(PHOTO_SUFFIXES)}) and no .npy, .npz or .tsv files"
+            )
         used = photos if len(photos) > len(arrays) else arrays
         if others := sorted(set(files) - set(used)):
             print(f"{label}: passed over {len(others)} files of other kinds, such as {others[0].name}")
@@ -121,9 +134,9 @@ class Location:
         return cls(label, {}, index_folder(path, arrays))
 
     def sources(
-        self, examples: list[Example], encoders: tuple[str, ...], skip_missing: bool, device: torch.device
+        self, examples: list[Example], encoders: list[str], skip_missing: bool, device: torch.device
     ) -> list[Source]:
-        """One source, or for photos one for each encoder. Unless `skip_missing`, an image without features is an error."""
+        """One source, or for photos one for each encoder. An image without features is an error or is skipped."""
         names = [str(example.get("file_name", example["id"])) for example in examples]
         keys = _match(examples, self.photos or self.index)
         missing = {
@@ -137,9 +150,13 @@ class Location:
             readers: dict[str | None, Reader | InputError] = dict(self.index.items())
             if self.photos:
                 wanted = [key for key in keys if key is not None]
-                for key, file in zip(wanted, encode_photos([self.photos[k] for k in wanted], encoder, device), strict=True):
+                for key, file in zip(
+                    wanted, encode_photos([self.photos[k] for k in wanted], encoder, device), strict=True
+                ):
                     readers[key] = partial(read_array, file) if isinstance(file, Path) else file
-            source = Source(self.label, names, [missing.get(i) or readers[key] for i, key in enumerate(keys)], skip_missing)
+            source = Source(
+                self.label, names, [missing.get(i) or readers[key] for i, key in enumerate(keys)], skip_missing
+            )
             _refuse(source.problems, len(keys), skip_missing)
             sources.append(source)
             if source.problems:

@@ -34,16 +34,16 @@ def _describe(scene: dict[str, int], rng: random.Random) -> str:
     return " ".join(text for text, chance in parts if rng.random() < chance) + "."
 
 
-def toy_captions() -> tuple[Splits, list[np.ndarray]]:
-    """The examples, and in the same order their features: a noisy sum of all details, then one region for each."""
+def toy_captions() -> tuple[Splits, dict[str, np.ndarray]]:
+    """The examples, and by id their features: a noisy sum of all details, then one region for each."""
     rng, noise = random.Random(0), np.random.RandomState(0)
     codes = {kind: noise.randn(len(values), _WIDTH) for kind, values in _WORDS.items()}
     splits: Splits = {name: [] for name in _SIZES}
-    features = []
+    features = {}
     for name, size in _SIZES.items():
         for number in range(size):
             scene = {kind: rng.randrange(len(values)) for kind, values in _WORDS.items()}
             splits[name].append({"id": f"{name}-{number}", "refs": [_describe(scene, rng) for _ in range(5)]})
             regions = np.stack([codes[kind][value] for kind, value in scene.items()])
-            features.append(np.vstack([regions.sum(0), regions]) + 0.5 * noise.randn(len(regions) + 1, _WIDTH))
+            features[f"{name}-{number}"] = np.vstack([regions.sum(0), regions]) + 0.5 * noise.randn(7, _WIDTH)
     return splits, features

@@ -8,13 +8,13 @@ from common.padding import PAD, trim
 
 
 def bleu_counts(candidates: Tensor, references: Tensor) -> Tensor:
-    """candidates [B, K, T], references [B, R, L] -> [B, K, 9]: matches and totals by order, and the reference length."""
+    """candidates [B, K, T], references [B, R, L] -> [B, K, 9]: 4 match counts, 4 totals, the reference length."""
     own, theirs = match_ngrams(trim(candidates), trim(references))
     matches = (torch.minimum(own, theirs.amax(2, keepdim=True)) / own.clamp(min=1)).sum((1, 2)).round()
     length = (candidates != PAD).sum(-1, keepdim=True)  # [B, K, 1]
     totals = (length - torch.arange(ORDERS, device=length.device)).clamp(min=0)
     lengths = (references != PAD).sum(-1)[:, None].expand(-1, length.shape[1], -1)  # [B, K, R]
-    distance = (lengths - length - 0.25).abs().masked_fill(lengths == 0, torch.inf)  # a tie goes to the shorter
+    distance = (lengths - length + 0.25).abs().masked_fill(lengths == 0, torch.inf)  # a tie goes to the shorter
     closest = lengths.gather(-1, distance.argmin(-1, keepdim=True))
     return torch.cat([matches.T.unflatten(0, length.shape[:2]), totals, closest], -1)
 

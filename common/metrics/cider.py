@@ -56,7 +56,7 @@ class CiderD:
         return torch.stack(weights)
 
     def __call__(self, candidates: Tensor, images: Tensor) -> Tensor:
-        """candidates [B, K, T] for the images numbered [B] -> scores [B, K] from 0 to 10. Papers print 100 times that."""
+        """candidates [B, K, T] for the images numbered [B] -> [B, K], from 0 to 10. Papers print 100 times that."""
         candidates, references = trim(candidates), trim(self._references[images])
         own, theirs = match_ngrams(candidates, references)
         squares = self._weights(candidates.flatten(0, 1))[:, :, None] ** 2  # [ORDERS, T, 1, B * K]

@@ -10,6 +10,7 @@ from common.models.generator import Generator
 from common.models.recurrent import ShowTell
 from common.models.review import Fusion, ReviewNet
 from common.models.transformer import Meshed, Transformer
+from common.padding import FIRST_WORD
 
 _MODELS: dict[str, type[Generator]] = {
     "show_tell": ShowTell,
@@ -27,13 +28,16 @@ def _sizes(model: str) -> list[str]:
 
 def choose_architecture(args: Any, init: Checkpoint | None) -> dict[str, Any]:
     """The model's name and sizes: the checkpoint's, or else the flags'. A flag that would be ignored is refused."""
-    chosen = init.model["architecture"] if init else {name: getattr(args, name) for name in ("model", *_sizes(args.model))}
+    chosen = {name: getattr(args, name) for name in ("model", *_sizes(args.model))}
+    if init:
+        chosen = init.model["architecture"]
+        print(f"From --init: {', '.join(f'{name} {value}' for name, value in chosen.items())}")
     for name, value in changed_flags(args).items():
         if name in chosen and chosen[name] != value:
             raise InputError(f"{flag(name)} {value}: the model of --init has {chosen[name]}. Leave the flag out")
-        if name not in chosen and any(name.removesuffix("_weight") in _sizes(model) for model in _MODELS):
-            if name.removesuffix("_weight") not in chosen:
-                raise InputError(f"{flag(name)} means nothing to the model {chosen['model']}. Leave the flag out")
+        size = name.removesuffix("_weight")  # --top-words-weight goes with --top-words
+        if size not in chosen and any(size in _sizes(model) for model in _MODELS):
+            raise InputError(f"{flag(name)} means nothing to the model {chosen['model']}. Leave the flag out")
     if chosen["width"] % chosen.get("heads", 1):
         raise InputError(f"--width {chosen['width']} must be a multiple of --heads {chosen['heads']}")
     return chosen
@@ -41,8 +45,8 @@ def choose_architecture(args: Any, init: Checkpoint | None) -> dict[str, Any]:
 
 def build_captioner(description: dict[str, Any], dropout: float = 0.0, init: Checkpoint | None = None) -> Generator:
     """The model that a checkpoint's `model` entry describes, with the weights of `init` if there is one."""
-    sizes = dict(description["architecture"])
-    model = _MODELS[sizes.pop("model")](description["vocab_size"], description["feature_widths"], dropout, **sizes)
+    sizes, vocab_size = dict(description["architecture"]), FIRST_WORD + len(description["words"])
+    model = _MODELS[sizes.pop("model")](vocab_size, description["feature_widths"], dropout, **sizes)
     if init:
         init.restore(generator=model)
     return model

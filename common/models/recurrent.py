@@ -44,25 +44,30 @@ class Recurrent(Generator):
 
 
 class ShowTell(Recurrent):
-    """Vinyals et al. (2015), modernised: the image is added to every input and to every output."""
+    """Vinyals et al. (2015), modernised: the image enters the gates of every step, and scales and shifts the output."""
 
     def __init__(self, vocab_size: int, feature_widths: list[int], dropout: float, width: int) -> None:
         super().__init__()
         self.summary, self.words = Summary(feature_widths, width, dropout), TiedWords(vocab_size, width)
         self.from_input, self.from_hidden = nn.Linear(width, 4 * width), nn.Linear(width, 4 * width, bias=False)
-        self.to_output, self.norm, self.dropout = nn.Linear(width, width), nn.LayerNorm(width), Dropout(dropout)
+        self.from_image, self.query = nn.Linear(width, 6 * width), nn.Linear(width, width)
+        self.norm, self.dropout = nn.LayerNorm(width), Dropout(dropout)
 
     def encode(self, inputs: list[Regions]) -> Tensors:
         image = self.summary(inputs)
-        return {"for_input": image * 0.5, "for_output": self.to_output(image) * 0.3}
+        scale, shift, gates = self.from_image(image).tensor_split([image.shape[1], 2 * image.shape[1]], 1)
+        return {"gates": 0.5 * gates, "scale": scale, "shift": 0.1 * shift}  # small at first, beside the words
 
     def start(self, memory: Tensors, max_length: int) -> Tensors:
-        return {name: torch.zeros_like(memory["for_input"]) for name in "hc"}
+        return {name: torch.zeros_like(memory["scale"]) for name in "hc"}
 
     def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor, rows: list[int]) -> tuple[Tensor, Tensors]:
-        for_input, for_output = (torch.cat([memory[name][:n] for n in rows]) for name in ("for_input", "for_output"))
-        h, c, hidden = state["h"], state["c"], []
-        for gates in self.from_input(self.dropout(self.words.embed(previous) + for_input)).split(rows):
-            h, c = lstm_cell(gates + self.from_hidden(h[: len(gates)]), c[: len(gates)])
-            hidden.append(h)
-        return self.words.logits(self.dropout(self.norm(torch.cat(hidden) + for_output))), {"h": h, "c": c}
+        h, c, steps = state["h"], state["c"], []
+        for gates in self.from_input(self.words.embed(previous)).split(rows):
+            n = len(gates)
+            h, c = lstm_cell(gates + memory["gates"][:n] + self.from_hidden(h[:n]), c[:n])
+            steps.append(h)
+        hidden = torch.cat(steps)
+        scale, shift = (torch.cat([memory[name][:n] for n in rows]) for name in ("scale", "shift"))
+        output = self.norm(hidden + self.query(hidden) * scale + shift)
+        return self.words.logits(self.dropout(output)), {"h": h, "c": c}

@@ -1,0 +1,104 @@
+import json
+import os
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from common import padding
+from common.models.captioners import build_captioner
+
+ROOT = Path(__file__).parents[1]
+MODELS = {
+    "show_tell": {},
+    "transformer": {"layers": 2, "heads": 2},
+    "review_net": {"review_steps": 2, "top_words": 5},
+    "fusion": {"fusion_steps": 2, "review_steps": 3, "top_words": 5},
+    "meshed": {"layers": 2, "heads": 2, "memory_slots": 3},
+}
+WIDTHS = [6, 4]
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
+os.environ.update({f"WANDB_X_DISABLE_{part}": "true" for part in ("STATS", "META", "MACHINE_INFO")})
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def real_data():
+    if not os.environ.get("SEQRL_DATA"):
+        pytest.skip("SEQRL_DATA does not name the folder of real data")
+    return ROOT / os.environ["SEQRL_DATA"]
+
+
+@pytest.fixture
+def fixed_shapes(monkeypatch):
+    """Call it to make the CPU take the path of a GPU."""
+    return lambda: monkeypatch.setattr(padding, "reads_are_free", lambda tensor: False)
+
+
+def tiny_model(name="show_tell", vocab_size=12, dropout=0.0):
+    """Small, with weights large enough that its outputs depend on everything."""
+    architecture = {"model": name, "width": 8, **MODELS[name]}
+    description = {"architecture": architecture, "words": ["w"] * (vocab_size - 4), "feature_widths": WIDTHS}
+    model = build_captioner(description, dropout)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.add_(0.2 * torch.randn_like(weight))
+    return model.eval()
+
+
+def tiny_features(images=3):
+    """Two sources with varying region counts, and noise in the padding."""
+    counts = torch.arange(images)[:, None] % 4 + 1
+    return [(torch.randn(images, 4, width), torch.arange(4) < counts) for width in WIDTHS]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.fixture
+def flags(tmp_path):
+    """`Args` fields for a run of a second or so, on data where references mostly leave the colour out."""
+    rng, noise, folder = random.Random(0), np.random.RandomState(0), tmp_path / "data"
+    folder.mkdir()
+    ids, features = [], []
+    for split, size in {"train": 48, "valid": 12, "test": 12}.items():
+        rows = []
+        for n in range(size):
+            animal, colour = n % 4, n % 3
+            words = ["dog", "cat", "fox", "pig"][animal], ["red ", "blue ", "grey "][colour]
+            refs = [f"A {words[1] * (rng.random() < 0.3)}{words[0]} {rng.choice(['runs', 'sits'])}." for _ in range(4)]
+            rows.append({"id": f"{split}{n}.jpg", "refs": refs})
+            ids.append(rows[-1]["id"])
+            features.append(np.r_[np.eye(4)[animal], np.eye(3)[colour]] + 0.05 * noise.randn(2, 7))
+        write_jsonl(folder / f"{split}.jsonl", rows)
+    np.savez(tmp_path / "features.npz", ids=ids, features=features)
+    return {
+        "data": str(folder), "features": (str(tmp_path / "features.npz"),), "run_dir": "run", "cuda": False,
+        "width": 16, "batch_size": 8, "max_length": 6, "xe_epochs": 2, "xe_lr": 1e-2, "rl_epochs": 2,
+    }  # fmt: skip
+
+
+def command_line(flags):
+    words = []
+    for name, value in flags.items():
+        name = name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{name}" if value else f"--no-{name}")
+        else:
+            words += [f"--{name}", *(value if isinstance(value, tuple) else [str(value)])]
+    return words

@@ -1,0 +1,137 @@
+import json
+import random
+import shutil
+
+import pytest
+import torch
+from pycocoevalcap.bleu.bleu import Bleu
+from pycocoevalcap.cider.cider import Cider
+from pycocoevalcap.rouge.rouge import Rouge
+from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
+
+from common.data.text import Vocabulary, ptb_detokenize, ptb_tokenize
+from common.metrics.bleu import bleu_counts, coco_bleu
+from common.metrics.cider import CiderD
+from common.metrics.habits import habits
+from common.metrics.rouge import rouge_l
+from common.padding import END, FIRST_WORD, UNKNOWN, without_end
+
+
+def encode(candidates, references):
+    """Texts as ids with their end tokens: candidates [B, 1, T] and references [B, R, L]."""
+    groups = [[text.split() for text in (c, *refs)] for c, refs in zip(candidates, references, strict=True)]
+    ids = Vocabulary([]).encode(groups).long()
+    return ids[:, :1], ids[:, 1:]
+
+
+def scores(candidates, references):
+    counts = bleu_counts(candidates, references)[:, 0]
+    return {
+        "cider": CiderD(references)(candidates, torch.arange(len(candidates)))[:, 0],
+        "bleu": coco_bleu(counts),
+        "corpus_bleu": coco_bleu(counts.sum(0)),
+        "rouge": rouge_l(candidates, references)[:, 0],
+    }
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_corpora_score_as_in_pycocoevalcap(seed, fixed_shapes):
+    rng = random.Random(seed)
+    words = "abcdefghijklmnop"[: rng.choice([2, 4, 16])]
+    longest = 300 if seed == 0 else rng.choice([3, 8, 25])
+
+    def text(shortest):
+        return " ".join(
+            rng.choices(words[: 1 if longest == 300 and rng.random() < 0.5 else None], k=rng.randint(shortest, longest))
+        )
+
+    gts = {i: [text(1) for _ in range(rng.randint(1, 6))] for i in range(rng.randint(2, 12))}
+    res = {i: [rng.choice([text(0), text(0), gts[i][0]])] for i in gts}
+    ids = [without_end(x) for x in encode([r[0] for r in res.values()], gts.values())]
+    if seed % 2:  # ids near the 32-bit limit, where packing four into one number would overflow
+        ids = [torch.where(x > 0, 2**31 - 1 - x * 65536, 0) for x in ids]
+    if seed % 3 == 1:
+        fixed_shapes()
+    ours = scores(*ids)
+    corpus_bleu, bleu = Bleu(4).compute_score(gts, res, verbose=0)
+    assert ours["cider"].tolist() == pytest.approx(Cider().compute_score(gts, res)[1].tolist(), abs=1e-5)
+    assert ours["rouge"].tolist() == pytest.approx(Rouge().compute_score(gts, res)[1].tolist(), abs=1e-5)
+    assert ours["corpus_bleu"].tolist() == pytest.approx(corpus_bleu, abs=1e-5)
+    torch.testing.assert_close(ours["bleu"], torch.tensor(bleu).T, atol=1e-5, rtol=0)
+
+
+def test_the_end_token_lowers_a_fragment_and_raises_a_sentence():
+    candidates, references = encode(
+        ["a dog runs with a", "a cat sleeps on the sofa", "two men men ride"],
+        [
+            ["a dog runs on the grass", "a brown dog runs with a ball"],
+            ["a cat sleeps on a sofa", "the cat is asleep on the sofa"],
+            ["two men ride bikes", "two men ride bikes down a hill"],
+        ],
+    )
+    plain = scores(without_end(candidates), without_end(references))
+    assert plain["cider"].tolist() == pytest.approx([4.417593, 4.428172, 2.670376], abs=1e-5)
+    assert plain["bleu"][:, 3].tolist() == pytest.approx([0.688468, 0.707107, 2.236068e-8], rel=1e-5)
+    assert scores(candidates, references)["cider"].tolist() == pytest.approx([3.852634, 4.890423, 2.358967], abs=1e-5)
+
+
+def test_published_coco_scores(real_data):
+    gts, res = (json.loads((real_data / "coco/scored_demo" / name).read_text()) for name in ("gts.json", "res.json"))
+    ours = scores(*map(without_end, encode([res[i][0] for i in gts], gts.values())))
+    assert ours["cider"].mean() == pytest.approx(0.5997905185, abs=1e-5)
+    assert ours["rouge"].mean() == pytest.approx(0.3962526936, abs=1e-5)
+    assert ours["corpus_bleu"].tolist() == pytest.approx(
+        [0.5793995755, 0.4043912974, 0.2785363857, 0.1908290438], abs=1e-5
+    )
+
+
+def test_several_candidates_score_as_each_does_alone():
+    references, candidates = torch.randint(4, 9, (6, 3, 7)), torch.randint(4, 9, (4, 5, 6))
+    images, cider_d = torch.tensor([5, 0, 0, 2]), CiderD(references)
+    for metric in (cider_d, lambda c, i: bleu_counts(c, references[i]), lambda c, i: rouge_l(c, references[i])):
+        alone = [[metric(c[None, None], i[None])[0, 0] for c in row] for row, i in zip(candidates, images, strict=True)]
+        torch.testing.assert_close(metric(candidates, images), torch.stack([torch.stack(row) for row in alone]))
+
+
+def test_an_unknown_word_earns_nothing():
+    vocabulary = Vocabulary(["dog"])
+    references = without_end(vocabulary.encode([[["aardvark"]], [["dog"]]]))
+    earned = scores(torch.tensor([[[UNKNOWN]], [[FIRST_WORD]]]), references)
+    assert references[0, 0, 0] >= len(vocabulary)
+    assert earned["cider"].tolist() == pytest.approx([0, 2.5])
+    assert earned["bleu"][:, 0].tolist() == pytest.approx([0, 1])
+
+
+def test_one_image_warns():
+    with pytest.warns(UserWarning, match="always 0 on one image"):
+        CiderD(torch.tensor([[[4, 5]]]))
+
+
+def test_habits():
+    outputs = [text.split() for text in ("a dog with a", "x y z x y z", "a cat", "a cat")]
+    assert habits(torch.tensor([[END], [4], [END], [END]]), outputs) == {
+        "length": 3.5, "truncated": 0.25, "repetition": 0.25, "distinct": 0.75, "dangling": 0.25,
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("text", "tokens"),
+    [
+        ("The man's dogs aren't here; they can't, won't & cannot!", "the man 's dogs are n't here they ca n't wo n't & can not"),
+        ('A black-and-white "boy/girl" -- the dogs\' bowl...', "a black-and-white boy/girl the dogs bowl"),
+        ("$3.50 for 1,000 at 3:30 p.m. on U.S. St. (50%)!!", "$ 3.50 for 1,000 at 3:30 p.m. on u.s. st. -lrb- 50 % -rrb- !!"),
+        ("Gonna see\r\nthe dog.A man\u2019s \u201ccafe\u0301\u201d", "gon na see the dog.a man 's café"),
+        ("कुत्ता दौड़ता है 一只狗", "कुत्ता दौड़ता है 一只狗"),
+    ],
+)  # fmt: skip
+def test_tokens(text, tokens):
+    assert ptb_tokenize(text) == tokens.split()
+    assert ptb_tokenize(ptb_detokenize(tokens.split())) == tokens.split()
+
+
+@pytest.mark.skipif(not shutil.which("java"), reason="the reference tokeniser needs Java")
+def test_tokens_match_the_java_tokeniser_on_coco(real_data):
+    notes = json.loads((real_data / "coco/captions_val2017.json").read_text())["annotations"]
+    texts = [" ".join(note["caption"].split()) for note in notes]
+    theirs = PTBTokenizer().tokenize({0: [{"caption": text} for text in texts]})[0]
+    assert sum(ptb_tokenize(a) != b.split() for a, b in zip(texts, theirs, strict=True)) < 0.0005 * len(texts)
