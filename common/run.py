@@ -1,5 +1,6 @@
 """One run: its device, its folder, logging, saving and resuming. The loops themselves stay in the scripts."""
 
+import ctypes
 import dataclasses
 import json
 import math
@@ -41,6 +42,14 @@ def _commit() -> str | None:
     return None
 
 
+def _keep_freed_memory() -> None:
+    """By default glibc hands large blocks back after every update, and then pays a fault for each of their pages."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
 @contextmanager
 def _deferred_signals() -> Iterator[list[int]]:
     """Collect Ctrl-C and SIGTERM in a list, for the caller to act on between updates. A second Ctrl-C acts at once."""
@@ -72,6 +81,7 @@ class Run:
         self.device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
         torch.backends.cudnn.deterministic = args.torch_deterministic
         torch.manual_seed(stable_hash(args.seed))
+        _keep_freed_memory()
         source = args.predict[0] if args.predict else args.data or "toy"
         name = f"{Path(source).absolute().name.partition('.')[0]}__{args.exp_name}__{args.seed}__"
         stamp = int(time.time())

@@ -26,7 +26,7 @@ from common.padding import END, UNKNOWN
 SPLITS = {"train": [3, 14, 15, 92], "valid": [65, 35], "test": [89, 79]}
 IDS = [i for ids in SPLITS.values() for i in ids]
 NAME = {i: f"COCO_{i:06}.jpg" for i in IDS}
-REFS = {i: [f'A "big", wet dog; n{i}.', "Un chien près d'un café", "The dog runs"][: 2 + i % 2] for i in IDS}
+REFS = {i: [f'A "big", wet dog; n{i}.', "Un chien près un café", "The dog runs"][: 2 + i % 2] for i in IDS}
 ARRAYS = {i: np.random.RandomState(i).randn(2 + 2 * (i % 3), 5).astype(np.float32) for i in IDS}
 
 
@@ -133,7 +133,7 @@ def test_a_large_source_is_read_only_when_a_batch_needs_it(layout, monkeypatch):
 def test_vocabulary_references_and_targets(capsys):
     data = load(write_captions("jsonl"), write_features("npz"), max_length=5)
     words, batch = data.vocabulary.words, data.train.batch(torch.tensor([0]))
-    assert words[0] == "dog" and "café" in words and "n3" not in words
+    assert words[:2] == ["un", "dog"] and "café" in words and "n3" not in words
     ids = [4 + words.index(word) for word in ["a", "big", "wet", "dog"]]
     assert batch.targets[0, 0].tolist() == [*ids, UNKNOWN]
     assert batch.refs[0, 0, :6].tolist() == [*ids, len(data.vocabulary), END]

@@ -205,13 +205,14 @@ def test_early_stopping_counts_each_phase_apart(flags):
 
 @pytest.mark.parametrize(("first", "second"), [(scst, beam_baseline), (beam_baseline, scst)])
 def test_init_takes_the_model_across_scripts(first, second, flags):
-    trained = train(first, flags, model="transformer", layers=1)
+    trained = train(first, flags, model="transformer", layers=1, xe_epochs=8)
+    assert trained["after_rl"]["test"]["cider_d"] > 100
     flags = {name: flags[name] for name in ("data", "features", "max_length", "batch_size")} | {"init": "run/best.pt"}
     evaluated = train(second, flags, run_dir="evaluated", rl_epochs=0)
     assert evaluated["before_rl"] == evaluated["after_rl"] == trained["after_rl"]
     for name, changes, phases in [("rl", {}, {"rl"}), ("both", {"xe_epochs": 0.01}, {"xe", "rl"})]:
         train(second, flags, run_dir=name, rl_epochs=0.01, **changes)
-        assert {row["phase"] for row in metrics(name) if "charts/SPS" in row} == phases
+        assert {row["phase"] for row in metrics(name) if "charts/tokens" in row} == phases
     with pytest.raises(InputError, match="--layers 3: the model of --init has 1"):
         train(second, flags, run_dir="refused", layers=3)
     with pytest.raises(InputError, match=r"are \[7, 7\] wide, and the model of --init reads \[7\]"):

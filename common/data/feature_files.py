@@ -4,7 +4,6 @@ import base64
 import re
 import struct
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -23,7 +22,7 @@ _ARRAY_KEYS = ("feat", "features", "z", "x", "arr_0")
 def _reading(where: object) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, EOFError, KeyError, TypeError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # a damaged header or archive can raise nearly anything
         reason = (
             "it is not plain NumPy data; save strings and numbers, not objects" if "pickle" in str(error) else error
         )
@@ -90,8 +89,9 @@ def _index_npz(path: Path) -> Index:
 
 def _index_hdf5(path: Path) -> Index:
     """One dataset for each image, named `<id>` or `<id>_features`."""
+    h5py = require("h5py", "hdf5")
     with _reading(path):
-        file = require("h5py", "hdf5").File(path, "r")
+        file = h5py.File(path, "r")
         names = [name for name in file if name.endswith("_features")] or list(file)
 
     def read(name: str) -> np.ndarray:
