@@ -25,7 +25,7 @@ from common.checkpoint import Checkpoint
 from common.cli import check_numbers, launch
 from common.data.captions import Batch, load_captions
 from common.data.splits import Batches
-from common.decoding import beam_search, mix_in_samples, teacher_force
+from common.decoding import beam_search, mix_in_samples
 from common.errors import InputError
 from common.metrics.bleu import bleu_counts, coco_bleu
 from common.metrics.cider import CiderD
@@ -33,6 +33,7 @@ from common.models.captioners import build_captioner, choose_architecture
 from common.models.generator import Generator, Tensors
 from common.padding import FIRST_WORD, PAD, without_end
 from common.run import Run
+from common.scoring import teacher_force
 
 
 @dataclass
@@ -83,7 +84,7 @@ class Args:
 
     model: Literal["show_tell", "transformer", "review_net", "fusion", "meshed"] = "show_tell"
     """the captioner"""
-    width: int = 256
+    width: int = 160
     """the size of embeddings and hidden states"""
     layers: int = 2
     """transformer, meshed: layers in the encoder, and in the decoder"""
@@ -102,17 +103,17 @@ class Args:
 
     batch_size: int = 32
     """images in an update"""
-    weight_decay: float = 0.0
+    weight_decay: float = 0.1
     """AdamW's weight decay"""
     max_grad_norm: float = 5.0
     """the gradient's norm is clipped to this"""
     xe_epochs: float | None = None
-    """supervised epochs (default: 8, or 0 with --init)"""
-    xe_lr: float = 3e-3
+    """supervised epochs (default: 7, or 0 with --init)"""
+    xe_lr: float = 8e-3
     """the supervised phase's peak learning rate, after a warm-up and before a linear decay"""
     dropout: float = 0.2
     """dropout in the supervised phase"""
-    label_smoothing: float = 0.1
+    label_smoothing: float = 0.05
     """the share of each target that is spread over the vocabulary"""
     scheduled_sampling: float = 0.0
     """the chance of reading its own word instead of the reference's rises from 0 to this"""
@@ -231,7 +232,7 @@ def main(args: Args) -> None:
     run = Run(args, Path(__file__).stem, metric="cider_d")
     if run.finished:
         return
-    init = Checkpoint.load(Path(args.init), "--init") if args.init else None
+    init = Checkpoint.load(Path(args.init), "--init", task="captioning") if args.init else None
     if args.predict:
         return predict(args, init, run.device, run.dir)
     architecture = choose_architecture(args, init)
@@ -241,11 +242,11 @@ def main(args: Args) -> None:
     description = data.description | {"architecture": architecture}
     model = build_captioner(description, args.dropout, init).to(run.device)
     score = partial(evaluate, vocabulary=data.vocabulary, beam_size=args.eval_beam_size)
-    if run.open(description, data.fingerprint):  # the starting model competes too
-        run.validate(score(model, data.valid), generator=model)
+    run.open(description, data.fingerprint)
+    run.validate_start(lambda: score(model, data.valid), generator=model)
 
     # Algorithm, phase 1: imitate the references.
-    epochs = args.xe_epochs if args.xe_epochs is not None else 0 if init else 8
+    epochs = args.xe_epochs if args.xe_epochs is not None else 0 if init else 7
     batches = Batches(len(data.train), args.batch_size, epochs, args.seed, "xe")
     optimizer = _optimizer(args, model)
     for step in run.steps("xe", batches, generator=model, optimizer=optimizer):

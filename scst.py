@@ -21,10 +21,10 @@ from torch import Tensor, optim
 
 from common.captioning import evaluate, predict, write_coco_results
 from common.checkpoint import Checkpoint
-from common.cli import check_numbers, launch
+from common.cli import check_numbers, launch, refuse_idle
 from common.data.captions import Batch, load_captions
 from common.data.splits import Batches
-from common.decoding import greedy, mix_in_samples, sample, teacher_force
+from common.decoding import greedy, mix_in_samples, sample
 from common.errors import InputError
 from common.metrics.bleu import bleu_counts, coco_bleu
 from common.metrics.cider import CiderD
@@ -32,6 +32,7 @@ from common.models.captioners import build_captioner, choose_architecture
 from common.models.generator import Generator, Tensors
 from common.padding import FIRST_WORD, PAD, without_end
 from common.run import Run
+from common.scoring import teacher_force
 
 
 @dataclass
@@ -82,7 +83,7 @@ class Args:
 
     model: Literal["show_tell", "transformer", "review_net", "fusion", "meshed"] = "show_tell"
     """the captioner"""
-    width: int = 256
+    width: int = 160
     """the size of embeddings and hidden states"""
     layers: int = 2
     """transformer, meshed: layers in the encoder, and in the decoder"""
@@ -103,24 +104,24 @@ class Args:
     """images in an update"""
     optimizer: Literal["adam", "rmsprop", "sgd", "adagrad", "adadelta"] = "adam"
     """the optimiser of both phases; the default rates suit adam"""
-    weight_decay: float = 0.0
-    """decoupled for adam (AdamW), an L2 penalty for the others"""
+    weight_decay: float | None = None
+    """decoupled for adam (AdamW; default 0.1), an L2 penalty for the others (default 0)"""
     max_grad_norm: float = 5.0
     """the gradient's norm is clipped to this"""
     xe_epochs: float | None = None
-    """supervised epochs (default: 8, or 0 with --init)"""
-    xe_lr: float = 3e-3
+    """supervised epochs (default: 7, or 0 with --init)"""
+    xe_lr: float = 8e-3
     """the supervised phase's peak learning rate, after a warm-up and before a linear decay"""
     dropout: float = 0.2
     """dropout in the supervised phase"""
-    label_smoothing: float = 0.1
+    label_smoothing: float = 0.05
     """the share of each target that is spread over the vocabulary"""
     scheduled_sampling: float = 0.0
     """the chance of reading its own word instead of the reference's rises from 0 to this"""
 
     rl_epochs: float = 12.0
     """RL epochs"""
-    lr: Annotated[float, tyro.conf.arg(aliases=["--learning-rate"])] = 5e-4
+    lr: Annotated[float, tyro.conf.arg(aliases=["--learning-rate"])] = 7e-4
     """the RL phase's learning rate"""
     anneal_lr: bool = True
     """decay that rate linearly to 0"""
@@ -134,7 +135,7 @@ class Args:
     """captions sampled for each image"""
     baseline: Literal["greedy", "loo", "group", "none"] = "loo"
     """the greedy caption's reward; the other samples' mean; the samples' mean and spread (GRPO); or 0"""
-    ent_coef: float = 0.0
+    ent_coef: float = 0.004
     """the weight of the entropy bonus"""
     kl_coef: float = 0.0
     """the weight of the KL penalty to the model before RL"""
@@ -152,16 +153,17 @@ def _check(args: Args) -> None:
         raise InputError("--cider-weight and --bleu-weight are both 0, so there is no reward. Raise one")
     if args.baseline in ("loo", "group") and args.samples < 2:
         raise InputError(f"--baseline {args.baseline} compares samples, so --samples must be 2 or more")
-    if args.ppo_epochs == 1 and args.clip_coef != Args.clip_coef:
-        raise InputError("--clip-coef acts from a batch's second epoch on, so --ppo-epochs must be 2 or more")
+    if args.ppo_epochs == 1:
+        refuse_idle(args, "clip_coef", "until --ppo-epochs is 2 or more")
 
 
 def _optimizer(args: Args, model: Generator) -> optim.Optimizer:
     """Its learning rate is set at every step."""
+    decay = args.weight_decay if args.weight_decay is not None else 0.1 if args.optimizer == "adam" else 0.0
     if args.optimizer == "adam":
-        return optim.AdamW(model.parameters(), betas=(0.9, 0.98), weight_decay=args.weight_decay, fused=True)
+        return optim.AdamW(model.parameters(), betas=(0.9, 0.98), weight_decay=decay, fused=True)
     kind = {"rmsprop": optim.RMSprop, "sgd": optim.SGD, "adagrad": optim.Adagrad, "adadelta": optim.Adadelta}
-    return kind[args.optimizer](model.parameters(), weight_decay=args.weight_decay)
+    return kind[args.optimizer](model.parameters(), weight_decay=decay)
 
 
 def _descend(args: Args, model: Generator, optimizer: optim.Optimizer, loss: Tensor) -> Tensor:
@@ -282,7 +284,7 @@ def main(args: Args) -> None:
     run = Run(args, Path(__file__).stem, metric="cider_d")
     if run.finished:
         return
-    init = Checkpoint.load(Path(args.init), "--init") if args.init else None
+    init = Checkpoint.load(Path(args.init), "--init", task="captioning") if args.init else None
     if args.predict:
         return predict(args, init, run.device, run.dir)
     architecture = choose_architecture(args, init)
@@ -290,11 +292,11 @@ def main(args: Args) -> None:
     description = data.description | {"architecture": architecture}
     model = build_captioner(description, args.dropout, init).to(run.device)
     score = partial(evaluate, vocabulary=data.vocabulary, beam_size=args.eval_beam_size)
-    if run.open(description, data.fingerprint):  # the starting model competes too
-        run.validate(score(model, data.valid), generator=model)
+    run.open(description, data.fingerprint)
+    run.validate_start(lambda: score(model, data.valid), generator=model)
 
     # Algorithm, phase 1: imitate the references.
-    epochs = args.xe_epochs if args.xe_epochs is not None else 0 if init else 8
+    epochs = args.xe_epochs if args.xe_epochs is not None else 0 if init else 7
     batches = Batches(len(data.train), args.batch_size, epochs, args.seed, "xe")
     optimizer = _optimizer(args, model)
     for step in run.steps("xe", batches, generator=model, optimizer=optimizer):

@@ -18,7 +18,7 @@ from common.metrics.cider import CiderD
 from common.metrics.habits import habits
 from common.metrics.rouge import rouge_l
 from common.models.captioners import build_captioner, choose_architecture
-from common.models.generator import Generator
+from common.models.generator import Generator, frozen
 from common.padding import without_end
 from common.report import Evaluation, photo_page
 
@@ -26,14 +26,11 @@ _ROWS = 250  # hypotheses decoded at once
 _SAMPLES = 5
 
 
-@torch.no_grad()
 def _caption(model: Generator, images: Images, beam_size: int, max_length: int) -> Tensor:
     """The best caption of each image, without dropout: [images, max_length], on the host."""
-    training = model.training
-    model.eval()
     chunks = torch.arange(len(images)).split(max(1, _ROWS // beam_size))
-    tokens = [beam_search(model, model.encode(images.features(chunk)), beam_size, max_length)[:, 0] for chunk in chunks]
-    model.train(training)
+    with frozen(model):
+        tokens = [beam_search(model, model.encode(images.features(i)), beam_size, max_length)[:, 0] for i in chunks]
     return torch.cat(tokens).cpu()
 
 

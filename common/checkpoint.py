@@ -16,7 +16,7 @@ _FORMAT = 1
 @dataclass
 class Checkpoint:
     path: Path
-    model: dict[str, Any]  # what it takes to build the networks again: architecture, vocabulary, inputs
+    model: dict[str, Any]  # what it takes to build the networks again: task, architecture, vocabulary, inputs
     states: dict[str, Any]  # state dicts by name: "generator", and in last.pt also "optimizer" and the like
     progress: dict[str, Any]  # how far the run had come
 
@@ -27,18 +27,21 @@ class Checkpoint:
             file.write(buffer.getbuffer())
 
     @classmethod
-    def load(cls, path: Path, role: str = "checkpoint") -> "Checkpoint":
-        """`role` is what an error calls the file: the flag that named it, say."""
+    def load(cls, path: Path, role: str = "checkpoint", task: str | None = None) -> "Checkpoint":
+        """`role` is what an error calls the file: the flag that named it, say. A model for another task is refused."""
         if not path.is_file():
             raise InputError(f"{role} {path}: no such file. Name a checkpoint, such as a run folder's best.pt")
         try:
             saved = torch.load(path, map_location="cpu", weights_only=True)
             version = int(saved["format"])
-            if version <= _FORMAT:
-                return cls(path, dict(saved["model"]), dict(saved["states"]), dict(saved["progress"]))
+            parts = [dict(saved[name]) for name in ("model", "states", "progress") if version <= _FORMAT]
         except Exception as error:  # a damaged archive can raise nearly anything
             raise InputError(f"{role} {path}: damaged, or not a seqrl checkpoint") from error
-        raise InputError(f"{role} {path}: its format {version} is from a newer seqrl. Upgrade to read it")
+        if version > _FORMAT:
+            raise InputError(f"{role} {path}: its format {version} is from a newer seqrl. Upgrade to read it")
+        if task and parts[0].get("task") != task:
+            raise InputError(f"{role} {path}: its model is for {parts[0].get('task')}, and this script is for {task}")
+        return cls(path, *parts)
 
     def restore(self, **targets: Any) -> None:
         """Load each named network or optimiser from the state saved under its name."""

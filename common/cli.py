@@ -23,13 +23,29 @@ def changed_flags(args: Any) -> dict[str, Any]:
     return {f.name: getattr(args, f.name) for f in dataclasses.fields(args) if getattr(args, f.name) != f.default}
 
 
-def check_numbers(args: Any, positive: str, below_one: str) -> None:
-    """Every number must be finite and not negative. `positive` and `below_one` are names with spaces between."""
+def inherit(args: Any, saved: dict[str, Any]) -> dict[str, Any]:
+    """`saved`, the settings that come with --init, once it is clear that no flag asks for others."""
+    for name, value in changed_flags(args).items():
+        if saved.get(name, value) != value:
+            raise InputError(f"{flag(name)} {value}: the model of --init has {saved[name]}. Leave the flag out")
+    print(f"From --init: {', '.join(f'{name} {value}' for name, value in saved.items())}")
+    return saved
+
+
+def refuse_idle(args: Any, names: str, reason: str) -> None:
+    """Refuse the flags among `names`, which have spaces between, because they would do nothing."""
+    for name in changed_flags(args):
+        if name in names.split():
+            raise InputError(f"{flag(name)} means nothing {reason}. Leave the flag out")
+
+
+def check_numbers(args: Any, positive: str, below_one: str, at_most_one: str = "") -> None:
+    """Every number must be finite and not negative. The other arguments are names with spaces between."""
     for name, value in vars(args).items():
         if isinstance(value, int | float):
-            low, high = name in positive.split(), name in below_one.split()
-            if not 0 <= value < (1 if high else math.inf) or (low and value == 0):
-                need = ("above 0" if low else "0 or more") + (" and below 1" if high else "")
+            low, below, at_most = (name in names.split() for names in (positive, below_one, at_most_one))
+            if not 0 <= value < (1 if below else math.inf) or (low and value == 0) or (at_most and value > 1):
+                need = ("above 0" if low else "0 or more") + " and below 1" * below + " and at most 1" * at_most
                 raise InputError(f"{flag(name)} must be a finite number, {need}, not {value}")
 
 

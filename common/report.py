@@ -2,7 +2,7 @@
 
 import base64
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -17,25 +17,33 @@ img{width:100%;height:240px;object-fit:contain;background:#eee}small{display:blo
 @dataclass
 class Evaluation:
     scores: dict[str, float]
-    predictions: list[dict[str, Any]]  # for every example: id, text and its own scores
-    samples: list[dict[str, str]]  # for the same few examples each time: id, output and reference
+    predictions: list[dict[str, Any]] = field(default_factory=list)  # for every example: id, text and its own scores
+    samples: list[dict[str, str]] = field(default_factory=list)  # the same few each time: id, output, reference
+    variants: dict[str, str] = field(default_factory=dict)  # for a score whose name does not say how it is computed
+
+    def label(self, name: str) -> str:
+        return f"{name} ({self.variants[name]})" if name in self.variants else name
 
 
 def closing_table(before: dict[str, Evaluation], after: dict[str, Evaluation]) -> str:
     """Every score by split, before and after RL, then test samples."""
-    lines = ["", " " * 12 + "".join(f"{split + ' before':>14}{'after':>9}" for split in after)]
+    width = max(len(after["test"].label(name)) for name in after["test"].scores)
+    rows = {"": [(f"  {split} before", "after") for split in after]}
     for name in after["test"].scores:
-        cells = (f"{before[split].scores[name]:14.3f}{after[split].scores[name]:9.3f}" for split in after)
-        lines.append(f"{name:12}" + "".join(cells))
+        pairs = ((before[split].scores.get(name), after[split].scores.get(name)) for split in after)
+        rows[after["test"].label(name)] = [(_cell(old), _cell(new)) for old, new in pairs]
+    lines = [""]
+    for label, cells in rows.items():
+        columns = (f"{old:>{len(head)}}{new:>10}" for (old, new), (head, _) in zip(cells, rows[""], strict=True))
+        lines.append(f"{label:{width}}" + "".join(columns))
     for old, new in zip(before["test"].samples, after["test"].samples, strict=True):
-        lines += [
-            "",
-            new["id"],
-            f"  reference: {new['reference']}",
-            f"  before RL: {old['output']}",
-            f"  after RL:  {new['output']}",
-        ]
+        lines += ["", f"{new['id']}  {new.get('input', '')}".strip(), f"  reference: {new['reference']}"]
+        lines += [f"  before RL: {old['output']}", f"  after RL:  {new['output']}"]
     return "\n".join(lines)
+
+
+def _cell(score: float | None) -> str:
+    return "" if score is None else f"{score:.3f}"
 
 
 def photo_page(entries: list[tuple[Path, str, str]]) -> str:

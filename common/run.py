@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -82,8 +82,8 @@ class Run:
         torch.backends.cudnn.deterministic = args.torch_deterministic
         torch.manual_seed(stable_hash(args.seed))
         _keep_freed_memory()
-        source = args.predict[0] if args.predict else args.data or "toy"
-        name = f"{Path(source).absolute().name.partition('.')[0]}__{args.exp_name}__{args.seed}__"
+        source = args.predict or args.data or "toy"
+        name = f"{Path(source if isinstance(source, str) else source[0]).absolute().name.partition('.')[0]}__{args.exp_name}__{args.seed}__"
         stamp = int(time.time())
         while Path("runs", f"{name}{stamp}").exists():
             stamp += 1
@@ -95,8 +95,8 @@ class Run:
         self._tracker = Tracker(args, self.dir.name, self._config) if args.track and not self.finished else None
         self._last: Checkpoint | None = None
         self._progress: dict[str, Any] = {
-            "phase": "xe", "step": 0, "done": [], "global_step": 0, "tokens": 0, "best": -math.inf, "stale": 0,
-            "pending": [], "metrics_bytes": 0, "seconds": {}, "wall": 0.0,
+            "phase": "xe", "step": 0, "done": [], "global_step": 0, "tokens": 0, "best": {}, "stale": 0,
+            "history": [], "pending": [], "metrics_bytes": 0, "seconds": {}, "wall": 0.0,
         }  # fmt: skip
         self._speed = (self._started, 0)  # the time and token count of the last logged row
         self.validation_due = False
@@ -119,8 +119,8 @@ class Run:
                 )
         return config
 
-    def open(self, model: dict[str, Any], fingerprint: str) -> bool:
-        """Start the folder, or take up what it holds. True if training starts from the beginning.
+    def open(self, model: dict[str, Any], fingerprint: str) -> None:
+        """Start the folder, or take up what it holds.
 
         `model` goes into every checkpoint: all that it takes to build the networks again.
         """
@@ -139,22 +139,19 @@ class Run:
         with (self.dir / "metrics.jsonl").open("ab") as file:  # drop the rows of updates that will be done again
             file.truncate(min(file.tell(), self._progress["metrics_bytes"]))
         print(f"Running on {self.device}, in {self.dir}")
-        return self._last is None
 
     def steps(self, phase: str, batches: Batches, **stateful: Any) -> Iterator[int]:
         """The phase's remaining steps, each seeded. The networks and optimisers in `stateful` are saved and restored."""
         progress, args = self._progress, self._args
-        if phase in progress["done"]:
-            return
-        if self._last and progress["phase"] == phase:
-            self._last.restore(**stateful)
-        else:
-            progress.update(phase=phase, step=0, stale=0)
-        self._last, self._speed = None, (time.monotonic(), progress["tokens"])
         began = time.monotonic() - progress["seconds"].setdefault(phase, 0.0)
-        self._bar = tqdm(
-            desc=phase, total=batches.updates, initial=progress["step"], disable=not batches.updates or None
-        )
+        if resumed := self._last if progress["phase"] == phase else None:
+            resumed.restore(**stateful)
+        if phase in progress["done"] or not batches.updates:
+            return
+        if not resumed:
+            progress.update(phase=phase, step=0, stale=0, history=[])
+        self._last, self._speed = None, (time.monotonic(), progress["tokens"])
+        self._bar = tqdm(desc=phase, total=batches.updates, initial=progress["step"], disable=None)
         with _deferred_signals() as caught, self._bar:
             for step in range(progress["step"], batches.updates):
                 torch.manual_seed(stable_hash(args.seed, phase, step, self.rank))
@@ -191,26 +188,46 @@ class Run:
             self._write(means | {"charts/tokens": self._speed[1], "charts/SPS": round(speed)})
             self._bar.set_postfix({name.split("/")[-1]: means[name] for name in list(means)[:2]}, refresh=False)
 
+    def validate_start(self, evaluate: Callable[[], Evaluation], **networks: nn.Module) -> None:
+        """Let the untrained or --init generator compete, unless it did before this run was resumed."""
+        if "best" not in self._progress["best"]:
+            self._last = None
+            self._progress.update(phase="xe", step=0)
+            self.validate(evaluate(), **networks)
+
     def validate(self, evaluation: Evaluation, **networks: nn.Module) -> None:
-        """Record a validation, and save the `networks` that earned it if it is the best so far."""
-        progress, score = self._progress, evaluation.scores[self._metric]
-        improved = score > progress["best"]
-        names = ["best.pt", *["xe.pt"] * (progress["phase"] != "rl")] * improved
-        names += [f"step_{progress['global_step']}.pt"] * self._args.keep_checkpoints
+        """Record a validation, and save the `networks` that earned it if it is the best so far.
+
+        Without a generator among them, the first score decides, and they go to a file named after the phase.
+        """
+        progress, phase, scores = self._progress, self._progress["phase"], evaluation.scores
+        metric, best = (self._metric, "best") if "generator" in networks else (next(iter(scores)), phase)
+        improved = scores[metric] > progress["best"].get(best, -math.inf)
+        names = [best, *["xe"] * (phase == "xe")] * improved
+        names += [f"step_{progress['global_step']}"] * self._args.keep_checkpoints
         for name in names:
-            self._checkpoint(
-                name, networks, {"global_step": progress["global_step"], "valid": evaluation.scores}
-            ).save()
-        progress.update(best=max(score, progress["best"]), stale=0 if improved else progress["stale"] + 1)
-        self._write({f"valid/{name}": value for name, value in evaluation.scores.items()}, evaluation.samples)
-        tqdm.write(
-            f"{progress['phase']} {progress['step']:>6}: valid {self._metric} {score:6.2f}{' *'[improved]}"
-            f"  {evaluation.samples[0]['output']}"
-        )
+            self._checkpoint(f"{name}.pt", networks, {"global_step": progress["global_step"], "valid": scores}).save()
+        progress["best"] |= {best: scores[metric]} if improved else {}
+        progress.update(stale=0 if improved else progress["stale"] + 1, history=[*self.history, scores])
+        prefix = "valid" if best == "best" else f"valid_{phase}"
+        self._write({f"{prefix}/{name}": value for name, value in scores.items()}, evaluation.samples)
+        line = f"{phase} {progress['step']:>6}: valid {evaluation.label(metric)} {scores[metric]:7.3f}{' *'[improved]}"
+        tqdm.write("  ".join([line, *(sample["output"] for sample in evaluation.samples[:1])]))
+
+    @property
+    def history(self) -> list[dict[str, float]]:
+        """The scores of this phase's validations so far."""
+        return self._progress["history"]
 
     def load(self, name: str, **networks: nn.Module) -> None:
-        """Put the weights of `xe.pt` or `best.pt` into `networks`."""
+        """Put the weights of one of the folder's checkpoints into `networks`."""
         Checkpoint.load(self.dir / name).restore(**networks)
+
+    def attach(self, *names: str, **networks: nn.Module) -> None:
+        """Add networks that were trained after the generator to those of the named checkpoints that lack them."""
+        for saved in (Checkpoint.load(self.dir / name) for name in names):
+            saved.states = {key: network.state_dict() for key, network in networks.items()} | saved.states
+            saved.save()
 
     def finish(self, before: dict[str, Evaluation], after: dict[str, Evaluation]) -> None:
         """Write the test predictions and the results, and print the closing table. The arguments go by split."""

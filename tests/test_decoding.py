@@ -4,9 +4,10 @@ import pytest
 import torch
 from conftest import MODELS, tiny_features, tiny_model
 
-from common.decoding import beam_search, greedy, mix_in_samples, sample, teacher_force
+from common.decoding import beam_search, greedy, mix_in_samples, sample
 from common.models.generator import Dropout
 from common.padding import END, FIRST_WORD, PAD, START, UNKNOWN
+from common.scoring import teacher_force
 
 every_model = pytest.mark.parametrize("name", MODELS)
 

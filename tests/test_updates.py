@@ -13,9 +13,10 @@ from torch.utils._pytree import tree_leaves
 import beam_baseline
 import scst
 from common.data.captions import Batch
-from common.decoding import beam_search, greedy, sample, teacher_force
+from common.decoding import beam_search, greedy, sample
 from common.metrics.cider import CiderD
 from common.padding import END, PAD, Packing
+from common.scoring import teacher_force
 
 both_scripts = pytest.mark.parametrize("script", [scst, beam_baseline])
 REFS = torch.tensor([[[4, END, PAD], [4, 5, END]], [[5, 5, END], [PAD] * 3], [[5, END, PAD], [5, 4, END]]])

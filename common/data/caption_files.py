@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from common.data.splits import SPLIT_NAMES, Example, Splits
+from common.data.splits import SPLIT_NAMES, Example, Splits, by_split_field
 from common.errors import InputError
 from common.files import numbered_lines, parse_json, read_text
 
@@ -30,21 +30,6 @@ def _grouped(pairs: list[tuple[str, str]]) -> list[Example]:
     for name, caption in pairs:
         refs.setdefault(name, []).append(caption)
     return [{"id": name, "refs": captions} for name, captions in refs.items()]
-
-
-def _by_split(examples: list[Example], path: Path) -> Splits:
-    """Sort examples by their `split` field. Where none has one, all are training data."""
-    if not any("split" in example for example in examples):
-        return {"train": examples}
-    splits: Splits = {}
-    for example in examples:
-        name = SPLIT_NAMES.get(str(example.get("split")).strip().lower())
-        if name is None:
-            raise InputError(
-                f"{path}: {example['id']} has the split {example.get('split')!r}. Use train, valid or test"
-            )
-        splits.setdefault(name, []).append(example)
-    return splits
 
 
 def _read_jsonl(text: str, path: Path) -> list[Example]:
@@ -173,7 +158,7 @@ def read_captions(path: Path) -> Splits:
     if not path.exists():
         raise InputError(f"--data {path}: no such file or folder")
     if not path.is_dir():
-        return _by_split(_read_file(path), path)
+        return by_split_field(_read_file(path), path)
     files = [
         f for f in sorted(path.iterdir()) if re.fullmatch(r"[^.].*\.(jsonl?|csv|tsv|txt|token)(\.gz)?", f.name, re.I)
     ]

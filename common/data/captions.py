@@ -147,6 +147,6 @@ def load_captions(args: Any, init: Checkpoint | None, device: torch.device) -> C
         )
     if overlap := len(rows) - len({str(example.get("file_name", example["id"])) for _, example, _ in rows}):
         print(f"Warning: {overlap} images occur again, which raises the scores if it is in another split")
-    description = {"words": vocabulary.words, "feature_widths": widths, "image_encoder": encoders}
+    description = {"task": "captioning", "words": vocabulary.words, "feature_widths": widths, "image_encoder": encoders}
     content = [(name, example["id"], refs) for name, example, refs in rows], [source.checksum for source in sources]
     return CaptionData(ready[0], ready[1], ready[2], vocabulary, description, f"{stable_hash(content):016x}")

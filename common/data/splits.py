@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +22,21 @@ _MOST_HELD_OUT = 5000
 def stable_hash(*parts: object) -> int:
     """63 bits that are the same in every process and on every machine."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "big") >> 1
+
+
+def by_split_field(examples: list[Example], path: Path) -> Splits:
+    """Sort examples by their `split` field. Where none has one, all are training data."""
+    if not any("split" in example for example in examples):
+        return {"train": examples}
+    splits: Splits = {}
+    for example in examples:
+        name = SPLIT_NAMES.get(str(example.get("split")).strip().lower())
+        if name is None:
+            raise InputError(
+                f"{path}: {example['id']} has the split {example.get('split')!r}. Use train, valid or test"
+            )
+        splits.setdefault(name, []).append(example)
+    return splits
 
 
 def complete_splits(splits: Splits) -> Splits:

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
+from itertools import islice
 
 import numpy as np
 import torch
@@ -26,6 +27,11 @@ _TWO_WORDS = re.compile(r"\b(can(?=not\b)|gon(?=na\b)|wan(?=na\b)|got(?=ta\b))")
 _PLAIN = str.maketrans("‘’“”–—…", "''\"\"  .", "\u00ad\u200b\ufeff")  # noqa: RUF001
 _BRACKETS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
 _DELETED = frozenset("'\"`.?!,:;-")
+_UNSPACED = r"\u0e00-\u0eff\u3001-\u30ff\u3400-\u9fff"  # Thai, Lao, Japanese and Chinese: a token for each character
+_PIECE = re.compile(rf"(<unk>|(?:(?![{_UNSPACED}]){_LETTER})+)|(.)")
+_APART = rf"(?<!\S)(?:[.,?!;:()]|[{_UNSPACED}]+)(?!\S)"
+_ATTACHED = rf"\w[.,?!;:)](?!\S)|\w\(|[{_UNSPACED}]{{4}}"
+_GLUE = "\uffed"
 
 
 def ptb_tokenize(text: str) -> list[str]:
@@ -42,6 +48,30 @@ def ptb_detokenize(words: list[str]) -> str:
     return text
 
 
+def looks_tokenized(texts: Iterable[str]) -> bool:
+    """Whether punctuation mostly stands between spaces, and the text has no script that is written without them."""
+    sample = "\n".join(islice(texts, 5000))
+    apart, attached = (len(re.findall(pattern, sample)) for pattern in (_APART, _ATTACHED))
+    return apart >= attached
+
+
+def split_words(text: str, tokenized: bool) -> list[str]:
+    """Text that is not `tokenized` is cut at punctuation, which is marked where it touched its neighbours."""
+    if tokenized:
+        return text.split()
+    words = []
+    for chunk in unicodedata.normalize("NFC", text).split():
+        pieces = _PIECE.findall(chunk)  # (a word, "") or ("", a sign)
+        for i, (word, sign) in enumerate(pieces):
+            words.append(word or _GLUE * (i > 0) + sign + _GLUE * (i + 1 < len(pieces) and bool(pieces[i + 1][0])))
+    return words
+
+
+def join_words(words: list[str], tokenized: bool) -> str:
+    """The inverse of `split_words`, but for the kind and number of spaces."""
+    return " ".join(words) if tokenized else re.sub(f" ?{_GLUE} ?", "", " ".join(words))
+
+
 class Vocabulary:
     """The four special ids, then `words`, most frequent first."""
 
@@ -50,7 +80,7 @@ class Vocabulary:
 
     @classmethod
     def count(cls, sentences: Iterable[list[str]], min_count: int) -> "Vocabulary":
-        counts = Counter(word for sentence in sentences for word in sentence)
+        counts = Counter(word for sentence in sentences for word in sentence if word != "<unk>")
         return cls(sorted((word for word in counts if counts[word] >= min_count), key=lambda w: (-counts[w], w)))
 
     def __len__(self) -> int:

@@ -4,7 +4,7 @@ import inspect
 from typing import Any
 
 from common.checkpoint import Checkpoint
-from common.cli import changed_flags, flag
+from common.cli import inherit, refuse_idle
 from common.errors import InputError
 from common.models.generator import Generator
 from common.models.recurrent import ShowTell
@@ -29,15 +29,9 @@ def _sizes(model: str) -> list[str]:
 def choose_architecture(args: Any, init: Checkpoint | None) -> dict[str, Any]:
     """The model's name and sizes: the checkpoint's, or else the flags'. A flag that would be ignored is refused."""
     chosen = {name: getattr(args, name) for name in ("model", *_sizes(args.model))}
-    if init:
-        chosen = init.model["architecture"]
-        print(f"From --init: {', '.join(f'{name} {value}' for name, value in chosen.items())}")
-    for name, value in changed_flags(args).items():
-        if name in chosen and chosen[name] != value:
-            raise InputError(f"{flag(name)} {value}: the model of --init has {chosen[name]}. Leave the flag out")
-        size = name.removesuffix("_weight")  # --top-words-weight goes with --top-words
-        if size not in chosen and any(size in _sizes(model) for model in _MODELS):
-            raise InputError(f"{flag(name)} means nothing to the model {chosen['model']}. Leave the flag out")
+    chosen = inherit(args, init.model["architecture"]) if init else chosen
+    idle = [f"{size} {size}_weight" for model in _MODELS for size in _sizes(model) if size not in chosen]
+    refuse_idle(args, " ".join(idle), f"to the model {chosen['model']}")  # --top-words-weight goes with --top-words
     if chosen["width"] % chosen.get("heads", 1):
         raise InputError(f"--width {chosen['width']} must be a multiple of --heads {chosen['heads']}")
     return chosen

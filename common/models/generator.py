@@ -1,15 +1,39 @@
-"""What every text generator offers, and all that `common/decoding.py` asks of one."""
+"""What every text generator offers, and all that decoding and scoring ask of one."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from common.padding import Packing
+from common.padding import PAD, START, UNKNOWN, Packing
 
 Tensors = dict[str, Tensor]  # batch first, so that the decoder can repeat, drop and reorder rows
 Regions = tuple[Tensor, Tensor]  # an image source's vectors [B, R, D], and which of them are real [B, R]
+NEVER = -1e9  # finite, so that probability times log-probability is 0 and not NaN
+
+
+def forbid_specials(logits: Tensor) -> Tensor:
+    """Take out the tokens that are never generated. The decoders and the scorer share this distribution."""
+    bias = logits.new_zeros(logits.shape[-1])
+    bias[PAD] = bias[START] = bias[UNKNOWN] = NEVER
+    return logits.add_(bias)
+
+
+def take_rows(tensors: Tensors, index: Tensor) -> Tensors:
+    return {name: x.index_select(0, index) for name, x in tensors.items()}
+
+
+@contextmanager
+def frozen(network: nn.Module) -> Iterator[None]:
+    """No dropout and no gradients."""
+    training = network.training
+    network.eval()
+    with torch.no_grad():
+        yield
+    network.train(training)
 
 
 class Generator(nn.Module, ABC):

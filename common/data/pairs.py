@@ -1,0 +1,161 @@
+"""A text-to-text data set, ready to train on: both sides as ids, and a vocabulary for each."""
+
+import math
+import sys
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common.checkpoint import Checkpoint
+from common.cli import refuse_idle
+from common.data.pair_files import read_pair_file, read_pairs
+from common.data.splits import Example, Splits, complete_splits, stable_hash
+from common.data.text import Vocabulary, join_words, looks_tokenized, split_words
+from common.data.toy_pairs import toy_pairs
+from common.errors import InputError
+from common.padding import FIRST_WORD, UNKNOWN, trim
+
+_LONGEST_REFERENCE = 4  # times the length limit; an output earns next to nothing against a longer one
+
+
+@dataclass
+class Side:
+    """How the inputs, or the outputs, turn into ids and back."""
+
+    words: list[str]
+    tokenized: bool
+    max_length: int
+
+    def __len__(self) -> int:
+        return FIRST_WORD + len(self.words)
+
+    def encode(self, groups: list[list[list[str]]], limit: int = 0) -> Tensor:
+        """[groups, sentences, length], cut to the limit. Each unknown word has an id of its own."""
+        limit = limit or self.max_length
+        return Vocabulary(self.words).encode([[words[:limit] for words in group] for group in groups])[..., :limit]
+
+    def known(self, ids: Tensor) -> Tensor:
+        """The ids as a model reads them."""
+        return trim(ids.masked_fill(ids >= len(self), UNKNOWN)[..., : self.max_length].long())
+
+    def decode(self, tokens: Tensor) -> list[str]:
+        return [join_words(words, self.tokenized) for words in Vocabulary(self.words).decode(tokens)]
+
+
+@dataclass
+class Batch:
+    index: Tensor  # [B]: the examples' numbers in their split
+    examples: list[Example]
+    sources: Tensor  # [B, S]
+    refs: Tensor  # [B, refs, L]: references in their real words, to score against
+    targets: Tensor  # [B, refs, T]: the same, cut to the length limit and with UNKNOWN for rare words, to imitate
+
+
+@dataclass
+class Split:
+    examples: list[Example]
+    sources: Tensor  # these three are on the host
+    refs: Tensor
+    targets: Tensor
+    device: torch.device
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def batch(self, index: Tensor) -> Batch:
+        ids = (trim(x[index]).to(self.device) for x in (self.sources, self.refs, self.targets))
+        return Batch(index.to(self.device), [self.examples[i] for i in index.tolist()], *ids)
+
+
+@dataclass
+class PairData:
+    train: Split
+    held_out: dict[str, Split]  # valid, test and the --eval-files
+    source: Side
+    target: Side
+    fingerprint: str
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """What a checkpoint must know about the model's inputs and outputs."""
+        return {"task": "text to text", "source": vars(self.source), "target": vars(self.target)}
+
+
+def saved_sides(args: Any, init: Checkpoint) -> tuple[Side, Side]:
+    """The checkpoint's, with the length limits of the flags if they give any."""
+    refuse_idle(args, "min_count tokenized", "with --init, which brings the vocabularies")
+    source, target = Side(**init.model["source"]), Side(**init.model["target"])
+    source.max_length = args.max_source_length or source.max_length
+    target.max_length = args.max_length or target.max_length
+    return source, target
+
+
+def _new_side(texts: list[str], args: Any, max_length: int | None, most: int) -> Side:
+    tokenized = looks_tokenized(texts) if args.tokenized == "auto" else args.tokenized == "yes"
+    sentences = [split_words(text, tokenized) for text in texts]
+    if not (words := Vocabulary.count(sentences, args.min_count).words):
+        raise InputError(f"--min-count {args.min_count}: no word is that frequent in the training text. Lower it")
+    usual = sorted(map(len, sentences))[math.ceil(0.999 * len(sentences)) - 1] + 1
+    return Side(words, tokenized, max_length or min(usual, most))
+
+
+def _without_blanks(examples: list[Example], name: str) -> list[Example]:
+    kept = [example | {"refs": [ref for ref in example["refs"] if ref.strip()]} for example in examples]
+    blank = sum(len(old["refs"]) - len(new["refs"]) for old, new in zip(examples, kept, strict=True))
+    kept = [example for example in kept if example["src"].strip() and example["refs"]]
+    if blank or len(kept) < len(examples):
+        print(f"{name}: left out {blank:,} blank references, and {len(examples) - len(kept):,} pairs with a blank side")
+    if not kept:
+        raise InputError(f"{name}: no example has both an input and a reference. Add some")
+    return kept
+
+
+def _read(args: Any) -> Splits:
+    if not args.data:
+        print("No --data: using a small generated toy task")
+    splits = read_pairs(Path(args.data)) if args.data else toy_pairs()
+    splits = complete_splits({name: _without_blanks(found, f"--data ({name})") for name, found in splits.items()})
+    for path in map(Path, args.eval_files):
+        name = path.name.partition(".")[0]
+        while name in splits:
+            name += "_file"
+        splits[name] = _without_blanks(read_pair_file(path), f"--eval-files {path}")
+    return splits
+
+
+def encode_side(side: Side, groups: list[list[str]], name: str, limit: int = 0) -> Tensor:
+    """`Side.encode` for texts. It prints how much of them the model cannot read."""
+    words = [[list(map(sys.intern, split_words(text, side.tokenized))) for text in group] for group in groups]
+    ids, cut = side.encode(words, limit), sum(len(sentence) >= side.max_length for sentence in chain(*words))
+    unknown = (ids >= len(side)).sum() / (ids >= FIRST_WORD).sum().clamp(min=1)
+    print(f"{name}: {sum(map(len, words)):,}, of which {cut:,} cut to {side.max_length} tokens; {unknown:.1%} unknown")
+    return ids
+
+
+def load_pairs(args: Any, init: Checkpoint | None, device: torch.device) -> PairData:
+    """Load what the flags name, and print what was found."""
+    splits = _read(args)
+    inputs = [example["src"] for example in splits["train"]]
+    if init:
+        source, target = saved_sides(args, init)
+    else:
+        source = _new_side(inputs, args, args.max_source_length, most=120)
+        target = _new_side([ref for example in splits["train"] for ref in example["refs"]], args, args.max_length, 50)
+    for name, side in {"Inputs": source, "Outputs": target}.items():
+        print(f"{name}: {len(side.words):,} words, split at spaces{'' if side.tokenized else ' and punctuation'}")
+    ready, seen = {}, set(inputs)
+    for name, found in splits.items():
+        examples = found if name == "train" else found[: args.eval_limit]
+        limited = f" (--eval-limit, of {len(found):,})" * (len(examples) < len(found))
+        sources = encode_side(source, [[example["src"]] for example in examples], f"{name} inputs{limited}")[:, 0]
+        texts, limit = [example["refs"] for example in examples], _LONGEST_REFERENCE * target.max_length
+        refs = encode_side(target, texts, f"{name} references", limit)
+        ready[name] = Split(examples, source.known(sources), refs, target.known(refs), device)
+        if name != "train" and (overlap := sum(example["src"] in seen for example in examples)):
+            print(f"Warning: {overlap:,} {name} inputs also occur in the training split, which can raise the scores")
+    content = [(name, example["src"], example["refs"]) for name, examples in splits.items() for example in examples]
+    return PairData(ready.pop("train"), ready, source, target, f"{stable_hash(content):016x}")

@@ -1,0 +1,88 @@
+"""Teacher forcing: one batched pass along tokens [B, K, T], given the memory of their B inputs."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from common import padding
+from common.models.generator import Generator, Tensors, forbid_specials, take_rows
+from common.models.seq2seq import Seq2Seq
+from common.padding import PAD, START, Packing
+
+
+def _along(
+    network: Callable[[Tensors, Tensor, Packing], Tensor], memory: Tensors, tokens: Tensor, inputs: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """What the network gives before it reads each token [M, ...], and their places among the flattened tokens [M]."""
+    _, k, length = tokens.shape
+    order = padding.longest_first(tokens.flatten(0, 1) != PAD)
+    mask = padding.trim(tokens.flatten(0, 1)[order]) != PAD
+    packing, positions = Packing(mask), torch.arange(mask.shape[1], device=mask.device)
+    previous = pad((tokens if inputs is None else inputs).flatten(0, 1)[order], (1, 0), value=START)[:, : mask.shape[1]]
+    return network(take_rows(memory, order // k), previous, packing), packing.pack(order[:, None] * length + positions)
+
+
+def _spread(values: Tensor, where: Tensor, tokens: Tensor) -> Tensor:
+    return values.new_zeros(tokens.numel()).index_copy(0, where, values).view(tokens.shape) * (tokens != PAD)
+
+
+@dataclass
+class Scored:
+    """The model's next-token distributions along given sequences. Each method gives [B, K, T], with 0 on padding."""
+
+    _tokens: Tensor  # [B, K, T]
+    _log_probs: Tensor  # [M, V]
+    _where: Tensor  # [M]: each distribution's place among the flattened tokens
+
+    def _spread(self, values: Tensor) -> Tensor:
+        return _spread(values, self._where, self._tokens)
+
+    def log_prob(self) -> Tensor:
+        return self._spread(self._log_probs.gather(1, self._tokens.flatten()[self._where, None])[:, 0])
+
+    def mean_log_prob(self) -> Tensor:
+        """The mean over the vocabulary, which is what label smoothing rewards."""
+        return self._spread(self._log_probs.sum(1) / self._log_probs.shape[1])
+
+    def entropy(self) -> Tensor:
+        return self._spread(-(self._log_probs.exp() * self._log_probs).sum(1))
+
+    def kl(self, other: "Scored") -> Tensor:
+        """KL(self || other), where `other` is another model on the same tokens."""
+        return self._spread((self._log_probs.exp() * (self._log_probs - other._log_probs)).sum(1))
+
+
+def teacher_force(
+    model: Generator, memory: Tensors, tokens: Tensor, *, forbid: bool = True, inputs: Tensor | None = None
+) -> Scored:
+    """Score `tokens` under the distribution that the decoders use.
+
+    References may hold UNKNOWN, so they need `forbid=False`. With `inputs`, the model reads those instead of `tokens`.
+    """
+    logits, where = _along(model, memory, tokens, inputs)
+    return Scored(tokens, (forbid_specials(logits) if forbid else logits).log_softmax(-1), where)
+
+
+def teacher_force_in_slices(
+    model: Seq2Seq, memory: Tensors, tokens: Tensor, size: int, *, forbid: bool = True
+) -> Iterator[Scored]:
+    """The same, but only `size` tokens at a time are projected onto the vocabulary; the others score 0 meanwhile.
+
+    Call `backward` on each slice's loss. After the last, their joined gradients go once through the rest of the model.
+    """
+    outputs, where = _along(model.outputs, memory, tokens)
+    cuts = [part.requires_grad_() for part in outputs.detach().split(size)]
+    for cut, places in zip(cuts, where.split(size), strict=True):
+        logits = model.head(cut)
+        yield Scored(tokens, (forbid_specials(logits) if forbid else logits).log_softmax(-1), places)
+    if outputs.requires_grad:
+        outputs.backward(torch.cat([cut.grad for cut in cuts if cut.grad is not None]))
+
+
+def state_values(critic: Generator, memory: Tensors, tokens: Tensor) -> Tensor:
+    """The critic's value before each token, [B, K, T], with 0 on padding."""
+    values, where = _along(critic, memory, tokens)
+    return _spread(values[:, 0], where, tokens)
