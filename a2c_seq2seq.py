@@ -76,7 +76,7 @@ class Args:
     max_source_length: int | None = None
     """the most tokens in an input (default: enough for 99.9% of the training inputs, and at most 120)"""
     max_length: int | None = None
-    """the most tokens in an output, its end included (default: likewise, and at most 50)"""
+    """the most tokens in an output, its end included (default: likewise, and at most 50, or 20 for retrieval)"""
     eval_files: tuple[str, ...] = ()
     """more files to evaluate on before and after RL"""
     eval_every: int | None = None
@@ -100,7 +100,7 @@ class Args:
     """how the encoder's two directions are merged; off reads forward only"""
     attention: bool = True
     """Luong's bilinear attention"""
-    input_feeding: bool = True
+    input_feeding: bool = False
     """each decoder step also reads the last step's attentional output"""
     modern: bool = True
     """tied word vectors, layer norms and a shortcut around the encoder; without them, the model is the paper's"""
@@ -128,12 +128,12 @@ class Args:
     decay_after: int = 1
     """a phase's first so many validations never do that"""
     xe_epochs: float | None = None
-    """supervised epochs (default: 7 for bleu, 4 for retrieval)"""
+    """supervised epochs (default: 6 for bleu, 3 for retrieval)"""
     xe_lr: float = 4e-3
     """the supervised phase's learning rate"""
     dropout: float = 0.2
     """dropout in the supervised phase and in the retrievers' training"""
-    label_smoothing: float = 0.1
+    label_smoothing: float = 0.0
     """the share of each target that is spread over the vocabulary"""
 
     reward: Literal["bleu", "retrieval"] = "bleu"
@@ -275,8 +275,10 @@ def _retrieval_reward(retriever: Retriever, train: Split, pool_size: int) -> _Re
 def _supervised_update(args: Args, actor: Seq2Seq, optimizer: optim.Optimizer, batch: Batch) -> Tensors:
     count, memory, losses = (batch.targets != PAD).sum(), actor.encode(batch.sources), []
     for scored in teacher_force_in_slices(actor, memory, batch.targets, args.slice_size, forbid=False):
-        nll = -scored.log_prob().sum() / count
-        ((1 - args.label_smoothing) * nll - args.label_smoothing * scored.mean_log_prob().sum() / count).backward()
+        loss = nll = -scored.log_prob().sum() / count
+        if args.label_smoothing:
+            loss = nll.lerp(-scored.mean_log_prob().sum() / count, args.label_smoothing)
+        loss.backward()
         losses.append(nll.detach())
     log = {"losses/xe_loss": torch.stack(losses).sum(), "charts/grad_norm": _step(args, actor, optimizer)}
     return log | {"tokens": count}
@@ -399,7 +401,7 @@ def main(args: Args) -> None:
     run.validate_start(lambda: score(valid), **saved)
 
     # Algorithm, phase 1: imitate the references.
-    xe_epochs = epochs(args.xe_epochs, "generator", 4 if retrieval else 7)
+    xe_epochs = epochs(args.xe_epochs, "generator", 3 if retrieval else 6)
     batches = Batches(len(data.train), args.batch_size, xe_epochs, args.seed, "xe")
     optimizer = _optimizer(args.optimizer, actor)
     for step in run.steps("xe", batches, generator=actor, optimizer=optimizer):

@@ -110,8 +110,8 @@ class Args:
     """the gradient's norm is clipped to this"""
     xe_epochs: float | None = None
     """supervised epochs (default: 7, or 0 with --init)"""
-    xe_lr: float = 8e-3
-    """the supervised phase's peak learning rate, after a warm-up and before a linear decay"""
+    xe_lr: float | None = None
+    """the supervised phase's peak rate, between a warm-up and a linear decay (default: show_tell 8e-3, others 3e-3)"""
     dropout: float = 0.2
     """dropout in the supervised phase"""
     label_smoothing: float = 0.05
@@ -121,8 +121,8 @@ class Args:
 
     rl_epochs: float = 12.0
     """RL epochs"""
-    lr: Annotated[float, tyro.conf.arg(aliases=["--learning-rate"])] = 7e-4
-    """the RL phase's learning rate"""
+    lr: Annotated[float | None, tyro.conf.arg(aliases=["--learning-rate"])] = None
+    """the RL phase's learning rate (default: show_tell 7e-4, others 3e-4)"""
     anneal_lr: bool = True
     """decay that rate linearly to 0"""
     cider_weight: float = 1.0
@@ -288,6 +288,7 @@ def main(args: Args) -> None:
     if args.predict:
         return predict(args, init, run.device, run.dir)
     architecture = choose_architecture(args, init)
+    xe_lr, rl_lr = (8e-3, 7e-4) if architecture["model"] == "show_tell" else (3e-3, 3e-4)
     data = load_captions(args, init, run.device)
     description = data.description | {"architecture": architecture}
     model = build_captioner(description, args.dropout, init).to(run.device)
@@ -301,7 +302,7 @@ def main(args: Args) -> None:
     optimizer = _optimizer(args, model)
     for step in run.steps("xe", batches, generator=model, optimizer=optimizer):
         progress, warm_up = step / batches.updates, (step + 1) / (0.05 * batches.updates)
-        lr = optimizer.param_groups[0]["lr"] = args.xe_lr * min(warm_up, 1 - progress)
+        lr = optimizer.param_groups[0]["lr"] = (args.xe_lr or xe_lr) * min(warm_up, 1 - progress)
         log = _supervised_update(args, model, optimizer, data.train.batch(batches[step]), progress)
         run.log({**log, "charts/learning_rate": lr})
         if run.validation_due:
@@ -316,7 +317,9 @@ def main(args: Args) -> None:
     batches = Batches(len(data.train), args.batch_size, args.rl_epochs, args.seed, "rl")
     optimizer = _optimizer(args, model)
     for step in run.steps("rl", batches, generator=model, optimizer=optimizer):
-        lr = optimizer.param_groups[0]["lr"] = args.lr * (1 - step / batches.updates if args.anneal_lr else 1)
+        lr = optimizer.param_groups[0]["lr"] = (args.lr or rl_lr) * (
+            1 - step / batches.updates if args.anneal_lr else 1
+        )
         log = _rl_update(args, model, optimizer, data.train.batch(batches[step]), cider_d, start)
         run.log({**log, "charts/learning_rate": lr})
         if run.validation_due:

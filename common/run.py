@@ -83,8 +83,8 @@ class Run:
         torch.manual_seed(stable_hash(args.seed))
         _keep_freed_memory()
         source = args.predict or args.data or "toy"
-        name = f"{Path(source if isinstance(source, str) else source[0]).absolute().name.partition('.')[0]}__{args.exp_name}__{args.seed}__"
-        stamp = int(time.time())
+        source = Path(source if isinstance(source, str) else source[0]).absolute().name.partition(".")[0]
+        name, stamp = f"{source}__{args.exp_name}__{args.seed}__", int(time.time())
         while Path("runs", f"{name}{stamp}").exists():
             stamp += 1
         self.dir = Path(args.run_dir or f"runs/{name}{stamp}")
@@ -141,7 +141,7 @@ class Run:
         print(f"Running on {self.device}, in {self.dir}")
 
     def steps(self, phase: str, batches: Batches, **stateful: Any) -> Iterator[int]:
-        """The phase's remaining steps, each seeded. The networks and optimisers in `stateful` are saved and restored."""
+        """The phase's remaining steps, each seeded. Networks and optimisers in `stateful` are saved and restored."""
         progress, args = self._progress, self._args
         began = time.monotonic() - progress["seconds"].setdefault(phase, 0.0)
         if resumed := self._last if progress["phase"] == phase else None:

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from common import padding
 from common.models.captioners import build_captioner
@@ -102,3 +104,65 @@ def command_line(flags):
         else:
             words += [f"--{name}", *(value if isinstance(value, tuple) else [str(value)])]
     return words
+
+
+def train(script, flags, **changes):
+    args = script.Args(**flags | changes)
+    script.main(args)
+    return json.loads(Path(args.run_dir, "results.json").read_text())
+
+
+def weights(path, name="generator"):
+    return torch.load(path, weights_only=True)["states"][name]
+
+
+def same(a, b):
+    return all(torch.equal(a[key], b[key]) for key in a)
+
+
+def metrics(folder):
+    return [
+        {k: v for k, v in row.items() if k not in ("seconds", "charts/SPS")}
+        for row in read_jsonl(Path(folder, "metrics.jsonl"))
+    ]
+
+
+def assert_same_run(a, b):
+    for name in ("xe.pt", "best.pt", "last.pt"):
+        ours, theirs = (torch.load(f"{folder}/{name}", weights_only=True)["states"] for folder in (a, b))
+        assert ours.keys() == theirs.keys()
+        assert all(same(ours[key], theirs[key]) for key in ours if "optimizer" not in key)
+    assert metrics(a) == metrics(b)
+    assert read_jsonl(Path(a, "predictions.jsonl")) == read_jsonl(Path(b, "predictions.jsonl"))
+
+
+def before_update(monkeypatch, script, phase, number, action):
+    """Call `action` with the update's arguments just before that update of the phase, or call of that function."""
+    name = {"xe": "_supervised_update", "critic": "_pretrain_update", "rl": "_rl_update"}.get(phase, phase)
+    update, calls = getattr(script, name), iter(range(1, 10**6))
+
+    def wrapped(*args):
+        if next(calls) == number:
+            action(*args)
+        return update(*args)
+
+    monkeypatch.setattr(script, name, wrapped)
+
+
+def frozen(model):
+    """An optimiser that leaves the weights, so that `gradient` can read what an update computed."""
+    return torch.optim.SGD(model.parameters(), lr=0)
+
+
+def gradient(model, loss=None):
+    if loss is not None:
+        model.zero_grad()
+        loss.backward()
+    return torch.cat([p.grad.flatten() for p in model.parameters()])
+
+
+class OneDevice(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        devices = {x.device for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.ndim}
+        assert len(devices) < 2, f"{function} mixes {devices}"
+        return function(*args, **(kwargs or {}))

@@ -142,9 +142,7 @@ def load_captions(args: Any, init: Checkpoint | None, device: torch.device) -> C
         lengths, unknown = (refs != PAD).sum(-1), (refs >= len(vocabulary)).sum() / (refs >= FIRST_WORD).sum()
         limited = f" (--eval-limit, of {len(found):,})" * (places != found)
         cut = f", {(lengths > args.max_length).sum():,} targets cut to --max-length" * (name == "train")
-        print(
-            f"{name}: {len(places):,} images{limited}, {(lengths > 0).sum():,} captions{cut}, {unknown:.1%} unknown words"
-        )
+        print(f"{name}: {len(places):,} images{limited}, {(lengths > 0).sum():,} captions{cut}, {unknown:.1%} unknown")
     if overlap := len(rows) - len({str(example.get("file_name", example["id"])) for _, example, _ in rows}):
         print(f"Warning: {overlap} images occur again, which raises the scores if it is in another split")
     description = {"task": "captioning", "words": vocabulary.words, "feature_widths": widths, "image_encoder": encoders}

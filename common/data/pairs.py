@@ -144,7 +144,8 @@ def load_pairs(args: Any, init: Checkpoint | None, device: torch.device) -> Pair
         source, target = saved_sides(args, init)
     else:
         source = _new_side(inputs, args, args.max_source_length, most=120)
-        target = _new_side([ref for example in splits["train"] for ref in example["refs"]], args, args.max_length, 50)
+        outputs = [ref for example in splits["train"] for ref in example["refs"]]
+        target = _new_side(outputs, args, args.max_length, most=20 if args.reward == "retrieval" else 50)
     for name, side in {"Inputs": source, "Outputs": target}.items():
         print(f"{name}: {len(side.words):,} words, split at spaces{'' if side.tokenized else ' and punctuation'}")
     ready, seen = {}, set(inputs)

@@ -5,10 +5,8 @@ import itertools
 
 import pytest
 import torch
-from conftest import MODELS, tiny_features, tiny_model
+from conftest import MODELS, OneDevice, frozen, gradient, tiny_features, tiny_model
 from test_decoding import all_sequences
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import beam_baseline
 import scst
@@ -27,23 +25,11 @@ def make_batch(images=3, device="cpu"):
     return Batch(torch.arange(images, device=device), features, REFS[:images].to(device), REFS[:images].to(device))
 
 
-def frozen(model):
-    """An optimiser that leaves the weights, so that `gradient` can read what an update computed."""
-    return torch.optim.SGD(model.parameters(), lr=0)
-
-
-def gradient(model, loss=None):
-    if loss is not None:
-        model.zero_grad()
-        loss.backward()
-    return torch.cat([p.grad.flatten() for p in model.parameters()])
-
-
 @pytest.mark.parametrize("baseline", ["greedy", "loo", "none", "group"])
 def test_expected_gradient_by_enumeration(baseline, monkeypatch):
     """Run the real update on every possible pair of samples. Only `group` is biased."""
     model, batch, cider_d, sequences = tiny_model(vocab_size=6), make_batch(1), CiderD(REFS), all_sequences(2, 2)
-    args = scst.Args(baseline=baseline, samples=2, max_length=2, max_grad_norm=1e9)
+    args = scst.Args(baseline=baseline, samples=2, max_length=2, max_grad_norm=1e9, ent_coef=0)
     p = teacher_force(model, model.encode(batch.features), sequences[None]).log_prob().sum(2).exp()[0]
     exact = gradient(model, -(p * cider_d(sequences[None], batch.images)[0]).sum())
     expected = 0
@@ -91,7 +77,8 @@ def test_ppo_starts_at_ratio_one_with_the_plain_gradient_and_then_moves(monkeypa
         epochs.append((log_prob, gradient(model), gradient(twin, -(advantages * log_prob.sum(2)).mean())))
 
     optimizer.register_step_pre_hook(record)
-    log = scst._rl_update(scst.Args(ppo_epochs=3, max_grad_norm=1e9), model, optimizer, batch, cider_d, None)
+    args = scst.Args(ppo_epochs=3, max_grad_norm=1e9, ent_coef=0)
+    log = scst._rl_update(args, model, optimizer, batch, cider_d, None)
     assert [torch.allclose(ppo, plain, atol=1e-5) for _, ppo, plain in epochs] == [True, False, False]
     ratio = (epochs[2][0] - epochs[0][0]).exp()[tokens != PAD]
     torch.testing.assert_close(log["losses/clipfrac"], ((ratio - 1).abs() > 0.2).float().mean())
@@ -168,13 +155,6 @@ def test_reward_mix_and_end_token(script):
         assert script._reward(args, CiderD(refs), batch, tokens)[0, 1] == pytest.approx(
             precisions**0.25 * torch.e ** (1 - shortfall)
         )
-
-
-class OneDevice(TorchDispatchMode):
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        devices = {x.device for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.ndim}
-        assert len(devices) < 2, f"{function} mixes {devices}"
-        return function(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize("name", MODELS)

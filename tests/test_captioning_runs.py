@@ -12,7 +12,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import MODELS, ROOT, command_line, read_jsonl
+from conftest import (
+    MODELS,
+    ROOT,
+    assert_same_run,
+    before_update,
+    command_line,
+    metrics,
+    read_jsonl,
+    same,
+    train,
+    weights,
+)
 from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
@@ -25,46 +36,6 @@ from common.report import Evaluation
 from common.run import Run
 
 both_scripts = pytest.mark.parametrize("script", [scst, beam_baseline])
-
-
-def train(script, flags, **changes):
-    args = script.Args(**flags | changes)
-    script.main(args)
-    return json.loads(Path(args.run_dir, "results.json").read_text())
-
-
-def weights(path, name="generator"):
-    return torch.load(path, weights_only=True)["states"][name]
-
-
-def same(a, b):
-    return all(torch.equal(a[key], b[key]) for key in a)
-
-
-def metrics(folder):
-    return [
-        {k: v for k, v in row.items() if k not in ("seconds", "charts/SPS")}
-        for row in read_jsonl(Path(folder, "metrics.jsonl"))
-    ]
-
-
-def assert_same_run(a, b):
-    assert all(same(weights(f"{a}/{name}"), weights(f"{b}/{name}")) for name in ("xe.pt", "best.pt", "last.pt"))
-    assert metrics(a) == metrics(b)
-    assert read_jsonl(Path(a, "predictions.jsonl")) == read_jsonl(Path(b, "predictions.jsonl"))
-
-
-def before_update(monkeypatch, script, phase, number, action):
-    """Call `action` with the update's arguments just before that update of the phase."""
-    name = {"xe": "_supervised_update", "rl": "_rl_update"}[phase]
-    update, calls = getattr(script, name), iter(range(1, 10**6))
-
-    def wrapped(*args):
-        if next(calls) == number:
-            action(*args)
-        return update(*args)
-
-    monkeypatch.setattr(script, name, wrapped)
 
 
 @both_scripts
@@ -161,6 +132,17 @@ def test_a_process_killed_in_each_phase_resumes_exactly(flags):
         assert not Path("run/results.json").exists()
     train(scst, flags)
     train(scst, flags, run_dir="whole")
+    assert_same_run("run", "whole")
+
+
+def test_a_run_without_a_supervised_phase_resumes_too(flags, monkeypatch):
+    train(scst, flags, run_dir="start", rl_epochs=0)
+    flags |= {"init": "start/xe.pt", "xe_epochs": None}
+    train(scst, flags, run_dir="whole")
+    before_update(monkeypatch, scst, "rl", 8, lambda *_: sys.exit(9))
+    with pytest.raises(SystemExit):
+        train(scst, flags)
+    train(scst, flags)
     assert_same_run("run", "whole")
 
 

@@ -117,9 +117,11 @@ def test_habits():
 @pytest.mark.parametrize(
     ("text", "tokens"),
     [
-        ("The man's dogs aren't here; they can't, won't & cannot!", "the man 's dogs are n't here they ca n't wo n't & can not"),
+        ("The man's dogs aren't here; they can't, won't & cannot!",
+         "the man 's dogs are n't here they ca n't wo n't & can not"),
         ('A black-and-white "boy/girl" -- the dogs\' bowl...', "a black-and-white boy/girl the dogs bowl"),
-        ("$3.50 for 1,000 at 3:30 p.m. on U.S. St. (50%)!!", "$ 3.50 for 1,000 at 3:30 p.m. on u.s. st. -lrb- 50 % -rrb- !!"),
+        ("$3.50 for 1,000 at 3:30 p.m. on U.S. St. (50%)!!",
+         "$ 3.50 for 1,000 at 3:30 p.m. on u.s. st. -lrb- 50 % -rrb- !!"),
         ("Gonna see\r\nthe dog.A man\u2019s \u201ccafe\u0301\u201d", "gon na see the dog.a man 's café"),
         ("कुत्ता दौड़ता है 一只狗", "कुत्ता दौड़ता है 一只狗"),
     ],
