@@ -302,7 +302,7 @@ def _critic_update(
     loss = (values - returns).square().sum() / count
     loss.backward()
     missed, total = (((x - x.sum() / count) * mask).square().sum() for x in (advantages, returns))
-    log = {"losses/value_loss": loss, "losses/explained_variance": 1 - (missed + 1e-8) / (total + 1e-8)}
+    log = {"losses/value_loss": loss, "losses/explained_variance": torch.where(total > 1e-8, 1 - missed / total, 0)}
     return advantages, log | {"charts/critic_grad_norm": _step(args, critic, optimizer), "tokens": count}
 
 
@@ -396,7 +396,8 @@ def main(args: Args) -> None:
     retrievers = {"retriever": networks.retriever, "judge": networks.judge} if retrieval else {}
     for name, retriever in retrievers.items():
         _train_retriever(args, run, name, retriever, epochs(args.retriever_epochs, name, 4), data.train, valid)
-    score = partial(evaluate, actor, args=args, target=data.target, constant=constant_output(data), **retrievers)
+    constant = constant_output(data)
+    score = partial(evaluate, actor, args=args, target=data.target, constant=constant, retrievers=retrievers)
     saved: dict[str, nn.Module] = {"generator": actor, **retrievers}
     run.validate_start(lambda: score(valid), **saved)
 

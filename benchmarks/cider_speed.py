@@ -52,11 +52,8 @@ def _peer(checkout: Path, refs: Tensor) -> Callable[[Tensor, Tensor], Callable[[
     texts, scorer = [_strings(rows) for rows in refs], ciderD.CiderD()
     counts = Counter(gram for image in texts for gram in {g for text in image for g in ciderD_scorer.precook(text)})
     cached = scorer.cider_scorer  # as if it had loaded them from its cache file
-    cached.df_mode, cached.ref_len, cached.document_frequency = (
-        "cached",
-        math.log(len(refs)),
-        defaultdict(float, counts),
-    )
+    cached.df_mode, cached.ref_len = "cached", math.log(len(refs))
+    cached.document_frequency = defaultdict(float, counts)
 
     def prepare(candidates: Tensor, images: Tensor) -> Callable[[], Tensor]:
         truth = dict(enumerate(texts[i] for i in images.repeat_interleave(candidates.shape[1])))

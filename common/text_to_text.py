@@ -64,7 +64,7 @@ def search_scores(retriever: Retriever, queries: Tensor, documents: Tensor, pool
 
 
 def evaluate(
-    model: Generator, split: Split, args: Any, target: Side, constant: str, **retrievers: Retriever
+    model: Generator, split: Split, args: Any, target: Side, constant: str, retrievers: dict[str, Retriever]
 ) -> Evaluation:
     """Every BLEU times 100, against the references' original text. A `retriever` gives `mrr`, a `judge` `judge_mrr`."""
     tokens, refs = generate(model, split.sources, args, target), [example["refs"] for example in split.examples]
@@ -83,7 +83,7 @@ def evaluate(
         "perplexity": _perplexity(model, split),
         **habits(tokens, [text.split() for text in texts]),
     }
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"id": example["id"], "text": texts[i], "src": example["src"], "refs": refs[i]}
         | {name: values[i].item() for name, values in each.items()}
         | {"bleu_counts": counts[i].int().tolist()}

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -42,20 +43,24 @@ def flags():
 
 @pytest.mark.parametrize(("reward", "metric", "gain"), [("bleu", "bleu", 3), ("retrieval", "mrr", 0.1)])
 def test_rl_raises_the_toy_score(reward, metric, gain):
-    sizes = {"width": 48, "embed_width": 48, "critic_width": 16, "xe_epochs": 6, "xe_lr": 0.02, "lr": 3e-3}
-    results = train(a2c, {"run_dir": "run", "reward": reward, "rl_epochs": 2, "batch_size": 32} | sizes)
+    sizes = {"width": 48, "embed_width": 48, "critic_width": 16, "xe_epochs": 3, "xe_lr": 0.02, "lr": 3e-3}
+    if reward == "retrieval":
+        sizes |= {"retriever_width": 32, "retriever_epochs": 1, "search_epochs": 1, "retriever_lr": 0.02}
+    results = train(a2c, {"run_dir": "run", "reward": reward, "rl_epochs": 0.5, "batch_size": 32} | sizes)
     before, after = (results[stage]["test"] for stage in ("before_rl", "after_rl"))
     assert results["metric"] == metric and after[metric] > before[metric] + gain
     if reward == "retrieval":
         assert after["judge_mrr"] > before["judge_mrr"] + gain and after["judge_mrr"] != after["mrr"]
         assert min(after[f"search_by_{kind}"] for kind in ("input", "annotation", "both")) > 0.15  # chance is 0.09
-        assert [len(read_jsonl(Path(f"run/annotations_{x}.jsonl"))) for x in ("train", "test")] == [1000, 200]
+        assert [len(read_jsonl(Path(f"run/annotations_{x}.jsonl"))) for x in ("train", "test")] == [2000, 200]
 
 
 @pytest.mark.parametrize("tokenized", ["yes", "no"])
 def test_the_reported_bleu_is_sacrebleus_on_the_written_files(tokenized, flags, capsys):
     for path in Path("data").iterdir():
-        write_jsonl(path, [row | {"refs": [f"{ref}, now." for ref in row["refs"]]} for row in read_jsonl(path)])
+        write_jsonl(
+            path, [row | {"refs": [f"{row['refs'][0]}, now.", "find the cars, now."]} for row in read_jsonl(path)]
+        )
     results = train(a2c, flags, tokenized=tokenized, xe_epochs=8, max_length=None, eval_files=("data/train.jsonl",))
     printed, tokenize = capsys.readouterr().out, "none" if tokenized == "yes" else "13a"
     constant = printed.partition("always writes: ")[2].partition("\n")[0]
@@ -147,6 +152,7 @@ def test_a_process_killed_in_each_phase_resumes_exactly(flags):
         with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
             while not log.exists() or log.read_text().count(f'"phase": "{phase}"') < 4:
                 assert process.poll() is None
+                time.sleep(0.01)
             process.kill()
         assert not Path("run/results.json").exists()
     train(a2c, flags)

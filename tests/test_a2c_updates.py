@@ -36,6 +36,7 @@ def network(critic=False, dropout=0.0, **shape):
     with torch.no_grad():
         for weight in model.parameters():
             weight.add_(0.2 * torch.randn_like(weight))
+        model.head.weight.mul_(0.5)  # so that samples vary
     return model.eval()
 
 
@@ -163,6 +164,7 @@ def test_the_papers_update_in_slices_of_any_size(slice_size, gradients):
     torch.manual_seed(1)
     tokens = sample(actor, actor.encode(SOURCES), 4, 4)
     rewards, mask = bleu(batch, tokens)[..., None].expand_as(tokens), tokens != PAD
+    assert rewards.std() > 0.1
     errors = rewards - state_values(critic, critic.encode(SOURCES), tokens)
     scored = teacher_force(actor, actor.encode(SOURCES), tokens)
     gain = errors.detach() * scored.log_prob() + 0.3 * scored.entropy()
@@ -207,9 +209,10 @@ def test_pretraining_teaches_the_critic_the_expected_reward_and_leaves_the_actor
 
 
 def test_equal_rewards_give_no_gradient_and_no_nan():
-    actor = network()
-    log = update(a2c.Args(baseline="none"), actor, None, make_batch(), lambda _, tokens: 0.0 * tokens[..., 0])
-    assert log["charts/grad_norm"] == 0 and all(weight.isfinite().all() for weight in actor.parameters())
+    actor, inputs = network(), (make_batch(), lambda _, tokens: 0.0 * tokens[..., 0])
+    assert update(a2c.Args(baseline="none"), actor, None, *inputs)["charts/grad_norm"] == 0
+    assert update(a2c.Args(), actor, network(critic=True), *inputs)["losses/explained_variance"] == 0
+    assert all(weight.isfinite().all() for weight in actor.parameters())
 
 
 def test_the_rate_decays_when_a_validation_is_worse_than_the_one_before():

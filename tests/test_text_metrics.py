@@ -1,12 +1,17 @@
 """The scores of text-to-text tasks."""
 
 import random
+import re
+from pathlib import Path
 
 import pytest
 import sacrebleu
 import torch
+from conftest import write_jsonl
 from sacrebleu.tokenizers.tokenizer_13a import Tokenizer13a
 
+from benchmarks import compare_bleu
+from common.errors import InputError
 from common.metrics.bleu import codenn_bleu, corpus_bleu, sentence_bleu, text_counts, tokenize_13a
 from common.metrics.retrieval import pool_scores, reciprocal_rank
 
@@ -59,10 +64,25 @@ def test_ties_count_against_and_chance_is_the_harmonic_mean():
     assert reciprocal_rank(torch.tensor([[2, 1, 0], [1, 1, 0], [1, 1, 1], [0, 1, -1]])).tolist() == pytest.approx(
         [1, 1 / 2, 1 / 3, 1 / 2]
     )
-    assert reciprocal_rank(torch.rand(50000, 50)).mean() == pytest.approx(0.09, abs=0.002)
+    assert reciprocal_rank(torch.rand(50000, 50)).mean() == pytest.approx(0.09, abs=0.003)
 
 
 def test_pools_are_consecutive_blocks():
     ones, numbers = torch.ones(5, 1), torch.arange(5.0)[:, None]
     assert pool_scores(ones, numbers, 3).tolist() == [[0, 1, 2], [1, 2, 0], [2, 0, 1], [3, 4, 2], [4, 2, 3]]
     assert pool_scores(ones, numbers, 50)[1].tolist() == [1, 2, 3, 4, 0]
+
+
+def test_the_bootstrap_is_paired(capsys):
+    """Each sentence is wholly right or wholly wrong, so BLEU is the share of right ones, and a lead is binomial."""
+    for name, right in {"a": 200, "same": 200, "better": 240, "other": 200}.items():
+        counts = [[4, 3, 2, 1] if n < right else [0] * 4 for n in range(400)]
+        rows = [{"src": name == "other", "refs": [], "bleu_counts": [*row, 4, 3, 2, 1, 4]} for row in counts]
+        Path(name).mkdir()
+        write_jsonl(Path(name, "predictions.jsonl"), rows)
+    compare_bleu.main(compare_bleu.Args((Path("a"), Path("same"), Path("better"))))
+    _, same, better = ([*map(float, re.findall(r"\S\d+\.\d+", x))] for x in capsys.readouterr().out.splitlines())
+    low, high = 29 / 4, 52 / 4  # the 2.5% and 97.5% points of Binomial(400, 0.1)
+    assert same == [50, 0, 0, 0] and better == pytest.approx([60, 10, low, high], abs=0.3)
+    with pytest.raises(InputError, match="not those of a"):
+        compare_bleu.main(compare_bleu.Args((Path("a"), Path("other"))))

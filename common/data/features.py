@@ -29,7 +29,7 @@ def _as_regions(array: np.ndarray, where: str) -> np.ndarray:
         regions = array.reshape(-1, array.shape[-1]).astype(np.float32)
     if not np.isfinite(regions).all():
         raise InputError(f"{where}: the features hold NaN or infinity")
-    return regions[: 1 + regions.any(1).nonzero()[0].max(initial=0)]
+    return regions[: 1 + np.flatnonzero(regions.any(1)).max(initial=0)]
 
 
 class Source:

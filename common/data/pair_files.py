@@ -51,7 +51,7 @@ def _read_parallel(text: str, path: Path) -> list[Example]:
 
 
 def _read_codenn(text: str, path: Path) -> list[Example]:
-    examples = []
+    examples: list[Example] = []
     for number, line in numbered_lines(text):
         if not (row := _CODENN_ROW.fullmatch(line)):
             raise InputError(f"{path}, line {number}: expected CodeNN's five fields with tabs between")
@@ -88,7 +88,8 @@ def read_pairs(path: Path) -> Splits:
         raise InputError(f"--data {path}: no such file or folder")
     if not path.is_dir():
         return by_split_field(read_pair_file(path), path)
-    entries, found = sorted(path.iterdir()), {}
+    entries = sorted(path.iterdir())
+    found: dict[str, list[Path]] = {}
     for entry in entries:  # train.src, val.jsonl
         if match := re.fullmatch(f"({'|'.join(SPLIT_NAMES)}){_DATA_FILE}", entry.name.lower()):
             if (split := SPLIT_NAMES[match[1]]) in found:

@@ -104,7 +104,7 @@ def _new_side(texts: list[str], args: Any, max_length: int | None, most: int) ->
 
 
 def _without_blanks(examples: list[Example], name: str) -> list[Example]:
-    kept = [example | {"refs": [ref for ref in example["refs"] if ref.strip()]} for example in examples]
+    kept: list[Example] = [example | {"refs": [ref for ref in example["refs"] if ref.strip()]} for example in examples]
     blank = sum(len(old["refs"]) - len(new["refs"]) for old, new in zip(examples, kept, strict=True))
     kept = [example for example in kept if example["src"].strip() and example["refs"]]
     if blank or len(kept) < len(examples):
