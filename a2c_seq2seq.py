@@ -154,13 +154,13 @@ class Args:
     """retrieval: the margin of their ranking loss"""
 
     critic_epochs: float | None = None
-    """epochs of the critic's pretraining (default: 0.2)"""
+    """epochs of the critic's pretraining (default: 0.1)"""
     critic_lr: float = 1e-3
     """the critic's learning rate"""
-    rl_epochs: float = 2.0
+    rl_epochs: float = 1.0
     """A2C epochs"""
-    lr: Annotated[float, tyro.conf.arg(aliases=["--learning-rate"])] = 5e-4
-    """the actor's learning rate in A2C"""
+    lr: Annotated[float | None, tyro.conf.arg(aliases=["--learning-rate"])] = None
+    """the actor's learning rate in A2C (default: 5e-4 for bleu, 1e-3 for retrieval)"""
     samples: int = 4
     """outputs sampled for each input"""
     baseline: Literal["both", "critic", "loo", "none"] = "both"
@@ -425,7 +425,7 @@ def main(args: Args) -> None:
         critic = saved["critic"] = networks.critic.eval()
         optimizer = optimizers["critic_optimizer"] = _optimizer(args.optimizer, critic)
         optimizer.param_groups[0]["lr"] = args.critic_lr
-        critic_epochs = epochs(args.critic_epochs, "critic", 0.2 if args.rl_epochs else 0)
+        critic_epochs = epochs(args.critic_epochs, "critic", 0.1 if args.rl_epochs else 0)
         batches = Batches(len(data.train), args.batch_size, critic_epochs, args.seed, "critic")
         for step in run.steps("critic", batches, critic=critic, critic_optimizer=optimizer):
             run.log(
@@ -437,12 +437,13 @@ def main(args: Args) -> None:
     # Algorithm, phase 3: both learn.
     batches = Batches(len(data.train), args.batch_size, args.rl_epochs, args.seed, "rl")
     watched = "mrr" if retrieval else "codenn_bleu" if args.bleu_variant == "codenn" else "sentence_bleu"
+    rates = args.lr or (1e-3 if retrieval else 5e-4), args.critic_lr
     for step in run.steps("rl", batches, **saved, **optimizers):
         share = _schedule(args, step, batches.updates, [row[watched] for row in run.history])
-        for optimizer, lr in zip(optimizers.values(), (args.lr, args.critic_lr), strict=False):
+        for optimizer, lr in zip(optimizers.values(), rates, strict=False):
             optimizer.param_groups[0]["lr"] = lr * share
         log = _rl_update(args, actor, critic, optimizers, data.train.batch(batches[step]), reward, length)
-        run.log({**log, "charts/learning_rate": args.lr * share})
+        run.log({**log, "charts/learning_rate": rates[0] * share})
         if run.validation_due:
             run.validate(score(valid), **saved)
 

@@ -110,7 +110,7 @@ class Args:
     xe_epochs: float | None = None
     """supervised epochs (default: 7, or 0 with --init)"""
     xe_lr: float | None = None
-    """the supervised phase's peak rate, between a warm-up and a linear decay (default: show_tell 8e-3, others 3e-3)"""
+    """the supervised rate, between a warm-up and a linear decay (default: LSTMs 8e-3, transformers 2e-3)"""
     dropout: float = 0.2
     """dropout in the supervised phase"""
     label_smoothing: float = 0.05
@@ -118,10 +118,10 @@ class Args:
     scheduled_sampling: float = 0.0
     """the chance of reading its own word instead of the reference's rises from 0 to this"""
 
-    rl_epochs: float = 12.0
+    rl_epochs: float = 4.0
     """RL epochs"""
     lr: Annotated[float | None, tyro.conf.arg(aliases=["--learning-rate"])] = None
-    """the RL phase's learning rate (default: show_tell 5e-4, others 2e-4)"""
+    """the RL phase's learning rate (default: LSTMs 5e-4, transformers 2e-4)"""
     anneal_lr: bool = True
     """decay that rate linearly to 0"""
     cider_weight: float = 1.0
@@ -236,7 +236,7 @@ def main(args: Args) -> None:
     if args.predict:
         return predict(args, init, run.device, run.dir)
     architecture = choose_architecture(args, init)
-    xe_lr, rl_lr = (8e-3, 5e-4) if architecture["model"] == "show_tell" else (3e-3, 2e-4)
+    xe_lr, rl_lr = (2e-3, 2e-4) if architecture["model"] in ("transformer", "meshed") else (8e-3, 5e-4)
     data = load_captions(args, init, run.device)
     if args.beam_size > len(data.vocabulary.words):
         raise InputError(f"--beam-size {args.beam_size} must not exceed the {len(data.vocabulary.words)} known words")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from common.padding import PAD, START, UNKNOWN, Packing
+from common.padding import END, PAD, START, UNKNOWN, Packing
 
 Tensors = dict[str, Tensor]  # batch first, so that the decoder can repeat, drop and reorder rows
 Regions = tuple[Tensor, Tensor]  # an image source's vectors [B, R, D], and which of them are real [B, R]
@@ -69,7 +69,9 @@ class TiedWords(nn.Module):
     def __init__(self, vocab_size: int, width: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.randn(vocab_size, width) * 0.5 * width**-0.5)
-        self.bias = nn.Parameter(torch.zeros(vocab_size))
+        # Ids go by frequency, so start at Zipf's law. Otherwise the layers first learn that, and drown out the input.
+        ranks = torch.arange(vocab_size) - END
+        self.bias = nn.Parameter(torch.where(ranks < 0, -10, -1.2 * ranks.clamp(min=1).log()))
 
     def embed(self, tokens: Tensor) -> Tensor:
         return nn.functional.embedding(tokens, self.weight) * self.weight.shape[1] ** 0.5

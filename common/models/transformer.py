@@ -48,6 +48,8 @@ class _EncoderLayer(_Layer):
     def __init__(self, width: int, heads: int, dropout: float, slots: int) -> None:
         super().__init__(width, heads, dropout)
         self.slots = nn.Parameter(torch.randn(2, slots, width) * 0.1) if slots else None  # learned keys and values
+        for weight in [*self.after_self.linear.parameters(), *self.after_expand.linear.parameters()]:
+            nn.init.zeros_(weight)  # the layer starts as the identity, so the decoder sees the image from the start
 
     def forward(self, x: Tensor, real: Tensor) -> Tensor:
         q, k, v = self.qkv(x).chunk(3, -1)
