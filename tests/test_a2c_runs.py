@@ -117,6 +117,8 @@ def test_each_flag_changes_training(change, flags):
 
 
 def test_a_plateau_lowers_the_logged_rate(flags):
+    valid = Path("data/valid.jsonl")  # backwards, so that learning soon makes its perplexity worse
+    write_jsonl(valid, [row | {"refs": [" ".join(row["refs"][0].split()[::-1])]} for row in read_jsonl(valid)])
     train(a2c, flags, anneal_lr=False, plateau_decay=0.5, xe_lr=0.3, xe_epochs=6, rl_epochs=0)
     rows, rate, previous = metrics("run"), 0.3, np.inf
     for row in rows[1:]:

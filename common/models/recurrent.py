@@ -49,7 +49,7 @@ class ShowTell(Recurrent):
     def __init__(self, vocab_size: int, feature_widths: list[int], dropout: float, width: int) -> None:
         super().__init__()
         self.summary, self.words = Summary(feature_widths, width, dropout), TiedWords(vocab_size, width)
-        nn.init.zeros_(self.words.bias)  # this model has no trouble seeing the image, and gains more from RL this way
+        nn.init.zeros_(self.words.bias)  # the image reaches the output directly, so Zipf's law is not needed
         self.from_input, self.from_hidden = nn.Linear(width, 4 * width), nn.Linear(width, 4 * width, bias=False)
         self.from_image, self.query = nn.Linear(width, 6 * width), nn.Linear(width, width)
         self.norm, self.dropout = nn.LayerNorm(width), Dropout(dropout)
