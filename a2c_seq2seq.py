@@ -206,9 +206,8 @@ def _optimizer(kind: str, network: nn.Module) -> optim.Optimizer:
 def _schedule(args: Args, step: int, updates: int, scores: list[float]) -> float:
     """The share of its rate that a step gets. `scores` are the phase's validations so far; higher is better."""
     setbacks = sum(new < old for old, new in pairwise(scores[args.decay_after - 1 :]))
-    return args.plateau_decay**setbacks * (
-        min((step + 1) / (0.05 * updates), 1 - step / updates) if args.anneal_lr else 1
-    )
+    annealed = min((step + 1) / (0.05 * updates), 1 - step / updates) if args.anneal_lr else 1
+    return annealed * args.plateau_decay**setbacks
 
 
 def _step(args: Args, network: nn.Module, optimizer: optim.Optimizer) -> Tensor:
@@ -352,10 +351,8 @@ def _search(args: Args, run: Run, data: PairData, networks: Networks, epochs: fl
     annotated = {}
     for name, split in {"train": data.train, **data.held_out}.items():
         tokens = generate(networks.generator, split.sources, args, data.target, mask_repeats=True)
-        rows = [
-            {"id": e["id"], "text": text} for e, text in zip(split.examples, data.target.decode(tokens), strict=True)
-        ]
-        write_jsonl(run.dir / f"annotations_{name}.jsonl", rows)
+        rows = zip(split.examples, data.target.decode(tokens), strict=True)
+        write_jsonl(run.dir / f"annotations_{name}.jsonl", ({"id": e["id"], "text": text} for e, text in rows))
         annotated[name] = replace(split, sources=tokens)
     _train_retriever(args, run, "searcher", networks.searcher, epochs, annotated["train"], annotated["valid"])
     run.attach("best.pt", searcher=networks.searcher)
@@ -428,9 +425,8 @@ def main(args: Args) -> None:
         critic_epochs = epochs(args.critic_epochs, "critic", 0.1 if args.rl_epochs else 0)
         batches = Batches(len(data.train), args.batch_size, critic_epochs, args.seed, "critic")
         for step in run.steps("critic", batches, critic=critic, critic_optimizer=optimizer):
-            run.log(
-                {**_pretrain_update(args, actor, critic, optimizer, data.train.batch(batches[step]), reward, length)}
-            )
+            log = _pretrain_update(args, actor, critic, optimizer, data.train.batch(batches[step]), reward, length)
+            run.log({**log, "charts/learning_rate": args.critic_lr})
         if critic_epochs or (init and "critic" in init.states):
             run.attach("xe.pt", "best.pt", critic=critic)
 
@@ -451,7 +447,7 @@ def main(args: Args) -> None:
     after = {name: score(split) for name, split in data.held_out.items()}
     if retrieval and args.search_epochs != 0:
         unchanged = not xe_epochs and not args.rl_epochs  # only then do the annotations fit a searcher of --init
-        search_epochs = epochs(args.search_epochs, "searcher" if unchanged else "", 4)
+        search_epochs = args.search_epochs or (epochs(None, "searcher", 4) if unchanged else 4)
         for name, scores in _search(args, run, data, networks, search_epochs).items():
             after[name].scores |= scores
     for name, evaluation in after.items():

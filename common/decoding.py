@@ -42,9 +42,9 @@ def _generate(
     uniform = None if greedy else torch.rand(tokens.shape, device=rows.device)  # drawn now: dropped rows change nothing
     for t in range(max_length):
         logits, state = model.step(memory, state, token, t)
-        logits = (
-            forbid_specials(logits).scatter_(1, tokens[:t, rows].T, NEVER) if mask_repeats else forbid_specials(logits)
-        )
+        logits = forbid_specials(logits)
+        if mask_repeats:
+            logits.scatter_(1, tokens[:t, rows].T, NEVER)
         token = logits.max(-1).indices if uniform is None else _draw(logits, uniform[t, rows])
         tokens[t, rows] = token = token.masked_fill(finished, PAD)
         finished = finished | (token == END)

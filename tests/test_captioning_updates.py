@@ -96,12 +96,12 @@ def test_ppo_clips_only_moves_that_the_advantage_asks_for():
 
 def test_beam_update():
     model, batch, cider_d = tiny_model(vocab_size=6), make_batch(), CiderD(REFS)
-    args = beam_baseline.Args(beam_size=3, max_length=4, max_grad_norm=1e9)
+    args = beam_baseline.Args(beam_size=5, max_length=4, max_grad_norm=1e9)
     beam_baseline._rl_update(args, model, frozen(model), batch, cider_d)
     actual, memory = gradient(model), model.encode(batch.features)
-    tokens = beam_search(model, memory, 3, 4)
+    tokens = beam_search(model, memory, 5, 4)
     rewards, log_prob = cider_d(tokens, batch.images), teacher_force(model, memory, tokens).log_prob()
-    loss = sum(-(rewards[i, k] - rewards[i].mean()) * log_prob[i, k].sum() for i in range(3) for k in range(3)) / 9
+    loss = sum(-(rewards[i, k] - rewards[i].mean()) * log_prob[i, k].sum() for i in range(3) for k in range(5)) / 15
     assert actual.norm() > 0.1
     torch.testing.assert_close(actual, gradient(model, loss))
 
