@@ -36,6 +36,20 @@ def numbered_lines(text: str) -> list[tuple[int, str]]:
     return [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
 
 
+def all_lines(text: str) -> list[str]:
+    return text.removesuffix("\n").split("\n") if text else []
+
+
+def aligned_lines(*paths: Path) -> list[tuple[str, ...]]:
+    """The files' lines side by side. Only blank lines may be left over."""
+    sides = {path: all_lines(read_text(path)) for path in paths}
+    rows = list(zip(*sides.values(), strict=False))
+    if any(line.strip() for side in sides.values() for line in side[len(rows) :]):
+        counts = " and ".join(f"{path} has {len(side):,} lines" for path, side in sides.items())
+        raise InputError(f"{counts}. Align them")
+    return rows
+
+
 def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
     try:
         return json.loads(text)

@@ -20,6 +20,11 @@ def without_end(tokens: Tensor) -> Tensor:
     return tokens.masked_fill(tokens == END, PAD)
 
 
+def known(ids: Tensor, vocab_size: int) -> Tensor:
+    """The ids as a model reads them: each word past its vocabulary is UNKNOWN."""
+    return ids.masked_fill(ids >= vocab_size, UNKNOWN)
+
+
 def trim(tokens: Tensor) -> Tensor:
     """Where it is free to, cut off the last columns if they hold only padding."""
     return tokens[..., : max(1, int((tokens != PAD).sum(-1).max()))] if reads_are_free(tokens) else tokens

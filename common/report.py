@@ -20,9 +20,14 @@ class Evaluation:
     predictions: list[dict[str, Any]] = field(default_factory=list)  # for every example: id, text and its own scores
     samples: list[dict[str, str]] = field(default_factory=list)  # the same few each time: id, output, reference
     variants: dict[str, str] = field(default_factory=dict)  # for a score whose name does not say how it is computed
+    criteria: dict[str, float] = field(default_factory=dict)  # by checkpoint's name, if not the headline score
 
     def label(self, name: str) -> str:
         return f"{name} ({self.variants[name]})" if name in self.variants else name
+
+
+def one_line(text: str) -> str:
+    return " ".join(text.split())
 
 
 def closing_table(before: dict[str, Evaluation], after: dict[str, Evaluation]) -> str:

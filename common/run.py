@@ -188,9 +188,11 @@ class Run:
             self._write(means | {"charts/tokens": self._speed[1], "charts/SPS": round(speed)})
             self._bar.set_postfix({name.split("/")[-1]: means[name] for name in list(means)[:2]}, refresh=False)
 
-    def validate_start(self, evaluate: Callable[[], Evaluation], **networks: nn.Module) -> None:
-        """Let the untrained or --init generator compete, unless it did before this run was resumed."""
-        if "best" not in self._progress["best"]:
+    def validate_start(
+        self, evaluate: Callable[[], Evaluation], checkpoint: str = "best", /, **networks: nn.Module
+    ) -> None:
+        """Let the generator compete for a checkpoint as it stands, unless it did before this run was resumed."""
+        if checkpoint not in self._progress["best"]:
             self._last = None
             self._progress.update(phase="xe", step=0)
             self.validate(evaluate(), **networks)
@@ -199,15 +201,17 @@ class Run:
         """Record a validation, and save the `networks` that earned it if it is the best so far.
 
         Without a generator among them, the first score decides, and they go to a file named after the phase.
+        If the evaluation has `criteria`, they decide instead, and the first is the one that patience counts.
         """
         progress, phase, scores = self._progress, self._progress["phase"], evaluation.scores
         metric, best = (self._metric, "best") if "generator" in networks else (next(iter(scores)), phase)
-        improved = scores[metric] > progress["best"].get(best, -math.inf)
-        names = [best, *["xe"] * (phase == "xe")] * improved
-        names += [f"step_{progress['global_step']}"] * self._args.keep_checkpoints
-        for name in names:
+        self._require_finite([f"validation's {name}" for name, score in scores.items() if math.isnan(score)])
+        criteria = evaluation.criteria or dict.fromkeys([best, *["xe"] * (phase == "xe")], scores[metric])
+        records = {name: score for name, score in criteria.items() if score > progress["best"].get(name, -math.inf)}
+        improved = next(iter(criteria)) in records
+        for name in [*records, *[f"step_{progress['global_step']}"] * self._args.keep_checkpoints]:
             self._checkpoint(f"{name}.pt", networks, {"global_step": progress["global_step"], "valid": scores}).save()
-        progress["best"] |= {best: scores[metric]} if improved else {}
+        progress["best"] |= records
         progress.update(stale=0 if improved else progress["stale"] + 1, history=[*self.history, scores])
         prefix = "valid" if best == "best" else f"valid_{phase}"
         self._write({f"{prefix}/{name}": value for name, value in scores.items()}, evaluation.samples)

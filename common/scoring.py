@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -9,13 +10,19 @@ from torch.nn.functional import pad
 
 from common import padding
 from common.models.generator import Generator, Tensors, forbid_specials, take_rows
+from common.models.pointer import PointerGenerator
 from common.models.seq2seq import Seq2Seq
 from common.padding import PAD, START, Packing
 
+_Output = TypeVar("_Output")
+
 
 def _along(
-    network: Callable[[Tensors, Tensor, Packing], Tensor], memory: Tensors, tokens: Tensor, inputs: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+    network: Callable[[Tensors, Tensor, Packing], _Output],
+    memory: Tensors,
+    tokens: Tensor,
+    inputs: Tensor | None = None,
+) -> tuple[_Output, Tensor]:
     """What the network gives before it reads each token [M, ...], and their places among the flattened tokens [M]."""
     _, k, length = tokens.shape
     order = padding.longest_first(tokens.flatten(0, 1) != PAD)
@@ -26,7 +33,8 @@ def _along(
 
 
 def _spread(values: Tensor, where: Tensor, tokens: Tensor) -> Tensor:
-    return values.new_zeros(tokens.numel()).index_copy(0, where, values).view(tokens.shape) * (tokens != PAD)
+    spread = values.new_zeros(tokens.numel(), *values.shape[1:]).index_copy(0, where, values).unflatten(0, tokens.shape)
+    return spread * (tokens != PAD).view(*tokens.shape, *[1] * (values.ndim - 1))
 
 
 @dataclass
@@ -46,6 +54,9 @@ class Scored:
     def mean_log_prob(self) -> Tensor:
         """The mean over the vocabulary, which is what label smoothing rewards."""
         return self._spread(self._log_probs.sum(1) / self._log_probs.shape[1])
+
+    def likeliest(self) -> Tensor:
+        return self._spread(self._log_probs.argmax(1))
 
     def entropy(self) -> Tensor:
         return self._spread(-(self._log_probs.exp() * self._log_probs).sum(1))
@@ -80,6 +91,12 @@ def teacher_force_in_slices(
         yield Scored(tokens, (forbid_specials(logits) if forbid else logits).log_softmax(-1), places)
     if outputs.requires_grad:
         outputs.backward(torch.cat([cut.grad for cut in cuts if cut.grad is not None]))
+
+
+def teacher_force_with_attention(model: PointerGenerator, memory: Tensors, targets: Tensor) -> tuple[Scored, Tensor]:
+    """`teacher_force` for references, and the attention of every step [B, K, T, S]."""
+    (logits, attention), where = _along(model.with_attention, memory, targets)
+    return Scored(targets, logits.log_softmax(-1), where), _spread(attention, where, targets)
 
 
 def state_values(critic: Generator, memory: Tensors, tokens: Tensor) -> Tensor:

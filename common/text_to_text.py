@@ -18,7 +18,7 @@ from common.models.generator import Generator, frozen
 from common.models.pair_networks import build_networks
 from common.models.retriever import Retriever
 from common.padding import FIRST_WORD, PAD, trim, without_end
-from common.report import Evaluation
+from common.report import Evaluation, one_line
 from common.scoring import teacher_force
 
 _ROWS = 250  # hypotheses decoded at once
@@ -90,22 +90,23 @@ def evaluate(
         for i, example in enumerate(split.examples)
     ]
     samples = [
-        {"id": str(row["id"]), "input": _line(row["src"]), "output": row["text"], "reference": _line(row["refs"][0])}
+        {
+            "id": str(row["id"]),
+            "input": one_line(row["src"]),
+            "output": row["text"],
+            "reference": one_line(row["refs"][0]),
+        }
         for row in rows[:_SAMPLES]
     ]
     corpus = f"corpus, tok:{'none' if target.tokenized else '13a'}"
     return Evaluation(scores, rows, samples, {"bleu": corpus, "constant_bleu": corpus, "sentence_bleu": "add-one"})
 
 
-def _line(text: str) -> str:
-    return " ".join(text.split())
-
-
 def write_outputs(folder: Path, name: str, rows: list[dict[str, Any]]) -> None:
     """The rows as JSON Lines, their texts alone for sacrebleu, and ids and texts for CodeNN's scorer."""
     write_jsonl(folder / f"{name}.jsonl", rows)
     write_text(folder / f"{name}.txt", "".join(f"{row['text']}\n" for row in rows))
-    write_text(folder / f"{name}.tsv", "".join(f"{_line(str(row['id']))}\t{row['text']}\n" for row in rows))
+    write_text(folder / f"{name}.tsv", "".join(f"{one_line(str(row['id']))}\t{row['text']}\n" for row in rows))
 
 
 def predict(args: Any, init: Checkpoint, sizes: dict[str, Any], device: torch.device, folder: Path) -> None:

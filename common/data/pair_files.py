@@ -6,15 +6,11 @@ from typing import Any
 
 from common.data.splits import SPLIT_NAMES, Example, Splits, by_split_field
 from common.errors import InputError
-from common.files import numbered_lines, parse_json, read_text
+from common.files import aligned_lines, all_lines, numbered_lines, parse_json, read_text
 
 _FORMATS = "JSON Lines with src and refs, a .src file beside its .tgt, CodeNN's TSV, or CodeSearchNet's JSON Lines"
 _DATA_FILE = r"\.(src|jsonl|tsv|txt)(\.gz)?"
 _CODENN_ROW = re.compile(r"\d+\t(\d+)\t([^\t]*)\t(.*)\t[^\t]*")  # post, example, title, code, weight
-
-
-def _lines(text: str) -> list[str]:
-    return text.removesuffix("\n").split("\n") if text else []
 
 
 def _read_record(record: Any, number: int, path: Path, need_refs: bool) -> Example:
@@ -36,18 +32,14 @@ def _read_record(record: Any, number: int, path: Path, need_refs: bool) -> Examp
     return example
 
 
-def _read_parallel(text: str, path: Path) -> list[Example]:
+def _read_parallel(path: Path) -> list[Example]:
     stem = path.name.removesuffix(".gz")[: -len(".src")]
     partners = [
         file for file in path.parent.iterdir() if file.name.lower() in (f"{stem}.tgt".lower(), f"{stem}.tgt.gz".lower())
     ]
     if not partners:
         raise InputError(f"{path}: there is no {stem}.tgt beside it, with the wanted output for each line")
-    sides = [_lines(text), _lines(read_text(partners[0]))]
-    size = min(map(len, sides))
-    if any(line.strip() for side in sides for line in side[size:]):
-        raise InputError(f"{path} has {len(sides[0]):,} lines and {partners[0]} has {len(sides[1]):,}. Align them")
-    return [{"id": n, "src": src, "refs": [ref]} for n, (src, ref) in enumerate(zip(*sides, strict=False), 1)]
+    return [{"id": n, "src": src, "refs": [ref]} for n, (src, ref) in enumerate(aligned_lines(path, partners[0]), 1)]
 
 
 def _read_codenn(text: str, path: Path) -> list[Example]:
@@ -72,14 +64,14 @@ def read_pair_file(path: Path, need_refs: bool = True) -> list[Example]:
     if not first:
         raise InputError(f"{path}: it holds no examples")
     if parallel and need_refs:
-        return _read_parallel(text, path)
+        return _read_parallel(path)
     if not parallel and (re.match(r'\{\s*"', first) or ".jsonl" in path.suffixes):
         return [_read_record(parse_json(line, path, n), n, path, need_refs) for n, line in numbered_lines(text)]
     if not parallel and _CODENN_ROW.fullmatch(first):
         return _read_codenn(text, path)
     if need_refs:
         raise InputError(f"{path}: not a format that seqrl reads: {_FORMATS}")
-    return [{"id": n, "src": line, "refs": []} for n, line in enumerate(_lines(text), 1)]
+    return [{"id": n, "src": line, "refs": []} for n, line in enumerate(all_lines(text), 1)]
 
 
 def read_pairs(path: Path) -> Splits:

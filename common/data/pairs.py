@@ -17,7 +17,7 @@ from common.data.splits import Example, Splits, complete_splits, stable_hash
 from common.data.text import Vocabulary, join_words, looks_tokenized, split_words
 from common.data.toy_pairs import toy_pairs
 from common.errors import InputError
-from common.padding import FIRST_WORD, UNKNOWN, trim
+from common.padding import FIRST_WORD, known, trim
 
 _LONGEST_REFERENCE = 4  # times the length limit; an output earns next to nothing against a longer one
 
@@ -40,7 +40,7 @@ class Side:
 
     def known(self, ids: Tensor) -> Tensor:
         """The ids as a model reads them."""
-        return trim(ids.masked_fill(ids >= len(self), UNKNOWN)[..., : self.max_length].long())
+        return trim(known(ids, len(self))[..., : self.max_length].long())
 
     def decode(self, tokens: Tensor) -> list[str]:
         return [join_words(words, self.tokenized) for words in Vocabulary(self.words).decode(tokens)]

@@ -39,17 +39,17 @@ def by_split_field(examples: list[Example], path: Path) -> Splits:
     return splits
 
 
-def complete_splits(splits: Splits) -> Splits:
-    """All three splits. A missing one takes a tenth of the training examples, chosen by a hash of the id."""
+def complete_splits(splits: Splits, key: str = "id") -> Splits:
+    """All three splits. A missing one takes a tenth of the training examples, chosen by a hash of their `key` field."""
     splits = {"train": []} | splits
-    ranked = sorted((str(example["id"]) for example in splits["train"]), key=stable_hash)
+    ranked = sorted({str(example[key]) for example in splits["train"]}, key=stable_hash)
     size = min(max(2, len(ranked) // 10), _MOST_HELD_OUT)
     for name in SPLITS:
         if name not in splits:
             held_out, ranked = set(ranked[:size]), ranked[size:]
-            splits[name] = [example for example in splits["train"] if str(example["id"]) in held_out]
-            splits["train"] = [example for example in splits["train"] if str(example["id"]) not in held_out]
-            print(f"No {name} split: held out {len(held_out)} training examples, chosen by a hash of their ids")
+            splits[name] = [example for example in splits["train"] if str(example[key]) in held_out]
+            splits["train"] = [example for example in splits["train"] if str(example[key]) not in held_out]
+            print(f"No {name} split: held out {len(splits[name])} training examples, chosen by a hash of their {key}s")
     for name in SPLITS:
         if not splits[name]:
             raise InputError(f"--data: the {name} split has no usable examples. Add some")
@@ -65,6 +65,11 @@ class Batches:
         self.updates = max(round(epochs * self.per_epoch), int(epochs > 0))
 
     def __getitem__(self, step: int) -> Tensor:
+        return self.sorted_by(None, step)
+
+    def sorted_by(self, keys: Tensor | None, step: int) -> Tensor:
+        """The step's examples if its epoch goes from the lowest key to the highest. Ties stay shuffled."""
         epoch, batch = divmod(step, self.per_epoch)
         order = torch.randperm(self._examples, generator=torch.Generator().manual_seed(stable_hash(*self._key, epoch)))
+        order = order if keys is None else order[keys[order].argsort(stable=True)]
         return order.tensor_split(self.per_epoch)[batch]  # even sizes: no tiny last batch takes a full step

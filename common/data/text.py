@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
-from itertools import islice
+from itertools import accumulate, islice
 
 import numpy as np
 import torch
@@ -70,6 +70,18 @@ def split_words(text: str, tokenized: bool) -> list[str]:
 def join_words(words: list[str], tokenized: bool) -> str:
     """The inverse of `split_words`, but for the kind and number of spaces."""
     return " ".join(words) if tokenized else re.sub(f" ?{_GLUE} ?", "", " ".join(words))
+
+
+def detokenize(text: str) -> str:
+    """Text whose tokens stand between spaces, as a person would have typed it."""
+    for sign, name in [*_BRACKETS.items(), ('"', "`` "), ('"', " ''")]:
+        text = re.sub(name, sign, text, flags=re.IGNORECASE)
+    return re.sub(rf" (?=[.,?!;:%)\]}}]|{_CLITIC})|(?<=[(\[{{$]) ", "", text)
+
+
+def word_ends(words: list[str]) -> list[int]:
+    """For the result of `split_words`, the number of characters up to each word's end, without spaces."""
+    return list(accumulate(len(word.strip(_GLUE)) for word in words))
 
 
 class Vocabulary:

@@ -1,4 +1,4 @@
-"""Word vectors, and the LSTM that reads them."""
+"""Word vectors, and the LSTM or GRU that reads them."""
 
 from typing import Literal
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from common import padding
 from common.models.generator import Dropout
-from common.models.recurrent import lstm_cell
+from common.models.recurrent import gru_cell, lstm_cell
 from common.padding import Packing
 
 Directions = Literal["concat", "sum", "off"]
@@ -32,40 +32,53 @@ class Words(nn.Embedding):
 class _Layer(nn.Module):
     """Both directions run as one batched product."""
 
-    def __init__(self, directions: int, input_width: int, units: int) -> None:
+    def __init__(self, directions: int, input_width: int, units: int, gru: bool) -> None:
         super().__init__()
+        self.gru = gru
         self.from_input, self.from_hidden, self.bias = (
-            nn.Parameter(torch.empty(directions, rows, 4 * units).uniform_(-(units**-0.5), units**-0.5))
+            nn.Parameter(torch.empty(directions, rows, (4 - gru) * units).uniform_(-(units**-0.5), units**-0.5))
             for rows in (input_width, units, 1)
         )
 
     def forward(self, x: Tensor, rows: list[int]) -> tuple[Tensor, Tensor]:
-        """Packed inputs [directions, M, E] -> every step's h and c [directions, M, units]."""
+        """Packed inputs [directions, M, E] -> every step's h and c [directions, M, units]. A GRU's c is its h."""
         h = c = x.new_zeros(len(x), rows[0], self.from_hidden.shape[1])
         hs, cs = [], []
         for gates in torch.baddbmm(self.bias, x, self.from_input).split(rows, 1):
             n = gates.shape[1]
-            h, c = lstm_cell(torch.baddbmm(gates, h[:, :n], self.from_hidden), c[:, :n])
+            if self.gru:
+                h = c = gru_cell(gates, h[:, :n] @ self.from_hidden, h[:, :n])
+            else:
+                h, c = lstm_cell(torch.baddbmm(gates, h[:, :n], self.from_hidden), c[:, :n])
             hs.append(h)
             cs.append(c)
         return torch.cat(hs, 1), torch.cat(cs, 1)
 
 
 class Encoder(nn.Module):
-    """An LSTM that padding never reaches. Unlike `nn.LSTM` on packed sequences, it needs no lengths on the host.
+    """An LSTM or GRU that padding never reaches. Unlike `nn.LSTM` on packed sequences, it needs no lengths on the host.
 
     With `shortcut`, each state also gets its own word's vector, and is normalised.
+    `extra` is the number of features that stand beside each word.
     """
 
     def __init__(
-        self, words: Words, width: int, layers: int, brnn: Directions, dropout: float, shortcut: bool = True
+        self,
+        words: Words,
+        width: int,
+        layers: int,
+        brnn: Directions,
+        dropout: float,
+        shortcut: bool = True,
+        gru: bool = False,
+        extra: int = 0,
     ) -> None:
         super().__init__()
         self.words, self.brnn, self.dropout = words, brnn, Dropout(dropout)
         directions, units = 1 if brnn == "off" else 2, width // 2 if brnn == "concat" else width
-        inputs = [words.embedding_dim, *[width] * (layers - 1)]
-        self.layers = nn.ModuleList(_Layer(directions, input_width, units) for input_width in inputs)
-        self.shortcut = nn.Linear(words.embedding_dim, width) if shortcut else None
+        inputs = [words.embedding_dim + extra, *[width] * (layers - 1)]
+        self.layers = nn.ModuleList(_Layer(directions, input_width, units, gru) for input_width in inputs)
+        self.shortcut = nn.Linear(inputs[0], width) if shortcut else None
         self.norm = nn.LayerNorm(width) if shortcut else nn.Identity()
 
     def _merge(self, forward: Tensor, backward: Tensor) -> Tensor:
@@ -73,7 +86,7 @@ class Encoder(nn.Module):
             return forward
         return torch.cat([forward, backward], -1) if self.brnn == "concat" else forward + backward
 
-    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def forward(self, tokens: Tensor, features: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """tokens [B, S] -> states [B, S, H], which are real [B, S], and each layer's final h and c [B, layers, H]."""
         tokens = padding.trim(tokens)
         positions = torch.arange(tokens.shape[1], device=tokens.device)
@@ -86,6 +99,8 @@ class Encoder(nn.Module):
         restore = order.argsort()
         ends, finals = places.gather(1, last)[restore, 0], []
         x = words = self.dropout(self.words(packed)) if self.shortcut else self.words(packed)
+        if features is not None:
+            x = words = torch.cat([words, packing.pack(features[order, : tokens.shape[1]])], 1)
         for i, layer in enumerate(self.layers):
             x = self.dropout(x) if i else x
             h, c = layer(x[None] if self.brnn == "off" else torch.stack([x, x.index_select(0, mirror)]), packing.rows)

@@ -15,6 +15,13 @@ def lstm_cell(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
     return o.sigmoid() * c.tanh(), c
 
 
+def gru_cell(from_input: Tensor, from_hidden: Tensor, h: Tensor) -> Tensor:
+    """The input's and the state's shares of the gates [..., 3H] -> the new state [..., H]."""
+    (gates, new), (more_gates, old) = (x.split(2 * h.shape[-1], -1) for x in (from_input, from_hidden))
+    reset, keep = (gates + more_gates).sigmoid().chunk(2, -1)
+    return new.addcmul(reset, old).tanh().lerp(h, keep)
+
+
 class Summary(nn.Module):
     """One vector for an image, from each source's first region (a class token, say) and the mean of its regions."""
 
