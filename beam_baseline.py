@@ -118,7 +118,7 @@ class Args:
     scheduled_sampling: float = 0.0
     """the chance of reading its own word instead of the reference's rises from 0 to this"""
 
-    rl_epochs: float = 4.0
+    rl_epochs: float = 2.0
     """RL epochs"""
     lr: Annotated[float | None, tyro.conf.arg(aliases=["--learning-rate"])] = None
     """the RL phase's learning rate (default: LSTMs 5e-4, transformers 2e-4)"""

@@ -23,8 +23,10 @@ NAMES = {
     "answerability_model": "distilbert/distilbert-base-cased-distilled-squad",
 }
 EXAMPLES = [
-    {"context": "Gustave Eiffel's firm built the tower (in Paris) in 1889.", "answer": "1889", "question": "When did Eiffel's firm build it?"},
-    {"context": "Most bees love Zygophyllum flowers.", "answer": "Zygophyllum flowers", "question": "What do bees love?"},
+    {"context": "Gustave Eiffel's firm built the tower (in Paris) in 1889.", "answer": "1889",
+     "question": "When did Eiffel's firm build it?"},
+    {"context": "Most bees love Zygophyllum flowers.", "answer": "Zygophyllum flowers",
+     "question": "What do bees love?"},
     {"context": "All ice is cold.", "answer": "yes", "question": "Is ice cold?"},
 ]  # fmt: skip
 
