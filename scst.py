@@ -122,7 +122,7 @@ class Args:
     rl_epochs: float = 12.0
     """RL epochs"""
     lr: Annotated[float | None, tyro.conf.arg(aliases=["--learning-rate"])] = None
-    """the RL phase's learning rate (default: LSTMs 7e-4, transformers 2e-4)"""
+    """the RL phase's learning rate (default: LSTMs 7e-4, transformer 2e-4, meshed 5e-5)"""
     anneal_lr: bool = True
     """decay that rate linearly to 0"""
     cider_weight: float = 1.0
@@ -288,7 +288,7 @@ def main(args: Args) -> None:
     if args.predict:
         return predict(args, init, run.device, run.dir)
     architecture = choose_architecture(args, init)
-    xe_lr, rl_lr = (2e-3, 2e-4) if architecture["model"] in ("transformer", "meshed") else (8e-3, 7e-4)
+    xe_lr, rl_lr = {"transformer": (2e-3, 2e-4), "meshed": (2e-3, 5e-5)}.get(architecture["model"], (8e-3, 7e-4))
     data = load_captions(args, init, run.device)
     description = data.description | {"architecture": architecture}
     model = build_captioner(description, args.dropout, init).to(run.device)
