@@ -152,11 +152,11 @@ class Args:
     answerability_epochs: float | None = None
     """epochs for the small reader (default: 5)"""
 
-    fluency_gamma: float = 1.0
+    fluency_gamma: float = 0.1
     """the weight of the fluency advantage; with 0, its discriminator is neither trained nor loaded"""
-    relevance_gamma: float = 1.0
+    relevance_gamma: float = 0.5
     """the same for relevance"""
-    answerability_gamma: float = 1.0
+    answerability_gamma: float = 3.0
     """the same for answerability"""
     fluency_alpha: float = 10.0
     """the perplexity whose advantage is 0; the alphas shift the reward, which a baseline undoes in the gradient"""
@@ -175,7 +175,7 @@ class Args:
     truncation_penalty: float = 1.0
     """the cost of reaching --max-length without an end"""
 
-    rl_epochs: float = 1.0
+    rl_epochs: float = 0.5
     """RL epochs"""
     lr: Annotated[float, tyro.conf.arg(aliases=["--learning-rate"])] = 5e-4
     """the learning rate in RL"""
@@ -187,7 +187,7 @@ class Args:
     """give the negative advantages at most a third of the weight, as the original code does"""
     length_norm: bool = False
     """divide each sample's log-probability by its length, as the paper does; it biases the gradient"""
-    nll_weight: float = 0.1
+    nll_weight: float = 0.2
     """the weight of the supervised loss in RL"""
     nll_every: int = 1
     """it is mixed into one update in so many"""

@@ -86,7 +86,7 @@ def test_rl_raises_the_toy_reward_by_asking_for_details():
         {"span": "best"}, {"repeat_penalty": 5}, {"truncation_penalty": 5}, {"sign_balancing": True},
         {"length_norm": True}, {"nll_weight": 0}, {"nll_every": 2}, {"baseline": "group"}, {"baseline": "none"},
         {"vocab_size": 5},
-        *({f"{name}_gamma": 3} for name in DISCRIMINATORS), *({f"{name}_alpha": 3} for name in DISCRIMINATORS),
+        *({f"{name}_gamma": 2} for name in DISCRIMINATORS), *({f"{name}_alpha": 3} for name in DISCRIMINATORS),
     ],
     ids=str,
 )  # fmt: skip
