@@ -25,7 +25,7 @@ from common.checkpoint import Checkpoint
 from common.cli import flag
 from common.data.splits import Batches, stable_hash
 from common.errors import InputError
-from common.files import parse_json, read_text, write_json, write_jsonl
+from common.files import parse_json, read_text, write_json, write_jsonl, write_text
 from common.report import Evaluation, closing_table
 from common.tracking import Tracker
 
@@ -232,6 +232,12 @@ class Run:
         for saved in (Checkpoint.load(self.dir / name) for name in names):
             saved.states = {key: network.state_dict() for key, network in networks.items()} | saved.states
             saved.save()
+
+    def write_page(self, name: str, page: str) -> None:
+        """Put an HTML page into the folder, and send it to wandb."""
+        write_text(self.dir / f"{name}.html", page)
+        if self._tracker:
+            self._tracker.log_page(name, page)
 
     def finish(self, before: dict[str, Evaluation], after: dict[str, Evaluation]) -> None:
         """Write the test predictions and the results, and print the closing table. The arguments go by split."""

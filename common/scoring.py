@@ -93,10 +93,20 @@ def teacher_force_in_slices(
         outputs.backward(torch.cat([cut.grad for cut in cuts if cut.grad is not None]))
 
 
+def teacher_force_with(
+    method: Callable[[Tensors, Tensor, Packing], tuple[Tensor, Tensor]],
+    memory: Tensors,
+    targets: Tensor,
+    inputs: Tensor | None = None,
+) -> tuple[Scored, Tensor]:
+    """`teacher_force` for references, by a method that gives something more for every step, here [B, K, T, ...]."""
+    (logits, more), where = _along(method, memory, targets, inputs)
+    return Scored(targets, logits.log_softmax(-1), where), _spread(more, where, targets)
+
+
 def teacher_force_with_attention(model: PointerGenerator, memory: Tensors, targets: Tensor) -> tuple[Scored, Tensor]:
     """`teacher_force` for references, and the attention of every step [B, K, T, S]."""
-    (logits, attention), where = _along(model.with_attention, memory, targets)
-    return Scored(targets, logits.log_softmax(-1), where), _spread(attention, where, targets)
+    return teacher_force_with(model.with_attention, memory, targets)
 
 
 def state_values(critic: Generator, memory: Tensors, tokens: Tensor) -> Tensor:

@@ -17,12 +17,15 @@ class Tracker:
             raise InputError(f"--track: {error}\nRun `wandb login`, or set WANDB_MODE=offline") from error
         # A resumed run may repeat steps, which wandb drops if they are passed as its own `step`.
         self._run.define_metric("*", step_metric="global_step")
-        self._table = wandb.Table
+        self._table, self._html = wandb.Table, wandb.Html
 
     def log(self, row: dict[str, Any], samples: list[dict[str, str]] | None) -> None:
         if samples:
             row = row | {"samples": self._table(list(samples[0]), [list(sample.values()) for sample in samples])}
         self._run.log(row)
+
+    def log_page(self, name: str, page: str) -> None:
+        self._run.log({name: self._html(page, inject=False)})
 
     def finish(self, summary: dict[str, Any]) -> None:
         self._run.summary.update(summary)

@@ -15,10 +15,14 @@ def _repeats(words: list[str]) -> bool:
 
 
 def habits(tokens: Tensor, outputs: list[list[str]]) -> dict[str, float]:
-    """Mean words per output, then shares of the outputs from 0 to 1. `outputs` are the words of `tokens` [N, T]."""
+    """`word_habits`, and the share of `tokens` [N, T] that never ended. `outputs` are their words."""
+    return word_habits(outputs) | {"truncated": fmean((tokens != END).all(1).tolist())}
+
+
+def word_habits(outputs: list[list[str]]) -> dict[str, float]:
+    """Mean words per output, then shares of the outputs from 0 to 1."""
     return {
         "length": fmean(map(len, outputs)),
-        "truncated": fmean((tokens != END).all(1).tolist()),
         "repetition": fmean(map(_repeats, outputs)),
         "distinct": len(set(map(tuple, outputs))) / len(outputs),
         "dangling": fmean(bool(words) and words[-1] in _DANGLING for words in outputs),

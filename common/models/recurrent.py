@@ -1,6 +1,8 @@
 """Show and Tell, and the parts that it shares with the other LSTM captioners."""
 
 from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +15,33 @@ def lstm_cell(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
     i, f, o, g = gates.chunk(4, -1)
     c = f.sigmoid() * c + i.sigmoid() * g.contiguous().tanh()
     return o.sigmoid() * c.tanh(), c
+
+
+class _WeightGradient(torch.autograd.Function):
+    """Passes the gates through. Their gradient then gives the recurrent weight's, in one product for all steps."""
+
+    @staticmethod
+    def forward(ctx: Any, gates: Tensor, weight: Tensor, read: Callable[[], Tensor]) -> Tensor:
+        ctx.read = read
+        return gates.view_as(gates)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        return gradient, gradient.T @ ctx.read().to(gradient.dtype), None
+
+
+def lstm_scan(gates: Tensor, weight: Tensor, h: Tensor, c: Tensor, rows: list[int]) -> tuple[Tensor, Tensor]:
+    """The inputs' packed share of the gates [M, 4H], and the state's weight [4H, H] -> every h [M, H], the last c."""
+    read: list[Tensor] = []
+    if torch.is_grad_enabled():
+        gates, weight = _WeightGradient.apply(gates, weight, lambda: torch.cat(read)), weight.detach()
+    states = []
+    for step in gates.split(rows):
+        h, c = (h, c) if len(step) == len(h) else (h[: len(step)], c[: len(step)])
+        read.append(h.detach())
+        h, c = lstm_cell(torch.addmm(step, h, weight.T), c)
+        states.append(h)
+    return torch.cat(states), c
 
 
 def gru_cell(from_input: Tensor, from_hidden: Tensor, h: Tensor) -> Tensor:

@@ -1,0 +1,135 @@
+"""CoDraw's scene-to-sequence Teller. A whole monologue is one sequence, in which BREAK ends a message."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+
+from common.data.games import BREAK
+from common.data.scenes import (
+    DEPTH,
+    DEPTHS,
+    FLIP,
+    HEIGHT,
+    PIECES,
+    PRESENT,
+    SUBTYPE,
+    SUBTYPES,
+    WIDTH,
+    X,
+    Y,
+    present_first,
+)
+from common.data.text import Vocabulary
+from common.models.generator import NEVER, Dropout, Generator, Tensors
+from common.models.recurrent import lstm_scan
+from common.padding import END, START, Packing
+
+_HEADS = 4
+
+
+def message_ends(tokens: Tensor, message_length: int) -> Tensor:
+    """Which tokens [..., T] a new message follows: START, BREAK, and a word that fills its message."""
+    places, breaks = torch.arange(tokens.shape[-1], device=tokens.device), (tokens == BREAK) | (tokens == START)
+    since = places - torch.where(breaks, places, -1).cummax(-1).values
+    return breaks | ((since % message_length == 0) & (tokens > END))
+
+
+class _Attention(nn.Module):
+    def __init__(self, query_width: int, piece_width: int, head_width: int, dropout: float) -> None:
+        super().__init__()
+        self.query = nn.Linear(query_width, _HEADS * head_width)
+        self.keys_values, self.dropout = nn.Linear(piece_width, 2 * _HEADS * head_width), dropout
+
+    def encode(self, pieces: Tensor) -> Tensor:
+        return self.keys_values(pieces).unflatten(2, (2 * _HEADS, -1)).transpose(1, 2)  # [B, 2 * heads, P, D]
+
+    def forward(self, x: Tensor, pieces: Tensor, mask: Tensor, packing: Packing | None) -> Tensor:
+        queries = packing.unpack(self.query(x)) if packing else self.query(x)[:, None]
+        queries, (keys, values) = queries.unflatten(2, (_HEADS, -1)).transpose(1, 2), pieces.chunk(2, 1)
+        attended = scaled_dot_product_attention(
+            queries, keys, values, mask[:, None, None], self.dropout * self.training
+        )
+        attended = attended.transpose(1, 2).flatten(2)
+        return packing.pack(attended) if packing else attended[:, 0]
+
+
+class Teller(Generator):
+    """`dropout` is that of the word vectors. The other rates follow it in the paper's proportions."""
+
+    output_scale: Tensor
+
+    def __init__(
+        self,
+        words: list[str],
+        dropout: float,
+        message_length: int,
+        width: int,
+        embed_width: int,
+        tag_width: int,
+        columns: int,
+        rows: int,
+    ) -> None:
+        super().__init__()
+        self.vocabulary, self.message_length, self.grid = Vocabulary(words), message_length, (columns, rows)
+        self.tags = nn.ModuleList(nn.Embedding(n, tag_width) for n in (PIECES, SUBTYPES, DEPTHS, 2, columns, rows))
+        self.words, context = nn.Embedding(len(self.vocabulary), embed_width), _HEADS * tag_width
+        self.before = _Attention(embed_width, 6 * tag_width, tag_width, 0.2 * dropout)
+        self.after = _Attention(width, 6 * tag_width, tag_width, 0.2 * dropout)
+        self.from_input = nn.Linear(embed_width + context, 4 * width)
+        self.from_hidden = nn.Linear(width, 4 * width, bias=False)
+        self.output = nn.Linear(width + context, len(self.vocabulary))
+        self.undrawn = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 2 * PIECES))
+        self.drop_word, self.drop_piece, self.drop_state = (Dropout(dropout * share) for share in (1, 0.4, 0.6))
+        self.register_buffer("output_scale", torch.ones(()))
+
+    @torch.no_grad()
+    def rescale(self, scale: float) -> None:
+        """Make the output layer `scale` times what was trained. A second call with the same scale changes nothing."""
+        for weight in self.output.parameters():
+            weight.mul_(scale / self.output_scale)
+        self.output_scale.fill_(scale)
+
+    def encode(self, scenes: Tensor) -> Tensors:
+        index, (columns, rows) = present_first(scenes), self.grid
+        pieces = scenes.take_along_dim(index[..., None], 1).long()  # [B, P, 6]
+        column = (pieces[..., X] * columns // WIDTH).clamp(0, columns - 1)
+        row = (pieces[..., Y] * rows // HEIGHT).clamp(0, rows - 1)
+        tags = index, pieces[..., SUBTYPE], pieces[..., DEPTH], pieces[..., FLIP], column, row
+        vectors = self.drop_piece(torch.cat([table(tag) for table, tag in zip(self.tags, tags, strict=True)], 2))
+        mask = pieces[..., PRESENT] > 0
+        return {"before": self.before.encode(vectors), "after": self.after.encode(vectors), "mask": mask}
+
+    def start(self, memory: Tensors, max_length: int) -> Tensors:
+        zeros = memory["before"].new_zeros(len(memory["mask"]), self.from_hidden.in_features)
+        return {"h": zeros, "c": zeros, "words": zeros[:, 0].long()}  # "words" counts those of the open message
+
+    def _unroll(self, memory: Tensors, state: Tensors, inputs: Tensor, packing: Packing | None) -> tuple[Tensor, ...]:
+        """Packed inputs [M], or one step's -> logits [M, V], the states h [M, H], and the last c."""
+        e = self.drop_word(self.words(inputs))
+        gates = self.from_input(torch.cat([e, self.before(e, memory["before"], memory["mask"], packing)], 1))
+        rows = packing.rows if packing else [len(inputs)]
+        h, c = lstm_scan(gates, self.from_hidden.weight, state["h"], state["c"], rows)
+        h = self.drop_state(h)
+        return self.output(torch.cat([h, self.after(h, memory["after"], memory["mask"], packing)], 1)), h, c
+
+    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:
+        words = (state["words"] + 1) % self.message_length * ((previous != BREAK) & (previous != START))
+        logits, h, c = self._unroll(memory, state, previous.masked_fill(words == 0, START), None)
+        return _end_only_between(logits, previous, words == 0), {"h": h, "c": c, "words": words}
+
+    def with_states(self, memory: Tensors, previous: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
+        """For supervised training: logits in which the end is allowed anywhere, and the states [M, H]."""
+        inputs = previous.masked_fill(message_ends(previous, self.message_length), START)
+        logits, h, _ = self._unroll(memory, self.start(memory, 0), packing.pack(inputs), packing)
+        return logits, h
+
+    def forward(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor:
+        opening = packing.pack(message_ends(previous, self.message_length))
+        return _end_only_between(self.with_states(memory, previous, packing)[0], packing.pack(previous), opening)
+
+
+def _end_only_between(logits: Tensor, previous: Tensor, opening: Tensor) -> Tensor:
+    """The dialogue may end only in place of a message, and not of the first."""
+    with torch.no_grad():  # adding a constant leaves the gradient as it is, so autograd need not copy the logits
+        logits[:, END] += NEVER * (~opening | (previous == START))
+    return logits
