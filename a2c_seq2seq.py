@@ -26,15 +26,18 @@ from common.checkpoint import Checkpoint
 from common.cli import check_numbers, launch, refuse_idle
 from common.data.pairs import Batch, PairData, Side, Split, load_pairs
 from common.data.splits import Batches
+from common.data.subwords import is_pretrained
 from common.decoding import sample
 from common.errors import InputError
 from common.files import write_jsonl
-from common.metrics.bleu import bleu_counts, codenn_bleu, sentence_bleu
+from common.metrics.bleu import bleu_counts, codenn_bleu, sentence_bleu, text_counts
 from common.metrics.retrieval import duplicate_groups, reciprocal_rank
 from common.models.generator import Tensors, frozen
+from common.models.hugging_face import Pretrained
 from common.models.pair_networks import Networks, build_networks, choose_sizes
 from common.models.retriever import Retriever
 from common.models.seq2seq import Seq2Seq
+from common.own_reward import OwnReward
 from common.padding import FIRST_WORD, PAD, trim, without_end
 from common.report import Evaluation
 from common.run import Run
@@ -90,6 +93,10 @@ class Args:
     patience: int = 0
     """end a phase after so many validations without a new best; 0 never does"""
 
+    model: str | None = None
+    """a Hugging Face encoder-decoder, by name or folder, as the actor; the sizes below then shape only the critic"""
+    prompt: str = "{src}"
+    """what that model reads for an input, such as "translate German to English: {src}" """
     width: int = 256
     """the size of the actor's hidden states"""
     embed_width: int = 256
@@ -129,8 +136,8 @@ class Args:
     """a phase's first so many validations never do that"""
     xe_epochs: float | None = None
     """supervised epochs (default: 6 for bleu, 3 for retrieval)"""
-    xe_lr: float = 4e-3
-    """the supervised phase's learning rate"""
+    xe_lr: float | None = None
+    """the supervised phase's learning rate (default: 4e-3, or 3e-4 for a pretrained actor)"""
     dropout: float = 0.2
     """dropout in the supervised phase and in the retrievers' training"""
     label_smoothing: float = 0.0
@@ -138,6 +145,8 @@ class Args:
 
     reward: Literal["bleu", "retrieval"] = "bleu"
     """sentence BLEU, or the reciprocal rank of the input when the output is the query"""
+    reward_fn: str | None = None
+    """FILE.py:FUNCTION, your own reward in place of the built-in: function(texts, examples) -> a number for each"""
     bleu_variant: Literal["smoothed", "codenn"] = "smoothed"
     """bleu: add-one smoothing on the model's tokens, or CodeNN's variant on the text"""
     pool_size: int = 50
@@ -160,7 +169,7 @@ class Args:
     rl_epochs: float = 1.0
     """A2C epochs"""
     lr: Annotated[float | None, tyro.conf.arg(aliases=["--learning-rate"])] = None
-    """the actor's learning rate in A2C (default: 5e-4 for bleu, 1e-3 for retrieval)"""
+    """the actor's learning rate in A2C (default: 5e-4 for bleu, 1e-3 for retrieval, 1e-4 for a pretrained actor)"""
     samples: int = 4
     """outputs sampled for each input"""
     baseline: Literal["both", "critic", "loo", "none"] = "both"
@@ -173,7 +182,8 @@ class Args:
     """the weight of the entropy bonus"""
 
 
-_Reward = Callable[[Batch, Tensor], Tensor]  # a batch and its samples [B, K, T] -> rewards [B, K], from 0 to 1
+_Actor = Seq2Seq | Pretrained
+_Reward = Callable[[Batch, Tensor], Tensor]  # a batch and its samples [B, K, T] -> rewards [B, K]
 
 
 def _check(args: Args) -> None:
@@ -183,6 +193,8 @@ def _check(args: Args) -> None:
     check_numbers(args, positive, below_one="dropout label_smoothing", at_most_one="plateau_decay gamma gae_lambda")
     retrieval = "pool_size retriever_width retriever_epochs search_epochs retriever_lr margin"
     refuse_idle(args, retrieval if args.reward == "bleu" else "bleu_variant", f"to --reward {args.reward}")
+    if args.reward_fn:
+        refuse_idle(args, "reward bleu_variant", "beside --reward-fn")
     if args.baseline in ("loo", "none"):
         refuse_idle(args, "critic_width critic_epochs critic_lr gae_lambda", f"to --baseline {args.baseline}")
     if args.plateau_decay == 1:
@@ -248,13 +260,22 @@ def _train_retriever(
 
 
 def _bleu_reward(variant: str, target: Side, batch: Batch, tokens: Tensor) -> Tensor:
-    if variant == "smoothed":
+    """On words, whatever the actor's tokens are."""
+    if variant == "smoothed" and not target.subwords:
         return sentence_bleu(bleu_counts(without_end(tokens), without_end(batch.refs)))
-    refs = [example["refs"] for example in batch.examples for _ in range(tokens.shape[1])]
-    return codenn_bleu(target.decode(tokens.flatten(0, 1)), refs).float().view(tokens.shape[:2]).to(tokens.device)
+    texts, refs = (
+        target.decode(tokens.flatten(0, 1)),
+        [e["refs"] for e in batch.examples for _ in range(tokens.shape[1])],
+    )
+    scores = codenn_bleu(texts, refs) if variant == "codenn" else sentence_bleu(text_counts(texts, refs, target.split))
+    return scores.float().view(tokens.shape[:2]).to(tokens.device)
 
 
-def _retrieval_reward(retriever: Retriever, train: Split, pool_size: int) -> _Reward:
+def _own_reward(function: OwnReward, target: Side, batch: Batch, tokens: Tensor) -> Tensor:
+    return function(target.decode(tokens.flatten(0, 1)), batch.examples, tokens.device)
+
+
+def _retrieval_reward(retriever: Retriever, train: Split, pool_size: int, target: Side) -> _Reward:
     """1 / the rank of a sample's own input among random others, none of which has the same input or reference."""
     with frozen(retriever):
         documents = retriever.document.many(train.sources)  # [N, D], encoded once
@@ -265,15 +286,16 @@ def _retrieval_reward(retriever: Retriever, train: Split, pool_size: int) -> _Re
         others = torch.multinomial(allowed + 1e-20, k * (pool_size - 1), replacement=True).view(b, k, -1)
         pools = torch.cat([batch.index[:, None, None].expand(b, k, 1), others], 2)  # [B, K, pool]
         with frozen(retriever):
-            queries = retriever.query(tokens.flatten(0, 1)).view(b, k, 1, -1)
-        return reciprocal_rank((queries * documents[pools]).sum(3)) * (tokens[..., 0] >= FIRST_WORD)
+            words = target.as_words(tokens.flatten(0, 1))
+            queries = retriever.query(words).view(b, k, 1, -1)
+        return reciprocal_rank((queries * documents[pools]).sum(3)) * (words[:, 0] >= FIRST_WORD).view(b, k)
 
     return reward
 
 
-def _supervised_update(args: Args, actor: Seq2Seq, optimizer: optim.Optimizer, batch: Batch) -> Tensors:
-    count, memory, losses = (batch.targets != PAD).sum(), actor.encode(batch.sources), []
-    for scored in teacher_force_in_slices(actor, memory, batch.targets, args.slice_size, forbid=False):
+def _supervised_update(args: Args, actor: _Actor, optimizer: optim.Optimizer, batch: Batch) -> Tensors:
+    count, memory, losses = (batch.labels != PAD).sum(), actor.encode(batch.inputs), []
+    for scored in teacher_force_in_slices(actor, memory, batch.labels, args.slice_size, forbid=False):
         loss = nll = -scored.log_prob().sum() / count
         if args.label_smoothing:
             loss = nll.lerp(-scored.mean_log_prob().sum() / count, args.label_smoothing)
@@ -306,16 +328,16 @@ def _critic_update(
 
 
 def _pretrain_update(
-    args: Args, actor: Seq2Seq, critic: Seq2Seq, optimizer: optim.Optimizer, batch: Batch, reward: _Reward, length: int
+    args: Args, actor: _Actor, critic: Seq2Seq, optimizer: optim.Optimizer, batch: Batch, reward: _Reward, length: int
 ) -> Tensors:
     with frozen(actor):
-        tokens = trim(sample(actor, actor.encode(batch.sources), args.samples, length))
+        tokens = trim(sample(actor, actor.encode(batch.inputs), args.samples, length))
     return _critic_update(args, critic, optimizer, batch, tokens, reward(batch, tokens))[1]
 
 
 def _rl_update(
     args: Args,
-    actor: Seq2Seq,
+    actor: _Actor,
     critic: Seq2Seq | None,
     optimizers: dict[str, optim.Optimizer],
     batch: Batch,
@@ -323,10 +345,11 @@ def _rl_update(
     length: int,
 ) -> Tensors:
     # Sample and reward, without gradients. Then the critic gives the advantages, and learns.
-    memory = actor.encode(batch.sources)
+    memory = actor.encode(batch.inputs)
     tokens = trim(sample(actor, memory, args.samples, length))  # [B, K, T]
     rewards, mask = reward(batch, tokens), tokens != PAD
     log = {"charts/episodic_return": rewards.mean(), "charts/episodic_length": mask.sum() / rewards.numel()}
+    log["charts/reward_std"] = rewards.std(correction=0)
     if critic:
         advantages, critic_log = _critic_update(args, critic, optimizers["critic_optimizer"], batch, tokens, rewards)
     else:
@@ -350,10 +373,10 @@ def _search(args: Args, run: Run, data: PairData, networks: Networks, epochs: fl
     """The end use. For each split, the MRR of its real references: by the inputs, by their annotations, and by both."""
     annotated = {}
     for name, split in {"train": data.train, **data.held_out}.items():
-        tokens = generate(networks.generator, split.sources, args, data.target, mask_repeats=True)
+        tokens = generate(networks.generator, split.inputs, args, data.target, mask_repeats=True)
         rows = zip(split.examples, data.target.decode(tokens), strict=True)
         write_jsonl(run.dir / f"annotations_{name}.jsonl", ({"id": e["id"], "text": text} for e, text in rows))
-        annotated[name] = replace(split, sources=tokens)
+        annotated[name] = replace(split, sources=data.target.as_words(tokens))
     _train_retriever(args, run, "searcher", networks.searcher, epochs, annotated["train"], annotated["valid"])
     run.attach("best.pt", searcher=networks.searcher)
 
@@ -373,11 +396,12 @@ def _search(args: Args, run: Run, data: PairData, networks: Networks, epochs: fl
 def main(args: Args) -> None:
     # Plumbing: check the flags, load the data, build the networks, open the run folder.
     _check(args)
-    retrieval = args.reward == "retrieval"
+    init = Checkpoint.load(Path(args.init), "--init", task="text to text") if args.init else None
+    retrieval, pretrained = args.reward == "retrieval", is_pretrained(args, init)
+    xe_lr = args.xe_lr = args.xe_lr or (3e-4 if pretrained else 4e-3)
     run = Run(args, Path(__file__).stem, metric="mrr" if retrieval else "bleu")
     if run.finished:
         return
-    init = Checkpoint.load(Path(args.init), "--init", task="text to text") if args.init else None
     sizes = choose_sizes(args, init)
     if args.predict and init:
         return predict(args, init, sizes, run.device, run.dir)
@@ -394,9 +418,12 @@ def main(args: Args) -> None:
     for name, retriever in retrievers.items():
         _train_retriever(args, run, name, retriever, epochs(args.retriever_epochs, name, 4), data.train, valid)
     constant = constant_output(data)
-    score = partial(evaluate, actor, args=args, target=data.target, constant=constant, retrievers=retrievers)
+
+    def score(split: Split) -> Evaluation:
+        return run.rewarded(evaluate(actor, split, args, data.target, constant, retrievers), split.examples)
+
     saved: dict[str, nn.Module] = {"generator": actor, **retrievers}
-    run.validate_start(lambda: score(valid), **saved)
+    run.validate_start(lambda: score(valid), "xe", **saved)
 
     # Algorithm, phase 1: imitate the references.
     xe_epochs = epochs(args.xe_epochs, "generator", 3 if retrieval else 6)
@@ -404,19 +431,22 @@ def main(args: Args) -> None:
     optimizer = _optimizer(args.optimizer, actor)
     for step in run.steps("xe", batches, generator=actor, optimizer=optimizer):
         share = _schedule(args, step, batches.updates, [-row["perplexity"] for row in run.history])
-        lr = optimizer.param_groups[0]["lr"] = args.xe_lr * share
+        lr = optimizer.param_groups[0]["lr"] = xe_lr * share
         log = _supervised_update(args, actor, optimizer, data.train.batch(batches[step]))
         run.log({**log, "charts/learning_rate": lr})
         if run.validation_due:
             run.validate(score(valid), **saved)
     run.load("xe.pt", generator=actor)
     before = {name: score(split) for name, split in data.held_out.items()}
+    run.validate_start(lambda: before["valid"], "best", **saved)
 
     # Algorithm, phase 2: the critic learns the frozen actor's rewards. Without dropout, what is scored is what sampled.
     actor.eval()
     reward: _Reward = partial(_bleu_reward, args.bleu_variant, data.target)
     if retrieval:
-        reward = _retrieval_reward(networks.retriever, data.train, args.pool_size)
+        reward = _retrieval_reward(networks.retriever, data.train, args.pool_size, data.target)
+    elif run.own_reward:
+        reward = partial(_own_reward, run.own_reward, data.target)
     optimizers, critic = {"optimizer": _optimizer(args.optimizer, actor)}, None
     if args.baseline in ("both", "critic"):
         critic = saved["critic"] = networks.critic.eval()
@@ -433,7 +463,8 @@ def main(args: Args) -> None:
     # Algorithm, phase 3: both learn.
     batches = Batches(len(data.train), args.batch_size, args.rl_epochs, args.seed, "rl")
     watched = "mrr" if retrieval else "codenn_bleu" if args.bleu_variant == "codenn" else "sentence_bleu"
-    rates = args.lr or (1e-3 if retrieval else 5e-4), args.critic_lr
+    watched = "reward" if run.own_reward else watched
+    rates = args.lr or (1e-4 if pretrained else 1e-3 if retrieval else 5e-4), args.critic_lr
     for step in run.steps("rl", batches, **saved, **optimizers):
         share = _schedule(args, step, batches.updates, [row[watched] for row in run.history])
         for optimizer, lr in zip(optimizers.values(), rates, strict=False):
@@ -452,6 +483,8 @@ def main(args: Args) -> None:
             after[name].scores |= scores
     for name, evaluation in after.items():
         write_outputs(run.dir, "predictions" if name == "test" else f"predictions_{name}", evaluation.predictions)
+    if isinstance(actor, Pretrained):
+        actor.export(run.dir / "model")
     run.finish(before, after)
 
 

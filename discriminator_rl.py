@@ -12,6 +12,7 @@ find it; fluency is the log of the perplexity; copied spans are negatives; and t
 """
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -22,21 +23,23 @@ import torch
 import tyro
 from torch import Tensor, nn, optim
 
-from common.asking import evaluate, predict
+from common.asking import evaluate, in_words, predict
 from common.audit import Rewards, answerability_quality, audit, fluency_quality, relevance_quality
 from common.checkpoint import Checkpoint
 from common.cli import check_numbers, launch, refuse_idle
 from common.data.false_questions import with_false_questions
 from common.data.questions import Batch, Split, load_questions
 from common.data.splits import Batches
+from common.data.subwords import is_pretrained
 from common.decoding import sample
 from common.errors import InputError
 from common.files import write_json
 from common.metrics.ngrams import count_ngrams
 from common.metrics.spans import best_span, span_log_prob
 from common.models.generator import Tensors, frozen
-from common.models.pointer import PointerGenerator
-from common.models.question_networks import Discriminators, build_discriminators, build_generator, choose_sizes
+from common.models.hugging_face import Pretrained
+from common.models.question_networks import Asker, Discriminators, build_discriminators, build_generator, choose_sizes
+from common.own_reward import OwnReward
 from common.padding import END, PAD, trim
 from common.report import Evaluation
 from common.run import Run
@@ -91,6 +94,10 @@ class Args:
     patience: int = 0
     """end a phase after so many validations without a new best; 0 never does"""
 
+    model: str | None = None
+    """a Hugging Face encoder-decoder, by name or folder, in place of the small generator below"""
+    prompt: str = "Ask a question whose answer is {answer}: {marked}"
+    """what that model reads; {context} is the window, and {marked} the same with asterisks around the answer"""
     width: int = 192
     """the size of the generator's hidden states"""
     embed_width: int = 128
@@ -122,8 +129,8 @@ class Args:
     """plateaus do not lower the rate below this"""
     xe_epochs: float | None = None
     """supervised epochs (default: 8)"""
-    xe_lr: float = 3e-3
-    """the supervised phase's learning rate"""
+    xe_lr: float | None = None
+    """the supervised phase's learning rate (default: 3e-3, or 3e-4 for a pretrained generator)"""
     dropout: float = 0.2
     """dropout in the supervised loss and in the discriminators' training; half as many source words become unknown"""
     coverage_weight: float = 0.1
@@ -152,6 +159,8 @@ class Args:
     answerability_epochs: float | None = None
     """epochs for the small reader (default: 5)"""
 
+    reward_fn: str | None = None
+    """FILE.py:FUNCTION, your own reward in place of the built-in: function(texts, examples) -> a number for each"""
     fluency_gamma: float = 0.1
     """the weight of the fluency advantage; with 0, its discriminator is neither trained nor loaded"""
     relevance_gamma: float = 0.5
@@ -177,8 +186,8 @@ class Args:
 
     rl_epochs: float = 0.5
     """RL epochs"""
-    lr: Annotated[float, tyro.conf.arg(aliases=["--learning-rate"])] = 5e-4
-    """the learning rate in RL"""
+    lr: Annotated[float | None, tyro.conf.arg(aliases=["--learning-rate"])] = None
+    """the learning rate in RL (default: 5e-4, or 1e-4 for a pretrained generator)"""
     samples: int = 4
     """questions sampled for each passage"""
     baseline: Literal["loo", "group", "none"] = "loo"
@@ -206,6 +215,9 @@ def _check(args: Args) -> None:
         embed_width batch_size max_grad_norm plateau_decay plateau_patience xe_lr chunk_size discriminator_width
         discriminator_lr fluency_alpha relevance_alpha answerability_alpha epsilon lr samples nll_every"""
     check_numbers(args, positive, below_one="dropout", at_most_one="plateau_decay")
+    if args.reward_fn:
+        built_in = r"fluency|relevance|answerability|discriminator|_penalty|perplexity|epsilon|span|selection|passage_"
+        refuse_idle(args, " ".join(name for name in vars(args) if re.search(built_in, name)), "beside --reward-fn")
     for name, own in {"fluency": "log_perplexity", "relevance": "", "answerability": "span"}.items():
         if not getattr(args, f"{name}_gamma"):
             refuse_idle(args, f"{name}_model {name}_epochs {name}_alpha {own}", f"with --{name}-gamma 0")
@@ -320,9 +332,17 @@ def _rewards(args: Args, discriminators: Discriminators, batch: Batch, questions
     return {"reward": reward} | scores
 
 
-def _supervised_loss(args: Args, model: PointerGenerator, batch: Batch) -> tuple[Tensor, Tensors]:
+def _own_rewards(function: OwnReward, batch: Batch, questions: Tensor) -> Tensors:
+    return {"reward": function(batch.texts(questions), [item.example for item in batch.items], questions.device)}
+
+
+def _supervised_loss(args: Args, model: Asker, batch: Batch) -> tuple[Tensor, Tensors]:
     """Summed over a question's tokens, and averaged over the batch."""
-    memory = model.encode(batch.source)
+    memory = model.encode(batch.inputs)
+    if isinstance(model, Pretrained):
+        labels = batch.subwords[1]
+        nll, count = -teacher_force(model, memory, labels, forbid=False).log_prob().sum(), (labels != PAD).sum()
+        return nll / len(labels), {"losses/xe_loss": nll / count, "tokens": count}
     scored, attention = teacher_force_with_attention(model, memory, model.to_tokens(memory, batch.question))
     earlier = torch.arange(attention.shape[2], device=attention.device).clamp(min=1)[:, None]  # attention: [B, 1, T, S]
     coverage = torch.minimum(attention, (attention.cumsum(2) - attention) / earlier).sum() * args.coverage
@@ -331,7 +351,7 @@ def _supervised_loss(args: Args, model: PointerGenerator, batch: Batch) -> tuple
     return (nll + args.coverage_weight * coverage) / len(attention), log
 
 
-def _supervised_update(args: Args, model: PointerGenerator, optimizer: optim.Optimizer, batch: Batch) -> Tensors:
+def _supervised_update(args: Args, model: Asker, optimizer: optim.Optimizer, batch: Batch) -> Tensors:
     loss, log = _supervised_loss(args, model, batch)
     return log | _step(args, model, optimizer, loss)
 
@@ -342,12 +362,12 @@ def _balance_signs(advantages: Tensor) -> Tensor:
 
 
 def _rl_update(
-    args: Args, model: PointerGenerator, optimizer: optim.Optimizer, batch: Batch, rewards: Rewards, with_nll: bool
+    args: Args, model: Asker, optimizer: optim.Optimizer, batch: Batch, rewards: Rewards, with_nll: bool
 ) -> Tensors:
     # Sample from the mixture, and reward. Without dropout, what is scored is what sampled.
-    memory = model.eval().encode(batch.source)
+    memory = model.eval().encode(batch.inputs)
     tokens = trim(sample(model, memory, args.samples, args.max_length))  # [B, K, T]
-    scores, lengths = rewards(batch, model.to_ids(memory, tokens)), (tokens != PAD).sum(2)
+    scores, lengths = rewards(*in_words(model, memory, batch, tokens)), (tokens != PAD).sum(2)
     advantages = reward = scores.pop("reward")  # [B, K]
     if args.baseline == "loo":
         advantages = reward - (reward.sum(1, keepdim=True) - reward) / (args.samples - 1)
@@ -370,6 +390,8 @@ def _rl_update(
 
 def _selection(args: Args, scores: dict[str, float]) -> float:
     """Reward, weighed against the perplexity of real questions, which rises as the generator drifts from them."""
+    if args.reward_fn:
+        return scores["reward"]
     if args.selection == "ratio":
         return scores["positive"] / scores["perplexity"]
     return scores["reward"] - args.perplexity_weight * math.log(scores["perplexity"])
@@ -378,10 +400,12 @@ def _selection(args: Args, scores: dict[str, float]) -> float:
 def main(args: Args) -> None:
     # Plumbing: check the flags, load the data, build the networks, open the run folder.
     _check(args)
+    init = Checkpoint.load(Path(args.init), "--init", task="questions") if args.init else None
+    xe_lr, rl_lr = (3e-4, 1e-4) if is_pretrained(args, init) else (3e-3, 5e-4)
+    xe_lr, rl_lr = args.xe_lr, args.lr = args.xe_lr or xe_lr, args.lr or rl_lr
     run = Run(args, Path(__file__).stem, metric="reward")
     if run.finished:
         return
-    init = Checkpoint.load(Path(args.init), "--init", task="questions") if args.init else None
     sizes = choose_sizes(args, init)
     if args.predict and init:
         return predict(args, init, run.device, run.dir)
@@ -398,7 +422,7 @@ def main(args: Args) -> None:
         return given if given is not None else 0 if held else _EPOCHS[network]
 
     plan = {name: epochs(getattr(args, f"{name}_epochs"), name) for name in small}
-    needs_spans = plan.get("answerability") or (args.answerability_gamma and args.span == "gold")
+    needs_spans = plan.get("answerability") or ("answerability" in discriminators and args.span == "gold")
     if needs_spans and all(item.span[0] < 0 for item in train.items):
         raise InputError(
             "--data: no passage holds its answer. Use --answerability-gamma 0, or --answerability-model, --span best"
@@ -408,7 +432,8 @@ def main(args: Args) -> None:
     # Algorithm, phase 1: train the discriminators and freeze them. Then see whether cheating pays.
     for name, network in small.items():
         _train_discriminator(args, run, name, network, plan[name], train, valid)
-    rewards, saved = partial(_rewards, args, discriminators), {"generator": model, **small}
+    rewards = partial(_own_rewards, run.own_reward) if run.own_reward else partial(_rewards, args, discriminators)
+    saved = {"generator": model, **small}
     write_json(run.dir / "audit.json", audit(rewards, valid))
 
     def validation(supervised: bool) -> Evaluation:
@@ -423,7 +448,7 @@ def main(args: Args) -> None:
     optimizer, lengths = _optimizer(model), train.source_lengths()
     for step in run.steps("xe", batches, generator=model, optimizer=optimizer):
         scores = [-row["perplexity"] for row in run.history]
-        lr = optimizer.param_groups[0]["lr"] = _rate(args, args.xe_lr, step, batches.updates, scores)
+        lr = optimizer.param_groups[0]["lr"] = _rate(args, xe_lr, step, batches.updates, scores)
         index = batches.sorted_by(lengths if step < args.curriculum_epochs * batches.per_epoch else None, step)
         run.log({**_supervised_update(args, model, optimizer, train.batch(index)), "charts/learning_rate": lr})
         if run.validation_due:
@@ -436,7 +461,7 @@ def main(args: Args) -> None:
     batches, optimizer = Batches(len(train), args.batch_size, args.rl_epochs, args.seed, "rl"), _optimizer(model)
     for step in run.steps("rl", batches, generator=model, optimizer=optimizer):
         scores = [_selection(args, row) for row in run.history]
-        lr = optimizer.param_groups[0]["lr"] = _rate(args, args.lr, step, batches.updates, scores)
+        lr = optimizer.param_groups[0]["lr"] = _rate(args, rl_lr, step, batches.updates, scores)
         with_nll = args.nll_weight > 0 and step % args.nll_every == 0
         log = _rl_update(args, model, optimizer, train.batch(batches[step]), rewards, with_nll)
         run.log({**log, "charts/learning_rate": lr})
@@ -444,6 +469,8 @@ def main(args: Args) -> None:
             run.validate(validation(supervised=False), **saved)
 
     run.load("best.pt", generator=model)
+    if isinstance(model, Pretrained):
+        model.export(run.dir / "model")
     run.finish(before, {name: evaluate(model, split, args, rewards) for name, split in data.held_out.items()})
 
 

@@ -19,10 +19,10 @@ import torch
 import tyro
 from torch import Tensor, optim
 
-from common.captioning import evaluate, predict, write_coco_results
+from common.captioning import Reward, evaluate, on_captions, predict, write_coco_results
 from common.checkpoint import Checkpoint
 from common.cli import check_numbers, launch, refuse_idle
-from common.data.captions import Batch, load_captions
+from common.data.captions import Batch, Split, load_captions
 from common.data.splits import Batches
 from common.decoding import greedy, mix_in_samples, sample
 from common.errors import InputError
@@ -31,6 +31,7 @@ from common.metrics.cider import CiderD
 from common.models.captioners import build_captioner, choose_architecture
 from common.models.generator import Generator, Tensors
 from common.padding import FIRST_WORD, PAD, without_end
+from common.report import Evaluation
 from common.run import Run
 from common.scoring import teacher_force
 
@@ -125,6 +126,8 @@ class Args:
     """the RL phase's learning rate (default: LSTMs 7e-4, transformer 2e-4, meshed 5e-5)"""
     anneal_lr: bool = True
     """decay that rate linearly to 0"""
+    reward_fn: str | None = None
+    """FILE.py:FUNCTION, your own reward in place of the built-in: function(texts, examples) -> a number for each"""
     cider_weight: float = 1.0
     """the weight of CIDEr-D (0 to 10) in the reward"""
     bleu_weight: float = 0.0
@@ -149,6 +152,8 @@ def _check(args: Args) -> None:
     positive = """min_count max_length eval_every eval_limit eval_beam_size width layers heads review_steps fusion_steps
         top_words batch_size max_grad_norm xe_lr lr samples ppo_epochs clip_coef"""
     check_numbers(args, positive, below_one="dropout label_smoothing scheduled_sampling")
+    if args.reward_fn:
+        refuse_idle(args, "cider_weight bleu_weight reward_end_token", "beside --reward-fn")
     if args.cider_weight == args.bleu_weight == 0:
         raise InputError("--cider-weight and --bleu-weight are both 0, so there is no reward. Raise one")
     if args.baseline in ("loo", "group") and args.samples < 2:
@@ -235,14 +240,14 @@ def _policy_loss(log_ratio: Tensor, advantages: Tensor, mask: Tensor, clip_coef:
 
 
 def _rl_update(
-    args: Args, model: Generator, optimizer: optim.Optimizer, batch: Batch, cider_d: CiderD, start: Generator | None
+    args: Args, model: Generator, optimizer: optim.Optimizer, batch: Batch, reward: Reward, start: Generator | None
 ) -> Tensors:
     # Sample and reward, without gradients.
     memory = model.encode(batch.features)
     tokens = sample(model, memory, args.samples, args.max_length)  # [B, K, T]
-    rewards, greedy_reward, mask = _reward(args, cider_d, batch, tokens), None, tokens != PAD
+    rewards, greedy_reward, mask = reward(batch, tokens), None, tokens != PAD
     if args.baseline == "greedy":
-        greedy_reward = _reward(args, cider_d, batch, greedy(model, memory, args.max_length))
+        greedy_reward = reward(batch, greedy(model, memory, args.max_length))
     advantages, baselines = _advantages(args.baseline, rewards, greedy_reward)
     with torch.no_grad():
         anchor = teacher_force(start, start.encode(batch.features), tokens) if start else None
@@ -292,9 +297,12 @@ def main(args: Args) -> None:
     data = load_captions(args, init, run.device)
     description = data.description | {"architecture": architecture}
     model = build_captioner(description, args.dropout, init).to(run.device)
-    score = partial(evaluate, vocabulary=data.vocabulary, beam_size=args.eval_beam_size)
+
+    def score(model: Generator, split: Split) -> Evaluation:
+        return run.rewarded(evaluate(model, split, data.vocabulary, args.eval_beam_size), split.examples)
+
     run.open(description, data.fingerprint)
-    run.validate_start(lambda: score(model, data.valid), generator=model)
+    run.validate_start(lambda: score(model, data.valid), "xe", generator=model)
 
     # Algorithm, phase 1: imitate the references.
     epochs = args.xe_epochs if args.xe_epochs is not None else 0 if init else 7
@@ -309,18 +317,20 @@ def main(args: Args) -> None:
             run.validate(score(model, data.valid), generator=model)
     run.load("xe.pt", generator=model)
     before = {"valid": score(model, data.valid), "test": score(model, data.test)}
+    run.validate_start(lambda: before["valid"], "best", generator=model)
 
     # Algorithm, phase 2: raise the reward. Without dropout, the model that is scored is the one that sampled.
     model.eval()
     start = copy.deepcopy(model) if args.kl_coef else None
     cider_d = CiderD(data.train.refs if args.reward_end_token else without_end(data.train.refs), run.device)
+    reward = on_captions(run.own_reward, data) if run.own_reward else partial(_reward, args, cider_d)
     batches = Batches(len(data.train), args.batch_size, args.rl_epochs, args.seed, "rl")
     optimizer = _optimizer(args, model)
     for step in run.steps("rl", batches, generator=model, optimizer=optimizer):
         lr = optimizer.param_groups[0]["lr"] = (args.lr or rl_lr) * (
             1 - step / batches.updates if args.anneal_lr else 1
         )
-        log = _rl_update(args, model, optimizer, data.train.batch(batches[step]), cider_d, start)
+        log = _rl_update(args, model, optimizer, data.train.batch(batches[step]), reward, start)
         run.log({**log, "charts/learning_rate": lr})
         if run.validation_due:
             run.validate(score(model, data.valid), generator=model)

@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -18,12 +19,12 @@ from common.decoding import beam_search
 from common.errors import InputError
 from common.files import write_jsonl, write_text
 from common.metrics.bleu import corpus_bleu, text_counts, tokenize_13a
-from common.metrics.habits import habits
+from common.metrics.habits import word_habits
 from common.metrics.rouge import rouge_l
 from common.models.generator import Tensors, frozen
 from common.models.pointer import PointerGenerator
-from common.models.question_networks import build_generator
-from common.padding import FIRST_WORD, PAD, trim, without_end
+from common.models.question_networks import Asker, build_generator
+from common.padding import END, FIRST_WORD, PAD, trim, without_end
 from common.report import Evaluation, one_line
 from common.scoring import teacher_force
 
@@ -31,15 +32,20 @@ _ROWS, _SAMPLES = 128, 5
 _QUESTION_WORDS = ("what year", "what", "who", "when", "where", "which", "why", "how")
 
 
-def _ask(model: PointerGenerator, split: Split, args: Any) -> Iterator[tuple[Batch, Tensors, Tensor]]:
-    """Each batch, its memory, and its best questions as word ids [B, 1, max_length]."""
-    for batch in map(split.batch, torch.arange(len(split)).split(max(1, _ROWS // args.eval_beam_size))):
-        memory = model.encode(batch.source)
-        yield (
-            batch,
-            memory,
-            model.to_ids(memory, beam_search(model, memory, args.eval_beam_size, args.max_length)[:, :1]),
-        )
+def in_words(model: Asker, memory: Tensors, batch: Batch, tokens: Tensor) -> tuple[Batch, Tensor]:
+    """The generator's tokens [B, K, T] as the batch and the word ids that rewards take."""
+    return (batch, model.to_ids(memory, tokens)) if isinstance(model, PointerGenerator) else batch.as_words(tokens)
+
+
+def _ask(model: Asker, batch: Batch, args: Any) -> tuple[Tensors, Batch, Tensor]:
+    """The batch's memory, and `in_words` of its best questions."""
+    memory = model.encode(batch.inputs)
+    tokens = beam_search(model, memory, args.eval_beam_size, args.max_length)[:, :1]
+    return memory, *in_words(model, memory, batch, tokens)
+
+
+def _chunks(split: Split, args: Any) -> tuple[Tensor, ...]:
+    return torch.arange(len(split)).split(max(1, _ROWS // args.eval_beam_size))
 
 
 def _tokenize(text: str) -> list[str]:
@@ -51,26 +57,30 @@ def _question_word(text: str) -> str:
     return match[1] if match else "other"
 
 
-def evaluate(model: PointerGenerator, split: Split, args: Any, rewards: Rewards) -> Evaluation:
-    parts, questions, texts, sums = [], [], [], torch.zeros(5, dtype=torch.double)
+def evaluate(model: Asker, split: Split, args: Any, rewards: Rewards) -> Evaluation:
+    def measure(index: Tensor) -> tuple[Tensors, list[str], list[bool], Tensor]:
+        memory, batch, ids = _ask(model, split.batch(index), args)
+        targets = model.to_tokens(memory, batch.question) if isinstance(model, PointerGenerator) else batch.subwords[1]
+        scored, real, written = teacher_force(model, memory, targets, forbid=False), targets != PAD, ids >= FIRST_WORD
+        passage = batch.source.ids * ((batch.source.ids == END).cumsum(1) == 0)
+        copied = (ids[..., None] == passage[:, None, None]).any(3) & written
+        counted = scored.log_prob(), (scored.likeliest() == targets) & real, real, copied, written
+        scores = {name: x[:, 0].cpu() for name, x in rewards(batch, trim(ids)).items()}
+        return (
+            scores,
+            batch.texts(ids),
+            (ids[:, 0] != END).all(1).tolist(),
+            torch.stack([x.sum() for x in counted]).cpu(),
+        )
+
     with frozen(model):
-        for batch, memory, ids in _ask(model, split, args):
-            parts.append(rewards(batch, trim(ids)))
-            questions.append(ids[:, 0].cpu())
-            texts += batch.texts(ids)
-            targets = model.to_tokens(memory, batch.question)
-            scored, real, written = (
-                teacher_force(model, memory, targets, forbid=False),
-                targets != PAD,
-                ids >= FIRST_WORD,
-            )
-            copied = (ids[..., None] == memory["ids"][:, None, None]).any(3) & written
-            counted = scored.log_prob(), (scored.likeliest() == targets) & real, real, copied, written
-            sums += torch.stack([x.sum() for x in counted]).cpu()
-    examples, each = (
+        parts, worded, unfinished, counted = zip(*map(measure, _chunks(split, args)), strict=True)
+    examples, texts, sums = (
         [item.example for item in split.items],
-        {name: torch.cat([p[name][:, 0] for p in parts]) for name in parts[0]},
+        [*chain(*worded)],
+        torch.stack(counted).double().sum(0),
     )
+    each = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     refs, kinds = [[example["question"]] for example in examples], Counter(map(_question_word, texts))
     counts = text_counts(texts, refs, _tokenize)
     pairs = without_end(
@@ -85,7 +95,8 @@ def evaluate(model: PointerGenerator, split: Split, args: Any, rewards: Rewards)
         "copy_rate": (sums[3] / sums[4].clamp(min=1)).item(),
         "question_mark": sum(text.endswith("?") for text in texts) / len(texts),
         "positive": (each["reward"] > 0).double().mean().item(),
-        **habits(torch.cat(questions), [text.lower().rstrip("? ").split() for text in texts]),
+        **word_habits([text.lower().rstrip("? ").split() for text in texts]),
+        "truncated": fmean(chain(*unfinished)),
         **{f"asks_{word.replace(' ', '_')}": kinds[word] / len(texts) for word in (*_QUESTION_WORDS, "other")},
     }
     rows: list[dict[str, Any]] = [
@@ -118,8 +129,9 @@ def predict(args: Any, init: Checkpoint, device: torch.device, folder: Path) -> 
             'Use JSON Lines with "context" and "answer"'
         )
     with frozen(model):
-        asked = _ask(model, Split("Passages", usable, lexicon, args, device), args)
-        texts = iter([text for batch, _, ids in asked for text in batch.texts(ids)])
+        split = Split("Passages", usable, lexicon, args, device)
+        asked = (_ask(model, split.batch(index), args) for index in _chunks(split, args))
+        texts = iter([text for _, batch, ids in asked for text in batch.texts(ids)])
     rows = [
         {"id": e["id"], "text": next(texts) if e["context"].strip() else "", "answer": e["answer"]} for e in examples
     ]

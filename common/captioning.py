@@ -1,5 +1,6 @@
 """Using a captioner without training it: scoring a split, and captioning new images."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from common.checkpoint import Checkpoint
-from common.data.captions import Images, Split, open_images
+from common.data.captions import Batch, CaptionData, Images, Split, open_images
 from common.data.features import Location
 from common.data.text import Vocabulary, ptb_detokenize
 from common.decoding import beam_search
@@ -19,9 +20,11 @@ from common.metrics.habits import habits
 from common.metrics.rouge import rouge_l
 from common.models.captioners import build_captioner, choose_architecture
 from common.models.generator import Generator, frozen
+from common.own_reward import OwnReward
 from common.padding import without_end
 from common.report import Evaluation, photo_page
 
+Reward = Callable[[Batch, Tensor], Tensor]  # a batch and its captions [B, K, T] -> rewards [B, K]
 _ROWS = 250  # hypotheses decoded at once
 _SAMPLES = 5
 
@@ -56,6 +59,14 @@ def evaluate(model: Generator, split: Split, vocabulary: Vocabulary, beam_size: 
     ]
     scores = {"cider_d": cider.mean().item(), **bleu, "rouge_l": rouge.mean().item(), **habits(tokens, words)}
     return Evaluation(scores, rows, samples)
+
+
+def on_captions(function: OwnReward, data: CaptionData) -> Reward:
+    def reward(batch: Batch, tokens: Tensor) -> Tensor:
+        texts = list(map(ptb_detokenize, data.vocabulary.decode(tokens.flatten(0, 1))))
+        return function(texts, [data.train.examples[i] for i in batch.images.tolist()], tokens.device)
+
+    return reward
 
 
 def write_coco_results(folder: Path, predictions: list[dict[str, Any]]) -> None:

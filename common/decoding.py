@@ -42,7 +42,7 @@ def _generate(
     uniform = None if greedy else torch.rand(tokens.shape, device=rows.device)  # drawn now: dropped rows change nothing
     for t in range(max_length):
         logits, state = model.step(memory, state, token, t)
-        logits = forbid_specials(logits)
+        logits = forbid_specials(logits, model)
         if mask_repeats:
             logits.scatter_(1, tokens[:t, rows].T, NEVER)
         token = logits.max(-1).indices if uniform is None else _draw(logits, uniform[t, rows])
@@ -80,7 +80,7 @@ def beam_search(
     scores = torch.where(rows % beam_size == 0, 0.0, -torch.inf)  # each input starts with one hypothesis
     for t in range(max_length):
         logits, state = model.step(memory, state, token, t)
-        log_probs = forbid_specials(logits).log_softmax(-1)
+        log_probs = forbid_specials(logits, model).log_softmax(-1)
         if mask_repeats:
             log_probs.scatter_(1, tokens[:, :t], NEVER)
         gains, words = log_probs.topk(min(beam_size, logits.shape[-1]))  # [N, W]
@@ -106,5 +106,7 @@ def mix_in_samples(model: Generator, memory: Tensors, tokens: Tensor, probabilit
     state, token = model.start(memory, mixed.shape[1]), torch.full_like(rows, START)
     for t, (coin, uniform) in enumerate(torch.rand(mixed.shape[1] - 1, 2, len(rows), device=rows.device)):
         logits, state = model.step(memory, state, token, t)
-        mixed[:, t] = token = torch.where(coin < probability, _draw(forbid_specials(logits), uniform), mixed[:, t])
+        mixed[:, t] = token = torch.where(
+            coin < probability, _draw(forbid_specials(logits, model), uniform), mixed[:, t]
+        )
     return mixed.view_as(tokens)

@@ -23,14 +23,16 @@ from tqdm import tqdm
 
 from common.checkpoint import Checkpoint
 from common.cli import flag
-from common.data.splits import Batches, stable_hash
+from common.data.splits import Batches, Example, stable_hash
 from common.errors import InputError
 from common.files import parse_json, read_text, write_json, write_jsonl, write_text
+from common.own_reward import OwnReward
 from common.report import Evaluation, closing_table
 from common.tracking import Tracker
 
 _FORMAT = 1
 _LOG_EVERY = 10  # updates are logged as their mean, so that the device is read only this often
+_FLAT_ROWS = 3  # so many of those rows without any advantage bring a warning
 _FREE_ON_RESUME = ("run_dir", "cuda", "track", "wandb_project_name", "wandb_entity", "keep_checkpoints")
 
 
@@ -70,14 +72,19 @@ def _deferred_signals() -> Iterator[list[int]]:
 
 
 class Run:
-    """`args` is a script's `Args`. `metric` names the score that picks checkpoints."""
+    """`args` is a script's `Args`. `metric` names the score that picks checkpoints.
+
+    With --reward-fn, `own_reward` is that function. Its mean then picks best.pt, and `metric` only xe.pt.
+    """
 
     def __init__(self, args: Any, script: str, metric: str) -> None:
-        self._started, self._args, self._script, self._metric = time.monotonic(), args, script, metric
+        self._started, self._args, self._script = time.monotonic(), args, script
         self._config = json.loads(json.dumps(dataclasses.asdict(args)))
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise InputError("seqrl trains in one process. Start it with python, not torchrun")
         self.rank = 0
+        self.own_reward = OwnReward(args.reward_fn) if getattr(args, "reward_fn", None) else None
+        self._xe_metric, self._metric = metric, "reward" if self.own_reward else metric
         self.device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
         torch.backends.cudnn.deterministic = args.torch_deterministic
         torch.manual_seed(stable_hash(args.seed))
@@ -99,7 +106,7 @@ class Run:
             "history": [], "pending": [], "metrics_bytes": 0, "seconds": {}, "wall": 0.0,
         }  # fmt: skip
         self._speed = (self._started, 0)  # the time and token count of the last logged row
-        self.validation_due = False
+        self.validation_due, self._flat_rows = False, 0
 
     def _read_config(self) -> dict[str, Any] | None:
         """The folder's config.json, if it has one. It must be this very command's."""
@@ -125,6 +132,7 @@ class Run:
         `model` goes into every checkpoint: all that it takes to build the networks again.
         """
         self._model = model
+        reward_fn = self._progress["reward_fn"] = self.own_reward and self.own_reward.fingerprint
         if self._earlier is None:
             versions = {"python": platform.python_version(), "torch": str(torch.__version__), "numpy": np.__version__}
             config = {"format": _FORMAT, "script": self._script, "args": self._config, "commit": _commit()}
@@ -134,6 +142,8 @@ class Run:
         if (self.dir / "last.pt").exists():
             self._last = Checkpoint.load(self.dir / "last.pt", "--run-dir")
             self._progress = self._last.progress
+            if self._progress.get("reward_fn") != reward_fn:
+                raise InputError(f"--run-dir {self.dir}: the file of --reward-fn has changed. Name a new folder")
             self._started -= self._progress["wall"]
             print(f"Resuming after update {self._progress['global_step']:,}")
         with (self.dir / "metrics.jsonl").open("ab") as file:  # drop the rows of updates that will be done again
@@ -185,8 +195,18 @@ class Run:
             (then, before), self._speed = self._speed, (time.monotonic(), self._progress["tokens"])
             speed = (self._speed[1] - before) / max(self._speed[0] - then, 1e-9)
             means = {name: value / len(pending) for name, value in sums.items()}
+            self._watch_advantages(means)
             self._write(means | {"charts/tokens": self._speed[1], "charts/SPS": round(speed)})
             self._bar.set_postfix({name.split("/")[-1]: means[name] for name in list(means)[:2]}, refresh=False)
+
+    def _watch_advantages(self, means: dict[str, float]) -> None:
+        flat = min(means.get("charts/abs_advantage", 1), means.get("charts/reward_std", 1)) < 1e-6
+        self._flat_rows = self._flat_rows + 1 if flat else 0
+        if self._flat_rows == _FLAT_ROWS:
+            tqdm.write(
+                f"Warning: up to update {self._progress['global_step']:,}, {_FLAT_ROWS} logged rows in a row had only "
+                "advantages of zero, so the reward teaches nothing. Check that it tells an input's samples apart"
+            )
 
     def validate_start(
         self, evaluate: Callable[[], Evaluation], checkpoint: str = "best", /, **networks: nn.Module
@@ -195,7 +215,12 @@ class Run:
         if checkpoint not in self._progress["best"]:
             self._last = None
             self._progress.update(phase="xe", step=0)
-            self.validate(evaluate(), **networks)
+            evaluation = evaluate()
+            if self.own_reward and checkpoint == "best":
+                evaluation = dataclasses.replace(
+                    evaluation, criteria=evaluation.criteria or {"best": evaluation.scores["reward"]}
+                )
+            self.validate(evaluation, **networks)
 
     def validate(self, evaluation: Evaluation, **networks: nn.Module) -> None:
         """Record a validation, and save the `networks` that earned it if it is the best so far.
@@ -207,6 +232,8 @@ class Run:
         metric, best = (self._metric, "best") if "generator" in networks else (next(iter(scores)), phase)
         self._require_finite([f"validation's {name}" for name, score in scores.items() if math.isnan(score)])
         criteria = evaluation.criteria or dict.fromkeys([best, *["xe"] * (phase == "xe")], scores[metric])
+        if self.own_reward and phase == "xe" and not evaluation.criteria:  # a reward may well prefer untrained babble
+            criteria = {"xe": scores[self._xe_metric]}
         records = {name: score for name, score in criteria.items() if score > progress["best"].get(name, -math.inf)}
         improved = next(iter(criteria)) in records
         for name in [*records, *[f"step_{progress['global_step']}"] * self._args.keep_checkpoints]:
@@ -222,6 +249,10 @@ class Run:
     def history(self) -> list[dict[str, float]]:
         """The scores of this phase's validations so far."""
         return self._progress["history"]
+
+    def rewarded(self, evaluation: Evaluation, examples: list[Example]) -> Evaluation:
+        """The evaluation, with the `reward` of --reward-fn if there is one."""
+        return self.own_reward.add_to(evaluation, examples) if self.own_reward else evaluation
 
     def load(self, name: str, **networks: nn.Module) -> None:
         """Put the weights of one of the folder's checkpoints into `networks`."""

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from common import padding
 from common.models.generator import Generator, Tensors, forbid_specials, take_rows
+from common.models.hugging_face import Pretrained
 from common.models.pointer import PointerGenerator
 from common.models.seq2seq import Seq2Seq
 from common.padding import PAD, START, Packing
@@ -74,11 +75,11 @@ def teacher_force(
     References may hold UNKNOWN, so they need `forbid=False`. With `inputs`, the model reads those instead of `tokens`.
     """
     logits, where = _along(model, memory, tokens, inputs)
-    return Scored(tokens, (forbid_specials(logits) if forbid else logits).log_softmax(-1), where)
+    return Scored(tokens, (forbid_specials(logits, model) if forbid else logits).log_softmax(-1), where)
 
 
 def teacher_force_in_slices(
-    model: Seq2Seq, memory: Tensors, tokens: Tensor, size: int, *, forbid: bool = True
+    model: Seq2Seq | Pretrained, memory: Tensors, tokens: Tensor, size: int, *, forbid: bool = True
 ) -> Iterator[Scored]:
     """The same, but only `size` tokens at a time are projected onto the vocabulary; the others score 0 meanwhile.
 
@@ -88,7 +89,7 @@ def teacher_force_in_slices(
     cuts = [part.requires_grad_() for part in outputs.detach().split(size)]
     for cut, places in zip(cuts, where.split(size), strict=True):
         logits = model.head(cut)
-        yield Scored(tokens, (forbid_specials(logits) if forbid else logits).log_softmax(-1), places)
+        yield Scored(tokens, (forbid_specials(logits, model) if forbid else logits).log_softmax(-1), places)
     if outputs.requires_grad:
         outputs.backward(torch.cat([cut.grad for cut in cuts if cut.grad is not None]))
 

@@ -1,5 +1,6 @@
 """Using a text-to-text model without training it: scoring a split, searching by its outputs, and new inputs."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from common.checkpoint import Checkpoint
 from common.data.pair_files import read_pair_file
-from common.data.pairs import PairData, Side, Split, encode_side, saved_sides
+from common.data.pairs import Batch, PairData, Side, Split, encode_side, saved_sides
 from common.decoding import beam_search
 from common.files import write_jsonl, write_text
 from common.metrics.bleu import bleu_counts, codenn_bleu, corpus_bleu, sentence_bleu, text_counts, tokenize_13a
@@ -44,17 +45,21 @@ def constant_output(data: PairData) -> str:
         options = torch.cat([text.expand(len(words), -1), words], 1)
         scores = sentence_bleu(bleu_counts(options.expand(len(refs), -1, -1), refs)).mean(0)
         text = options[scores.argmax()]
-        tried.append((scores.max().item(), data.target.decode(text[None])[0]))
+        tried.append((scores.max().item(), replace(data.target, subwords=None).decode(text[None])[0]))
     print(f"The constant baseline always writes: {max(tried)[1]}")
     return max(tried)[1]
 
 
 def _perplexity(model: Generator, split: Split) -> float:
+    def sums(batch: Batch) -> Tensor:
+        log_prob = teacher_force(model, model.encode(batch.inputs), batch.labels, forbid=False).log_prob()
+        return torch.stack([log_prob.sum(), (batch.labels != PAD).sum()])
+
     with frozen(model):
-        batches = map(split.batch, torch.arange(len(split)).split(_ROWS // 4))
-        scored = (teacher_force(model, model.encode(b.sources), b.targets, forbid=False) for b in batches)
-        total = torch.stack([s.log_prob().sum() for s in scored]).sum().cpu()
-    return (-total.double() / (split.targets != PAD).sum()).exp().item()
+        total, count = (
+            torch.stack([sums(split.batch(i)) for i in torch.arange(len(split)).split(_ROWS // 4)]).sum(0).cpu()
+        )
+    return (-total.double() / count).exp().item()
 
 
 def search_scores(retriever: Retriever, queries: Tensor, documents: Tensor, pool_size: int) -> Tensor:
@@ -67,13 +72,14 @@ def evaluate(
     model: Generator, split: Split, args: Any, target: Side, constant: str, retrievers: dict[str, Retriever]
 ) -> Evaluation:
     """Every BLEU times 100, against the references' original text. A `retriever` gives `mrr`, a `judge` `judge_mrr`."""
-    tokens, refs = generate(model, split.sources, args, target), [example["refs"] for example in split.examples]
+    tokens, refs = generate(model, split.inputs, args, target), [example["refs"] for example in split.examples]
     texts, tokenize = target.decode(tokens), str.split if target.tokenized else tokenize_13a
     counts, constants = text_counts(texts, refs, tokenize), [constant] * len(split)
     each = {}
     for name, retriever in retrievers.items():
-        ranks = reciprocal_rank(search_scores(retriever, tokens, split.sources, args.pool_size))
-        each[f"{name}_mrr".removeprefix("retriever_")] = ranks.double() * (tokens[:, 0] >= FIRST_WORD)
+        words = target.as_words(tokens)
+        ranks = reciprocal_rank(search_scores(retriever, words, split.sources, args.pool_size))
+        each[f"{name}_mrr".removeprefix("retriever_")] = ranks.double() * (words[:, 0] >= FIRST_WORD)
     each |= {"sentence_bleu": 100 * sentence_bleu(counts), "codenn_bleu": 100 * codenn_bleu(texts, refs)}
     scores = {
         "bleu": 100 * corpus_bleu(counts.sum(0)).item(),
@@ -114,7 +120,9 @@ def predict(args: Any, init: Checkpoint, sizes: dict[str, Any], device: torch.de
     source, target = saved_sides(args, init)
     model = build_networks(args, sizes, source, target, init, device).generator
     examples = read_pair_file(Path(args.predict), need_refs=False)
-    sources = source.known(encode_side(source, [[example["src"]] for example in examples], "inputs")[:, 0])
+    sources = source.inputs([example["src"] for example in examples], "inputs")
+    if sources is None:
+        sources = source.known(encode_side(source, [[example["src"]] for example in examples], "inputs")[:, 0])
     pairs = zip(examples, target.decode(generate(model, sources, args, target)), strict=True)
     rows = [{"id": e["id"], "text": text if e["src"].strip() else "", "src": e["src"]} for e, text in pairs]
     write_outputs(folder, "predictions", rows)

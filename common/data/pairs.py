@@ -14,6 +14,7 @@ from common.checkpoint import Checkpoint
 from common.cli import refuse_idle
 from common.data.pair_files import read_pair_file, read_pairs
 from common.data.splits import Example, Splits, complete_splits, stable_hash
+from common.data.subwords import Subwords, choose_subwords
 from common.data.text import Vocabulary, join_words, looks_tokenized, split_words
 from common.data.toy_pairs import toy_pairs
 from common.errors import InputError
@@ -24,11 +25,12 @@ _LONGEST_REFERENCE = 4  # times the length limit; an output earns next to nothin
 
 @dataclass
 class Side:
-    """How the inputs, or the outputs, turn into ids and back."""
+    """How the inputs, or the outputs, turn into ids and back. With `subwords`, the generator's tokens are those."""
 
     words: list[str]
     tokenized: bool
     max_length: int
+    subwords: Subwords | None = None
 
     def __len__(self) -> int:
         return FIRST_WORD + len(self.words)
@@ -43,7 +45,26 @@ class Side:
         return trim(known(ids, len(self))[..., : self.max_length].long())
 
     def decode(self, tokens: Tensor) -> list[str]:
+        """The generator's tokens [N, T] as text."""
+        if self.subwords:
+            return self.subwords.decode(tokens)
         return [join_words(words, self.tokenized) for words in Vocabulary(self.words).decode(tokens)]
+
+    def split(self, text: str) -> list[str]:
+        return split_words(text, self.tokenized)
+
+    def as_words(self, tokens: Tensor) -> Tensor:
+        """The generator's tokens [N, T] as the word ids that a retriever reads."""
+        if not self.subwords:
+            return tokens
+        return self.known(self.encode([[self.split(text)] for text in self.decode(tokens)]))[:, 0].to(tokens.device)
+
+    def inputs(self, texts: list[str], name: str) -> Tensor | None:
+        """What a pretrained generator reads for these inputs."""
+        if not self.subwords:
+            return None
+        limit = self.max_length + self.subwords.lengths([self.subwords.prompt(src="")])[0]
+        return self.subwords.inputs([self.subwords.prompt(src=text) for text in texts], limit, name)
 
 
 @dataclass
@@ -53,6 +74,17 @@ class Batch:
     sources: Tensor  # [B, S]
     refs: Tensor  # [B, refs, L]: references in their real words, to score against
     targets: Tensor  # [B, refs, T]: the same, cut to the length limit and with UNKNOWN for rare words, to imitate
+    subwords: tuple[Tensor, ...] = ()  # for a pretrained generator, the sources and targets in its own tokens
+
+    @property
+    def inputs(self) -> Tensor:
+        """What the generator reads."""
+        return self.subwords[0] if self.subwords else self.sources
+
+    @property
+    def labels(self) -> Tensor:
+        """What it imitates."""
+        return self.subwords[1] if self.subwords else self.targets
 
 
 @dataclass
@@ -62,13 +94,20 @@ class Split:
     refs: Tensor
     targets: Tensor
     device: torch.device
+    subwords: tuple[Tensor, ...] = ()
 
     def __len__(self) -> int:
         return len(self.examples)
 
+    @property
+    def inputs(self) -> Tensor:
+        return self.subwords[0] if self.subwords else self.sources
+
     def batch(self, index: Tensor) -> Batch:
-        ids = (trim(x[index]).to(self.device) for x in (self.sources, self.refs, self.targets))
-        return Batch(index.to(self.device), [self.examples[i] for i in index.tolist()], *ids)
+        held = (self.sources, self.refs, self.targets, *self.subwords)
+        sources, refs, targets, *subwords = (trim(x[index]).to(self.device) for x in held)
+        examples = [self.examples[i] for i in index.tolist()]
+        return Batch(index.to(self.device), examples, sources, refs, targets, tuple(subwords))
 
 
 @dataclass
@@ -82,25 +121,34 @@ class PairData:
     @property
     def description(self) -> dict[str, Any]:
         """What a checkpoint must know about the model's inputs and outputs."""
-        return {"task": "text to text", "source": vars(self.source), "target": vars(self.target)}
+        sides = {"source": self.source, "target": self.target}
+        saved = {name: {k: v for k, v in vars(side).items() if k != "subwords"} for name, side in sides.items()}
+        pretrained = {"pretrained": self.target.subwords.description} if self.target.subwords else {}
+        return {"task": "text to text"} | saved | pretrained
+
+
+def _subwords(args: Any, init: Checkpoint | None) -> Subwords | None:
+    return choose_subwords(args, init, fields="src", idle="width source_vectors target_vectors label_smoothing")
 
 
 def saved_sides(args: Any, init: Checkpoint) -> tuple[Side, Side]:
     """The checkpoint's, with the length limits of the flags if they give any."""
     refuse_idle(args, "min_count tokenized", "with --init, which brings the vocabularies")
-    source, target = Side(**init.model["source"]), Side(**init.model["target"])
+    subwords = _subwords(args, init)
+    source, target = (Side(**init.model[name], subwords=subwords) for name in ("source", "target"))
     source.max_length = args.max_source_length or source.max_length
     target.max_length = args.max_length or target.max_length
     return source, target
 
 
-def _new_side(texts: list[str], args: Any, max_length: int | None, most: int) -> Side:
+def _new_side(texts: list[str], args: Any, max_length: int | None, most: int, subwords: Subwords | None) -> Side:
     tokenized = looks_tokenized(texts) if args.tokenized == "auto" else args.tokenized == "yes"
     sentences = [split_words(text, tokenized) for text in texts]
     if not (words := Vocabulary.count(sentences, args.min_count).words):
         raise InputError(f"--min-count {args.min_count}: no word is that frequent in the training text. Lower it")
-    usual = sorted(map(len, sentences))[math.ceil(0.999 * len(sentences)) - 1] + 1
-    return Side(words, tokenized, max_length or min(usual, most))
+    lengths = subwords.lengths(texts) if subwords else [len(sentence) + 1 for sentence in sentences]
+    usual = sorted(lengths)[math.ceil(0.999 * len(lengths)) - 1]
+    return Side(words, tokenized, max_length or min(usual, most), subwords)
 
 
 def _without_blanks(examples: list[Example], name: str) -> list[Example]:
@@ -143,9 +191,10 @@ def load_pairs(args: Any, init: Checkpoint | None, device: torch.device) -> Pair
     if init:
         source, target = saved_sides(args, init)
     else:
-        source = _new_side(inputs, args, args.max_source_length, most=120)
+        subwords = _subwords(args, None)
+        source = _new_side(inputs, args, args.max_source_length, 120, subwords)
         outputs = [ref for example in splits["train"] for ref in example["refs"]]
-        target = _new_side(outputs, args, args.max_length, most=20 if args.reward == "retrieval" else 50)
+        target = _new_side(outputs, args, args.max_length, 20 if args.reward == "retrieval" else 50, subwords)
     for name, side in {"Inputs": source, "Outputs": target}.items():
         print(f"{name}: {len(side.words):,} words, split at spaces{'' if side.tokenized else ' and punctuation'}")
     ready, seen = {}, set(inputs)
@@ -156,6 +205,8 @@ def load_pairs(args: Any, init: Checkpoint | None, device: torch.device) -> Pair
         texts, limit = [example["refs"] for example in examples], _LONGEST_REFERENCE * target.max_length
         refs = encode_side(target, texts, f"{name} references", limit)
         ready[name] = Split(examples, source.known(sources), refs, target.known(refs), device)
+        if target.subwords and (own := source.inputs([e["src"] for e in examples], f"{name} inputs")) is not None:
+            ready[name].subwords = own, target.subwords.targets(texts, target.max_length, f"{name} references").long()
         if name != "train" and (overlap := sum(example["src"] in seen for example in examples)):
             print(f"Warning: {overlap:,} {name} inputs also occur in the training split, which can raise the scores")
     content = [(name, example["src"], example["refs"]) for name, examples in splits.items() for example in examples]

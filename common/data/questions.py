@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,13 +17,15 @@ from common.cli import inherit
 from common.data.passages import Passage, mid_sentence, read_passage, usual_spellings
 from common.data.question_files import read_questions
 from common.data.splits import Example, complete_splits, stable_hash
+from common.data.subwords import Subwords, choose_subwords
 from common.data.text import join_words, looks_tokenized, split_words
 from common.data.toy_questions import toy_questions
 from common.errors import InputError
-from common.padding import END, FIRST_WORD, PAD
+from common.padding import END, FIRST_WORD, PAD, trim
 
 _SHAPES = (r"\d{4}$", r"\d", r"\W")  # a year, another number, a sign; words are lower case, capitalised or all capitals
 _FARTHEST = 12  # words further than this from the answer share a position
+_LONGEST_PROMPT = 512
 CASES, POSITIONS = len(_SHAPES) + 3, 2 * _FARTHEST + 3
 YES_NO = ["yes", "no"]  # these open the discriminators' passage, so that such an answer is a span too
 
@@ -42,11 +44,20 @@ def _padded(rows: Iterable[list[int]], device: torch.device) -> Tensor:
     return torch.from_numpy(array).to(device)
 
 
+def _contexts(window: Passage, tokenized: bool) -> dict[str, str]:
+    """The window as text: plain, and with its answer between asterisks."""
+    words, span = window.words, window.span
+    parts = [words[: span.start], ["*"], words[span.start : span.stop], ["*"], words[span.stop :]] if span else [words]
+    marked = " ".join(join_words(part, tokenized) for part in parts if part)
+    return {"context": join_words(words, tokenized), "marked": marked}
+
+
 @dataclass
 class Lexicon:
     words: list[str]  # the vocabulary, most frequent first, each in its usual spelling
     tags: list[str]
     tokenized: bool
+    subwords: Subwords | None = None  # the tokens of a pretrained generator
 
     def __post_init__(self) -> None:
         self._spellings = [""] * FIRST_WORD + self.words  # these two grow with every new word
@@ -96,9 +107,29 @@ class Batch:
     passage_case: Tensor  # [B, P]
     span: Tensor  # [B, 2]
     question: Tensor  # [B, 1, T]
+    subwords: tuple[Tensor, ...] = ()  # for a pretrained generator, its prompt and the question in its own tokens
+    written: list[str] | None = None  # and the text that it wrote, which word ids would spell differently
+
+    @property
+    def inputs(self) -> Any:
+        """What the generator reads."""
+        return self.subwords[0] if self.subwords else self.source
+
+    def as_words(self, tokens: Tensor) -> tuple["Batch", Tensor]:
+        """A pretrained generator's tokens [B, K, T] as word ids, and the batch to reward them with."""
+        assert self.lexicon.subwords
+        flat, lexicon = tokens.flatten(0, 1).cpu(), self.lexicon
+        texts, ended = self.lexicon.subwords.decode(flat), (flat == END).any(1).tolist()
+        rows = (
+            lexicon.ids(split_words(text, lexicon.tokenized)) + [END] * end
+            for text, end in zip(texts, ended, strict=True)
+        )
+        return replace(self, written=texts), _padded(rows, tokens.device).unflatten(0, tokens.shape[:2])
 
     def texts(self, questions: Tensor) -> list[str]:
         """Word ids [B, K, T] -> B * K texts."""
+        if self.written is not None:
+            return self.written
         groups = zip(questions.tolist(), self.items, strict=True)
         return [self.lexicon.text(ids, item.passage) for group, item in groups for ids in group]
 
@@ -107,6 +138,7 @@ class Split:
     def __init__(self, name: str, examples: list[Example], lexicon: Lexicon, args: Any, device: torch.device) -> None:
         self.lexicon, self.device, self._max_length = lexicon, device, args.max_length
         self.items, cut, tags = [], Counter[str](), {tag: n for n, tag in enumerate(lexicon.tags, 1)}
+        prompts = []
         for example in examples:
             whole = read_passage(example, lexicon.tokenized, bool(tags))
             question, answer = (split_words(example[field], lexicon.tokenized) for field in ("question", "answer"))
@@ -124,6 +156,10 @@ class Split:
             place = (YES_NO.index(word),) * 2 if (word := example["answer"].strip().lower()) in YES_NO else (-1, -1)
             place = (passage.span[0] + len(YES_NO), passage.span[-1] + len(YES_NO)) if passage.span else place
             self.items.append(Item(example, question, passage, source, place))
+            if lexicon.subwords:
+                prompts.append(
+                    lexicon.subwords.prompt(answer=example["answer"], **_contexts(window, lexicon.tokenized))
+                )
             cut.update({
                 f"passages cut to --window {args.window}": len(whole.words) > args.window,
                 f"cut to --passage-length {args.passage_length}": len(whole.words) > args.passage_length,
@@ -134,6 +170,14 @@ class Split:
         print(f"{name}: {len(examples):,} examples; {np.mean(read):.1%} of their words unknown{counts}")
         if lost := [item.example["id"] for item in self.items if item.span[0] < 0]:
             print(f"{name}: {len(lost):,} passages do not hold their answer, first {lost[0]}. No reader can find it")
+        self._subwords: list[Tensor] = []
+        if lexicon.subwords:
+            self._subwords = [
+                lexicon.subwords.inputs(prompts, _LONGEST_PROMPT, f"{name} prompts"),
+                lexicon.subwords.targets(
+                    [[e["question"]] for e in examples], args.max_length, f"{name} questions"
+                ).long(),
+            ]
 
     def __len__(self) -> int:
         return len(self.items)
@@ -153,7 +197,8 @@ class Split:
         rows = map(self.lexicon.ids, passages), (list(map(_case, words)) for words in passages), spans
         passage, case, span = (_padded(part, device) for part in rows)
         question = self.questions([[item.question] for item in items])
-        return Batch(items, self.lexicon, source, passage, case, span, question)
+        subwords = tuple(trim(ids[index]).to(device) for ids in self._subwords)
+        return Batch(items, self.lexicon, source, passage, case, span, question, subwords)
 
 
 @dataclass
@@ -162,6 +207,11 @@ class QuestionData:
     held_out: dict[str, Split]
     description: dict[str, Any]  # what a checkpoint must know about the model's inputs and outputs
     fingerprint: str
+
+
+def _subwords(args: Any, init: Checkpoint | None) -> Subwords | None:
+    idle = "width embed_width answer position_feature case_feature tag_feature copy coverage coverage_weight"
+    return choose_subwords(args, init, "answer context marked", idle)
 
 
 def _new_lexicon(examples: list[Example], args: Any) -> Lexicon:
@@ -179,13 +229,14 @@ def _new_lexicon(examples: list[Example], args: Any) -> Lexicon:
         raise InputError(f"--min-count {args.min_count}: no word is in that many training passages. Lower it")
     tagged = (read_passage(example, tokenized, True) for example in examples if args.tag_feature)
     tags = sorted({tag for passage in tagged for tag in passage.tags})
-    return Lexicon([spellings.get(word, word) for word in ranked[: args.vocab_size]], tags, tokenized)
+    words = [spellings.get(word, word) for word in ranked[: args.vocab_size]]
+    return Lexicon(words, tags, tokenized, _subwords(args, None))
 
 
 def saved_lexicon(args: Any, init: Checkpoint) -> Lexicon:
     """It also puts the checkpoint's settings for reading text into `args`."""
     vars(args).update(inherit(args, init.model["reading"]))
-    return Lexicon(**init.model["lexicon"])
+    return Lexicon(**init.model["lexicon"], subwords=_subwords(args, init))
 
 
 def load_questions(args: Any, init: Checkpoint | None, device: torch.device) -> QuestionData:
@@ -206,7 +257,8 @@ def load_questions(args: Any, init: Checkpoint | None, device: torch.device) -> 
         ready[name] = Split(name + limited, examples[:limit], lexicon, args, device)
         if name != "train" and (overlap := sum(example["context"] in seen for example in examples)):
             print(f"Warning: {overlap:,} {name} passages also occur in the training split, which can raise the scores")
-    saved = {field.name: getattr(lexicon, field.name) for field in fields(lexicon)}
+    saved = {name: getattr(lexicon, name) for name in ("words", "tags", "tokenized")}
     reading = {name: getattr(args, name) for name in ("tokenized", "vocab_size", "min_count", "window")}
     description = {"task": "questions", "lexicon": saved, "reading": reading}
+    description |= {"pretrained": lexicon.subwords.description} if lexicon.subwords else {}
     return QuestionData(ready.pop("train"), ready, description, f"{stable_hash(splits):016x}")

@@ -15,9 +15,12 @@ Regions = tuple[Tensor, Tensor]  # an image source's vectors [B, R, D], and whic
 NEVER = -1e9  # finite, so that probability times log-probability is 0 and not NaN
 
 
-def forbid_specials(logits: Tensor) -> Tensor:
-    """Take out the tokens that are never generated. The decoders and the scorer share this distribution."""
-    bias = logits.new_zeros(logits.shape[-1])
+def forbid_specials(logits: Tensor, model: nn.Module | None = None) -> Tensor:
+    """Take out the tokens that are never generated. The decoders and the scorer share this distribution.
+
+    A model forbids more by having `never` [V], which is added to its logits.
+    """
+    bias = logits.new_zeros(logits.shape[-1]) + getattr(model, "never", 0)
     bias[PAD] = bias[START] = bias[UNKNOWN] = NEVER
     return logits.add_(bias)
 

@@ -13,6 +13,7 @@ from common.data.pairs import Side
 from common.data.text import Vocabulary
 from common.data.word_vectors import read_word_vectors
 from common.errors import InputError
+from common.models.hugging_face import Pretrained
 from common.models.retriever import Retriever
 from common.models.seq2seq import Seq2Seq
 
@@ -22,7 +23,7 @@ _WIDTHS = {"width": "generator", "critic_width": "critic", "retriever_width": "r
 
 @dataclass
 class Networks:
-    generator: Seq2Seq
+    generator: Seq2Seq | Pretrained
     critic: Seq2Seq
     retriever: Retriever  # finds inputs by their references, and gives the reward
     judge: Retriever  # the same, trained apart
@@ -47,9 +48,14 @@ def build_networks(
 ) -> Networks:
     """With the weights of `init` for those that it holds."""
     vocab_sizes, shape = (len(source), len(target)), {name: sizes[name] for name in _SHAPE}
-    actor = Seq2Seq(vocab_sizes, args.dropout, sizes["width"], **shape)
+    actor: Seq2Seq | Pretrained
+    if target.subwords:  # the critic reads the inputs in words, and the outputs in the actor's tokens
+        actor = Pretrained(target.subwords, init)
+        vocab_sizes = len(source), len(actor.never)
+    else:
+        actor = Seq2Seq(vocab_sizes, args.dropout, sizes["width"], **shape)
     critic = Seq2Seq(vocab_sizes, args.dropout, sizes["critic_width"], **shape, critic=True)
-    for module in [*actor.modules(), *critic.modules()] if args.init_range else []:
+    for module in [*([] if target.subwords else actor.modules()), *critic.modules()] if args.init_range else []:
         for weight in [] if isinstance(module, nn.LayerNorm) else module.parameters(recurse=False):
             nn.init.uniform_(weight, -args.init_range, args.init_range)
     for path, side, table in ((args.source_vectors, source, "encoder.words"), (args.target_vectors, target, "words")):

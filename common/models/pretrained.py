@@ -9,7 +9,8 @@ from torch.nn.functional import cross_entropy, pad
 
 from common.data.questions import Batch
 from common.data.text import detokenize, join_words
-from common.errors import InputError, require
+from common.errors import InputError
+from common.hub import loading
 
 _LONGEST = 512  # tokens in one input
 
@@ -29,17 +30,13 @@ class _Pretrained:
     _kind: str  # the class in transformers that loads it
 
     def __init__(self, name: str, role: str, device: torch.device, chunk_size: int) -> None:
-        transformers, self._chunk_size = require("transformers", "pretrained"), chunk_size
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        try:
+        self._chunk_size = chunk_size
+        with loading(role, name) as transformers:
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-            self._model, loading = getattr(transformers, self._kind).from_pretrained(
+            self._model, found = getattr(transformers, self._kind).from_pretrained(
                 name, use_safetensors=True, dtype=torch.float32, output_loading_info=True
             )
-        except (OSError, ValueError, ImportError) as error:
-            raise InputError(f"{role} {name}: cannot load it ({str(error).splitlines()[0]})") from error
-        if loading["missing_keys"] or not self._fits():
+        if found["missing_keys"] or not self._fits():
             raise InputError(f"{role} {name}: it was not trained for this. Name {self.__doc__}")
         self._model.to(device)
         self._longest = min(_LONGEST, getattr(self._model.config, "max_position_embeddings", _LONGEST))

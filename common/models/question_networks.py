@@ -11,8 +11,10 @@ from common.cli import flag, inherit, refuse_idle
 from common.data.questions import Lexicon
 from common.errors import InputError
 from common.models import discriminators, pretrained
+from common.models.hugging_face import Pretrained
 from common.models.pointer import PointerGenerator
 
+Asker = PointerGenerator | Pretrained
 Discriminators = dict[str, Callable[..., Any]]
 _KINDS: dict[str, tuple[Any, Any]] = {
     "fluency": (discriminators.LanguageModel, pretrained.LanguageModel),
@@ -35,23 +37,27 @@ def choose_sizes(args: Any, init: Checkpoint | None) -> dict[str, Any]:
     return {name: getattr(args, name) for name in (*_SHAPE, "discriminator_width")}
 
 
-def build_generator(args: Any, lexicon: Lexicon, init: Checkpoint | None, device: torch.device) -> PointerGenerator:
+def build_generator(args: Any, lexicon: Lexicon, init: Checkpoint | None, device: torch.device) -> Asker:
     shape = {name: getattr(args, name) for name in _SHAPE}
     shape["position_feature"] &= args.answer != "none"
-    generator = PointerGenerator(len(lexicon), len(lexicon.tags) + 1, args.dropout, **shape)
+    generator: Asker
+    if lexicon.subwords:
+        generator = Pretrained(lexicon.subwords, init)
+    else:
+        generator = PointerGenerator(len(lexicon), len(lexicon.tags) + 1, args.dropout, **shape)
     if init:
         init.restore(generator=generator)
     return generator.to(device)
 
 
 def build_discriminators(args: Any, lexicon: Lexicon, init: Checkpoint | None, device: torch.device) -> Discriminators:
-    """Those whose weight is not 0. The small ones are `nn.Module`s."""
+    """Those whose weight is not 0, and none beside --reward-fn. The small ones are `nn.Module`s."""
     try:
         elsewhere = torch.zeros(1, device=args.discriminator_device or device).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"--discriminator-device {args.discriminator_device}: there is no such device") from error
     built: Discriminators = {}
-    for name, (small, large) in _KINDS.items():
+    for name, (small, large) in () if getattr(args, "reward_fn", None) else _KINDS.items():
         if source := getattr(args, f"{name}_model"):
             built[name] = large(source, flag(f"{name}_model"), elsewhere, args.chunk_size)
         elif getattr(args, f"{name}_gamma"):
