@@ -115,6 +115,8 @@ class Args:
     """it sees positions on a grid with so many columns"""
     rows: int = 8
     """and so many rows"""
+    checklist: bool = True
+    """it ticks off the pieces that it has named, which the paper's Teller must hold in its LSTM"""
     xe_epochs: float | None = None
     """supervised epochs (default: 20)"""
     xe_lr: float = 4e-3

@@ -52,6 +52,19 @@ class Packing:
         return x.unflatten(0, self._shape).transpose(0, 1)
 
 
+class OneStep(Packing):
+    """The packing of one token [N] for every row. It reads nothing from the device."""
+
+    def __init__(self, tokens: Tensor) -> None:
+        self.rows = [len(tokens)]
+
+    def pack(self, x: Tensor) -> Tensor:
+        return x[:, 0]
+
+    def unpack(self, x: Tensor) -> Tensor:
+        return x[:, None]
+
+
 def longest_first(mask: Tensor) -> Tensor:
     """The order of rows that `Packing` wants."""
     if reads_are_free(mask):

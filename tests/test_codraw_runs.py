@@ -75,7 +75,7 @@ def test_rl_raises_the_toy_crosstalk_by_naming_details():
         {"position_weight": 1}, {"columns": 3}, {"dropout": 0}, {"label_smoothing": 0.5}, {"aux_weight": 0},
         {"lr": 0.1}, {"samples": 2}, {"baseline": "constant"}, {"baseline_value": 0}, {"gamma": 0.5},
         {"utterance_penalty": 1}, {"uninformative_penalty": 1}, {"output_scale": 3}, {"kl_coef": 3},
-        {"max_grad_norm": 1e-4},
+        {"max_grad_norm": 1e-4}, {"checklist": False},
     ],
     ids=str,
 )  # fmt: skip

@@ -27,7 +27,9 @@ SCENES = torch.stack([torch.tensor(game["target"]) for game in GAMES]).float()
 
 
 def tiny_teller(words=("\n", "a", "b"), message_length=3):
-    return Teller(list(words), 0, message_length, width=8, embed_width=6, tag_width=4, columns=3, rows=2).eval()
+    teller = Teller(list(words), 0, message_length, 8, embed_width=6, tag_width=4, columns=3, rows=2, checklist=True)
+    teller.ticks.data.uniform_(0, 0.8)
+    return teller.eval()
 
 
 def exact_drawer(target, pieces):
@@ -208,6 +210,7 @@ def test_the_drawers_loss():
 @pytest.mark.parametrize("attention", [False, True])
 def test_a_drawer_only_adds_and_plays_a_batch_as_it_plays_alone(attention):
     drawer = Drawer(["a", "b"], 4, attention, dropout=0).eval()
+    drawer.head[2].bias.data.normal_(-1)
     dialogues = [["a zzz b", "b", "a a"], ["zzz", "", "b"], [], ["a b"]]
     together = drawer.play(dialogues)
     for canvases, messages in zip(together, dialogues, strict=True):

@@ -10,7 +10,7 @@ from common.data.games import Games, drawer_words, teller_words
 from common.models.drawer import Drawer
 from common.models.teller import Teller
 
-_TELLER = ("width", "embed_width", "tag_width", "columns", "rows")
+_TELLER = ("width", "embed_width", "tag_width", "columns", "rows", "checklist")
 _DRAWER = ("drawer_width", "drawer_attention")
 
 

@@ -12,6 +12,7 @@ from common.padding import END, PAD, START, UNKNOWN, Packing
 
 Tensors = dict[str, Tensor]  # batch first, so that the decoder can repeat, drop and reorder rows
 Regions = tuple[Tensor, Tensor]  # an image source's vectors [B, R, D], and which of them are real [B, R]
+Position = int | Tensor  # a compiled step gets a tensor, so that every step is the same graph
 NEVER = -1e9  # finite, so that probability times log-probability is 0 and not NaN
 
 

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import softplus
 
 from common.data.games import BREAK
 from common.data.scenes import (
@@ -20,11 +20,12 @@ from common.data.scenes import (
     present_first,
 )
 from common.data.text import Vocabulary
-from common.models.generator import NEVER, Dropout, Generator, Tensors
+from common.models.generator import NEVER, Dropout, Generator, Position, Tensors
 from common.models.recurrent import lstm_scan
-from common.padding import END, START, Packing
+from common.padding import END, START, OneStep, Packing
 
 _HEADS = 4
+_TICK_SPEED = 10  # a tick has far to go from its start near 0, and Adam moves every weight at the same pace
 
 
 def message_ends(tokens: Tensor, message_length: int) -> Tensor:
@@ -38,23 +39,25 @@ class _Attention(nn.Module):
     def __init__(self, query_width: int, piece_width: int, head_width: int, dropout: float) -> None:
         super().__init__()
         self.query = nn.Linear(query_width, _HEADS * head_width)
-        self.keys_values, self.dropout = nn.Linear(piece_width, 2 * _HEADS * head_width), dropout
+        self.keys_values, self.dropout = nn.Linear(piece_width, 2 * _HEADS * head_width), Dropout(dropout)
 
     def encode(self, pieces: Tensor) -> Tensor:
         return self.keys_values(pieces).unflatten(2, (2 * _HEADS, -1)).transpose(1, 2)  # [B, 2 * heads, P, D]
 
-    def forward(self, x: Tensor, pieces: Tensor, mask: Tensor, packing: Packing | None) -> Tensor:
-        queries = packing.unpack(self.query(x)) if packing else self.query(x)[:, None]
-        queries, (keys, values) = queries.unflatten(2, (_HEADS, -1)).transpose(1, 2), pieces.chunk(2, 1)
-        attended = scaled_dot_product_attention(
-            queries, keys, values, mask[:, None, None], self.dropout * self.training
-        )
-        attended = attended.transpose(1, 2).flatten(2)
-        return packing.pack(attended) if packing else attended[:, 0]
+    def forward(self, x: Tensor, pieces: Tensor, bias: Tensor, packing: Packing) -> Tensor:
+        """`bias` [N, heads or 1, T or 1, P] is added to the scores."""
+        queries, (keys, values) = packing.unpack(self.query(x)), pieces.chunk(2, 1)
+        scores = queries.unflatten(2, (_HEADS, -1)).transpose(1, 2) @ keys.mT * keys.shape[3] ** -0.5
+        weights = self.dropout((scores + bias).transpose(0, 3).softmax(0).transpose(0, 3))  # P is too short to vectorise
+        return packing.pack((weights @ values).transpose(1, 2).flatten(2))
 
 
 class Teller(Generator):
-    """`dropout` is that of the word vectors. The other rates follow it in the paper's proportions."""
+    """`dropout` is that of the word vectors. The other rates follow it in the paper's proportions.
+
+    With `checklist`, a table learns how far each word ticks off each piece. After every message, the LSTM reads the
+    sum of the pieces that are left, and all but one of the output's heads turn away from the others.
+    """
 
     output_scale: Tensor
 
@@ -68,6 +71,7 @@ class Teller(Generator):
         tag_width: int,
         columns: int,
         rows: int,
+        checklist: bool,
     ) -> None:
         super().__init__()
         self.vocabulary, self.message_length, self.grid = Vocabulary(words), message_length, (columns, rows)
@@ -75,6 +79,8 @@ class Teller(Generator):
         self.words, context = nn.Embedding(len(self.vocabulary), embed_width), _HEADS * tag_width
         self.before = _Attention(embed_width, 6 * tag_width, tag_width, 0.2 * dropout)
         self.after = _Attention(width, 6 * tag_width, tag_width, 0.2 * dropout)
+        self.ticks = nn.Parameter(torch.zeros(len(self.vocabulary), PIECES)) if checklist else None
+        self.left = nn.Linear(6 * tag_width, context) if checklist else None
         self.from_input = nn.Linear(embed_width + context, 4 * width)
         self.from_hidden = nn.Linear(width, 4 * width, bias=False)
         self.output = nn.Linear(width + context, len(self.vocabulary))
@@ -96,32 +102,44 @@ class Teller(Generator):
         row = (pieces[..., Y] * rows // HEIGHT).clamp(0, rows - 1)
         tags = index, pieces[..., SUBTYPE], pieces[..., DEPTH], pieces[..., FLIP], column, row
         vectors = self.drop_piece(torch.cat([table(tag) for table, tag in zip(self.tags, tags, strict=True)], 2))
-        mask = pieces[..., PRESENT] > 0
-        return {"before": self.before.encode(vectors), "after": self.after.encode(vectors), "mask": mask}
+        present = pieces[..., PRESENT]
+        memory = {"before": self.before.encode(vectors), "after": self.after.encode(vectors), "index": index}
+        memory["bias"] = NEVER * (1 - present[:, None, None])
+        return memory | ({"left": self.left(vectors) * present[..., None]} if self.left else {})
 
     def start(self, memory: Tensors, max_length: int) -> Tensors:
-        zeros = memory["before"].new_zeros(len(memory["mask"]), self.from_hidden.in_features)
-        return {"h": zeros, "c": zeros, "words": zeros[:, 0].long()}  # "words" counts those of the open message
+        """`words` counts those of the open message. `said` [N, 1, P] are the ticks so far, and `told` those before it."""
+        zeros = memory["bias"].new_zeros(len(memory["bias"]), self.from_hidden.in_features)
+        none = torch.zeros_like(memory["bias"][:, 0])
+        return {"h": zeros, "c": zeros, "words": zeros[:, 0].long(), "said": none, "told": none}
 
-    def _unroll(self, memory: Tensors, state: Tensors, inputs: Tensor, packing: Packing | None) -> tuple[Tensor, ...]:
-        """Packed inputs [M], or one step's -> logits [M, V], the states h [M, H], and the last c."""
-        e = self.drop_word(self.words(inputs))
-        gates = self.from_input(torch.cat([e, self.before(e, memory["before"], memory["mask"], packing)], 1))
-        rows = packing.rows if packing else [len(inputs)]
-        h, c = lstm_scan(gates, self.from_hidden.weight, state["h"], state["c"], rows)
+    def _unroll(self, memory: Tensors, state: Tensors, inputs: Tensor, packing: Packing) -> tuple[Tensor, Tensors]:
+        """Inputs [N, T] -> packed logits [M, V], and a state whose h [M, H] is that of every step."""
+        e, bias = self.drop_word(self.words(packing.pack(inputs))), memory["bias"]
+        context = self.before(e, memory["before"], bias, packing)
+        if self.ticks is not None:
+            ticks = self.ticks.flatten().gather(0, (inputs[..., None] * PIECES + memory["index"][:, None]).flatten())
+            said = state["said"] + softplus(_TICK_SPEED * ticks.view(*inputs.shape, -1) - 6).cumsum(1)  # [N, T, P]
+            told = torch.where(inputs[..., None] == START, said, state["told"]).cummax(1).values
+            context = context + packing.pack((-told).exp() @ memory["left"])
+            bias = bias - told[:, None] * (torch.arange(_HEADS, device=told.device) > 0)[:, None, None]
+            state = state | {"said": said, "told": told}
+        gates = self.from_input(torch.cat([e, context], 1))
+        h, c = lstm_scan(gates, self.from_hidden.weight, state["h"], state["c"], packing.rows)
         h = self.drop_state(h)
-        return self.output(torch.cat([h, self.after(h, memory["after"], memory["mask"], packing)], 1)), h, c
+        logits = self.output(torch.cat([h, self.after(h, memory["after"], bias, packing)], 1))
+        return logits, state | {"h": h, "c": c}
 
-    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:
+    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: Position) -> tuple[Tensor, Tensors]:
         words = (state["words"] + 1) % self.message_length * ((previous != BREAK) & (previous != START))
-        logits, h, c = self._unroll(memory, state, previous.masked_fill(words == 0, START), None)
-        return _end_only_between(logits, previous, words == 0), {"h": h, "c": c, "words": words}
+        logits, state = self._unroll(memory, state, previous.masked_fill(words == 0, START)[:, None], OneStep(previous))
+        return _end_only_between(logits, previous, words == 0), state | {"words": words}
 
     def with_states(self, memory: Tensors, previous: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
         """For supervised training: logits in which the end is allowed anywhere, and the states [M, H]."""
         inputs = previous.masked_fill(message_ends(previous, self.message_length), START)
-        logits, h, _ = self._unroll(memory, self.start(memory, 0), packing.pack(inputs), packing)
-        return logits, h
+        logits, state = self._unroll(memory, self.start(memory, 0), inputs, packing)
+        return logits, state["h"]
 
     def forward(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor:
         opening = packing.pack(message_ends(previous, self.message_length))
