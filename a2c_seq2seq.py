@@ -22,6 +22,7 @@ import torch
 import tyro
 from torch import Tensor, nn, optim
 
+from common import ranks
 from common.checkpoint import Checkpoint
 from common.cli import check_numbers, launch, refuse_idle
 from common.data.pairs import Batch, PairData, Side, Split, load_pairs
@@ -55,6 +56,10 @@ class Args:
     """sets `torch.backends.cudnn.deterministic`"""
     cuda: bool = True
     """use a GPU if there is one"""
+    bf16: bool = False
+    """run the generator in bfloat16; weights, log-probabilities and rewards stay float32"""
+    compile: bool = False
+    """compile the generator's one-token step, on a GPU with CUDA graphs"""
     track: bool = False
     """mirror the run to Weights & Biases"""
     wandb_project_name: str = "seqrl"
@@ -224,6 +229,7 @@ def _schedule(args: Args, step: int, updates: int, scores: list[float]) -> float
 
 def _step(args: Args, network: nn.Module, optimizer: optim.Optimizer) -> Tensor:
     """One optimiser step on the gradient at hand. Returns its norm before clipping."""
+    ranks.average_gradients(network)
     norm = nn.utils.clip_grad_norm_(network.parameters(), args.max_grad_norm)
     optimizer.step()
     optimizer.zero_grad()
@@ -253,8 +259,8 @@ def _train_retriever(
         log = {"losses/ranking_loss": loss, "charts/grad_norm": _step(args, retriever, optimizer)}
         run.log({**log, "tokens": (queries != PAD).sum(), "charts/learning_rate": lr})
         if run.validation_due:
-            ranks = reciprocal_rank(search_scores(retriever, valid.targets[:, 0], valid.sources, args.pool_size))
-            run.validate(Evaluation({"mrr": ranks.mean().item()}), **{phase: retriever})
+            found = reciprocal_rank(search_scores(retriever, valid.targets[:, 0], valid.sources, args.pool_size))
+            run.validate(Evaluation({"mrr": found.mean().item()}), **{phase: retriever})
     if epochs:
         run.load(f"{phase}.pt", **{phase: retriever})
 
@@ -282,19 +288,21 @@ def _retrieval_reward(retriever: Retriever, train: Split, pool_size: int, target
     groups = torch.stack([duplicate_groups(train.sources), duplicate_groups(train.targets[:, 0])]).to(train.device)
 
     def reward(batch: Batch, tokens: Tensor) -> Tensor:
-        (b, k, _), allowed = tokens.shape, (groups[:, batch.index, None] != groups[:, None]).all(0)  # [B, N]
-        others = torch.multinomial(allowed + 1e-20, k * (pool_size - 1), replacement=True).view(b, k, -1)
-        pools = torch.cat([batch.index[:, None, None].expand(b, k, 1), others], 2)  # [B, K, pool]
+        (b, k, _), own = tokens.shape, batch.index[:, None, None]
+        drawn = torch.randint(len(documents), (b, k, 4 * pool_size), device=own.device)  # enough to skip duplicates
+        allowed, first = (groups[:, own] != groups[:, drawn]).all(0).float().topk(pool_size - 1)
+        pools = torch.cat([own.expand(b, k, 1), drawn.gather(2, first)], 2)  # [B, K, pool]
         with frozen(retriever):
             words = target.as_words(tokens.flatten(0, 1))
             queries = retriever.query(words).view(b, k, 1, -1)
-        return reciprocal_rank((queries * documents[pools]).sum(3)) * (words[:, 0] >= FIRST_WORD).view(b, k)
+        cosines = (queries * documents[pools]).sum(3) + nn.functional.pad(allowed.log(), (1, 0))
+        return reciprocal_rank(cosines) * (words[:, 0] >= FIRST_WORD).view(b, k)
 
     return reward
 
 
 def _supervised_update(args: Args, actor: _Actor, optimizer: optim.Optimizer, batch: Batch) -> Tensors:
-    count, memory, losses = (batch.labels != PAD).sum(), actor.encode(batch.inputs), []
+    count, memory, losses = ranks.average((batch.labels != PAD).sum()), actor.encode(batch.inputs), []
     for scored in teacher_force_in_slices(actor, memory, batch.labels, args.slice_size, forbid=False):
         loss = nll = -scored.log_prob().sum() / count
         if args.label_smoothing:
@@ -318,7 +326,7 @@ def _critic_update(
 ) -> tuple[Tensor, Tensors]:
     """Returns the advantages under the values from before this step."""
     values, mask = state_values(critic, critic.encode(batch.sources), tokens), tokens != PAD  # [B, K, T]
-    advantages, count = _gae(rewards, values.detach(), mask, args.gamma, args.gae_lambda), mask.sum()
+    advantages, count = _gae(rewards, values.detach(), mask, args.gamma, args.gae_lambda), ranks.average(mask.sum())
     returns = advantages + values.detach()
     loss = (values - returns).square().sum() / count
     loss.backward()

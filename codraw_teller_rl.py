@@ -20,9 +20,11 @@ import tyro
 from torch import Tensor, nn, optim
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, pad
 
+from common import ranks
 from common.checkpoint import Checkpoint
 from common.cli import check_numbers, launch, refuse_idle
 from common.data.games import IGNORED, Monologue, Monologues, Rounds, load_games, stack_scenes
+from common.data.placement import take
 from common.data.scenes import DEPTH, FLIP, PIECES, PRESENT, SUBTYPE
 from common.data.splits import Batches
 from common.decoding import sample
@@ -50,6 +52,10 @@ class Args:
     """sets `torch.backends.cudnn.deterministic`"""
     cuda: bool = True
     """use a GPU if there is one"""
+    bf16: bool = False
+    """run the generator in bfloat16; weights, log-probabilities and rewards stay float32"""
+    compile: bool = False
+    """compile the generator's one-token step, on a GPU with CUDA graphs"""
     track: bool = False
     """mirror the run to Weights & Biases"""
     wandb_project_name: str = "seqrl"
@@ -179,6 +185,7 @@ def _anneal(args: Args, optimizer: optim.Optimizer, lr: float, step: int, update
 def _step(network: nn.Module, optimizer: optim.Optimizer, loss: Tensor, max_norm: float = torch.inf) -> Tensors:
     optimizer.zero_grad()
     loss.backward()
+    ranks.average_gradients(network)
     norm = nn.utils.clip_grad_norm_(network.parameters(), max_norm)
     optimizer.step()
     return {"charts/grad_norm": norm}
@@ -249,7 +256,7 @@ def _rl_update(
     canvases = drawer.play(dialogues).view(len(scenes), args.samples, -1, PIECES, 6)
     similarities = scene_similarity(canvases, scenes[:, None, None])  # [B, K, M + 1]
     rewards, real = _token_rewards(args, similarities, ends), tokens != PAD  # [B, K, T]
-    advantages, count = _advantages(args, rewards) * real, real.sum()
+    advantages, count = _advantages(args, rewards) * real, ranks.average(real.sum())
 
     # Score the samples in one pass, and learn.
     scored = teacher_force(teller, memory, tokens)
@@ -329,12 +336,17 @@ def main(args: Args) -> None:
     # Algorithm, phase 3: REINFORCE against the Teller's own Drawer, without dropout.
     before, saved["supervised"] = report(), supervised
     teller.eval().rescale(args.output_scale)
-    scenes = stack_scenes([game["target"] for game in data.halves[args.half]], run.device)
+    scenes = stack_scenes([game["target"] for game in data.halves[args.half]], run.device).float()
     batches = Batches(len(scenes), args.batch_size, args.rl_epochs, args.seed, "rl")
     optimizer, partner = optim.Adam(teller.parameters(), fused=True), drawers[f"drawer_{args.half}"]
     for step in run.steps("rl", batches, generator=teller, optimizer=optimizer):
         rate = _anneal(args, optimizer, args.lr, step, batches.updates)
-        run.log({**_rl_update(args, teller, optimizer, scenes[batches[step]].float(), partner, supervised), **rate})
+        run.log(
+            {
+                **_rl_update(args, teller, optimizer, take(scenes, batches[step], run.device), partner, supervised),
+                **rate,
+            }
+        )
         if run.validation_due:
             run.validate(evaluate(teller, supervised, drawers, valid, args), **saved)
 

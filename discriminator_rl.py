@@ -23,6 +23,7 @@ import torch
 import tyro
 from torch import Tensor, nn, optim
 
+from common import ranks
 from common.asking import evaluate, in_words, predict
 from common.audit import Rewards, answerability_quality, audit, fluency_quality, relevance_quality
 from common.checkpoint import Checkpoint
@@ -56,6 +57,10 @@ class Args:
     """sets `torch.backends.cudnn.deterministic`"""
     cuda: bool = True
     """use a GPU if there is one"""
+    bf16: bool = False
+    """run the generator in bfloat16; weights, log-probabilities and rewards stay float32"""
+    compile: bool = False
+    """compile the generator's one-token step, on a GPU with CUDA graphs"""
     track: bool = False
     """mirror the run to Weights & Biases"""
     wandb_project_name: str = "seqrl"
@@ -254,6 +259,7 @@ def _optimizer(network: nn.Module) -> optim.Optimizer:
 def _step(args: Args, network: nn.Module, optimizer: optim.Optimizer, loss: Tensor) -> Tensors:
     optimizer.zero_grad()
     loss.backward()
+    ranks.average_gradients(network)
     norm = nn.utils.clip_grad_norm_(network.parameters(), args.max_grad_norm)
     optimizer.step()
     return {"charts/grad_norm": norm}
@@ -267,7 +273,7 @@ def _focal_loss(network: nn.Module, batch: Batch, questions: Tensor) -> Tensor:
     """The first of a passage's questions is real, and the others are false."""
     positive, made = torch.arange(questions.shape[1], device=questions.device) == 0, questions[..., 0] != PAD
     log_p = nn.functional.logsigmoid(network(batch, questions) * torch.where(positive, 1, -1))  # of the true class
-    return -(torch.where(positive, 1.0, 0.6) * (1 - log_p.exp()) ** 2 * log_p * made).sum() / made.sum()
+    return -(torch.where(positive, 1.0, 0.6) * (1 - log_p.exp()) ** 2 * log_p * made).sum() / ranks.average(made.sum())
 
 
 def _span_loss(network: nn.Module, batch: Batch, questions: Tensor) -> Tensor:
@@ -357,7 +363,7 @@ def _supervised_update(args: Args, model: Asker, optimizer: optim.Optimizer, bat
 
 
 def _balance_signs(advantages: Tensor) -> Tensor:
-    negative_weight = (advantages <= 0).float().mean().clamp(max=1 / 3)
+    negative_weight = ranks.average((advantages <= 0).float().mean()).clamp(max=1 / 3)
     return advantages * torch.where(advantages > 0, 1 - negative_weight, negative_weight)
 
 

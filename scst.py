@@ -19,6 +19,7 @@ import torch
 import tyro
 from torch import Tensor, optim
 
+from common import ranks
 from common.captioning import Reward, evaluate, on_captions, predict, write_coco_results
 from common.checkpoint import Checkpoint
 from common.cli import check_numbers, launch, refuse_idle
@@ -34,6 +35,7 @@ from common.padding import FIRST_WORD, PAD, without_end
 from common.report import Evaluation
 from common.run import Run
 from common.scoring import teacher_force
+from common.speedups import speed_up
 
 
 @dataclass
@@ -46,6 +48,10 @@ class Args:
     """sets `torch.backends.cudnn.deterministic`"""
     cuda: bool = True
     """use a GPU if there is one"""
+    bf16: bool = False
+    """run the generator in bfloat16; weights, log-probabilities and rewards stay float32"""
+    compile: bool = False
+    """compile the generator's one-token step, on a GPU with CUDA graphs"""
     track: bool = False
     """mirror the run to Weights & Biases"""
     wandb_project_name: str = "seqrl"
@@ -175,6 +181,7 @@ def _descend(args: Args, model: Generator, optimizer: optim.Optimizer, loss: Ten
     """One optimiser step. Returns the gradient's norm before clipping."""
     optimizer.zero_grad()
     loss.backward()
+    ranks.average_gradients(model)
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm)
     optimizer.step()
     return norm
@@ -188,7 +195,7 @@ def _top_words_loss(scores: Tensor, targets: Tensor) -> Tensor:
     scores = scores.transpose(0, 1)[:, :, None].expand(-1, *present.shape)  # [heads, B, refs, C]
     wanted = scores.gather(3, words.expand(len(scores), -1, -1, -1))  # [heads, B, refs, P]
     hinges = (scores.masked_fill(present, -torch.inf)[..., None, :] + (1 - wanted[..., None])).relu_().mean(4)
-    return (hinges.mean(0) * is_real).sum() / (targets[..., 0] != PAD).sum()
+    return (hinges.mean(0) * is_real).sum() / ranks.average((targets[..., 0] != PAD).sum())
 
 
 def _supervised_update(
@@ -198,9 +205,9 @@ def _supervised_update(
     if args.scheduled_sampling:
         inputs = mix_in_samples(model, memory, targets, args.scheduled_sampling * progress)
     scored = teacher_force(model, memory, targets, forbid=False, inputs=inputs)
-    nll, count = -scored.log_prob().sum(), (targets != PAD).sum()
+    nll, count = -scored.log_prob().sum(), ranks.average((targets != PAD).sum())
     smoothed = (1 - args.label_smoothing) * nll - args.label_smoothing * scored.mean_log_prob().sum()
-    loss, log = smoothed / (targets[..., 0] != PAD).sum(), {"losses/xe_loss": nll / count}
+    loss, log = smoothed / ranks.average((targets[..., 0] != PAD).sum()), {"losses/xe_loss": nll / count}
     if "top_words" in memory:  # review_net and fusion
         log["losses/top_words_loss"] = _top_words_loss(memory["top_words"], targets)
         loss = loss + args.top_words_weight * log["losses/top_words_loss"]
@@ -297,6 +304,7 @@ def main(args: Args) -> None:
     data = load_captions(args, init, run.device)
     description = data.description | {"architecture": architecture}
     model = build_captioner(description, args.dropout, init).to(run.device)
+    speed_up(args, model)
 
     def score(model: Generator, split: Split) -> Evaluation:
         return run.rewarded(evaluate(model, split, data.vocabulary, args.eval_beam_size), split.examples)
@@ -311,7 +319,7 @@ def main(args: Args) -> None:
     for step in run.steps("xe", batches, generator=model, optimizer=optimizer):
         progress, warm_up = step / batches.updates, (step + 1) / (0.05 * batches.updates)
         lr = optimizer.param_groups[0]["lr"] = (args.xe_lr or xe_lr) * min(warm_up, 1 - progress)
-        log = _supervised_update(args, model, optimizer, data.train.batch(batches[step]), progress)
+        log = _supervised_update(args, model, optimizer, data.train.batch(batches[step], batches[step + 1]), progress)
         run.log({**log, "charts/learning_rate": lr})
         if run.validation_due:
             run.validate(score(model, data.valid), generator=model)
@@ -330,7 +338,7 @@ def main(args: Args) -> None:
         lr = optimizer.param_groups[0]["lr"] = (args.lr or rl_lr) * (
             1 - step / batches.updates if args.anneal_lr else 1
         )
-        log = _rl_update(args, model, optimizer, data.train.batch(batches[step]), reward, start)
+        log = _rl_update(args, model, optimizer, data.train.batch(batches[step], batches[step + 1]), reward, start)
         run.log({**log, "charts/learning_rate": lr})
         if run.validation_due:
             run.validate(score(model, data.valid), generator=model)

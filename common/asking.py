@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from common import ranks
 from common.audit import Rewards
 from common.checkpoint import Checkpoint
 from common.data.question_files import read_question_file
 from common.data.questions import Batch, Split, saved_lexicon
-from common.data.text import Vocabulary
+from common.data.text import Vocabulary, space_out
 from common.decoding import beam_search
 from common.errors import InputError
 from common.files import write_jsonl, write_text
@@ -45,11 +46,11 @@ def _ask(model: Asker, batch: Batch, args: Any) -> tuple[Tensors, Batch, Tensor]
 
 
 def _chunks(split: Split, args: Any) -> tuple[Tensor, ...]:
-    return torch.arange(len(split)).split(max(1, _ROWS // args.eval_beam_size))
+    return ranks.chunks(len(split), _ROWS // args.eval_beam_size)
 
 
 def _tokenize(text: str) -> list[str]:
-    return tokenize_13a(text.lower())
+    return tokenize_13a(space_out(text).lower())
 
 
 def _question_word(text: str) -> str:
@@ -74,7 +75,7 @@ def evaluate(model: Asker, split: Split, args: Any, rewards: Rewards) -> Evaluat
         )
 
     with frozen(model):
-        parts, worded, unfinished, counted = zip(*map(measure, _chunks(split, args)), strict=True)
+        parts, worded, unfinished, counted = zip(*ranks.spread(measure, _chunks(split, args)), strict=True)
     examples, texts, sums = (
         [item.example for item in split.items],
         [*chain(*worded)],
@@ -128,10 +129,14 @@ def predict(args: Any, init: Checkpoint, device: torch.device, folder: Path) -> 
             f"--predict {args.predict}: example {lacking[0]['id']} has no answer, which this model needs. "
             'Use JSON Lines with "context" and "answer"'
         )
+    split = Split("Passages", usable, lexicon, args, device)
+
+    def ask(index: Tensor) -> list[str]:
+        _, batch, ids = _ask(model, split.batch(index), args)
+        return batch.texts(ids)
+
     with frozen(model):
-        split = Split("Passages", usable, lexicon, args, device)
-        asked = (_ask(model, split.batch(index), args) for index in _chunks(split, args))
-        texts = iter([text for _, batch, ids in asked for text in batch.texts(ids)])
+        texts = chain(*ranks.spread(ask, _chunks(split, args)))
     rows = [
         {"id": e["id"], "text": next(texts) if e["context"].strip() else "", "answer": e["answer"]} for e in examples
     ]

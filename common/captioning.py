@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from common import ranks
 from common.checkpoint import Checkpoint
 from common.data.captions import Batch, CaptionData, Images, Split, open_images
 from common.data.features import Location
@@ -23,6 +24,7 @@ from common.models.generator import Generator, frozen
 from common.own_reward import OwnReward
 from common.padding import without_end
 from common.report import Evaluation, photo_page
+from common.speedups import speed_up
 
 Reward = Callable[[Batch, Tensor], Tensor]  # a batch and its captions [B, K, T] -> rewards [B, K]
 _ROWS = 250  # hypotheses decoded at once
@@ -31,10 +33,12 @@ _SAMPLES = 5
 
 def _caption(model: Generator, images: Images, beam_size: int, max_length: int) -> Tensor:
     """The best caption of each image, without dropout: [images, max_length], on the host."""
-    chunks = torch.arange(len(images)).split(max(1, _ROWS // beam_size))
+
+    def best(index: Tensor) -> Tensor:
+        return beam_search(model, model.encode(images.features(index)), beam_size, max_length)[:, 0].cpu()
+
     with frozen(model):
-        tokens = [beam_search(model, model.encode(images.features(i)), beam_size, max_length)[:, 0] for i in chunks]
-    return torch.cat(tokens).cpu()
+        return torch.cat(ranks.spread(best, ranks.chunks(len(images), _ROWS // beam_size)))
 
 
 def evaluate(model: Generator, split: Split, vocabulary: Vocabulary, beam_size: int) -> Evaluation:
@@ -86,7 +90,8 @@ def predict(args: Any, init: Checkpoint | None, device: torch.device, folder: Pa
     examples = [{"id": name} for name in names]
     sources, places, _ = open_images(locations, examples, args, init, device)
     images = Images([examples[i] for i in places], sources, places, device)
-    tokens = _caption(build_captioner(init.model, init=init).to(device), images, args.eval_beam_size, args.max_length)
+    speed_up(args, model := build_captioner(init.model, init=init).to(device))
+    tokens = _caption(model, images, args.eval_beam_size, args.max_length)
     texts = map(ptb_detokenize, Vocabulary(init.model["words"]).decode(tokens))
     rows = [{"id": names[i], "text": text} for i, text in zip(places, texts, strict=True)]
     write_jsonl(folder / "predictions.jsonl", rows)

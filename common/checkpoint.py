@@ -1,12 +1,14 @@
 """Checkpoint files: tensors and plain values only, versioned, and written atomically."""
 
 import io
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from common import ranks
 from common.errors import InputError
 from common.files import atomic_write
 
@@ -21,6 +23,8 @@ class Checkpoint:
     progress: dict[str, Any]  # how far the run had come
 
     def save(self) -> None:
+        if ranks.rank():
+            return
         buffer = io.BytesIO()  # so that a full disk is a plain OSError, and not an error inside torch's writer
         torch.save({"format": _FORMAT, "model": self.model, "states": self.states, "progress": self.progress}, buffer)
         with atomic_write(self.path) as file:
@@ -32,6 +36,9 @@ class Checkpoint:
         if not path.is_file():
             raise InputError(f"{role} {path}: no such file. Name a checkpoint, such as a run folder's best.pt")
         try:
+            with zipfile.ZipFile(path) as archive:  # torch does not compare the checksums that it writes
+                if any(member.compress_type for member in archive.infolist()) or archive.testzip():
+                    raise ValueError("not as torch wrote it")
             saved = torch.load(path, map_location="cpu", weights_only=True)
             version = int(saved["format"])
             parts = [dict(saved[name]) for name in ("model", "states", "progress") if version <= _FORMAT]

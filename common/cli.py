@@ -1,8 +1,10 @@
 """The command line: parse a script's `Args`, check its numbers, and turn a user's mistake into a short message."""
 
+import ast
 import dataclasses
 import io
 import math
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -49,11 +51,29 @@ def check_numbers(args: Any, positive: str, below_one: str, at_most_one: str = "
                 raise InputError(f"{flag(name)} must be a finite number, {need}, not {value}")
 
 
+def _from_sweep(words: list[str], args_type: Any) -> list[str]:
+    """A wandb agent writes --track=True and --features=['a', 'b'], which tyro would refuse."""
+    defaults, plain = {flag(field.name): field.default for field in dataclasses.fields(args_type)}, []
+    for word in words:
+        name, _, value = word.partition("=")
+        default = defaults.get(name := name.replace("_", "-"))
+        if isinstance(default, bool) and value.lower() in ("true", "false"):
+            plain.append(name if value.lower() == "true" else f"--no-{name[2:]}")
+        elif isinstance(default, tuple) and re.fullmatch(r"\[.*\]", value):
+            try:
+                plain += [name, *map(str, ast.literal_eval(value))]
+            except (ValueError, SyntaxError) as error:
+                raise InputError(f"{word}: not a list. Write {name} a b, or {name}=['a', 'b']") from error
+        else:
+            plain.append(word)
+    return plain
+
+
 def launch(main: Callable[[_Args], None], args_type: type[_Args]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a log file gets each line at once, in whatever encoding it has
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
     try:
-        main(tyro.cli(args_type))
+        main(tyro.cli(args_type, args=_from_sweep(sys.argv[1:], args_type)))
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

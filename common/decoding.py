@@ -11,6 +11,7 @@ from common.models.generator import NEVER, Generator, Tensors, forbid_specials, 
 from common.padding import END, PAD, START
 
 _CHECK_EVERY = 4  # steps between two "all finished?" reads on a GPU
+_one_cast = torch.autocast("cpu", enabled=False)  # on any device, autocast keeps its cast weights until this ends
 
 
 def _repeat(memory: Tensors, k: int) -> tuple[Tensors, Tensor]:
@@ -27,12 +28,17 @@ def _draw(logits: Tensor, uniform: Tensor) -> Tensor:
     return drawn[:, 0].clamp_(max=logits.shape[-1] - 1)
 
 
+def _step(model: Generator, memory: Tensors, state: Tensors, token: Tensor, t: int) -> tuple[Tensor, Tensors]:
+    return model.step(memory, state, token, token.new_full((), t) if model.fixed_shapes else t)
+
+
 def _all_finished(finished: Tensor, position: int) -> bool:
     due = padding.reads_are_free(finished) or (not finished.is_meta and (position + 1) % _CHECK_EVERY == 0)
     return due and bool(finished.all())
 
 
 @torch.no_grad()
+@_one_cast
 def _generate(
     model: Generator, memory: Tensors, k: int, max_length: int, greedy: bool, mask_repeats: bool = False
 ) -> Tensor:
@@ -41,7 +47,7 @@ def _generate(
     tokens, finished = rows.new_full((max_length, len(rows)), PAD), torch.zeros_like(rows, dtype=torch.bool)
     uniform = None if greedy else torch.rand(tokens.shape, device=rows.device)  # drawn now: dropped rows change nothing
     for t in range(max_length):
-        logits, state = model.step(memory, state, token, t)
+        logits, state = _step(model, memory, state, token, t)
         logits = forbid_specials(logits, model)
         if mask_repeats:
             logits.scatter_(1, tokens[:t, rows].T, NEVER)
@@ -50,7 +56,9 @@ def _generate(
         finished = finished | (token == END)
         if _all_finished(finished, t):
             break
-        if padding.reads_are_free(token) and 8 * finished.sum() > len(rows):  # enough to be worth the copying
+        if (
+            padding.reads_are_free(token) and not model.fixed_shapes and 8 * finished.sum() > len(rows)
+        ):  # enough to be worth the copying
             live = (~finished).nonzero()[:, 0]
             memory, state = take_rows(memory, live), take_rows(state, live)
             rows, token, finished = rows[live], token[live], finished[live]
@@ -68,6 +76,7 @@ def greedy(model: Generator, memory: Tensors, max_length: int, mask_repeats: boo
 
 
 @torch.no_grad()
+@_one_cast
 def beam_search(
     model: Generator, memory: Tensors, beam_size: int, max_length: int, mask_repeats: bool = False
 ) -> Tensor:
@@ -79,7 +88,7 @@ def beam_search(
     tokens, finished = rows.new_full((len(rows), max_length), PAD), torch.zeros_like(rows, dtype=torch.bool)
     scores = torch.where(rows % beam_size == 0, 0.0, -torch.inf)  # each input starts with one hypothesis
     for t in range(max_length):
-        logits, state = model.step(memory, state, token, t)
+        logits, state = _step(model, memory, state, token, t)
         log_probs = forbid_specials(logits, model).log_softmax(-1)
         if mask_repeats:
             log_probs.scatter_(1, tokens[:, :t], NEVER)
@@ -99,13 +108,14 @@ def beam_search(
 
 
 @torch.no_grad()
+@_one_cast
 def mix_in_samples(model: Generator, memory: Tensors, tokens: Tensor, probability: float) -> Tensor:
     """`tokens`, each replaced with that probability by the model's own draw, given the mixed tokens before it."""
     memory, rows = _repeat(memory, tokens.shape[1])
     mixed = tokens.flatten(0, 1).clone()
     state, token = model.start(memory, mixed.shape[1]), torch.full_like(rows, START)
     for t, (coin, uniform) in enumerate(torch.rand(mixed.shape[1] - 1, 2, len(rows), device=rows.device)):
-        logits, state = model.step(memory, state, token, t)
+        logits, state = _step(model, memory, state, token, t)
         mixed[:, t] = token = torch.where(
             coin < probability, _draw(forbid_specials(logits, model), uniform), mixed[:, t]
         )

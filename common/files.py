@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import io
 import json
 import os
 import re
@@ -11,7 +12,24 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from common import ranks
 from common.errors import InputError
+
+MOST_UNPACKED = 2**31  # bytes
+_LONGEST_LINE, _LONGEST_OUTPUT = 10**7, 10**4  # characters
+_DEEPEST = 100
+
+
+def _unpack(data: bytes, path: Path) -> bytes:
+    parts = []
+    with gzip.open(io.BytesIO(data)) as file:
+        while part := file.read(2**24):
+            parts.append(part)
+            if len(parts) * 2**24 > MOST_UNPACKED:
+                raise InputError(
+                    f"{path}: it unpacks to over {MOST_UNPACKED:,} bytes. If that is right, unpack it first"
+                )
+    return b"".join(parts)
 
 
 def read_text(path: Path) -> str:
@@ -19,7 +37,7 @@ def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
         if data.startswith(b"\x1f\x8b"):
-            data = gzip.decompress(data)
+            data = _unpack(data, path)
         text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
@@ -28,7 +46,22 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}: cannot read it ({error})") from error
     if "\0" in text:
         raise InputError(f"{path}: not UTF-8 text, as it holds zero bytes. Save the file as UTF-8")
-    return re.sub("\r\n?", "\n", text)
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")  # files that were joined
+    if len(text) > _LONGEST_LINE and not re.match(r"\s*[\[{]", text):  # one line may hold a whole JSON document
+        _check_lines(text, path)
+    return text
+
+
+def _check_lines(text: str, path: Path) -> None:
+    for number, line in enumerate(text.split("\n"), 1):
+        if len(line) > _LONGEST_LINE:
+            raise InputError(f"{path}, line {number}: longer than {_LONGEST_LINE:,} characters. Split or remove it")
+
+
+def check_outputs(texts: Iterable[str], where: str) -> None:
+    """Captions, references, questions and messages are padded to the longest, so a stray one could fill the memory."""
+    if any(len(text) > _LONGEST_OUTPUT for text in texts):
+        raise InputError(f"{where}: a text of over {_LONGEST_OUTPUT:,} characters is too long to learn. Shorten it")
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:
@@ -51,19 +84,47 @@ def aligned_lines(*paths: Path) -> list[tuple[str, ...]]:
 
 
 def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
+    too_deep = f"{path}, line {first_line}: not usable JSON, as it is nested over {_DEEPEST} deep"
     try:
-        return json.loads(text)
+        value = json.loads(text)
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg})") from error
-    except (RecursionError, ValueError) as error:
+    except RecursionError as error:
+        raise InputError(too_deep) from error
+    except ValueError as error:
         raise InputError(f"{path}, line {first_line}: not usable JSON ({error})") from error
+    level = [value] * (text.count("[") + text.count("{") > _DEEPEST)
+    for _ in range(_DEEPEST):
+        inner = (
+            x
+            for parent in level
+            if type(parent) in (list, dict)
+            for x in (parent.values() if type(parent) is dict else parent)
+        )
+        if not (level := [x for x in inner if type(x) in (list, dict)]):
+            return value
+    raise InputError(too_deep)
+
+
+def parse_json_lines(text: str, path: Path) -> list[tuple[int, Any]]:
+    """The value on each line that is not blank, with the line's number."""
+    _check_lines(text, path)
+    return [(number, parse_json(line, path, number)) for number, line in numbered_lines(text)]
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path}: cannot write it ({error.strerror}). Mend that, and repeat the command") from error
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the name `path` only once it is whole, so a kill or a full disk leaves the old one intact."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
@@ -73,13 +134,13 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"{path}: cannot write it ({error.strerror})") from error
 
 
 def write_text(path: Path, text: str) -> None:
-    with atomic_write(path) as file:
-        file.write(text.encode(errors="backslashreplace"))
+    """Of several ranks, only the first writes."""
+    if not ranks.rank():
+        with atomic_write(path) as file:
+            file.write(text.encode(errors="backslashreplace"))
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -1,47 +1,34 @@
-"""One run: its device, its folder, logging, saving and resuming. The loops themselves stay in the scripts."""
+"""One run: its device, logging, saving and resuming. The loops themselves stay in the scripts."""
 
 import ctypes
 import dataclasses
 import json
 import math
-import os
 import platform
 import signal
-import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from common import ranks
 from common.checkpoint import Checkpoint
-from common.cli import flag
 from common.data.splits import Batches, Example, stable_hash
 from common.errors import InputError
-from common.files import parse_json, read_text, write_json, write_jsonl, write_text
+from common.files import write_json, write_jsonl, write_text
 from common.own_reward import OwnReward
 from common.report import Evaluation, closing_table
+from common.run_folder import FORMAT, RunFolder
 from common.tracking import Tracker
 
-_FORMAT = 1
 _LOG_EVERY = 10  # updates are logged as their mean, so that the device is read only this often
 _FLAT_ROWS = 3  # so many of those rows without any advantage bring a warning
-_FREE_ON_RESUME = ("run_dir", "cuda", "track", "wandb_project_name", "wandb_entity", "keep_checkpoints")
-
-
-def _commit() -> str | None:
-    root = Path(__file__).parents[1]
-    with suppress(OSError, subprocess.CalledProcessError):
-        command = ["git", "--git-dir", str(root / ".git"), "describe", "--always", "--dirty", "--abbrev=40"]
-        return subprocess.check_output(command, cwd=root, text=True, stderr=subprocess.DEVNULL).strip()
-    return None
 
 
 def _keep_freed_memory() -> None:
@@ -79,27 +66,19 @@ class Run:
 
     def __init__(self, args: Any, script: str, metric: str) -> None:
         self._started, self._args, self._script = time.monotonic(), args, script
-        self._config = json.loads(json.dumps(dataclasses.asdict(args)))
-        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            raise InputError("seqrl trains in one process. Start it with python, not torchrun")
-        self.rank = 0
+        settings = json.loads(json.dumps(dataclasses.asdict(args)))
+        self.device, self.rank = ranks.join(args.cuda), ranks.rank()
         self.own_reward = OwnReward(args.reward_fn) if getattr(args, "reward_fn", None) else None
         self._xe_metric, self._metric = metric, "reward" if self.own_reward else metric
-        self.device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
         torch.backends.cudnn.deterministic = args.torch_deterministic
         torch.manual_seed(stable_hash(args.seed))
         _keep_freed_memory()
-        source = args.predict or args.data or "toy"
-        source = Path(source if isinstance(source, str) else source[0]).absolute().name.partition(".")[0]
-        name, stamp = f"{source}__{args.exp_name}__{args.seed}__", int(time.time())
-        while Path("runs", f"{name}{stamp}").exists():
-            stamp += 1
-        self.dir = Path(args.run_dir or f"runs/{name}{stamp}")
-        self._earlier = self._read_config()
-        self.finished = (self.dir / "results.json").exists()
+        self._folder = RunFolder(args, script, settings)
+        self.dir, self.finished = self._folder.path, self._folder.finished
         if self.finished:
             print(f"{self.dir} holds a finished run, which is left as it is")
-        self._tracker = Tracker(args, self.dir.name, self._config) if args.track and not self.finished else None
+        tracked = args.track and not self.finished and not self.rank
+        self._tracker = Tracker(args, self.dir.name, settings) if tracked else None
         self._last: Checkpoint | None = None
         self._progress: dict[str, Any] = {
             "phase": "xe", "step": 0, "done": [], "global_step": 0, "tokens": 0, "best": {}, "stale": 0,
@@ -108,24 +87,6 @@ class Run:
         self._speed = (self._started, 0)  # the time and token count of the last logged row
         self.validation_due, self._flat_rows = False, 0
 
-    def _read_config(self) -> dict[str, Any] | None:
-        """The folder's config.json, if it has one. It must be this very command's."""
-        path = self.dir / "config.json"
-        if not path.exists():
-            if not self._args.predict and (any(self.dir.glob("*.pt")) or any(self.dir.glob("*.json*"))):
-                raise InputError(f"--run-dir {self.dir}: it holds other files, and no run to resume. Name a new folder")
-            return None
-        config = parse_json(read_text(path), path)
-        if not isinstance(config, dict) or config.get("script") != self._script or "args" not in config:
-            raise InputError(f"--run-dir {self.dir}: it is not a run of {self._script}. Name a new folder")
-        for name, old in config["args"].items():
-            if name not in _FREE_ON_RESUME and self._config.get(name, old) != old:
-                raise InputError(
-                    f"--run-dir {self.dir}: that run has {flag(name)} {old}, not {self._config[name]}. "
-                    "Repeat its flags to resume it, or name a new folder"
-                )
-        return config
-
     def open(self, model: dict[str, Any], fingerprint: str) -> None:
         """Start the folder, or take up what it holds.
 
@@ -133,22 +94,17 @@ class Run:
         """
         self._model = model
         reward_fn = self._progress["reward_fn"] = self.own_reward and self.own_reward.fingerprint
-        if self._earlier is None:
-            versions = {"python": platform.python_version(), "torch": str(torch.__version__), "numpy": np.__version__}
-            config = {"format": _FORMAT, "script": self._script, "args": self._config, "commit": _commit()}
-            write_json(self.dir / "config.json", config | {"versions": versions, "data_fingerprint": fingerprint})
-        elif self._earlier.get("data_fingerprint") != fingerprint:
-            raise InputError(f"--run-dir {self.dir}: the data has changed since that run began. Name a new folder")
-        if (self.dir / "last.pt").exists():
-            self._last = Checkpoint.load(self.dir / "last.pt", "--run-dir")
+        self._folder.open(fingerprint)
+        self.dir = self._folder.path
+        if ranks.from_first((self.dir / "last.pt").exists):
+            self._last = self._read("last.pt", "--run-dir")
             self._progress = self._last.progress
             if self._progress.get("reward_fn") != reward_fn:
                 raise InputError(f"--run-dir {self.dir}: the file of --reward-fn has changed. Name a new folder")
             self._started -= self._progress["wall"]
             print(f"Resuming after update {self._progress['global_step']:,}")
-        with (self.dir / "metrics.jsonl").open("ab") as file:  # drop the rows of updates that will be done again
-            file.truncate(min(file.tell(), self._progress["metrics_bytes"]))
-        print(f"Running on {self.device}, in {self.dir}")
+        self._folder.append_metrics(b"", self._progress["metrics_bytes"])
+        print(f"Running on {self.device}{f' in {ranks.count()} processes' * (ranks.count() > 1)}, in {self.dir}")
 
     def steps(self, phase: str, batches: Batches, **stateful: Any) -> Iterator[int]:
         """The phase's remaining steps, each seeded. Networks and optimisers in `stateful` are saved and restored."""
@@ -161,7 +117,7 @@ class Run:
         if not resumed:
             progress.update(phase=phase, step=0, stale=0, history=[])
         self._last, self._speed = None, (time.monotonic(), progress["tokens"])
-        self._bar = tqdm(desc=phase, total=batches.updates, initial=progress["step"], disable=None)
+        self._bar = tqdm(desc=phase, total=batches.updates, initial=progress["step"], disable=self.rank > 0 or None)
         with _deferred_signals() as caught, self._bar:
             for step in range(progress["step"], batches.updates):
                 torch.manual_seed(stable_hash(args.seed, phase, step, self.rank))
@@ -174,12 +130,13 @@ class Run:
                 out_of_patience = args.patience and progress["stale"] >= args.patience
                 if last or out_of_patience:
                     progress["done"].append(phase)
-                if self.validation_due or caught:
+                stop = ranks.highest(caught[0] if caught else 0)  # all stop after the same update
+                if self.validation_due or stop:
                     progress["wall"] = time.monotonic() - self._started
                     self._checkpoint("last.pt", stateful, progress).save()
-                if caught:
+                if stop:
                     tqdm.write(f"Stopped and saved. To resume, repeat the command with --run-dir {self.dir}")
-                    sys.exit(128 + caught[0])
+                    sys.exit(128 + stop)
                 if out_of_patience:
                     tqdm.write(f"{phase}: stopping early, after {args.patience} validations without a new best")
                     break
@@ -190,7 +147,10 @@ class Run:
         if len(self._progress["pending"]) == _LOG_EVERY or self.validation_due:
             pending, self._progress["pending"] = self._progress["pending"], []
             sums = {name: float(sum(row[name] for row in pending)) for name in values}
-            self._progress["tokens"] += round(sums.pop("tokens"))
+            sums = dict(
+                zip(sums, ranks.average(torch.tensor([*sums.values()], dtype=torch.double)).tolist(), strict=True)
+            )
+            self._progress["tokens"] += round(sums.pop("tokens") * ranks.count())
             self._require_finite([name for name, value in sums.items() if not math.isfinite(value)])
             (then, before), self._speed = self._speed, (time.monotonic(), self._progress["tokens"])
             speed = (self._speed[1] - before) / max(self._speed[0] - then, 1e-9)
@@ -228,12 +188,13 @@ class Run:
         Without a generator among them, the first score decides, and they go to a file named after the phase.
         If the evaluation has `criteria`, they decide instead, and the first is the one that patience counts.
         """
-        progress, phase, scores = self._progress, self._progress["phase"], evaluation.scores
+        progress, phase = self._progress, self._progress["phase"]
+        scores, criteria = ranks.from_first(lambda: (evaluation.scores, evaluation.criteria))  # so all decide alike
         metric, best = (self._metric, "best") if "generator" in networks else (next(iter(scores)), phase)
         self._require_finite([f"validation's {name}" for name, score in scores.items() if math.isnan(score)])
-        criteria = evaluation.criteria or dict.fromkeys([best, *["xe"] * (phase == "xe")], scores[metric])
-        if self.own_reward and phase == "xe" and not evaluation.criteria:  # a reward may well prefer untrained babble
-            criteria = {"xe": scores[self._xe_metric]}
+        if self.own_reward and phase == "xe":  # a reward may well prefer untrained babble
+            criteria = criteria or {"xe": scores[self._xe_metric]}
+        criteria = criteria or dict.fromkeys([best, *["xe"] * (phase == "xe")], scores[metric])
         records = {name: score for name, score in criteria.items() if score > progress["best"].get(name, -math.inf)}
         improved = next(iter(criteria)) in records
         for name in [*records, *[f"step_{progress['global_step']}"] * self._args.keep_checkpoints]:
@@ -256,11 +217,11 @@ class Run:
 
     def load(self, name: str, **networks: nn.Module) -> None:
         """Put the weights of one of the folder's checkpoints into `networks`."""
-        Checkpoint.load(self.dir / name).restore(**networks)
+        self._read(name).restore(**networks)
 
     def attach(self, *names: str, **networks: nn.Module) -> None:
         """Add networks that were trained after the generator to those of the named checkpoints that lack them."""
-        for saved in (Checkpoint.load(self.dir / name) for name in names):
+        for saved in map(self._read, names):
             saved.states = {key: network.state_dict() for key, network in networks.items()} | saved.states
             saved.save()
 
@@ -273,9 +234,10 @@ class Run:
     def finish(self, before: dict[str, Evaluation], after: dict[str, Evaluation]) -> None:
         """Write the test predictions and the results, and print the closing table. The arguments go by split."""
         write_jsonl(self.dir / "predictions.jsonl", after["test"].predictions)
+        write_jsonl(self.dir / "before_rl.jsonl", before["test"].predictions)
         seconds = self._progress["seconds"]
         results: dict[str, Any] = {
-            "format": _FORMAT,
+            "format": FORMAT,
             "script": self._script,
             "seed": self._args.seed,
             "metric": self._metric,
@@ -286,8 +248,13 @@ class Run:
             self._tracker.finish({stage: results[stage] for stage in ("before_rl", "after_rl")})
         results["seconds"] = seconds | {"other": time.monotonic() - self._started - sum(seconds.values())}
         write_json(self.dir / "results.json", results)
+        self._folder.close()
         print(closing_table(before, after))
         print(f"\n{sum(results['seconds'].values()):.0f} s in all. The weights and predictions are in {self.dir}")
+
+    def _read(self, name: str, role: str = "checkpoint") -> Checkpoint:
+        path = self.dir / name
+        return Checkpoint(path, *ranks.from_first(lambda: [*vars(Checkpoint.load(path, role)).values()][1:]))
 
     def _checkpoint(self, name: str, stateful: dict[str, Any], progress: dict[str, Any]) -> Checkpoint:
         weights = (p for x in stateful.values() if isinstance(x, nn.Module) for p in x.parameters())
@@ -304,8 +271,8 @@ class Run:
     def _write(self, values: dict[str, float], samples: list[dict[str, str]] | None = None) -> None:
         row = {"phase": self._progress["phase"], "global_step": self._progress["global_step"]}
         row |= {"seconds": round(time.monotonic() - self._started, 2)} | values
-        with (self.dir / "metrics.jsonl").open("ab") as file:
-            file.write(json.dumps(row | ({"samples": samples} if samples else {})).encode() + b"\n")
-            self._progress["metrics_bytes"] = file.tell()
+        line = json.dumps(row | ({"samples": samples} if samples else {})).encode() + b"\n"
+        self._folder.append_metrics(line, self._progress["metrics_bytes"])
+        self._progress["metrics_bytes"] += len(line)
         if self._tracker:
             self._tracker.log(row, samples)

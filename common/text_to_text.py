@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from common import ranks
 from common.checkpoint import Checkpoint
 from common.data.pair_files import read_pair_file
-from common.data.pairs import Batch, PairData, Side, Split, encode_side, saved_sides
+from common.data.pairs import PairData, Side, Split, encode_side, saved_sides
+from common.data.text import space_out
 from common.decoding import beam_search
 from common.files import write_jsonl, write_text
 from common.metrics.bleu import bleu_counts, codenn_bleu, corpus_bleu, sentence_bleu, text_counts, tokenize_13a
@@ -26,14 +28,20 @@ _ROWS = 250  # hypotheses decoded at once
 _SAMPLES = 5
 
 
+def _tokenize(text: str) -> list[str]:
+    return tokenize_13a(space_out(text))
+
+
 def generate(model: Generator, sources: Tensor, args: Any, target: Side, mask_repeats: bool = False) -> Tensor:
     """The best output for each source [N, S], without dropout: [N, max_length], in input order, on the host."""
     order, device = (sources != PAD).sum(1).argsort(stable=True), next(model.parameters()).device
     search = (args.eval_beam_size, target.max_length, mask_repeats or args.mask_repeats)
+
+    def best(index: Tensor) -> Tensor:
+        return beam_search(model, model.encode(trim(sources[order[index]]).to(device)), *search)[:, 0].cpu()
+
     with frozen(model):
-        chunks = (trim(chunk).to(device) for chunk in sources[order].split(max(1, _ROWS // args.eval_beam_size)))
-        tokens = torch.cat([beam_search(model, model.encode(chunk), *search)[:, 0] for chunk in chunks])
-    return tokens.cpu()[order.argsort()]
+        return torch.cat(ranks.spread(best, ranks.chunks(len(order), _ROWS // args.eval_beam_size)))[order.argsort()]
 
 
 def constant_output(data: PairData) -> str:
@@ -51,14 +59,13 @@ def constant_output(data: PairData) -> str:
 
 
 def _perplexity(model: Generator, split: Split) -> float:
-    def sums(batch: Batch) -> Tensor:
+    def sums(index: Tensor) -> Tensor:
+        batch = split.batch(index)
         log_prob = teacher_force(model, model.encode(batch.inputs), batch.labels, forbid=False).log_prob()
-        return torch.stack([log_prob.sum(), (batch.labels != PAD).sum()])
+        return torch.stack([log_prob.sum(), (batch.labels != PAD).sum()]).cpu()
 
     with frozen(model):
-        total, count = (
-            torch.stack([sums(split.batch(i)) for i in torch.arange(len(split)).split(_ROWS // 4)]).sum(0).cpu()
-        )
+        total, count = torch.stack(ranks.spread(sums, ranks.chunks(len(split), _ROWS // 4))).sum(0)
     return (-total.double() / count).exp().item()
 
 
@@ -73,13 +80,13 @@ def evaluate(
 ) -> Evaluation:
     """Every BLEU times 100, against the references' original text. A `retriever` gives `mrr`, a `judge` `judge_mrr`."""
     tokens, refs = generate(model, split.inputs, args, target), [example["refs"] for example in split.examples]
-    texts, tokenize = target.decode(tokens), str.split if target.tokenized else tokenize_13a
+    texts, tokenize = target.decode(tokens), str.split if target.tokenized else _tokenize
     counts, constants = text_counts(texts, refs, tokenize), [constant] * len(split)
     each = {}
     for name, retriever in retrievers.items():
         words = target.as_words(tokens)
-        ranks = reciprocal_rank(search_scores(retriever, words, split.sources, args.pool_size))
-        each[f"{name}_mrr".removeprefix("retriever_")] = ranks.double() * (words[:, 0] >= FIRST_WORD)
+        found = reciprocal_rank(search_scores(retriever, words, split.sources, args.pool_size))
+        each[f"{name}_mrr".removeprefix("retriever_")] = found.double() * (words[:, 0] >= FIRST_WORD)
     each |= {"sentence_bleu": 100 * sentence_bleu(counts), "codenn_bleu": 100 * codenn_bleu(texts, refs)}
     scores = {
         "bleu": 100 * corpus_bleu(counts.sum(0)).item(),

@@ -11,7 +11,7 @@ from test_decoding import all_sequences
 from torch import nn
 
 import a2c_seq2seq as a2c
-from common.data.pairs import Batch, Split
+from common.data.pairs import Batch, Side, Split
 from common.decoding import sample
 from common.models.encoder import Encoder, Words
 from common.models.generator import forbid_specials
@@ -27,7 +27,8 @@ SHAPES = [
     {"attention": False, "input_feeding": False, "modern": False, "layers": 2},
 ]  # fmt: skip
 every_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
-bleu = partial(a2c._bleu_reward, "smoothed", None)
+WORDS = Side(["a", "b"], tokenized=True, max_length=4)
+bleu = partial(a2c._bleu_reward, "smoothed", WORDS)
 
 
 def network(critic=False, dropout=0.0, **shape):
@@ -236,7 +237,7 @@ def test_the_retrieval_reward():
     vectors[4:7], vectors[7] = torch.eye(3), torch.tensor([1.0, 0, 1])
     retriever.query.forward = retriever.document.forward = lambda tokens: vectors[tokens[:, 0]]
     tokens = torch.tensor([[[4], [6], [7], [END]]])  # right, wrong, tied, empty
-    rewards = a2c._retrieval_reward(retriever, train, 10)(train.batch(torch.tensor([0])), tokens)
+    rewards = a2c._retrieval_reward(retriever, train, 10, WORDS)(train.batch(torch.tensor([0])), tokens)
     assert rewards[0].tolist() == pytest.approx([1, 0.1, 0.1, 0])
 
 
@@ -246,7 +247,7 @@ def test_updates_never_read_the_device_or_mix_devices(shape):
     actor, critic = (network(critic, dropout=0.1, **shape).to("meta") for critic in (False, True))
     batch, args = make_batch(device="meta"), a2c.Args(ent_coef=0.1, label_smoothing=0.1, gae_lambda=0.9, slice_size=9)
     train = Split([], SOURCES, REFS, REFS, torch.device("meta"))
-    retrieval = a2c._retrieval_reward(Retriever(6, 9, 8, 0.1).to("meta"), train, 5)
+    retrieval = a2c._retrieval_reward(Retriever(6, 9, 8, 0.1).to("meta"), train, 5, WORDS)
     with OneDevice():
         logs = [
             a2c._supervised_update(args, actor.train(), frozen(actor), batch),

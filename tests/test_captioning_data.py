@@ -15,7 +15,7 @@ import torch
 from conftest import write_jsonl
 
 import scst
-from common.data import features
+from common.data import placement
 from common.data.caption_files import read_captions
 from common.data.captions import load_captions
 from common.data.splits import Batches, complete_splits
@@ -105,7 +105,7 @@ def batches(data):
 
 @pytest.mark.parametrize("lazy", [False, True])
 def test_every_layout_gives_identical_batches(lazy, monkeypatch):
-    monkeypatch.setattr(features, "_IN_MEMORY_BYTES", 0 if lazy else 10**9)
+    monkeypatch.setattr(placement, "_HOST_ROOM", 0 if lazy else 10**9)
     captions, sources = list(map(write_captions, CAPTION_LAYOUTS)), list(map(write_features, FEATURE_LAYOUTS))
     expected = batches(load(captions[0], sources[0]))
     [(regions, real)] = expected[0]["features"]
@@ -124,7 +124,7 @@ def test_features_may_be_named_by_integer_ids(layout):
 
 @pytest.mark.parametrize("layout", ["npz", "npy", "hdf5", "tsv"])
 def test_a_large_source_is_read_only_when_a_batch_needs_it(layout, monkeypatch):
-    monkeypatch.setattr(features, "_IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(placement, "_HOST_ROOM", 0)
     data = load(write_captions("csv"), write_features(layout, arrays=ARRAYS | {79: ARRAYS[79] * np.nan}))
     with pytest.raises(InputError, match=f"{NAME[79]}: the features hold NaN"):
         data.test.batch(torch.tensor([1]))

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -20,6 +21,9 @@ both_scripts = pytest.mark.parametrize("script", [scst, beam_baseline])
 REFS = torch.tensor([[[4, END, PAD], [4, 5, END]], [[5, 5, END], [PAD] * 3], [[5, END, PAD], [5, 4, END]]])
 
 
+reward = partial(scst._reward, scst.Args(), CiderD(REFS))
+
+
 def make_batch(images=3, device="cpu"):
     features = [(x.to(device), real.to(device)) for x, real in tiny_features(images)]
     return Batch(torch.arange(images, device=device), features, REFS[:images].to(device), REFS[:images].to(device))
@@ -35,7 +39,7 @@ def test_expected_gradient_by_enumeration(baseline, monkeypatch):
     expected = 0
     for pair in map(list, itertools.product(range(len(sequences)), repeat=2)):
         monkeypatch.setattr(scst, "sample", lambda *_, pair=pair: sequences[None, pair])
-        scst._rl_update(args, model, frozen(model), batch, cider_d, None)
+        scst._rl_update(args, model, frozen(model), batch, reward, None)
         expected += p[pair].prod().item() * gradient(model)
     assert exact.norm() > 0.1
     assert torch.allclose(expected, exact, atol=1e-5) == (baseline != "group")
@@ -53,7 +57,7 @@ def test_self_critical_update_with_entropy_and_kl():
     model, start, batch, cider_d = tiny_model(vocab_size=6), tiny_model(vocab_size=6), make_batch(), CiderD(REFS)
     args = scst.Args(baseline="greedy", max_length=4, ent_coef=0.3, kl_coef=0.7, max_grad_norm=1e9)
     torch.manual_seed(1)
-    scst._rl_update(args, model, frozen(model), batch, cider_d, start)
+    scst._rl_update(args, model, frozen(model), batch, reward, start)
     actual = gradient(model)
     torch.manual_seed(1)
     memory = model.encode(batch.features)
@@ -78,13 +82,13 @@ def test_ppo_starts_at_ratio_one_with_the_plain_gradient_and_then_moves(monkeypa
 
     optimizer.register_step_pre_hook(record)
     args = scst.Args(ppo_epochs=3, max_grad_norm=1e9, ent_coef=0)
-    log = scst._rl_update(args, model, optimizer, batch, cider_d, None)
+    log = scst._rl_update(args, model, optimizer, batch, reward, None)
     assert [torch.allclose(ppo, plain, atol=1e-5) for _, ppo, plain in epochs] == [True, False, False]
     ratio = (epochs[2][0] - epochs[0][0]).exp()[tokens != PAD]
     torch.testing.assert_close(log["losses/clipfrac"], ((ratio - 1).abs() > 0.2).float().mean())
     torch.testing.assert_close(log["losses/approx_kl"], (ratio - 1 - ratio.log()).mean())
     assert log["losses/clipfrac"] > 0
-    log = scst._rl_update(scst.Args(), model, optimizer, batch, cider_d, None)
+    log = scst._rl_update(scst.Args(), model, optimizer, batch, reward, None)
     assert log["losses/clipfrac"] == log["losses/approx_kl"] == 0
 
 
@@ -97,7 +101,7 @@ def test_ppo_clips_only_moves_that_the_advantage_asks_for():
 def test_beam_update():
     model, batch, cider_d = tiny_model(vocab_size=6), make_batch(), CiderD(REFS)
     args = beam_baseline.Args(beam_size=5, max_length=4, max_grad_norm=1e9)
-    beam_baseline._rl_update(args, model, frozen(model), batch, cider_d)
+    beam_baseline._rl_update(args, model, frozen(model), batch, reward)
     actual, memory = gradient(model), model.encode(batch.features)
     tokens = beam_search(model, memory, 5, 4)
     rewards, log_prob = cider_d(tokens, batch.images), teacher_force(model, memory, tokens).log_prob()
@@ -173,8 +177,10 @@ def test_updates_never_read_the_device_or_mix_devices(name):
     with OneDevice():
         logs = [
             scst._supervised_update(args, model.train(), optimizer, batch, 0.5),
-            scst._rl_update(args, model.eval(), optimizer, batch, cider_d, model),
-            beam_baseline._rl_update(beam_baseline.Args(**shared), model, optimizer, batch, cider_d),
+            scst._rl_update(args, model.eval(), optimizer, batch, partial(scst._reward, args, cider_d), model),
+            beam_baseline._rl_update(
+                beam_baseline.Args(**shared), model, optimizer, batch, partial(beam_baseline._reward, args, cider_d)
+            ),
         ]
         with pytest.raises(AssertionError, match="mixes"):
             batch.refs[torch.tensor([0])]

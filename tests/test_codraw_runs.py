@@ -54,7 +54,7 @@ class Page(HTMLParser):
 
 def test_rl_raises_the_toy_crosstalk_by_naming_details():
     sizes = {"width": 48, "embed_width": 24, "tag_width": 12, "drawer_width": 24, "max_length": 40, "eval_every": 999}
-    rates = {"drawer_lr": 0.03, "xe_lr": 0.02, "lr": 3e-3, "dropout": 0, "drawer_dropout": 0.1}
+    rates = {"drawer_lr": 0.02, "drawer_batch_size": 32, "xe_lr": 0.02, "lr": 3e-3, "dropout": 0, "drawer_dropout": 0.1}
     results = train(script, {"run_dir": "run", "drawer_epochs": 6, "xe_epochs": 8, "rl_epochs": 1.5} | sizes | rates)
     before, after = (results[stage]["test"] for stage in ("before_rl", "after_rl"))
     assert results["metric"] == "similarity" and after["similarity"] > max(before["similarity"] + 0.3, after["human"])

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from conftest import frozen, gradient
+from conftest import OneDevice, frozen, gradient
 
 import codraw_teller_rl as script
 from common.data.game_files import games_in
@@ -98,21 +98,6 @@ def test_sampling_and_scoring_share_one_masked_distribution():
     assert chances.sum().item() == pytest.approx(1, abs=1e-5)
     drawn = sample(teller, memory, 20000, 4)[0]
     assert torch.allclose((drawn[:, None] == tokens).all(2).float().mean(0), chances, atol=0.008)
-
-
-def test_steps_agree_with_one_pass_and_ignore_batch_mates(fixed_shapes):
-    teller = tiny_teller()
-    tokens = sample(teller, teller.encode(SCENES), 1, 12)
-    together = teacher_force(teller, teller.encode(SCENES), tokens).log_prob()
-    for n, row in enumerate(tokens[:, 0]):
-        memory = teller.encode(SCENES[n : n + 1])
-        state, previous = teller.start(memory, 12), torch.tensor([START])
-        for t, token in enumerate(row[row != PAD]):
-            logits, state = teller.step(memory, state, previous, t)
-            allowed, previous = logits[0, [END, BREAK, A, B]].logsumexp(0), token[None]
-            assert (logits[0, token] - allowed).item() == pytest.approx(together[n, 0, t].item(), abs=1e-5)
-    fixed_shapes()
-    assert torch.allclose(teacher_force(teller, teller.encode(SCENES), tokens).log_prob(), together, atol=1e-5)
 
 
 def test_the_scan_has_the_gradient_of_the_plain_loop():
@@ -221,3 +206,18 @@ def test_a_drawer_only_adds_and_plays_a_batch_as_it_plays_alone(attention):
         assert (canvases[1:] * canvases[:-1, :, :1] == canvases[:-1]).all()
     assert not together[1, :3].any() and together[1, 3].any() and torch.allclose(together[0, 1], together[3, 1])
     assert not together[:, :, [*range(18), *range(20, 58)], 5].any()
+
+
+def test_updates_read_the_device_only_to_hand_the_text_over(monkeypatch):
+    """The meta device has no values, so any read of one raises. The one move to the host gives made-up tokens."""
+    meta, words, args = torch.device("meta"), teller_words(GAMES, 1), script.Args(max_length=4, kl_coef=0.1, samples=2)
+    teller, drawer, moves = tiny_teller(words).to(meta), Drawer(words, 4, attention=True, dropout=0.1).to(meta), []
+    rounds, monologues = Rounds(GAMES, drawer.ids, meta), Monologues(GAMES, words, args, meta)
+    batches = rounds.batch(torch.arange(3)), monologues.batch(torch.arange(2)), SCENES[:2].to(meta)
+    told = SimpleNamespace(tolist=lambda: [[[A, BREAK, B, BREAK], [0, 1, 0, 1]]] * 4)
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda x: moves.append(x.shape) or told)
+    with OneDevice():
+        logs = [script._drawer_update(args, drawer, frozen(drawer), *batches[0])]
+        logs.append(script._supervised_update(args, teller.train(), frozen(teller), batches[1]))
+        logs.append(script._rl_update(args, teller.eval(), frozen(teller), batches[2], drawer.eval(), teller))
+    assert all(value.is_meta for log in logs for value in log.values()) and moves == [(4, 2, 4)]

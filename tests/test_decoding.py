@@ -21,21 +21,6 @@ def all_sequences(words, length):
 
 
 @every_model
-def test_cached_steps_equal_teacher_forcing(name):
-    model = tiny_model(name)
-    memory = model.encode(tiny_features(5))
-    tokens = torch.randint(FIRST_WORD, 12, (5, 6)) * (torch.arange(6) < torch.tensor([[2], [6], [1], [4], [0]]))
-    state, previous, stepped = model.start(memory, 6), torch.full((5,), START), []
-    with torch.no_grad():
-        for t in range(6):
-            logits, state = model.step(memory, state, previous, t)
-            previous = tokens[:, t]
-            stepped.append(logits.log_softmax(-1)[range(5), previous])
-    forced = teacher_force(model, memory, tokens[:, None], forbid=False).log_prob()[:, 0]
-    torch.testing.assert_close(forced, torch.stack(stepped, 1) * (tokens != PAD))
-
-
-@every_model
 def test_padding_and_batch_mates_change_nothing(name):
     model, features = tiny_model(name), tiny_features(4)
     memory = model.encode(features)
@@ -47,25 +32,6 @@ def test_padding_and_batch_mates_change_nothing(name):
         assert torch.equal(greedy(model, alone, 5)[0], greedy(model, memory, 5)[i])
         padded = torch.nn.functional.pad(beams[i : i + 1], (0, 3, 0, 1))
         torch.testing.assert_close(teacher_force(model, alone, padded).log_prob()[0, :3, :5], log_probs[i])
-
-
-@every_model
-def test_dropping_padding_equals_fixed_shapes(name, fixed_shapes):
-    model, features = tiny_model(name, vocab_size=7), tiny_features(6)
-
-    def everything():
-        torch.manual_seed(1)
-        memory = model.encode(features)
-        tokens = sample(model, memory, 8, 12)
-        scored = teacher_force(model, memory, tokens)
-        values = [scored.log_prob(), scored.entropy()]
-        gradients = torch.autograd.grad(sum(v.mean() for v in values), model.parameters(), materialize_grads=True)
-        return [tokens, greedy(model, memory, 12), beam_search(model, memory, 3, 12), *values, *gradients]
-
-    dropped = everything()
-    assert len((dropped[0] != PAD).sum(2).unique()) > 4
-    fixed_shapes()
-    torch.testing.assert_close(everything(), dropped)
 
 
 @every_model

@@ -2,14 +2,13 @@
 
 import csv
 import io
-import json
 import re
 from pathlib import Path
 from typing import Any
 
 from common.data.splits import SPLIT_NAMES, Example, Splits, by_split_field
 from common.errors import InputError
-from common.files import numbered_lines, parse_json, read_text
+from common.files import check_outputs, numbered_lines, parse_json, parse_json_lines, read_text
 
 _IMAGE_COLUMNS = ("image", "image_name", "file_name", "filename", "file", "photo", "image_id", "id")
 _CAPTION_COLUMNS = ("caption", "comment", "text", "description")
@@ -33,7 +32,7 @@ def _grouped(pairs: list[tuple[str, str]]) -> list[Example]:
 
 
 def _read_jsonl(text: str, path: Path) -> list[Example]:
-    return [_checked(parse_json(line, path, n), f"{path}, line {n}") for n, line in numbered_lines(text)]
+    return [_checked(record, f"{path}, line {n}") for n, record in parse_json_lines(text, path)]
 
 
 def _read_karpathy(root: dict[str, Any]) -> list[Example]:
@@ -59,11 +58,10 @@ def _read_coco(root: dict[str, Any], path: Path) -> list[Example]:
 
 
 def _read_json(text: str, path: Path) -> list[Example]:
-    try:
-        root, end = json.JSONDecoder().raw_decode(text.lstrip())
-    except (ValueError, RecursionError):
-        root, end = parse_json(text, path), 0  # raises, naming the line
-    if "images" not in root or "refs" in root or text.lstrip()[end:].strip():
+    if re.match(r"\s*\{.*\}[^\S\n]*\n\s*[^\s,}\]]", text):  # a whole object on the first line, and then more
+        return _read_jsonl(text, path)
+    root = parse_json(text, path)
+    if "images" not in root or "refs" in root:
         return _read_jsonl(text, path)
     try:
         examples = _read_coco(root, path) if "annotations" in root else _read_karpathy(root)
@@ -142,6 +140,8 @@ def _read_file(path: Path) -> list[Example]:
         examples = _read_csv(text, path) if text.strip() else []
     if not examples:
         raise InputError(f"{path}: it holds no captions")
+    for example in examples:
+        check_outputs(example["refs"], f"{path}, image {example['id']}")
     return examples
 
 

@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from common.checkpoint import Checkpoint
 from common.cli import changed_flags
 from common.data.caption_files import read_captions
 from common.data.features import Location, Source
+from common.data.placement import keep, send, take
 from common.data.splits import SPLITS, Example, complete_splits, stable_hash
 from common.data.text import Vocabulary, ptb_tokenize
 from common.data.toy_captions import toy_captions
@@ -51,10 +53,18 @@ class Split(Images):
     vocab_size: int
     max_length: int
 
-    def batch(self, index: Tensor) -> Batch:
-        refs = self.refs[index].to(self.device)
+    @cached_property
+    def _kept(self) -> Tensor:
+        return keep(self.refs, self.device)
+
+    def batch(self, index: Tensor, upcoming: Tensor | None = None) -> Batch:
+        """Features on disk are meanwhile read for the `upcoming` batch."""
+        refs, features = take(self._kept, index, self.device), self.features(index)
+        if upcoming is not None:
+            for source in self.sources:
+                source.prefetch([self.places[i] for i in upcoming.tolist()], self.device)
         targets = refs.masked_fill(refs >= self.vocab_size, UNKNOWN)[..., : self.max_length].long()
-        return Batch(index.to(self.device), self.features(index), refs, targets)
+        return Batch(send(index, self.device), features, refs, targets)
 
 
 @dataclass
@@ -147,4 +157,5 @@ def load_captions(args: Any, init: Checkpoint | None, device: torch.device) -> C
         print(f"Warning: {overlap} images occur again, which raises the scores if it is in another split")
     description = {"task": "captioning", "words": vocabulary.words, "feature_widths": widths, "image_encoder": encoders}
     content = [(name, example["id"], refs) for name, example, refs in rows], [source.checksum for source in sources]
-    return CaptionData(ready[0], ready[1], ready[2], vocabulary, description, f"{stable_hash(content):016x}")
+    fingerprint = stable_hash(content, *[splits] * bool(getattr(args, "reward_fn", None)))  # that sees every field
+    return CaptionData(ready[0], ready[1], ready[2], vocabulary, description, f"{fingerprint:016x}")

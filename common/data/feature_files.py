@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from common.errors import InputError, require
+from common.files import MOST_UNPACKED
 
 Reader = Callable[[], np.ndarray]
 Index = dict[str, Reader]
@@ -37,12 +38,18 @@ def _index(path: Path, entries: list[tuple[str, Reader]]) -> Index:
     return index
 
 
+def _check_unpacked(archive: zipfile.ZipFile) -> None:
+    if sum(member.file_size for member in archive.infolist() if member.compress_type) > MOST_UNPACKED:
+        raise ValueError(f"it unpacks to over {MOST_UNPACKED:,} bytes; save it with np.savez, which is read in place")
+
+
 def read_array(path: Path) -> np.ndarray:
     """One image's `.npy` or `.npz`."""
     with _reading(path), path.open("rb") as file:
         loaded = np.load(file, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return loaded
+        _check_unpacked(loaded.zip)
         keys = [key for key in _ARRAY_KEYS if key in loaded] or loaded.files
         if len(keys) != 1:
             raise ValueError(f"it holds {loaded.files}; name one array 'features'")
@@ -64,6 +71,7 @@ def _read_row(path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype, 
 def _index_npz(path: Path) -> Index:
     """Rows are read in place if the archive is not compressed. Otherwise there is no way but to unpack it whole."""
     with _reading(path), path.open("rb") as handle, np.load(handle, allow_pickle=False) as file:
+        _check_unpacked(file.zip)
         if not {"ids", "features"} <= set(file.files):
             raise ValueError(f"it needs the arrays 'ids' and 'features', and holds {file.files}")
         ids, member = file["ids"].tolist(), file.zip.getinfo("features.npy")

@@ -4,6 +4,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,13 +12,15 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from common.data.feature_files import Index, Reader, index_file, index_folder, is_feature_file, read_array
 from common.data.photos import PHOTO_SUFFIXES, encode_photos
+from common.data.placement import keep, pinned, room, send, take
 from common.data.splits import Example
 from common.errors import InputError
 
-_IN_MEMORY_BYTES = 2**29  # a larger source stays on disk and is read batch by batch
+_CPU = torch.device("cpu")
 _SKIP = "--skip-missing leaves such images out"
 
 
@@ -33,16 +36,25 @@ def _as_regions(array: np.ndarray, where: str) -> np.ndarray:
 
 
 class Source:
-    """One source's features. Images are numbered by their place in `readers`."""
+    """One source's features. Images are numbered by their place in `readers`.
+
+    If they fit, they become one table on the device. Otherwise they stay on disk, and are read batch by batch.
+    """
 
     def __init__(
-        self, label: str, names: list[str], readers: list[Reader | InputError], check_all: bool = False
+        self,
+        label: str,
+        names: list[str],
+        readers: list[Reader | InputError],
+        check_all: bool = False,
+        device: torch.device = _CPU,
     ) -> None:
         self.label, self._names, self._readers = label, names, readers
         self.width, self.checksum = 0, 0
         self.problems = {i: reader for i, reader in enumerate(readers) if isinstance(reader, InputError)}
-        self._held: dict[int, np.ndarray] = {}
-        fits = True
+        self._ahead: dict[tuple[int, ...], Future[tuple[Tensor, Tensor]]] = {}
+        self._thread = ThreadPoolExecutor(1)
+        held, fits = [torch.zeros(0)] * len(readers), True
         for i in range(len(readers)):
             if i not in self.problems and (fits or check_all):
                 try:
@@ -51,10 +63,14 @@ class Source:
                     self.problems[i] = error
                     continue
                 if not self.width:
-                    self.width, fits = regions.shape[1], regions.nbytes * len(readers) <= _IN_MEMORY_BYTES
+                    self.width, fits = regions.shape[1], regions.nbytes * len(readers) <= room(device)
                 self.checksum = zlib.crc32(regions.tobytes(), self.checksum)
                 if fits:
-                    self._held[i] = regions
+                    held[i] = torch.from_numpy(regions)
+        self._counts = torch.tensor([len(regions) for regions in held])
+        self._table: Tensor | None = None
+        if fits and self.width and 4 * len(held) * self.width * int(self._counts.max()) <= 4 * room(device):
+            self._table = keep(pad_sequence([x.view(-1, self.width) for x in held], batch_first=True), device)
 
     def _read(self, i: int) -> np.ndarray:
         reader, where = self._readers[i], f"{self.label}, image {self._names[i]}"
@@ -65,12 +81,24 @@ class Source:
             raise InputError(f"{where}: its features are {regions.shape[1]} wide, and the first image's {self.width}")
         return regions
 
+    def _load(self, images: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+        arrays = [torch.from_numpy(self._read(i)) for i in images]
+        return pinned(pad_sequence(arrays, batch_first=True), device), torch.tensor([len(array) for array in arrays])
+
+    def prefetch(self, images: Iterable[int], device: torch.device) -> None:
+        """Start to read a later `batch` in the background."""
+        if self._table is None:
+            self._ahead = {(images := tuple(images)): self._thread.submit(self._load, images, device)}
+
     def batch(self, images: Iterable[int], device: torch.device) -> tuple[Tensor, Tensor]:
         """Regions [B, R, D], and which of them are real [B, R]."""
-        arrays = [torch.from_numpy(self._held[i] if i in self._held else self._read(i)) for i in images]
-        regions = torch.nn.utils.rnn.pad_sequence(arrays, batch_first=True)
-        real = torch.arange(regions.shape[1]) < torch.tensor([len(array) for array in arrays])[:, None]
-        return regions.to(device), real.to(device)
+        images = tuple(images)
+        if self._table is not None:
+            counts = self._counts[index := torch.tensor(images)]
+            regions = take(self._table[:, : counts.max()] if device.type == "cpu" else self._table, index, device)
+        else:
+            regions, counts = self._ahead.pop(images).result() if images in self._ahead else self._load(images, device)
+        return send(regions, device), send(torch.arange(regions.shape[1]) < counts[:, None], device)
 
 
 def _bare(name: str) -> str:
@@ -155,7 +183,7 @@ class Location:
                 ):
                     readers[key] = partial(read_array, file) if isinstance(file, Path) else file
             source = Source(
-                self.label, names, [missing.get(i) or readers[key] for i, key in enumerate(keys)], skip_missing
+                self.label, names, [missing.get(i) or readers[key] for i, key in enumerate(keys)], skip_missing, device
             )
             _refuse(source.problems, len(keys), skip_missing)
             sources.append(source)

@@ -8,8 +8,9 @@ import numpy as np
 
 from common.data.scenes import parse_scene
 from common.data.splits import SPLIT_NAMES, Example
+from common.data.text import space_out
 from common.errors import InputError
-from common.files import numbered_lines, parse_json, read_text
+from common.files import check_outputs, numbered_lines, parse_json, read_text
 
 _parse = lru_cache(maxsize=4)(parse_scene)  # a round mostly starts from the canvas that the last one left
 
@@ -28,7 +29,8 @@ def _scene(record: Any, name: str, where: str) -> np.ndarray:
 
 
 def _round(record: Any, where: str) -> dict[str, Any]:
-    message = " ".join(_field(record, "msg_t", str, where).split())
+    message = " ".join(space_out(_field(record, "msg_t", str, where)).split())
+    check_outputs([message], where)
     before, after = _scene(record, "abs_b", where), _scene(record, "abs_d", where)
     return {"message": message, "before": before, "after": after, "peeked": record.get("peeked") is True}
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from common.data.game_files import games_in, read_games
+from common.data.placement import keep, send, take
 from common.data.scenes import PIECES, PRESENT, parse_scene
 from common.data.splits import Example, by_split_field, complete_splits
 from common.data.text import Vocabulary
@@ -20,11 +21,11 @@ from common.padding import FIRST_WORD, PAD, UNKNOWN, known, trim
 
 BREAK = FIRST_WORD  # ends a message: every Teller's first word is a line break. END ends the dialogue
 IGNORED = -100
-_EMPTY = parse_scene("")
+_EMPTY, _HOST = parse_scene(""), torch.device("cpu")
 
 
 def stack_scenes(scenes: list[np.ndarray], device: torch.device) -> Tensor:
-    return torch.from_numpy(np.stack(scenes)).to(device)
+    return send(torch.from_numpy(np.stack(scenes)), device)
 
 
 def script(game: Example) -> list[str]:
@@ -69,17 +70,17 @@ class Rounds:
 
     def __init__(self, games: list[Example], ids: dict[str, int], device: torch.device) -> None:
         rounds = [r for game in games for r in game["rounds"] if r["message"]]
-        self._words = read_messages([r["message"] for r in rounds], ids).to(device)
-        self._before, self._after = (stack_scenes([r[key] for r in rounds], device) for key in ("before", "after"))
+        tables = [read_messages([r["message"] for r in rounds], ids)]
+        tables += [stack_scenes([r[key] for r in rounds], _HOST) for key in ("before", "after")]
+        self._tables, self._device = [keep(table, device) for table in tables], device
 
     def __len__(self) -> int:
-        return len(self._words)
+        return len(self._tables[0])
 
     def batch(self, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The messages [B, S], the canvases before them, and scenes of only the pieces that they added."""
-        index = index.to(self._words.device)
-        before = self._before[index].float()
-        return self._words[index].long(), before, self._after[index] * (1 - before[..., PRESENT, None])
+        words, before, after = (take(table, index, self._device) for table in self._tables)
+        return words.long(), before.float(), (after * (1 - before[..., PRESENT, None])).float()
 
 
 @dataclass
@@ -100,29 +101,28 @@ class Monologues:
         lines = [[w for m in messages for w in [*m[: args.message_length - 1], "\n"]] for _, messages, _ in told]
         vocabulary = Vocabulary(words)
         ids = vocabulary.encode([[line[: args.max_length]] for line in lines])[..., : args.max_length]
-        self._tokens = known(ids, len(vocabulary)).to(device)
-        self._rarity = 1 / (1 + self._tokens.flatten().bincount(minlength=len(vocabulary)))
+        tokens = known(ids, len(vocabulary))
+        self._rarity = 1 / (1 + tokens.flatten().bincount(minlength=len(vocabulary)).to(device))
         self._rarity[: BREAK + 1] = 0
-        self._scenes = stack_scenes([target for target, _, _ in told], device)
         undrawn = np.full((len(told), max(len(canvases) for *_, canvases in told), PIECES), IGNORED, np.int8)
         for labels, (target, _, canvases) in zip(undrawn, told, strict=True):
             labels[: len(canvases)] = np.where(target[:, PRESENT], 1 - np.stack(canvases)[..., PRESENT], IGNORED)
-        self._undrawn = torch.from_numpy(undrawn).to(device)
+        tables = tokens, stack_scenes([target for target, _, _ in told], _HOST), torch.from_numpy(undrawn)
+        self._tables = [keep(table, device) for table in tables]
         print(
             f"Teller: {len(told):,} games ({len(games) - len(told):,} more have no message before the peek), "
-            f"{len(words) - 1:,} words, {(self._tokens == UNKNOWN).sum() / (self._tokens != PAD).sum():.1%} unknown. "
+            f"{len(words) - 1:,} words, {(tokens == UNKNOWN).sum() / (tokens != PAD).sum():.1%} unknown. "
             f"Cut: {sum(len(m) >= args.message_length for _, messages, _ in told for m in messages):,} messages "
             f"by --message-length, {sum(len(line) >= args.max_length for line in lines):,} games by --max-length"
         )
 
     def __len__(self) -> int:
-        return len(self._tokens)
+        return len(self._tables[0])
 
     def batch(self, index: Tensor) -> Monologue:
-        index = index.to(self._tokens.device)
-        tokens = trim(self._tokens[index].long())
-        undrawn = self._undrawn[index, : tokens.shape[2]].long()
-        return Monologue(self._scenes[index].float(), tokens, self._rarity[tokens], undrawn)
+        tokens, scenes, undrawn = (take(table, index, self._rarity.device) for table in self._tables)
+        tokens = trim(tokens.long())
+        return Monologue(scenes.float(), tokens, self._rarity[tokens], undrawn[:, : tokens.shape[2]].long())
 
 
 @dataclass

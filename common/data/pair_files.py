@@ -6,7 +6,7 @@ from typing import Any
 
 from common.data.splits import SPLIT_NAMES, Example, Splits, by_split_field
 from common.errors import InputError
-from common.files import aligned_lines, all_lines, numbered_lines, parse_json, read_text
+from common.files import aligned_lines, all_lines, numbered_lines, parse_json_lines, read_text
 
 _FORMATS = "JSON Lines with src and refs, a .src file beside its .tgt, CodeNN's TSV, or CodeSearchNet's JSON Lines"
 _DATA_FILE = r"\.(src|jsonl|tsv|txt)(\.gz)?"
@@ -66,7 +66,7 @@ def read_pair_file(path: Path, need_refs: bool = True) -> list[Example]:
     if parallel and need_refs:
         return _read_parallel(path)
     if not parallel and (re.match(r'\{\s*"', first) or ".jsonl" in path.suffixes):
-        return [_read_record(parse_json(line, path, n), n, path, need_refs) for n, line in numbered_lines(text)]
+        return [_read_record(record, n, path, need_refs) for n, record in parse_json_lines(text, path)]
     if not parallel and _CODENN_ROW.fullmatch(first):
         return _read_codenn(text, path)
     if need_refs:

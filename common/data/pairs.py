@@ -3,6 +3,7 @@
 import math
 import sys
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,13 @@ from torch import Tensor
 from common.checkpoint import Checkpoint
 from common.cli import refuse_idle
 from common.data.pair_files import read_pair_file, read_pairs
+from common.data.placement import keep, send, take
 from common.data.splits import Example, Splits, complete_splits, stable_hash
 from common.data.subwords import Subwords, choose_subwords
 from common.data.text import Vocabulary, join_words, looks_tokenized, split_words
 from common.data.toy_pairs import toy_pairs
 from common.errors import InputError
+from common.files import check_outputs
 from common.padding import FIRST_WORD, known, trim
 
 _LONGEST_REFERENCE = 4  # times the length limit; an output earns next to nothing against a longer one
@@ -103,11 +106,14 @@ class Split:
     def inputs(self) -> Tensor:
         return self.subwords[0] if self.subwords else self.sources
 
+    @cached_property
+    def _kept(self) -> list[Tensor]:
+        return [keep(x, self.device) for x in (self.sources, self.refs, self.targets, *self.subwords)]
+
     def batch(self, index: Tensor) -> Batch:
-        held = (self.sources, self.refs, self.targets, *self.subwords)
-        sources, refs, targets, *subwords = (trim(x[index]).to(self.device) for x in held)
+        sources, refs, targets, *subwords = (trim(take(x, index, self.device)) for x in self._kept)
         examples = [self.examples[i] for i in index.tolist()]
-        return Batch(index.to(self.device), examples, sources, refs, targets, tuple(subwords))
+        return Batch(send(index, self.device), examples, sources, refs, targets, tuple(subwords))
 
 
 @dataclass
@@ -152,6 +158,8 @@ def _new_side(texts: list[str], args: Any, max_length: int | None, most: int, su
 
 
 def _without_blanks(examples: list[Example], name: str) -> list[Example]:
+    for example in examples:
+        check_outputs(example["refs"], f"{name}, example {example['id']}")
     kept: list[Example] = [example | {"refs": [ref for ref in example["refs"] if ref.strip()]} for example in examples]
     blank = sum(len(old["refs"]) - len(new["refs"]) for old, new in zip(examples, kept, strict=True))
     kept = [example for example in kept if example["src"].strip() and example["refs"]]
@@ -210,4 +218,5 @@ def load_pairs(args: Any, init: Checkpoint | None, device: torch.device) -> Pair
         if name != "train" and (overlap := sum(example["src"] in seen for example in examples)):
             print(f"Warning: {overlap:,} {name} inputs also occur in the training split, which can raise the scores")
     content = [(name, example["src"], example["refs"]) for name, examples in splits.items() for example in examples]
-    return PairData(ready.pop("train"), ready, source, target, f"{stable_hash(content):016x}")
+    fingerprint = stable_hash(splits if getattr(args, "reward_fn", None) else content)  # that sees every field
+    return PairData(ready.pop("train"), ready, source, target, f"{fingerprint:016x}")

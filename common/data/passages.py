@@ -59,9 +59,7 @@ def read_passage(example: Example, tokenized: bool, with_tags: bool) -> Passage:
     context, offset = example["context"], _answer_offset(example)
     words, span, tags = _words(context, tokenized), range(0), []
     if offset >= 0:
-        texts = (
-            text if tokenized else unicodedata.normalize("NFC", text) for text in (context[:offset], example["answer"])
-        )
+        texts = (unicodedata.normalize("NFC", text) for text in (context[:offset], example["answer"]))
         (before, size), ends = (len("".join(text.split())) for text in texts), word_ends(words)
         span = range(bisect_right(ends, before), min(bisect_left(ends, before + size) + 1, len(words)))
     if with_tags:

@@ -79,8 +79,11 @@ def encode_photos(photos: list[Path], encoder: str, device: torch.device) -> lis
     results: dict[Path, Path | InputError] = {photo: _cache_file(photo, encoder) for photo in photos}
     todo = [(photo, file) for photo, file in results.items() if isinstance(file, Path) and not file.exists()]
     if todo:
+        print(f"Encoding {len(todo):,} photos with {encoder}")
         encode = _load_encoder(encoder, device)
-        with tqdm(desc=f"encoding with {encoder}", total=len(results), initial=len(results) - len(todo)) as bar:
+        with tqdm(
+            desc=f"encoding with {encoder}", total=len(results), initial=len(results) - len(todo), disable=None
+        ) as bar:
             for start in range(0, len(todo), _BATCH):
                 opened = {}
                 for photo, file in todo[start : start + _BATCH]:

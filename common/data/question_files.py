@@ -7,7 +7,7 @@ from typing import Any
 
 from common.data.splits import SPLIT_NAMES, Example, Splits, by_split_field
 from common.errors import InputError
-from common.files import aligned_lines, all_lines, numbered_lines, parse_json, read_text
+from common.files import aligned_lines, all_lines, numbered_lines, parse_json, parse_json_lines, read_text
 
 _FORMATS = "JSON Lines with context, answer and question, SQuAD or HotpotQA JSON, or a src file beside its tgt"
 _SRC = re.compile(r"(?<![a-z])src(?![a-z])", re.IGNORECASE)
@@ -58,7 +58,7 @@ def _read_json(text: str, path: Path, need_questions: bool) -> list[Example]:
     where = f"{path}"
     try:
         if re.fullmatch(r"\{.*\}", lines[0][1]) and (len(lines) > 1 or '"paragraphs"' not in text):
-            records = [(number, parse_json(line, path, number)) for number, line in lines]
+            records = parse_json_lines(text, path)
         else:
             document, unit = parse_json(text, path), "record"
             records = list(enumerate(document if isinstance(document, list) else _squad(document), 1))

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,12 +16,14 @@ from torch import Tensor
 from common.checkpoint import Checkpoint
 from common.cli import inherit
 from common.data.passages import Passage, mid_sentence, read_passage, usual_spellings
+from common.data.placement import keep, send, take
 from common.data.question_files import read_questions
 from common.data.splits import Example, complete_splits, stable_hash
 from common.data.subwords import Subwords, choose_subwords
 from common.data.text import join_words, looks_tokenized, split_words
 from common.data.toy_questions import toy_questions
 from common.errors import InputError
+from common.files import check_outputs
 from common.padding import END, FIRST_WORD, PAD, trim
 
 _SHAPES = (r"\d{4}$", r"\d", r"\W")  # a year, another number, a sign; words are lower case, capitalised or all capitals
@@ -36,12 +39,16 @@ def _case(word: str) -> int:
     return next(shapes, word[0].isupper() + (len(word) > 1 and word.isupper()))
 
 
-def _padded(rows: Iterable[list[int]], device: torch.device) -> Tensor:
+def _table(rows: Iterable[list[int]]) -> Tensor:
     rows = list(rows)
-    array = np.full((len(rows), max(1, *map(len, rows))), PAD)
+    array = np.full((len(rows), max([1, *map(len, rows)])), PAD, np.int32)
     for place, row in zip(array, rows, strict=True):
         place[: len(row)] = row
-    return torch.from_numpy(array).to(device)
+    return torch.from_numpy(array)
+
+
+def _padded(rows: Iterable[list[int]], device: torch.device) -> Tensor:
+    return send(_table(rows).long(), device)
 
 
 def _contexts(window: Passage, tokenized: bool) -> dict[str, str]:
@@ -140,6 +147,7 @@ class Split:
         self.items, cut, tags = [], Counter[str](), {tag: n for n, tag in enumerate(lexicon.tags, 1)}
         prompts = []
         for example in examples:
+            check_outputs([example["question"]], f"{name}, example {example['id']}")
             whole = read_passage(example, lexicon.tokenized, bool(tags))
             question, answer = (split_words(example[field], lexicon.tokenized) for field in ("question", "answer"))
             window, passage = whole.window(args.window), whole.window(args.passage_length)
@@ -170,14 +178,20 @@ class Split:
         print(f"{name}: {len(examples):,} examples; {np.mean(read):.1%} of their words unknown{counts}")
         if lost := [item.example["id"] for item in self.items if item.span[0] < 0]:
             print(f"{name}: {len(lost):,} passages do not hold their answer, first {lost[0]}. No reader can find it")
-        self._subwords: list[Tensor] = []
+        passages = [YES_NO + item.passage.words for item in self.items]
+        tables = [
+            *map(_table, zip(*(item.source for item in self.items), strict=True)),
+            _table(map(lexicon.ids, passages)),
+            _table(list(map(_case, words)) for words in passages),
+            _table(list(item.span) for item in self.items),
+            _table(self._question(item.question) for item in self.items)[:, None],
+        ]
         if lexicon.subwords:
-            self._subwords = [
-                lexicon.subwords.inputs(prompts, _LONGEST_PROMPT, f"{name} prompts"),
-                lexicon.subwords.targets(
-                    [[e["question"]] for e in examples], args.max_length, f"{name} questions"
-                ).long(),
-            ]
+            tables.append(lexicon.subwords.inputs(prompts, _LONGEST_PROMPT, f"{name} prompts"))
+            tables.append(
+                lexicon.subwords.targets([[e["question"]] for e in examples], args.max_length, f"{name} questions")
+            )
+        self._tables = [keep(table, device) for table in tables]
 
     def __len__(self) -> int:
         return len(self.items)
@@ -185,20 +199,21 @@ class Split:
     def source_lengths(self) -> Tensor:
         return torch.tensor([len(item.source[0]) for item in self.items])
 
+    def _question(self, words: list[str]) -> list[int]:
+        return [*self.lexicon.ids(words), END][: self._max_length] if words else []
+
     def questions(self, groups: list[list[list[str]]]) -> Tensor:
         """B groups of K questions as ids [B, K, T], each closed by END, unless it is empty or cut off by the limit."""
-        rows = ([*self.lexicon.ids(words), END][: self._max_length] if words else [] for g in groups for words in g)
-        return _padded(rows, self.device).unflatten(0, (len(groups), -1))
+        return _padded(map(self._question, chain(*groups)), self.device).unflatten(0, (len(groups), -1))
 
     def batch(self, index: Tensor) -> Batch:
-        items, device = [self.items[i] for i in index.tolist()], self.device
-        source = Source(*(_padded(rows, device) for rows in zip(*(item.source for item in items), strict=True)))
-        passages, spans = [YES_NO + item.passage.words for item in items], (list(item.span) for item in items)
-        rows = map(self.lexicon.ids, passages), (list(map(_case, words)) for words in passages), spans
-        passage, case, span = (_padded(part, device) for part in rows)
-        question = self.questions([[item.question] for item in items])
-        subwords = tuple(trim(ids[index]).to(device) for ids in self._subwords)
-        return Batch(items, self.lexicon, source, passage, case, span, question, subwords)
+        rows = (take(table, index, self.device).long() for table in self._tables)
+        ids, position, case, tag, passage, passage_case, span, question, *subwords = rows
+        ids, passage = trim(ids), trim(passage)
+        source = Source(ids, *(x[:, : ids.shape[1]] for x in (position, case, tag)))
+        read = passage, passage_case[:, : passage.shape[1]], span
+        items = [self.items[i] for i in index.tolist()]
+        return Batch(items, self.lexicon, source, *read, trim(question), tuple(map(trim, subwords)))
 
 
 @dataclass

@@ -2,12 +2,14 @@
 
 import hashlib
 import math
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from common import ranks
 from common.errors import InputError
 
 Example = dict[str, Any]
@@ -56,12 +58,21 @@ def complete_splits(splits: Splits, key: str = "id") -> Splits:
     return {name: splits[name] for name in SPLITS}
 
 
+@lru_cache(maxsize=2)  # this epoch, and the next for prefetching
+def _epoch_order(examples: int, seed: int, keys: Tensor | None) -> Tensor:
+    order = torch.randperm(examples, generator=torch.Generator().manual_seed(seed))
+    return order if keys is None else order[keys[order].argsort(stable=True)]
+
+
 class Batches:
-    """The examples of each update in a phase: a function of (seed, phase, step), so there is no state to save."""
+    """This rank's examples in each update: a function of (seed, phase, step, rank), so there is no state to save.
+
+    Every rank takes up to `batch_size`, and all take equally many. To that end, a few examples may come twice.
+    """
 
     def __init__(self, examples: int, batch_size: int, epochs: float, seed: int, phase: str) -> None:
-        self._examples, self._batch_size, self._key = examples, batch_size, (seed, phase)
-        self.per_epoch = math.ceil(examples / batch_size)
+        self._examples, self._key = examples, (seed, phase)
+        self.per_epoch = math.ceil(examples / (batch_size * ranks.count()))
         self.updates = max(round(epochs * self.per_epoch), int(epochs > 0))
 
     def __getitem__(self, step: int) -> Tensor:
@@ -70,6 +81,8 @@ class Batches:
     def sorted_by(self, keys: Tensor | None, step: int) -> Tensor:
         """The step's examples if its epoch goes from the lowest key to the highest. Ties stay shuffled."""
         epoch, batch = divmod(step, self.per_epoch)
-        order = torch.randperm(self._examples, generator=torch.Generator().manual_seed(stable_hash(*self._key, epoch)))
-        order = order if keys is None else order[keys[order].argsort(stable=True)]
-        return order.tensor_split(self.per_epoch)[batch]  # even sizes: no tiny last batch takes a full step
+        size, larger = divmod(self._examples, self.per_epoch)  # even sizes: no tiny last batch takes a full step
+        first, size = batch * size + min(batch, larger), size + (batch < larger)
+        share = math.ceil(size / ranks.count())
+        places = first + (ranks.rank() * share + torch.arange(share)) % size
+        return _epoch_order(self._examples, stable_hash(*self._key, epoch), keys)[places]

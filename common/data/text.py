@@ -26,7 +26,7 @@ _TOKEN = re.compile(
 _TWO_WORDS = re.compile(r"\b(can(?=not\b)|gon(?=na\b)|wan(?=na\b)|got(?=ta\b))")
 _PLAIN = str.maketrans("‘’“”–—…", "''\"\"  .", "\u00ad\u200b\ufeff")  # noqa: RUF001
 _BRACKETS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
-_DELETED = frozenset("'\"`.?!,:;-")
+_DELETED = frozenset("'\"`.?!,:;-।\u3001\u3002\uff01\uff0c\uff1f")
 _UNSPACED = r"\u0e00-\u0eff\u3001-\u30ff\u3400-\u9fff"  # Thai, Lao, Japanese and Chinese: a token for each character
 _PIECE = re.compile(rf"((?<!{_LETTER}|>)<unk>(?!{_LETTER})|(?:(?![{_UNSPACED}]){_LETTER})+)|(.)")
 _APART = rf"(?<!\S)(?:[.,?!;:()]|[{_UNSPACED}]+)(?!\S)"
@@ -34,9 +34,17 @@ _ATTACHED = rf"\w[.,?!;:)](?!\S)|\w\(|[{_UNSPACED}]{{4}}"
 _GLUE = "\uffed"
 
 
+def space_out(text: str) -> str:
+    """Composed accents, and a word for each character of a script without spaces, unless its words are parted."""
+    if text.isascii():
+        return text
+    text = unicodedata.normalize("NFC", text)
+    return text if re.search(f"[{_UNSPACED}] [{_UNSPACED}]", text) else re.sub(f"[{_UNSPACED}]", r" \g<0> ", text)
+
+
 def ptb_tokenize(text: str) -> list[str]:
     """Lower-cased Penn Treebank tokens without punctuation, as the COCO scorer makes them with Java."""
-    text = _TWO_WORDS.sub(r"\1 ", unicodedata.normalize("NFC", text).lower().translate(_PLAIN))
+    text = _TWO_WORDS.sub(r"\1 ", space_out(text).lower().translate(_PLAIN))
     return [_BRACKETS.get(token, token) for token in _TOKEN.findall(text) if token not in _DELETED]
 
 
@@ -45,7 +53,7 @@ def ptb_detokenize(words: list[str]) -> str:
     text = re.sub(rf"(?<=[a-z]) (?={_CLITIC}(?! {_CLITIC}))", "", " ".join(words))
     for bracket, name in _BRACKETS.items():
         text = text.replace(name, bracket)
-    return text
+    return text if re.search(f"[{_UNSPACED}]{{2}}", text) else re.sub(f"(?<=[{_UNSPACED}]) (?=[{_UNSPACED}])", "", text)
 
 
 def looks_tokenized(texts: Iterable[str]) -> bool:
@@ -57,10 +65,10 @@ def looks_tokenized(texts: Iterable[str]) -> bool:
 
 def split_words(text: str, tokenized: bool) -> list[str]:
     """Text that is not `tokenized` is cut at punctuation, which is marked where it touched its neighbours."""
+    chunks, words = unicodedata.normalize("NFC", text).split(), []
     if tokenized:
-        return text.split()
-    words = []
-    for chunk in unicodedata.normalize("NFC", text).split():
+        return chunks
+    for chunk in chunks:
         pieces = _PIECE.findall(chunk)  # (a word, "") or ("", a sign)
         for i, (word, sign) in enumerate(pieces):
             words.append(word or _GLUE * (i > 0) + sign + _GLUE * (i + 1 < len(pieces) and bool(pieces[i + 1][0])))

@@ -1,6 +1,7 @@
 """BLEU (Papineni et al., 2002): n-gram counts, and the variants that are computed from them."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 
 import torch
@@ -66,7 +67,10 @@ def text_counts(
     texts: list[str], references: list[list[str]], tokenize: Callable[[str], list[str]], shortest: bool = False
 ) -> Tensor:
     """`bleu_counts` [N, 9] of texts, each with its references."""
-    groups = [[tokenize(x) for x in (text, *refs)] for text, refs in zip(texts, references, strict=True)]
+    groups = [
+        [tokenize(unicodedata.normalize("NFC", x)) for x in (text, *refs)]
+        for text, refs in zip(texts, references, strict=True)
+    ]
     chunks = (without_end(Vocabulary([]).encode(groups[i : i + _ROWS])) for i in range(0, len(groups), _ROWS))
     return torch.cat([bleu_counts(ids[:, :1], ids[:, 1:], shortest)[:, 0] for ids in chunks]).double()
 

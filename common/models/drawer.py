@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from common.data.games import read_messages
+from common.data.placement import send
 from common.data.scenes import BOY, DEPTH, DEPTHS, FLIP, GIRL, HEIGHT, PIECES, PRESENT, SUBTYPE, SUBTYPES, WIDTH, X, Y
 from common.models.encoder import Encoder, Words
 from common.models.generator import NEVER, Dropout, Tensors, take_rows
@@ -86,10 +87,10 @@ class Drawer(nn.Module):
         texts = [dialogues[n][k] for k, playing in enumerate(games) for n in playing]
         canvases = [torch.zeros(len(dialogues), PIECES, 6, device=device)]
         if texts:
-            words = read_messages(texts, self.ids).long().to(device)
+            words = send(read_messages(texts, self.ids).long(), device)
             messages, numbers = self.read(words), torch.arange(len(texts), device=device)
             for playing, rows in zip(games, numbers.split(list(map(len, games))), strict=True):
-                index = torch.tensor(playing).to(device)
+                index = send(torch.tensor(playing), device)
                 drawn = self._draw(take_rows(messages, rows), canvases[-1][index], words[rows, 0] != PAD)
                 canvases.append(canvases[-1].index_copy(0, index, drawn))
         return torch.stack(canvases, 1)

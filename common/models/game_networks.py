@@ -9,6 +9,7 @@ from common.cli import inherit
 from common.data.games import Games, drawer_words, teller_words
 from common.models.drawer import Drawer
 from common.models.teller import Teller
+from common.speedups import speed_up
 
 _TELLER = ("width", "embed_width", "tag_width", "columns", "rows", "checklist")
 _DRAWER = ("drawer_width", "drawer_attention")
@@ -43,4 +44,5 @@ def build_agents(
         if init and name in init.states:
             init.restore(**{name: network})
         network.to(device).eval()
+    speed_up(args, teller, supervised)
     return teller, supervised, drawers

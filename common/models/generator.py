@@ -41,6 +41,8 @@ def frozen(network: nn.Module) -> Iterator[None]:
 
 
 class Generator(nn.Module, ABC):
+    fixed_shapes = False  # set by --compile: the decoders then keep finished rows, and give the position as a tensor
+
     @abstractmethod
     def encode(self, inputs: Any) -> Tensors:
         """The memory: all that can be computed from an input before the first word."""
@@ -50,7 +52,7 @@ class Generator(nn.Module, ABC):
         """The state before the first word."""
 
     @abstractmethod
-    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:
+    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: Position) -> tuple[Tensor, Tensors]:
         """One cached step: previous tokens [N] -> logits [N, V] and the new state. It may overwrite `state`."""
 
     @abstractmethod

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from common import padding
+from common import padding, ranks
 from common.checkpoint import Checkpoint
 from common.data.subwords import Subwords
 from common.errors import InputError, require
 from common.hub import loading
-from common.models.generator import NEVER, Generator, Tensors
+from common.models.generator import NEVER, Generator, Position, Tensors
 from common.padding import END, FIRST_WORD, PAD, START, Packing
 
 
@@ -84,7 +84,7 @@ class Pretrained(Generator):
     def start(self, memory: Tensors, max_length: int) -> Tensors:
         return {}
 
-    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:
+    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: Position) -> tuple[Tensor, Tensors]:
         """The state is the model's cache, taken apart so that the decoders can drop and reorder its rows."""
         transformers = require("transformers", "pretrained")
         caches = {kind: transformers.DynamicCache() for kind in ("self", "cross")}
@@ -107,6 +107,8 @@ class Pretrained(Generator):
 
     def export(self, folder: Path) -> None:
         """Save it so that `from_pretrained` loads it."""
+        if ranks.rank():
+            return
         try:
             self.network.save_pretrained(folder)
             self.subwords.tokenizer.save_pretrained(folder)

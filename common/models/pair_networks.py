@@ -16,6 +16,7 @@ from common.errors import InputError
 from common.models.hugging_face import Pretrained
 from common.models.retriever import Retriever
 from common.models.seq2seq import Seq2Seq
+from common.speedups import speed_up
 
 _SHAPE = ("embed_width", "layers", "brnn", "attention", "input_feeding", "modern")
 _WIDTHS = {"width": "generator", "critic_width": "critic", "retriever_width": "retriever"}
@@ -71,4 +72,5 @@ def build_networks(
         if init and (name in init.states or name == "generator"):
             init.restore(**{name: network})
         network.to(device)
+    speed_up(args, actor, critic)
     return networks

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from common.data.questions import CASES, POSITIONS, Source
 from common.models.encoder import Encoder, Words
-from common.models.generator import Dropout, Generator, Tensors
+from common.models.generator import Dropout, Generator, Position, Tensors
 from common.models.recurrent import gru_cell
 from common.padding import END, PAD, UNKNOWN, Packing, known
 
@@ -93,12 +93,15 @@ class PointerGenerator(Generator):
         maxout = torch.maximum(*self.readout(torch.cat([words, self.dropout(both)], 1)).chunk(2, 1))
         logits = self.head(self.dropout(self.norm(maxout)))
         if self.gate:  # P(w) = (1 - g) P_vocabulary(w) + g * the pointer's weight on w
-            g, pointer = self.gate(both).sigmoid(), energies.masked_fill(tokens == PAD, -torch.inf).softmax(1)
-            mixture = nn.functional.pad((1 - g) * logits.softmax(1), (0, tokens.shape[1]))
+            g, pointer = (
+                self.gate(both).float().sigmoid(),
+                energies.float().masked_fill(tokens == PAD, -torch.inf).softmax(1),
+            )
+            mixture = nn.functional.pad((1 - g) * logits.float().softmax(1), (0, tokens.shape[1]))
             logits = mixture.scatter_add_(1, tokens, g * pointer).add_(1e-20).log()
         return logits, attention, {"h": h, "context": context, "covered": covered}
 
-    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:
+    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: Position) -> tuple[Tensor, Tensors]:
         logits, _, state = self._unroll(memory, state, previous, None)
         return logits, state
 

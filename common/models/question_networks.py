@@ -13,6 +13,7 @@ from common.errors import InputError
 from common.models import discriminators, pretrained
 from common.models.hugging_face import Pretrained
 from common.models.pointer import PointerGenerator
+from common.speedups import speed_up
 
 Asker = PointerGenerator | Pretrained
 Discriminators = dict[str, Callable[..., Any]]
@@ -47,7 +48,8 @@ def build_generator(args: Any, lexicon: Lexicon, init: Checkpoint | None, device
         generator = PointerGenerator(len(lexicon), len(lexicon.tags) + 1, args.dropout, **shape)
     if init:
         init.restore(generator=generator)
-    return generator.to(device)
+    speed_up(args, generator.to(device))
+    return generator
 
 
 def build_discriminators(args: Any, lexicon: Lexicon, init: Checkpoint | None, device: torch.device) -> Discriminators:

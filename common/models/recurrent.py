@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from common.models.generator import Dropout, Generator, Regions, Tensors, TiedWords
+from common.models.generator import Dropout, Generator, Position, Regions, Tensors, TiedWords
 from common.padding import Packing
 
 
@@ -48,7 +48,7 @@ def gru_cell(from_input: Tensor, from_hidden: Tensor, h: Tensor) -> Tensor:
     """The input's and the state's shares of the gates [..., 3H] -> the new state [..., H]."""
     (gates, new), (more_gates, old) = (x.split(2 * h.shape[-1], -1) for x in (from_input, from_hidden))
     reset, keep = (gates + more_gates).sigmoid().chunk(2, -1)
-    return new.addcmul(reset, old).tanh().lerp(h, keep)
+    return new.addcmul(reset, old).tanh().to(h.dtype).lerp(h, keep.to(h.dtype))
 
 
 class Summary(nn.Module):
@@ -72,7 +72,7 @@ class Recurrent(Generator):
     def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor, rows: list[int]) -> tuple[Tensor, Tensors]:
         """Packed previous tokens [M], of which `rows[t]` belong to step t -> logits [M, V] and the last state."""
 
-    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:
+    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: Position) -> tuple[Tensor, Tensors]:
         return self._unroll(memory, state, previous, [len(previous)])
 
     def forward(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor:

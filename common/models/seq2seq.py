@@ -2,9 +2,10 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
 
 from common.models.encoder import Directions, Encoder, Words
-from common.models.generator import Dropout, Generator, Tensors
+from common.models.generator import Dropout, Generator, Position, Tensors
 from common.models.recurrent import lstm_cell
 from common.padding import Packing
 
@@ -56,7 +57,11 @@ class Seq2Seq(Generator):
             query = self.query(d) * self.scale
             query = packing.unpack(query) if packing else query[:, None]
             states, real = memory["states"][: len(query)], memory["real"][: len(query), None]
-            context = (query @ states.mT).masked_fill(~real, -torch.inf).softmax(2) @ states
+            if states.is_cpu:  # for one wide head, the fused kernel is the slower there
+                context = (query @ states.mT).masked_fill(~real, -torch.inf).softmax(2) @ states
+            else:
+                query, states = query[:, None], states[:, None]
+                context = scaled_dot_product_attention(query, states, states, real[:, None], scale=1)[:, 0]
             d = torch.cat([packing.pack(context) if packing else context[:, 0], d], 1)
         return self.dropout(self.norm(self.combine(d).tanh())) if self.combine else d
 
@@ -79,7 +84,7 @@ class Seq2Seq(Generator):
         outputs = torch.cat(steps) if self.feed_width else self._output(memory, torch.cat(steps), packing)
         return outputs, {"h": torch.stack(h, 1), "c": torch.stack(c, 1), "feed": feed}
 
-    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:
+    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: Position) -> tuple[Tensor, Tensors]:
         outputs, state = self._unroll(memory, state, previous, None)
         return self.head(outputs), state
 

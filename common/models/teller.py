@@ -48,7 +48,9 @@ class _Attention(nn.Module):
         """`bias` [N, heads or 1, T or 1, P] is added to the scores."""
         queries, (keys, values) = packing.unpack(self.query(x)), pieces.chunk(2, 1)
         scores = queries.unflatten(2, (_HEADS, -1)).transpose(1, 2) @ keys.mT * keys.shape[3] ** -0.5
-        weights = self.dropout((scores + bias).transpose(0, 3).softmax(0).transpose(0, 3))  # P is too short to vectorise
+        weights = self.dropout(
+            (scores + bias).transpose(0, 3).softmax(0).transpose(0, 3)
+        )  # P is too short to vectorise
         return packing.pack((weights @ values).transpose(1, 2).flatten(2))
 
 
@@ -108,7 +110,7 @@ class Teller(Generator):
         return memory | ({"left": self.left(vectors) * present[..., None]} if self.left else {})
 
     def start(self, memory: Tensors, max_length: int) -> Tensors:
-        """`words` counts those of the open message. `said` [N, 1, P] are the ticks so far, and `told` those before it."""
+        """The open message has so many `words`. `said` [N, 1, P] are all ticks so far, and `told` those before it."""
         zeros = memory["bias"].new_zeros(len(memory["bias"]), self.from_hidden.in_features)
         none = torch.zeros_like(memory["bias"][:, 0])
         return {"h": zeros, "c": zeros, "words": zeros[:, 0].long(), "said": none, "told": none}

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from common.models.generator import Dropout, Generator, Regions, Tensors, TiedWords, region_projection
-from common.padding import Packing
+from common.models.generator import Dropout, Generator, Position, Regions, Tensors, TiedWords, region_projection
+from common.padding import OneStep, Packing
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, heads: int, real: Tensor | None = None, causal: bool = False) -> Tensor:
@@ -68,15 +68,19 @@ class _DecoderLayer(_Layer):
         self.gates = nn.ModuleList(nn.Linear(2 * width, width) for _ in range(gates))
 
     def forward(
-        self, x: Tensor, packing: Packing, image: Tensor, real: Tensor, cache: Tensor | None, position: int
+        self, x: Tensor, packing: Packing, image: Tensor, real: Tensor, cache: Tensor | None, position: Position
     ) -> Tensor:
         """x [M, D] is packed. image [N, levels, R, 2D] and cache [N, max_length, 2D] hold keys, then values."""
         q, kv = packing.unpack(self.qkv(x)).tensor_split([x.shape[1]], -1)
-        if cache is not None:
+        filled = None
+        if cache is not None and isinstance(position, Tensor):  # the whole cache, whatever the step
+            filled = (torch.arange(cache.shape[1], device=x.device) <= position)[None]
+            kv = cache.index_copy_(1, position[None], kv.to(cache.dtype))
+        elif cache is not None:
             cache[:, position] = kv[:, 0]
             kv = cache[:, : position + 1]
         k, v = kv.chunk(2, -1)
-        x = self.after_self(x, packing.pack(_attend(q, k, v, self.heads, causal=cache is None)))
+        x = self.after_self(x, packing.pack(_attend(q, k, v, self.heads, filled, causal=cache is None)))
         q = packing.unpack(self.cross_q(x))
         levels = [level.chunk(2, -1) for level in image.unbind(1)]
         reads = [self.after_cross(x, packing.pack(_attend(q, k, v, self.heads, real))) for k, v in levels]
@@ -113,16 +117,19 @@ class Transformer(Generator):
         shape = (len(memory["real"]), max_length, 2 * self.width)
         return {f"cache{i}": memory["image0"].new_zeros(shape) for i in range(len(self.decoder))}
 
-    def _decode(self, memory: Tensors, state: Tensors, previous: Tensor, packing: Packing, position: int) -> Tensor:
+    def _decode(
+        self, memory: Tensors, state: Tensors, previous: Tensor, packing: Packing, position: Position
+    ) -> Tensor:
         positions = position + torch.arange(previous.shape[1], device=previous.device)
         x = self.dropout(packing.pack(self.words.embed(previous) + _sinusoids(positions, self.width)))
         for i, layer in enumerate(self.decoder):
             x = layer(x, packing, memory[f"image{i}"], memory["real"], state.get(f"cache{i}"), position)
         return self.words.logits(x)
 
-    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:
-        packing = Packing(torch.ones_like(previous[:, None], dtype=torch.bool))
-        return self._decode(memory, state, previous[:, None], packing, position), state
+    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: Position) -> tuple[Tensor, Tensors]:
+        if isinstance(position, Tensor):  # a CUDA graph must not write to its inputs
+            state = {name: cache.clone() for name, cache in state.items()}
+        return self._decode(memory, state, previous[:, None], OneStep(previous), position), state
 
     def forward(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor:
         return self._decode(memory, {}, previous, packing, 0)

@@ -1,0 +1,100 @@
+"""Flags and data for a run of any script that takes a second or so, and tiny Hugging Face models."""
+
+import importlib
+import json
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from conftest import write_jsonl
+
+from common.data.toy_games import toy_games
+from common.data.toy_pairs import toy_pairs
+from common.data.toy_questions import toy_questions
+
+TEXT_SCRIPTS = ["scst", "beam_baseline", "a2c_seq2seq", "discriminator_rl"]
+SCRIPTS = [*TEXT_SCRIPTS, "codraw_teller_rl"]
+DISCRIMINATORS = {f"{name}_epochs": 1 for name in ("fluency", "relevance", "answerability")} | {
+    "discriminator_width": 4
+}
+_pairs, _questions, _games = cache(toy_pairs), cache(toy_questions), cache(toy_games)
+
+
+def _captions():
+    animals = ["dog", "big cat", "very old fox", "pig"]
+    return {
+        split: [
+            {"id": f"{split}{n}", "refs": [f"A {animals[n % 4]} {verb}." for verb in ("runs", "sits", "eats")[n % 3 :]]}
+            for n in range(16)
+        ]
+        for split in ("train", "valid", "test")
+    }
+
+
+def small_run(name, folder="."):
+    """The script, and its `Args` fields. There are 16 training examples, and each has the extra field `own`."""
+    folder = Path(folder, name.partition("_")[0])
+    folder.mkdir(exist_ok=True)
+    flags = {"data": str(folder), "run_dir": "run", "cuda": False, "width": 8, "batch_size": 4, "max_length": 8}
+    flags |= {"xe_epochs": 1, "rl_epochs": 1, "xe_lr": 0.03, "min_count": 1}
+    if name == "codraw_teller_rl":
+        games = {
+            key: game
+            for n, (key, game) in enumerate(_games()["data"].items())
+            if (n % 1200 < 32 and n < 1206) or n > 1393
+        }
+        (folder / "games.json").write_text(json.dumps({"data": games}))
+        sizes = {"embed_width": 8, "tag_width": 2, "drawer_width": 4, "drawer_batch_size": 20, "drawer_epochs": 1}
+        return importlib.import_module(name), flags | sizes
+    splits = {"a2c_seq2seq": _pairs, "discriminator_rl": _questions}.get(name, _captions)()
+    for split, examples in splits.items():
+        rows = [example | {"own": [split, n]} for n, example in enumerate(examples[: 16 if split == "train" else 6])]
+        write_jsonl(folder / f"{split}.jsonl", rows)
+    if name == "a2c_seq2seq":
+        flags |= {"embed_width": 8, "critic_width": 4}
+    elif name == "discriminator_rl":
+        flags |= {"embed_width": 8, "window": 10} | DISCRIMINATORS
+    else:
+        ids = [example["id"] for examples in splits.values() for example in examples]
+        np.savez(folder / "features.npz", ids=ids, features=[np.eye(4)[[n % 4, n % 3]] for n in range(len(ids))])
+        flags["features"] = (str(folder / "features.npz"),)
+    return importlib.import_module(name), flags
+
+
+def without(flags, *names):
+    return {name: value for name, value in flags.items() if name not in names}
+
+
+def tiny_hugging_face(kind, folder):
+    """An untrained "t5" or "bart" whose tokens are characters. As in Flan-T5, the t5's output layer is its own."""
+    import tokenizers
+    import transformers
+
+    specials = ["<pad>", "</s>", "<unk>"] if kind == "t5" else ["<s>", "<pad>", "</s>", "<unk>"]
+    ids = {token: n for n, token in enumerate([*specials, *" abcdefghijklmnopqrstuvwxyz?"])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(ids, [], unk_token="<unk>"))
+    backend.normalizer, backend.decoder = tokenizers.normalizers.Lowercase(), tokenizers.decoders.Fuse()
+    template = "$A </s>" if kind == "t5" else "<s> $A </s>"
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        template, special_tokens=list(ids.items())[: len(specials)]
+    )
+    names = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"} | (
+        {} if kind == "t5" else {"bos_token": "<s>"}
+    )
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **names).save_pretrained(folder)
+    sizes = {"vocab_size": len(ids) + 2, "d_model": 8}
+    if kind == "t5":
+        config = transformers.T5Config(**sizes, d_kv=4, d_ff=8, num_layers=2, num_heads=2, decoder_start_token_id=0)
+    else:
+        parts = {
+            f"{side}_{size}": 2 for side in ("encoder", "decoder") for size in ("layers", "attention_heads", "ffn_dim")
+        }
+        config = transformers.BartConfig(**sizes, **parts, init_std=0.3, forced_eos_token_id=None)
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config)
+    if kind == "t5":
+        model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    else:
+        model.final_logits_bias.normal_()
+    model.save_pretrained(folder)
+    return str(folder)
