@@ -146,7 +146,7 @@ class Run:
         self._progress["pending"].append({k: v.detach() if isinstance(v, Tensor) else v for k, v in values.items()})
         if len(self._progress["pending"]) == _LOG_EVERY or self.validation_due:
             pending, self._progress["pending"] = self._progress["pending"], []
-            sums = {name: float(sum(row[name] for row in pending)) for name in values}
+            sums = {name: float(sum(row.get(name, pending[-1][name]) for row in pending)) for name in values}
             sums = dict(
                 zip(sums, ranks.average(torch.tensor([*sums.values()], dtype=torch.double)).tolist(), strict=True)
             )

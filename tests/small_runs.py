@@ -95,6 +95,6 @@ def tiny_hugging_face(kind, folder):
     if kind == "t5":
         model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
     else:
-        model.final_logits_bias.normal_()
+        model.final_logits_bias.normal_()[0, 2] = 3  # so that outputs end
     model.save_pretrained(folder)
     return str(folder)

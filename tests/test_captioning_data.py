@@ -15,7 +15,7 @@ import torch
 from conftest import write_jsonl
 
 import scst
-from common.data import placement
+from common.data import features, placement
 from common.data.caption_files import read_captions
 from common.data.captions import load_captions
 from common.data.splits import Batches, complete_splits

@@ -28,7 +28,7 @@ SCENES = torch.stack([torch.tensor(game["target"]) for game in GAMES]).float()
 
 def tiny_teller(words=("\n", "a", "b"), message_length=3):
     teller = Teller(list(words), 0, message_length, 8, embed_width=6, tag_width=4, columns=3, rows=2, checklist=True)
-    teller.ticks.data.uniform_(0, 0.8)
+    teller.checklist.ticks.data.uniform_(0, 0.25)
     return teller.eval()
 
 

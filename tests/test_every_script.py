@@ -29,7 +29,7 @@ def refusal(monkeypatch, capsys):
 
     def run(script, flags):
         monkeypatch.setattr(sys, "argv", ["script.py", *command_line(flags)])
-        with pytest.raises(SystemExit, match="^2$"):
+        with pytest.raises(SystemExit, match=r"^2$"):
             launch(script.main, script.Args)
         return capsys.readouterr().err
 
@@ -46,7 +46,8 @@ def test_mistakes_end_with_status_2_and_their_name(name, refusal):
     torch.save({"w": torch.zeros(3)}, "plain.pt")
     cases = [
         ({"lr": "nan"}, "--lr"), ({"batch_size": 0}, "--batch-size"), ({"data": "nowhere"}, "--data nowhere"),
-        ({"init": "foreign.pt"}, "--init foreign.pt: its model is for other"), ({"run_dir": "cut.pt"}, "--run-dir cut.pt"),
+        ({"init": "foreign.pt"}, "--init foreign.pt: its model is for other"),
+        ({"run_dir": "cut.pt"}, "--run-dir cut.pt"),
         *(({"init": f"{kind}.pt"}, f"--init {kind}.pt: damaged") for kind in ("cut", "flipped", "plain")),
     ]  # fmt: skip
     for change, message in cases:

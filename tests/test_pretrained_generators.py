@@ -69,7 +69,7 @@ def test_the_bleu_reward_is_on_words():
 def test_a_run_resumes_and_its_results_need_no_download(name, monkeypatch):
     script, flags = pretrained_run(name)
     flags |= {"eval_every": 2} | (
-        {"reward": "retrieval", "retriever_width": 4, "pool_size": 3} if script is a2c else {}
+        {"reward": "retrieval", "retriever_width": 4, "pool_size": 3, "search_epochs": 0} if script is a2c else {}
     )
     whole = train(script, flags, run_dir="whole")
     before_update(monkeypatch, script, "rl", 4, lambda *_: sys.exit(9))
@@ -105,7 +105,8 @@ def test_the_prompt_of_a_question():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model": "./nowhere/at/all"}, "--model ./nowhere"), ({"prompt": "{text}"}, "--prompt"), ({"width": 6}, "--width"),
+        ({"model": "./nowhere/at/all"}, "--model ./nowhere"), ({"prompt": "{text}"}, "--prompt"),
+        ({"width": 6}, "--width"),
         ({"model": None, "prompt": "x"}, "--prompt means nothing"), ({"model": "gpt"}, "not an encoder-decoder"),
     ],
 )  # fmt: skip

@@ -50,16 +50,20 @@ HOTPOT = [{"question": t, "answer": "no", "context": [["T", [t, "x"]]], "support
 GAMES = {
     f"dev_{n}": {"abs_t": SCENE, "dialog": [{"msg_t": t, "abs_b": "", "abs_d": SCENE}]} for n, t in enumerate(TEXTS)
 }
+NOTES = [{"image_id": n, "caption": t} for n, t in enumerate(TEXTS)]
+QUOTED = [t.replace('"', '""') for t in TEXTS]
+FLICKR = lines(f"{n}.jpg#0\t{t}" for n, t in enumerate(TEXTS))
+CODENN = lines(f"1\t{n}\t{t}\tselect\\n1\t0" for n, t in enumerate(TEXTS))
 FORMATS = {  # a reader, and its files, of which it is given the first
     "captions jsonl": (read_captions, {"a.jsonl": lines({"id": n, "refs": [t]} for n, t in enumerate(TEXTS))}),
     "karpathy": (read_captions, {"a.json": document({"images": IMAGES})}),
-    "coco": (read_captions, {"a.json": document({"images": IMAGES, "annotations": [{"image_id": n, "caption": t} for n, t in enumerate(TEXTS)]})}),
-    "flickr": (read_captions, {"a.txt": lines(f"{n}.jpg#0\t{t}" for n, t in enumerate(TEXTS)), "Flickr_8k.devImages.txt": "0.jpg\n2.jpg\n"}),
-    "csv": (read_captions, {"a.csv": lines(["image,caption", *(f'{n}.jpg,"{t.replace(chr(34), 2 * chr(34))}"' for n, t in enumerate(TEXTS))])}),
+    "coco": (read_captions, {"a.json": document({"images": IMAGES, "annotations": NOTES})}),
+    "flickr": (read_captions, {"a.txt": FLICKR, "Flickr_8k.devImages.txt": "0.jpg\n2.jpg\n"}),
+    "csv": (read_captions, {"a.csv": lines(["image,caption", *(f'{n}.jpg,"{t}"' for n, t in enumerate(QUOTED))])}),
     "pairs jsonl": (read_pairs, {"a.jsonl": lines({"src": t, "refs": [t], "split": "valid"} for t in TEXTS)}),
     "parallel": (read_pairs, {"a.src": lines(TEXTS), "a.tgt": lines(TEXTS[::-1])}),
-    "codenn": (read_pairs, {"a.txt": lines(f"1\t{n}\t{t}\tselect\\n1\t0" for n, t in enumerate(TEXTS)), "ref.txt": "1\ta\n1\tb\n"}),
-    "codesearchnet": (read_pairs, {"a.jsonl": lines({"code_tokens": [t], "docstring_tokens": t.split()} for t in TEXTS)}),
+    "codenn": (read_pairs, {"a.txt": CODENN, "ref.txt": "1\ta\n1\tb\n"}),
+    "codesearchnet": (read_pairs, {"a.jsonl": lines({"code_tokens": [t], "docstring_tokens": [t]} for t in TEXTS)}),
     "questions jsonl": (read_questions, {"a.jsonl": lines(QUESTIONS)}),
     "squad": (read_questions, {"a.json": document({"data": [{"paragraphs": PARAGRAPHS}]})}),
     "hotpotqa": (read_questions, {"a.json": document(HOTPOT)}),
@@ -99,7 +103,7 @@ def plain(value, skip=()):
 @every_format
 def test_however_it_is_saved_it_reads_the_same(name):
     clean = read(name)
-    assert "狗" in str(clean) or name == "word vectors"
+    assert "कुत्ता" in str(clean) or name in ("word vectors", "scenes")
     for how, save in SAVED_AS.items():
         assert plain(read(name, save)) == plain(clean), how
     spaced = read(name, lambda text: ("\n" + text.replace("\n", "\n\n")).encode())  # ids may be line numbers
@@ -221,5 +225,7 @@ def test_chinese_is_learned_and_scored():
     script, flags = small_run("a2c_seq2seq")
     for split in ("train", "valid", "test"):
         write_jsonl(Path(flags["data"], f"{split}.jsonl"), [{"src": TEXTS[2], "refs": [TEXTS[1]]}] * 16)
-    assert train(script, flags, xe_epochs=6, rl_epochs=0)["after_rl"]["test"]["bleu"] == pytest.approx(100)
+    assert train(script, flags, xe_epochs=12, rl_epochs=0, dropout=0, width=16, embed_width=16)["after_rl"]["test"][
+        "bleu"
+    ] == pytest.approx(100)
     assert read_jsonl(Path("run/predictions.jsonl"))[0]["text"] == TEXTS[1]

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import softplus
+from torch.nn.functional import scaled_dot_product_attention, softplus
 
 from common.data.games import BREAK
 from common.data.scenes import (
@@ -25,7 +25,8 @@ from common.models.recurrent import lstm_scan
 from common.padding import END, START, OneStep, Packing
 
 _HEADS = 4
-_TICK_SPEED = 10  # a tick has far to go from its start near 0, and Adam moves every weight at the same pace
+_TICK_SPEED = 30  # a tick has far to go from its start near 0, and Adam moves every weight at the same pace
+_FADING = 0.85  # how much of a piece's claim to be the topic is left after each word
 
 
 def message_ends(tokens: Tensor, message_length: int) -> Tensor:
@@ -42,23 +43,45 @@ class _Attention(nn.Module):
         self.keys_values, self.dropout = nn.Linear(piece_width, 2 * _HEADS * head_width), Dropout(dropout)
 
     def encode(self, pieces: Tensor) -> Tensor:
-        return self.keys_values(pieces).unflatten(2, (2 * _HEADS, -1)).transpose(1, 2)  # [B, 2 * heads, P, D]
+        """[B, 2, heads, P, D]"""
+        return self.keys_values(pieces).unflatten(2, (2, _HEADS, -1)).permute(0, 2, 3, 1, 4)
 
     def forward(self, x: Tensor, pieces: Tensor, bias: Tensor, packing: Packing) -> Tensor:
         """`bias` [N, heads or 1, T or 1, P] is added to the scores."""
-        queries, (keys, values) = packing.unpack(self.query(x)), pieces.chunk(2, 1)
-        scores = queries.unflatten(2, (_HEADS, -1)).transpose(1, 2) @ keys.mT * keys.shape[3] ** -0.5
-        weights = self.dropout(
-            (scores + bias).transpose(0, 3).softmax(0).transpose(0, 3)
-        )  # P is too short to vectorise
-        return packing.pack((weights @ values).transpose(1, 2).flatten(2))
+        queries, (keys, values) = (
+            packing.unpack(self.query(x)).unflatten(2, (_HEADS, -1)).transpose(1, 2),
+            pieces.unbind(1),
+        )
+        if x.is_cpu:  # P is too short for a CPU's vector instructions, so the softmax runs along the first dimension
+            scores = queries @ keys.mT * keys.shape[3] ** -0.5 + bias
+            read = self.dropout(scores.transpose(0, 3).softmax(0).transpose(0, 3)) @ values
+        else:
+            read = scaled_dot_product_attention(queries, keys, values, bias, self.dropout.p * self.training)
+        return packing.pack(read.transpose(1, 2).flatten(2))
+
+
+class _Checklist(nn.Module):
+    """A table learns how far each word ticks off each piece. That shows the pieces that are left, and the topic."""
+
+    def __init__(self, vocab_size: int) -> None:
+        super().__init__()
+        self.ticks = nn.Parameter(torch.zeros(vocab_size * PIECES))
+
+    def forward(self, inputs: Tensor, pieces: Tensor, state: Tensors) -> Tensors:
+        """Each is [N, T, P]: all ticks so far (`said`), those before the open message (`told`), and `recent` ones."""
+        ticks = self.ticks.gather(0, (inputs[..., None] * PIECES + pieces[:, None]).flatten())
+        ticks = softplus(_TICK_SPEED * ticks.view(*inputs.shape, -1) - 6)
+        said, times = state["said"] + ticks.cumsum(1), torch.arange(inputs.shape[1], device=inputs.device)[:, None]
+        told = torch.where(inputs[..., None] == START, said, state["told"]).cummax(1).values
+        recent = (_FADING ** (times - times.T).clamp(min=0)).tril() @ ticks + _FADING ** (times + 1) * state["recent"]
+        return {"said": said, "told": told, "recent": recent}
 
 
 class Teller(Generator):
     """`dropout` is that of the word vectors. The other rates follow it in the paper's proportions.
 
-    With `checklist`, a table learns how far each word ticks off each piece. After every message, the LSTM reads the
-    sum of the pieces that are left, and all but one of the output's heads turn away from the others.
+    With `checklist`, the LSTM also reads the topic and the sum of the pieces that are left; all but one of the output's
+    heads turn away from pieces that are told; and the pieces and the output each get a hidden layer.
     """
 
     output_scale: Tensor
@@ -77,15 +100,17 @@ class Teller(Generator):
     ) -> None:
         super().__init__()
         self.vocabulary, self.message_length, self.grid = Vocabulary(words), message_length, (columns, rows)
+        size, piece, context = len(self.vocabulary), 6 * tag_width, _HEADS * tag_width
         self.tags = nn.ModuleList(nn.Embedding(n, tag_width) for n in (PIECES, SUBTYPES, DEPTHS, 2, columns, rows))
-        self.words, context = nn.Embedding(len(self.vocabulary), embed_width), _HEADS * tag_width
-        self.before = _Attention(embed_width, 6 * tag_width, tag_width, 0.2 * dropout)
-        self.after = _Attention(width, 6 * tag_width, tag_width, 0.2 * dropout)
-        self.ticks = nn.Parameter(torch.zeros(len(self.vocabulary), PIECES)) if checklist else None
-        self.left = nn.Linear(6 * tag_width, context) if checklist else None
+        self.words, self.checklist = nn.Embedding(size, embed_width), _Checklist(size) if checklist else None
+        self.before, self.after = (_Attention(n, piece, tag_width, 0.2 * dropout) for n in (embed_width, width))
         self.from_input = nn.Linear(embed_width + context, 4 * width)
         self.from_hidden = nn.Linear(width, 4 * width, bias=False)
-        self.output = nn.Linear(width + context, len(self.vocabulary))
+        if checklist:
+            self.refine = nn.Sequential(nn.Linear(piece, 2 * piece), nn.ReLU(), nn.Linear(2 * piece, piece))
+            self.left, self.topic = nn.Linear(piece, context), nn.Linear(piece, context)
+            self.mix = nn.Sequential(nn.Linear(width + 2 * context, 2 * width), nn.GLU(), nn.LayerNorm(width))
+        self.output = nn.Linear(width if checklist else width + context, size)
         self.undrawn = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 2 * PIECES))
         self.drop_word, self.drop_piece, self.drop_state = (Dropout(dropout * share) for share in (1, 0.4, 0.6))
         self.register_buffer("output_scale", torch.ones(()))
@@ -104,33 +129,36 @@ class Teller(Generator):
         row = (pieces[..., Y] * rows // HEIGHT).clamp(0, rows - 1)
         tags = index, pieces[..., SUBTYPE], pieces[..., DEPTH], pieces[..., FLIP], column, row
         vectors = self.drop_piece(torch.cat([table(tag) for table, tag in zip(self.tags, tags, strict=True)], 2))
-        present = pieces[..., PRESENT]
-        memory = {"before": self.before.encode(vectors), "after": self.after.encode(vectors), "index": index}
-        memory["bias"] = NEVER * (1 - present[:, None, None])
-        return memory | ({"left": self.left(vectors) * present[..., None]} if self.left else {})
+        memory = {"present": pieces[:, None, :, PRESENT].float()}  # [B, 1, P]
+        if self.checklist:
+            vectors = vectors + self.refine(vectors)
+            memory |= {"index": index, "left": self.left(vectors), "topic": self.topic(vectors)}
+        return memory | {"before": self.before.encode(vectors), "after": self.after.encode(vectors)}
 
     def start(self, memory: Tensors, max_length: int) -> Tensors:
-        """The open message has so many `words`. `said` [N, 1, P] are all ticks so far, and `told` those before it."""
-        zeros = memory["bias"].new_zeros(len(memory["bias"]), self.from_hidden.in_features)
-        none = torch.zeros_like(memory["bias"][:, 0])
-        return {"h": zeros, "c": zeros, "words": zeros[:, 0].long(), "said": none, "told": none}
+        """`words` counts those of the open message."""
+        present = memory["present"]
+        state = {name: present.new_zeros(len(present), self.from_hidden.in_features) for name in "hc"}
+        state |= {name: torch.zeros_like(present) for name in ("said", "told", "recent") if self.checklist}
+        return state | {"words": present.new_zeros(len(present), dtype=torch.long)}
 
     def _unroll(self, memory: Tensors, state: Tensors, inputs: Tensor, packing: Packing) -> tuple[Tensor, Tensors]:
         """Inputs [N, T] -> packed logits [M, V], and a state whose h [M, H] is that of every step."""
-        e, bias = self.drop_word(self.words(packing.pack(inputs))), memory["bias"]
+        e, present = self.drop_word(self.words(packing.pack(inputs))), memory["present"]
+        bias = NEVER * (1 - present[:, None])
         context = self.before(e, memory["before"], bias, packing)
-        if self.ticks is not None:
-            ticks = self.ticks.flatten().gather(0, (inputs[..., None] * PIECES + memory["index"][:, None]).flatten())
-            said = state["said"] + softplus(_TICK_SPEED * ticks.view(*inputs.shape, -1) - 6).cumsum(1)  # [N, T, P]
-            told = torch.where(inputs[..., None] == START, said, state["told"]).cummax(1).values
-            context = context + packing.pack((-told).exp() @ memory["left"])
-            bias = bias - told[:, None] * (torch.arange(_HEADS, device=told.device) > 0)[:, None, None]
-            state = state | {"said": said, "told": told}
+        if self.checklist:
+            state = state | self.checklist(inputs, memory["index"], state)
+            claims = state["recent"].square() * present
+            topic = packing.pack(claims / (claims.sum(2, keepdim=True) + 0.01) @ memory["topic"])
+            context = context + topic + packing.pack((-state["told"]).exp() * present @ memory["left"])
+            bias = bias - state["told"][:, None] * (torch.arange(_HEADS, device=e.device) > 0)[:, None, None]
         gates = self.from_input(torch.cat([e, context], 1))
         h, c = lstm_scan(gates, self.from_hidden.weight, state["h"], state["c"], packing.rows)
         h = self.drop_state(h)
-        logits = self.output(torch.cat([h, self.after(h, memory["after"], bias, packing)], 1))
-        return logits, state | {"h": h, "c": c}
+        read = torch.cat([h, self.after(h, memory["after"], bias, packing)], 1)
+        read = self.mix(torch.cat([read, topic], 1)) if self.checklist else read
+        return self.output(read), state | {"h": h, "c": c}
 
     def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: Position) -> tuple[Tensor, Tensors]:
         words = (state["words"] + 1) % self.message_length * ((previous != BREAK) & (previous != START))
