@@ -27,11 +27,16 @@ def read_predictions(runs: tuple[Path, ...], same: tuple[str, ...]) -> list[list
     return found
 
 
-def print_leads(runs: tuple[Path, ...], values: Tensor, score: Callable[[Tensor], Tensor], draws: int) -> None:
-    """Each run's score, and its lead over the first. `score` maps values [runs, examples, ...] to [runs]."""
+def lead_intervals(values: Tensor, score: Callable[[Tensor], Tensor], draws: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each score's lead over the first, with its 95% interval. `score` takes values [runs, examples, ...]."""
     torch.manual_seed(0)
     size, scores = values.shape[1], score(values)
     drawn = torch.stack([score(values[:, torch.randint(size, (size,))]) for _ in range(draws)])
     lows, highs = (drawn - drawn[:, :1]).quantile(drawn.new_tensor([0.025, 0.975]), 0)
-    for run, ours, low, high in zip(runs, scores, lows, highs, strict=True):
-        print(f"{ours:6.2f}  {ours - scores[0]:+.2f} (95%: {low:+.2f} to {high:+.2f})  {run}")
+    return scores - scores[0], lows, highs
+
+
+def print_leads(runs: tuple[Path, ...], values: Tensor, score: Callable[[Tensor], Tensor], draws: int) -> None:
+    """Each run's score, and its lead over the first. `score` maps values [runs, examples, ...] to [runs]."""
+    for run, ours, lead, low, high in zip(runs, score(values), *lead_intervals(values, score, draws), strict=True):
+        print(f"{ours:6.2f}  {lead:+.2f} (95%: {low:+.2f} to {high:+.2f})  {run}")

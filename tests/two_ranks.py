@@ -38,7 +38,11 @@ def record(name, run_dir, certain=False, stop=None, **changes):
             patch.setattr(script, "sample", beam_search, raising=False)
             patch.setattr(torch, "rand_like", torch.ones_like)
             fields = vars(script.Args())
-            changes |= {key: 1e-12 for key in fields if key.endswith("lr") and key not in ("anneal_lr", "min_lr")}
+            changes |= {
+                key: 1e-12
+                for key in fields
+                if key.endswith("lr") and key not in ("anneal_lr", "min_lr", "retriever_lr")
+            }
             changes |= {key: 0 for key in fields if key.endswith("dropout")}
             changes |= {key: 2 * flags[key] // ranks.count() for key in flags if key.endswith("batch_size")}
             changes |= {"drawer_batch_size": 2 // ranks.count()} if "drawer_lr" in fields else {}

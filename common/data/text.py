@@ -29,7 +29,7 @@ _BRACKETS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-
 _DELETED = frozenset("'\"`.?!,:;-।\u3001\u3002\uff01\uff0c\uff1f")
 _UNSPACED = r"\u0e00-\u0eff\u3001-\u30ff\u3400-\u9fff"  # Thai, Lao, Japanese and Chinese: a token for each character
 _PIECE = re.compile(rf"((?<!{_LETTER}|>)<unk>(?!{_LETTER})|(?:(?![{_UNSPACED}]){_LETTER})+)|(.)")
-_APART = rf"(?<!\S)(?:[.,?!;:()]|[{_UNSPACED}]+)(?!\S)"
+_APART = rf"(?<!\S)[.,?!;:()](?!\S)|[{_UNSPACED}] (?=[{_UNSPACED}])"
 _ATTACHED = rf"\w[.,?!;:)](?!\S)|\w\(|[{_UNSPACED}]{{4}}"
 _GLUE = "\uffed"
 
