@@ -5,8 +5,8 @@ Fit a Drawer to each half of the human games, and a Teller to one. Then let the 
 Drawer of its own half, pay each message the similarity that it added, and minimise the mean over tokens of
     -(discounted return - baseline) * log p(token) + kl_coef * KL(Teller || supervised Teller).
 The other half's Drawer is the judge: it shares no training game with the Teller, so no private code can pay.
-Departures from the paper: smaller networks, finer positions, a Drawer with attention, the other samples of a scene as
-the baseline, and the KL term.
+Departures from the paper: smaller networks, finer positions, a Drawer with attention, a Teller with a checklist, the
+other samples of a scene as the baseline, and the KL term.
 
     python codraw_teller_rl.py
 """
@@ -103,7 +103,7 @@ class Args:
     drawer_dropout: float = 0.4
     """dropout in the Drawers' training"""
     drawer_epochs: float | None = None
-    """epochs for each Drawer (default: 10)"""
+    """epochs for each Drawer (default: 6)"""
     drawer_batch_size: int = 64
     """rounds in a Drawer's update"""
     drawer_lr: float = 4e-3
@@ -122,19 +122,19 @@ class Args:
     rows: int = 8
     """and so many rows"""
     checklist: bool = True
-    """it ticks off the pieces that it has named, which the paper's Teller must hold in its LSTM"""
+    """it tracks which pieces it has named, and which one last; the paper's Teller must hold that in its LSTM"""
     xe_epochs: float | None = None
-    """supervised epochs (default: 20)"""
+    """supervised epochs (default: 14)"""
     xe_lr: float = 4e-3
     """the supervised phase's learning rate"""
-    dropout: float = 0.25
+    dropout: float = 0.15
     """its dropout on word vectors; states, pieces and attention get 0.6, 0.4 and 0.2 times as much"""
     label_smoothing: float = 0.05
     """its label smoothing"""
-    aux_weight: float = 6.0
+    aux_weight: float = 2.0
     """the weight of the auxiliary loss: which of the target's pieces are still undrawn?"""
 
-    rl_epochs: float = 8.0
+    rl_epochs: float = 5.0
     """RL epochs"""
     lr: Annotated[float, tyro.conf.arg(aliases=["--learning-rate"])] = 5e-4
     """the learning rate in RL"""
@@ -152,13 +152,13 @@ class Args:
     """what a message earns, negated, in place of a gain that is not positive"""
     output_scale: float = 1.5
     """multiply the output layer by this before RL, which sharpens the policy"""
-    kl_coef: float = 0.0
+    kl_coef: float = 0.01
     """the weight of the KL divergence from the supervised Teller, which keeps the messages English"""
     max_grad_norm: float = 1.5
     """in RL, the gradient's norm is clipped to this"""
 
 
-_DRAWER_EPOCHS, _XE_EPOCHS = 10, 20
+_DRAWER_EPOCHS, _XE_EPOCHS = 6, 14
 
 
 def _check(args: Args) -> None:

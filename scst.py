@@ -25,7 +25,7 @@ from common.checkpoint import Checkpoint
 from common.cli import check_numbers, launch, refuse_idle
 from common.data.captions import Batch, Split, load_captions
 from common.data.splits import Batches
-from common.decoding import greedy, mix_in_samples, sample
+from common.decoding import mix_in_samples, sample
 from common.errors import InputError
 from common.metrics.bleu import bleu_counts, coco_bleu
 from common.metrics.cider import CiderD
@@ -251,11 +251,11 @@ def _rl_update(
 ) -> Tensors:
     # Sample and reward, without gradients.
     memory = model.encode(batch.features)
-    tokens = sample(model, memory, args.samples, args.max_length)  # [B, K, T]
-    rewards, greedy_reward, mask = reward(batch, tokens), None, tokens != PAD
-    if args.baseline == "greedy":
-        greedy_reward = reward(batch, greedy(model, memory, args.max_length))
-    advantages, baselines = _advantages(args.baseline, rewards, greedy_reward)
+    tokens = sample(model, memory, args.samples, args.max_length, args.baseline == "greedy")  # [B, K, T]
+    rewards, greedy_reward = reward(batch, tokens), None
+    if args.baseline == "greedy":  # it came as one more caption
+        tokens, rewards, greedy_reward = tokens[:, :-1], rewards[:, :-1], rewards[:, -1:]
+    (advantages, baselines), mask = _advantages(args.baseline, rewards, greedy_reward), tokens != PAD
     with torch.no_grad():
         anchor = teacher_force(start, start.encode(batch.features), tokens) if start else None
 

@@ -62,7 +62,8 @@ class _Peer:
             N_enc=_LAYERS, N_dec=_LAYERS, drop_prob_lm=0, dropout=0, max_length=_LENGTH, train_sample_n=_SAMPLES,
             structure_loss_type="new_self_critical", structure_loss_weight=1,
         )  # fmt: skip
-        self.model = models.setup(self._options)
+        self.build = partial(models.setup, self._options)
+        self.model = self.build()
         vars(rewards)["CiderD_scorer"] = rewards.CiderD()
         grams, scorer = sys.modules["pyciderevalcap.ciderD.ciderD_scorer"].precook, rewards.CiderD_scorer.cider_scorer
         images = (
@@ -106,8 +107,9 @@ def _race_model(args: Any, name: str, data: CaptionData) -> None:
         settings, model, rival = (
             script.Args(**sizes, **changes),
             copy.deepcopy(trained).eval(),
-            copy.deepcopy(peer.model),
+            peer.build(),
         )
+        rival.load_state_dict(peer.model.state_dict())
         ours, theirs = script._optimizer(settings, model), torch.optim.Adam(rival.parameters(), 1e-6)
         ours.param_groups[0]["lr"], rows, written = 1e-6, [], list[Tensor]()
         rival.register_forward_hook(lambda _, __, result, kept=written: kept.append(result[0]))

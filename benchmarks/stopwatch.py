@@ -23,7 +23,7 @@ from common.models.drawer import Drawer
 from common.run import Run
 
 _WARM_UP = 2
-_ROLLOUT = ("sample", "greedy", "beam_search")
+_ROLLOUT = ("sample", "beam_search")
 _REWARD = ("_reward", "_bleu_reward", "_own_reward", "_rewards", "as_messages", "scene_similarity")
 
 

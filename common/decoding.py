@@ -5,6 +5,7 @@ All take the memory of B inputs, encoded once, and work on K sequences for each:
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from common import padding
 from common.models.generator import NEVER, Generator, Tensors, forbid_specials, take_rows
@@ -40,18 +41,23 @@ def _all_finished(finished: Tensor, position: int) -> bool:
 @torch.no_grad()
 @_one_cast
 def _generate(
-    model: Generator, memory: Tensors, k: int, max_length: int, greedy: bool, mask_repeats: bool = False
+    model: Generator, memory: Tensors, samples: int, with_greedy: bool, max_length: int, mask_repeats: bool = False
 ) -> Tensor:
+    """For each input the samples, and then perhaps the greedy sequence."""
+    k = samples + with_greedy
     memory, rows = _repeat(memory, k)
     state, token = model.start(memory, max_length), torch.full_like(rows, START)
     tokens, finished = rows.new_full((max_length, len(rows)), PAD), torch.zeros_like(rows, dtype=torch.bool)
-    uniform = None if greedy else torch.rand(tokens.shape, device=rows.device)  # drawn now: dropped rows change nothing
+    uniform = torch.rand(max_length, len(rows) // k, samples, device=rows.device)  # now: dropped rows change nothing
+    uniform = pad(uniform, (0, k - samples)).flatten(1)
     for t in range(max_length):
         logits, state = _step(model, memory, state, token, t)
         logits = forbid_specials(logits, model)
         if mask_repeats:
             logits.scatter_(1, tokens[:t, rows].T, NEVER)
-        token = logits.max(-1).indices if uniform is None else _draw(logits, uniform[t, rows])
+        token = _draw(logits, uniform[t, rows]) if samples else logits.max(-1).indices
+        if samples and with_greedy:
+            token = torch.where(rows % k == samples, logits.max(-1).indices, token)
         tokens[t, rows] = token = token.masked_fill(finished, PAD)
         finished = finished | (token == END)
         if _all_finished(finished, t):
@@ -65,14 +71,14 @@ def _generate(
     return tokens.T.reshape(-1, k, max_length)
 
 
-def sample(model: Generator, memory: Tensors, samples: int, max_length: int) -> Tensor:
-    """Independent draws from the model, [B, samples, max_length]."""
-    return _generate(model, memory, samples, max_length, greedy=False)
+def sample(model: Generator, memory: Tensors, samples: int, max_length: int, with_greedy: bool = False) -> Tensor:
+    """Independent draws from the model, [B, samples, max_length]. `with_greedy` adds the greedy one as a last."""
+    return _generate(model, memory, samples, with_greedy, max_length)
 
 
 def greedy(model: Generator, memory: Tensors, max_length: int, mask_repeats: bool = False) -> Tensor:
     """The likeliest token at every step, [B, 1, max_length]. With `mask_repeats`, of those not yet written."""
-    return _generate(model, memory, 1, max_length, greedy=True, mask_repeats=mask_repeats)
+    return _generate(model, memory, 0, True, max_length, mask_repeats)
 
 
 @torch.no_grad()

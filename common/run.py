@@ -34,9 +34,9 @@ _FLAT_ROWS = 3  # so many of those rows without any advantage bring a warning
 def _keep_freed_memory() -> None:
     """By default glibc hands large blocks back after every update, and then pays a fault for each of their pages."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+        trim_threshold, most_mappings = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(most_mappings, 0)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -38,6 +38,19 @@ def _spread(values: Tensor, where: Tensor, tokens: Tensor) -> Tensor:
     return spread * (tokens != PAD).view(*tokens.shape, *[1] * (values.ndim - 1))
 
 
+class _Entropy(torch.autograd.Function):
+    """Of log-probabilities [M, V]. Autograd's own version makes five more arrays of that size."""
+
+    @staticmethod
+    def forward(ctx: Any, log_probs: Tensor) -> Tensor:
+        ctx.save_for_backward(terms := log_probs.exp().mul_(log_probs))
+        return -terms.sum(1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return ctx.saved_tensors[0] * -gradient[:, None]  # less a multiple of p, which the softmax before it cancels
+
+
 @dataclass
 class Scored:
     """The model's next-token distributions along given sequences. Each method gives [B, K, T], with 0 on padding."""
@@ -60,7 +73,7 @@ class Scored:
         return self._spread(self._log_probs.argmax(1))
 
     def entropy(self) -> Tensor:
-        return self._spread(-(self._log_probs.exp() * self._log_probs).sum(1))
+        return self._spread(_Entropy.apply(self._log_probs))
 
     def kl(self, other: "Scored") -> Tensor:
         """KL(self || other), where `other` is another model on the same tokens."""

@@ -38,7 +38,7 @@ def test_expected_gradient_by_enumeration(baseline, monkeypatch):
     exact = gradient(model, -(p * cider_d(sequences[None], batch.images)[0]).sum())
     expected = 0
     for pair in map(list, itertools.product(range(len(sequences)), repeat=2)):
-        monkeypatch.setattr(scst, "sample", lambda *_, pair=pair: sequences[None, pair])
+        monkeypatch.setattr(scst, "sample", lambda *a, pair=pair: sequences[None, pair + [3] * a[-1]])  # 3 is "greedy"
         scst._rl_update(args, model, frozen(model), batch, reward, None)
         expected += p[pair].prod().item() * gradient(model)
     assert exact.norm() > 0.1

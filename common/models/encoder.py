@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from common import padding
 from common.models.generator import Dropout
 from common.models.recurrent import gru_cell, lstm_cell
+from common.models.steps import at_every_step
 from common.padding import Packing
 
 Directions = Literal["concat", "sum", "off"]
@@ -43,13 +44,14 @@ class _Layer(nn.Module):
     def forward(self, x: Tensor, rows: list[int]) -> tuple[Tensor, Tensor]:
         """Packed inputs [directions, M, E] -> every step's h and c [directions, M, units]. A GRU's c is its h."""
         h = c = x.new_zeros(len(x), rows[0], self.from_hidden.shape[1])
-        hs, cs = [], []
+        from_hidden, hs, cs = at_every_step(self.from_hidden.mT), [], []
         for gates in torch.baddbmm(self.bias, x, self.from_input).split(rows, 1):
-            n = gates.shape[1]
+            if (n := gates.shape[1]) < h.shape[1]:
+                h, c = h[:, :n], c[:, :n]
             if self.gru:
-                h = c = gru_cell(gates, h[:, :n] @ self.from_hidden, h[:, :n])
+                h = c = gru_cell(gates, from_hidden(h), h)
             else:
-                h, c = lstm_cell(torch.baddbmm(gates, h[:, :n], self.from_hidden), c[:, :n])
+                h, c = lstm_cell(gates + from_hidden(h), c)
             hs.append(h)
             cs.append(c)
         return torch.cat(hs, 1), torch.cat(cs, 1)

@@ -11,6 +11,7 @@ from common.data.questions import CASES, POSITIONS, Source
 from common.models.encoder import Encoder, Words
 from common.models.generator import Dropout, Generator, Position, Tensors
 from common.models.recurrent import gru_cell
+from common.models.steps import at_every_step, first_rows
 from common.padding import END, PAD, UNKNOWN, Packing, known
 
 _FEATURE_WIDTH, _ATTENTION_WIDTH = 16, 64
@@ -79,10 +80,11 @@ class PointerGenerator(Generator):
         h, context, covered, steps = state["h"], state["context"], state["covered"], []
         previous, rows = (packing.pack(previous), packing.rows) if packing else (previous, [len(previous)])
         words = self.dropout(self.words(known(previous, self.vocab_size)))
+        from_context, from_state = at_every_step(self.from_context.weight), at_every_step(self.from_state.weight)
         for gates, token in zip(self.from_word(words).split(rows), previous.split(rows), strict=True):
             n = len(gates)
-            keys, states, real, tokens = (memory[name][:n] for name in ("keys", "states", "real", "tokens"))
-            h = gru_cell(gates + self.from_context(context[:n]), self.from_state(h[:n]), h[:n])
+            keys, states, real, tokens = (first_rows(memory[name], n) for name in ("keys", "states", "real", "tokens"))
+            h = gru_cell(gates + from_context(context[:n]), from_state(h[:n]), h[:n])
             follows = nn.functional.pad(tokens == token[:, None], (1, -1))  # the words that would continue a copy
             history = torch.stack([follows.float(), *[covered[:n]] * self.coverage], 2)
             energies = self.energy((keys + self.query(h)[:, None] + self.from_history(history)).tanh())[..., 0]

@@ -1,13 +1,12 @@
 """Show and Tell, and the parts that it shares with the other LSTM captioners."""
 
 from abc import abstractmethod
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from common.models.generator import Dropout, Generator, Position, Regions, Tensors, TiedWords
+from common.models.steps import at_every_step, first_rows
 from common.padding import Packing
 
 
@@ -17,29 +16,11 @@ def lstm_cell(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
     return o.sigmoid() * c.tanh(), c
 
 
-class _WeightGradient(torch.autograd.Function):
-    """Passes the gates through. Their gradient then gives the recurrent weight's, in one product for all steps."""
-
-    @staticmethod
-    def forward(ctx: Any, gates: Tensor, weight: Tensor, read: Callable[[], Tensor]) -> Tensor:
-        ctx.read = read
-        return gates.view_as(gates)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        return gradient, gradient.T @ ctx.read().to(gradient.dtype), None
-
-
 def lstm_scan(gates: Tensor, weight: Tensor, h: Tensor, c: Tensor, rows: list[int]) -> tuple[Tensor, Tensor]:
     """The inputs' packed share of the gates [M, 4H], and the state's weight [4H, H] -> every h [M, H], the last c."""
-    read: list[Tensor] = []
-    if torch.is_grad_enabled():
-        gates, weight = _WeightGradient.apply(gates, weight, lambda: torch.cat(read)), weight.detach()
-    states = []
+    from_hidden, states = at_every_step(weight), []
     for step in gates.split(rows):
-        h, c = (h, c) if len(step) == len(h) else (h[: len(step)], c[: len(step)])
-        read.append(h.detach())
-        h, c = lstm_cell(torch.addmm(step, h, weight.T), c)
+        h, c = lstm_cell(step + from_hidden(first_rows(h, len(step))), first_rows(c, len(step)))
         states.append(h)
     return torch.cat(states), c
 
@@ -70,7 +51,7 @@ class Recurrent(Generator):
 
     @abstractmethod
     def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor, rows: list[int]) -> tuple[Tensor, Tensors]:
-        """Packed previous tokens [M], of which `rows[t]` belong to step t -> logits [M, V] and the last state."""
+        """Packed previous tokens [M], of which `rows[t]` belong to step t -> logits [M, V], and for one step the state."""
 
     def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: Position) -> tuple[Tensor, Tensors]:
         return self._unroll(memory, state, previous, [len(previous)])
@@ -99,12 +80,11 @@ class ShowTell(Recurrent):
         return {name: torch.zeros_like(memory["scale"]) for name in "hc"}
 
     def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor, rows: list[int]) -> tuple[Tensor, Tensors]:
-        h, c, steps = state["h"], state["c"], []
-        for gates in self.from_input(self.words.embed(previous)).split(rows):
-            n = len(gates)
-            h, c = lstm_cell(gates + memory["gates"][:n] + self.from_hidden(h[:n]), c[:n])
-            steps.append(h)
-        hidden = torch.cat(steps)
-        scale, shift = (torch.cat([memory[name][:n] for n in rows]) for name in ("scale", "shift"))
+        gates, scale, shift = memory["gates"], memory["scale"], memory["shift"]
+        if len(rows) > 1:
+            index = torch.cat([torch.arange(n, device=previous.device) for n in rows])
+            gates, scale, shift = (x.index_select(0, index) for x in (gates, scale, shift))
+        gates = self.from_input(self.words.embed(previous)).add_(gates)
+        hidden, c = lstm_scan(gates, self.from_hidden.weight, state["h"], state["c"], rows)
         output = self.norm(hidden + self.query(hidden) * scale + shift)
-        return self.words.logits(self.dropout(output)), {"h": h, "c": c}
+        return self.words.logits(self.dropout(output)), {"h": hidden, "c": c}

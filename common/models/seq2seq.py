@@ -7,6 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from common.models.encoder import Directions, Encoder, Words
 from common.models.generator import Dropout, Generator, Position, Tensors
 from common.models.recurrent import lstm_cell
+from common.models.steps import at_every_step, first_rows
 from common.padding import Packing
 
 
@@ -56,7 +57,7 @@ class Seq2Seq(Generator):
         if self.query:
             query = self.query(d) * self.scale
             query = packing.unpack(query) if packing else query[:, None]
-            states, real = memory["states"][: len(query)], memory["real"][: len(query), None]
+            states, real = first_rows(memory["states"], len(query)), memory["real"][: len(query), None]
             if states.is_cpu:  # for one wide head, the fused kernel is the slower there
                 context = (query @ states.mT).masked_fill(~real, -torch.inf).softmax(2) @ states
             else:
@@ -70,12 +71,13 @@ class Seq2Seq(Generator):
     ) -> tuple[Tensor, Tensors]:
         h, c, feed, steps = list(state["h"].unbind(1)), list(state["c"].unbind(1)), state["feed"], []
         words = self.word_dropout(self.words(packing.pack(previous) if packing else previous))
+        cells = [(at_every_step(cell.get_parameter("weight")), cell.bias) for cell in self.cells]
         for gates in self.from_word(words).split(packing.rows if packing else len(words)):
             n = len(gates)
-            x = feed[:n]
-            for i, cell in enumerate(self.cells):
-                summed = cell(torch.cat([x, h[i][:n]], 1))
-                h[i], c[i] = lstm_cell(summed if i else summed + gates, c[i][:n])
+            x = first_rows(feed, n)
+            for i, (cell, bias) in enumerate(cells):
+                summed = cell(torch.cat([x, first_rows(h[i], n)], 1))
+                h[i], c[i] = lstm_cell(summed + (bias if i else gates), first_rows(c[i], n))
                 x = self.dropout(h[i])
             if self.feed_width:
                 x = feed = self._output(memory, x, None)
