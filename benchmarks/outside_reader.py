@@ -17,7 +17,8 @@ from tqdm import tqdm
 
 from benchmarks.paired import print_leads, read_predictions
 from common.cli import check_numbers, launch
-from common.errors import InputError, require
+from common.errors import InputError
+from common.hub import loading
 
 
 @dataclass
@@ -39,12 +40,9 @@ def _f1(answer: str, truth: str) -> float:
 
 
 def _answers(name: str, prompts: set[str]) -> dict[str, str]:
-    transformers = require("transformers", "pretrained")
-    try:
+    with loading("--reader", name) as transformers:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, use_safetensors=True)
-    except (OSError, ValueError) as error:
-        raise InputError(f"--reader {name}: cannot load it ({error})") from error
     model.to("cuda" if torch.cuda.is_available() else "cpu")
     answers: dict[str, str] = {}
     ordered = sorted(prompts, key=lambda prompt: (len(tokenizer(prompt).input_ids), prompt))

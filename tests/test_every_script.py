@@ -186,3 +186,23 @@ def test_a_run_stopped_under_the_first_release_goes_on(name):
     assert torch.load("run/last.pt")["progress"]["step"] == 4 and "seconds" in json.loads(
         Path("run/results.json").read_text()
     )
+
+
+def test_a_checkpoint_from_a_gpu_loads_without_one():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.serialization, "location_tag", lambda _: "cuda:7")
+        Checkpoint(Path("gpu.pt"), {}, {"generator": {"w": torch.ones(2)}}, {}).save()
+    assert b"cuda:7" in Path("gpu.pt").read_bytes()
+    assert Checkpoint.load(Path("gpu.pt")).states["generator"]["w"].is_cpu
+
+
+def test_the_commands_of_the_walk_through():
+    page = (ROOT / "docs/your_own.md").read_text().partition("## Model")[0]
+    Path("short.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
+    shutil.copy(ROOT / "scst.py", ".")
+    commands = "".join(re.findall(r"```sh\n(.*?)```", page, re.S)).replace("python ", f"'{sys.executable}' ")
+    out = subprocess.check_output(["sh", "-ec", commands], env=os.environ | {"PYTHONPATH": str(ROOT)}, text=True)
+    results = json.loads(Path("runs/short/results.json").read_text())
+    assert results["after_rl"]["test"]["length"] < 3.5 < results["before_rl"]["test"]["length"] - 1
+    assert "| positive | 1 |" in out and Path("curves.svg").exists()
+    assert Path("positive.py").read_text() != Path("scst.py").read_text()

@@ -54,7 +54,7 @@ class Source:
         self.problems = {i: reader for i, reader in enumerate(readers) if isinstance(reader, InputError)}
         self._ahead: dict[tuple[int, ...], Future[tuple[Tensor, Tensor]]] = {}
         self._thread = ThreadPoolExecutor(1)
-        held, fits = [torch.zeros(0)] * len(readers), True
+        held, fits, size, first = [torch.zeros(0)] * len(readers), True, 0, 0
         for i in range(len(readers)):
             if i not in self.problems and (fits or check_all):
                 try:
@@ -63,13 +63,15 @@ class Source:
                     self.problems[i] = error
                     continue
                 if not self.width:
-                    self.width, fits = regions.shape[1], regions.nbytes * len(readers) <= room(device)
-                self.checksum = zlib.crc32(regions.tobytes(), self.checksum)
+                    self.width, size, first = regions.shape[1], regions.nbytes * len(readers), i
+                    fits = size <= max(room(device), room(_CPU))
+                if i == first or check_all or size <= room(_CPU):  # the same on every device
+                    self.checksum = zlib.crc32(regions.tobytes(), self.checksum)
                 if fits:
                     held[i] = torch.from_numpy(regions)
         self._counts = torch.tensor([len(regions) for regions in held])
         self._table: Tensor | None = None
-        if fits and self.width and 4 * len(held) * self.width * int(self._counts.max()) <= 4 * room(device):
+        if fits and self.width and 4 * len(held) * self.width * int(self._counts.max()) <= 4 * size + room(_CPU):
             self._table = keep(pad_sequence([x.view(-1, self.width) for x in held], batch_first=True), device)
 
     def _read(self, i: int) -> np.ndarray:

@@ -71,7 +71,7 @@ class Seq2Seq(Generator):
     ) -> tuple[Tensor, Tensors]:
         h, c, feed, steps = list(state["h"].unbind(1)), list(state["c"].unbind(1)), state["feed"], []
         words = self.word_dropout(self.words(packing.pack(previous) if packing else previous))
-        cells = [(at_every_step(cell.get_parameter("weight")), cell.bias) for cell in self.cells]
+        cells = [(at_every_step(cell.weight), cell.bias) for cell in self.cells if isinstance(cell, nn.Linear)]
         for gates in self.from_word(words).split(packing.rows if packing else len(words)):
             n = len(gates)
             x = first_rows(feed, n)
