@@ -17,7 +17,6 @@ from tqdm import tqdm
 
 from benchmarks.paired import print_leads, read_predictions
 from common.cli import check_numbers, launch
-from common.errors import InputError
 from common.hub import loading
 
 

@@ -3,6 +3,9 @@
 All take the memory of B inputs, encoded once, and work on K sequences for each: tokens [B, K, T].
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -12,7 +15,13 @@ from common.models.generator import NEVER, Generator, Tensors, forbid_specials, 
 from common.padding import END, PAD, START
 
 _CHECK_EVERY = 4  # steps between two "all finished?" reads on a GPU
-_one_cast = torch.autocast("cpu", enabled=False)  # on any device, autocast keeps its cast weights until this ends
+
+
+@contextmanager
+def _one_cast() -> Iterator[None]:
+    """It changes no type. But on any device, autocast keeps the weights that it has cast until this ends."""
+    with torch.autocast("cpu", enabled=torch.is_autocast_enabled("cpu")):
+        yield
 
 
 def _repeat(memory: Tensors, k: int) -> tuple[Tensors, Tensor]:
@@ -39,7 +48,7 @@ def _all_finished(finished: Tensor, position: int) -> bool:
 
 
 @torch.no_grad()
-@_one_cast
+@_one_cast()
 def _generate(
     model: Generator, memory: Tensors, samples: int, with_greedy: bool, max_length: int, mask_repeats: bool = False
 ) -> Tensor:
@@ -82,7 +91,7 @@ def greedy(model: Generator, memory: Tensors, max_length: int, mask_repeats: boo
 
 
 @torch.no_grad()
-@_one_cast
+@_one_cast()
 def beam_search(
     model: Generator, memory: Tensors, beam_size: int, max_length: int, mask_repeats: bool = False
 ) -> Tensor:
@@ -114,7 +123,7 @@ def beam_search(
 
 
 @torch.no_grad()
-@_one_cast
+@_one_cast()
 def mix_in_samples(model: Generator, memory: Tensors, tokens: Tensor, probability: float) -> Tensor:
     """`tokens`, each replaced with that probability by the model's own draw, given the mixed tokens before it."""
     memory, rows = _repeat(memory, tokens.shape[1])

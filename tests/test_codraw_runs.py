@@ -165,6 +165,8 @@ def test_a_new_teller_for_the_drawers_of_a_checkpoint(flags):
     train(script, flags, run_dir="first", rl_epochs=0)
     train(script, flags, init="first/drawer_b.pt", drawer_epochs=None, width=10, half="b")
     assert all(same(*(weights(f"{run}/best.pt", f"drawer_{h}") for run in ("run", "first"))) for h in "ab")
+    with pytest.raises(script.InputError, match="holds no Teller"):
+        script.main(script.Args(init="first/drawer_b.pt", predict="games.json"))
     assert weights("run/best.pt")["from_hidden.weight"].shape == (40, 10)
 
 

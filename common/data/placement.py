@@ -16,7 +16,10 @@ def keep(table: Tensor, device: torch.device) -> Tensor:
 
 
 def pinned(x: Tensor, device: torch.device) -> Tensor:
-    return x.pin_memory() if device.type == "cuda" and x.is_cpu else x
+    if device.type != "cuda" or not x.is_cpu:
+        return x
+    with torch.cuda.device(device):  # a new thread would otherwise use the first GPU
+        return x.pin_memory()
 
 
 def send(x: Tensor, device: torch.device) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from common.checkpoint import Checkpoint
 from common.cli import inherit
 from common.data.games import Games, drawer_words, teller_words
+from common.errors import InputError
 from common.models.drawer import Drawer
 from common.models.teller import Teller
 from common.speedups import speed_up
@@ -20,7 +21,8 @@ def describe(args: Any, games: Games | None, init: Checkpoint | None) -> dict[st
     if init and "generator" in init.states:
         vars(args).update(inherit(args, init.model["architecture"]))
         return init.model
-    assert games
+    if not games:
+        raise InputError(f"--init {args.init}: it holds no Teller. Name a run's best.pt")
     words = {f"drawer_{half}": drawer_words(part) for half, part in games.halves.items()}
     if init:
         words = init.model["words"]

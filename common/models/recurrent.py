@@ -51,7 +51,7 @@ class Recurrent(Generator):
 
     @abstractmethod
     def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor, rows: list[int]) -> tuple[Tensor, Tensors]:
-        """Packed previous tokens [M], of which `rows[t]` belong to step t -> logits [M, V], and for one step the state."""
+        """Packed previous tokens [M], `rows[t]` of them at step t -> logits [M, V], and for one step the state."""
 
     def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: Position) -> tuple[Tensor, Tensors]:
         return self._unroll(memory, state, previous, [len(previous)])
