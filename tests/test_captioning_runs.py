@@ -228,7 +228,7 @@ def test_the_moving_average_is_what_is_evaluated_and_saved(flags):
         ("--layers 3", "--layers means nothing"), ("--top-words-weight 2", "--top-words-weight means nothing"),
         ("--model meshed --heads 3", "multiple of --heads"), ("--min-count 9999", "--min-count"),
         ("--image-encoder a/b", "needs a folder of photos"), ("--run-dir data", "holds other files"),
-        ("--run-dir features.npz", "cannot write"),
+        ("--run-dir features.npz", "is a file"),
     ],
 )  # fmt: skip
 def test_a_mistake_ends_with_status_2_and_its_name(script, words, message, flags, monkeypatch, capsys):

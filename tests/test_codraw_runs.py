@@ -62,9 +62,9 @@ def test_rl_raises_the_toy_crosstalk_by_naming_details():
     messages = [message.split() for row in rows for message in row["messages"]]
     assert after["messages"] == len(messages) / 100 and after["vocabulary"] == len({w for m in messages for w in m})
     assert after["length"] == pytest.approx(sum(map(len, messages)) / len(messages))
-    for row in rows:
-        scenes = (torch.tensor(parse_scene(text)) for text in (row["canvas"], TOY[row["id"]]["abs_t"]))
-        assert scene_similarity(*scenes).item() == pytest.approx(row["similarity"], abs=0.2)  # rounding makes ties
+    scenes = ([parse_scene(text) for text in (row["canvas"], TOY[row["id"]]["abs_t"])] for row in rows)
+    rounded = [scene_similarity(*map(torch.tensor, pair)).item() for pair in scenes]  # which can make ties
+    assert sum(rounded) / 100 == pytest.approx(after["similarity"], abs=0.05)
 
 
 @pytest.mark.parametrize(
