@@ -61,7 +61,12 @@ def test_the_run_folder(flags, capsys):
     assert list(results["seconds"]) == ["xe", "rl", "other"] and results["metric"] == "cider_d"
     files = {path.name: path.read_bytes() for path in Path("run").iterdir()}
     fixed = "config.json metrics.jsonl xe.pt best.pt last.pt predictions.jsonl coco_results.json results.json"
-    assert set(files) == {*fixed.split(), *(f"step_{step}.pt" for step in (0, 4, 6, 10, 12))}
+    assert set(files) == {
+        *fixed.split(),
+        ".lock",
+        "before_rl.jsonl",
+        *(f"step_{step}.pt" for step in (0, 4, 6, 10, 12)),
+    }
     predictions = read_jsonl(Path("run/predictions.jsonl"))
     assert [row["id"] for row in predictions] == [f"test{n}.jpg" for n in range(10)]
     assert np.mean([row["cider_d"] for row in predictions]) == pytest.approx(results["after_rl"]["test"]["cider_d"])
