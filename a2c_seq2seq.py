@@ -404,12 +404,12 @@ def _search(args: Args, run: Run, data: PairData, networks: Networks, epochs: fl
 def main(args: Args) -> None:
     # Plumbing: check the flags, load the data, build the networks, open the run folder.
     _check(args)
-    init = Checkpoint.load(Path(args.init), "--init", task="text to text") if args.init else None
-    retrieval, pretrained = args.reward == "retrieval", is_pretrained(args, init)
-    xe_lr = args.xe_lr = args.xe_lr or (3e-4 if pretrained else 4e-3)
-    run = Run(args, Path(__file__).stem, metric="mrr" if retrieval else "bleu")
+    retrieval = args.reward == "retrieval"
+    run = Run(args, Path(__file__).stem, metric="mrr" if retrieval else "bleu", former={"xe_lr": 4e-3})
     if run.finished:
         return
+    init = Checkpoint.load(Path(args.init), "--init", task="text to text") if args.init else None
+    xe_lr, rl_lr = (3e-4, 1e-4) if is_pretrained(args, init) else (4e-3, 1e-3 if retrieval else 5e-4)
     sizes = choose_sizes(args, init)
     if args.predict and init:
         return predict(args, init, sizes, run.device, run.dir)
@@ -439,7 +439,7 @@ def main(args: Args) -> None:
     optimizer = _optimizer(args.optimizer, actor)
     for step in run.steps("xe", batches, generator=actor, optimizer=optimizer):
         share = _schedule(args, step, batches.updates, [-row["perplexity"] for row in run.history])
-        lr = optimizer.param_groups[0]["lr"] = xe_lr * share
+        lr = optimizer.param_groups[0]["lr"] = (args.xe_lr or xe_lr) * share
         log = _supervised_update(args, actor, optimizer, data.train.batch(batches[step]))
         run.log({**log, "charts/learning_rate": lr})
         if run.validation_due:
@@ -472,7 +472,7 @@ def main(args: Args) -> None:
     batches = Batches(len(data.train), args.batch_size, args.rl_epochs, args.seed, "rl")
     watched = "mrr" if retrieval else "codenn_bleu" if args.bleu_variant == "codenn" else "sentence_bleu"
     watched = "reward" if run.own_reward else watched
-    rates = args.lr or (1e-4 if pretrained else 1e-3 if retrieval else 5e-4), args.critic_lr
+    rates = args.lr or rl_lr, args.critic_lr
     for step in run.steps("rl", batches, **saved, **optimizers):
         share = _schedule(args, step, batches.updates, [row[watched] for row in run.history])
         for optimizer, lr in zip(optimizers.values(), rates, strict=False):

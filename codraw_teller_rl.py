@@ -316,6 +316,8 @@ def main(args: Args) -> None:
     batches = Batches(
         len(monologues), args.batch_size, epochs(args.xe_epochs, "generator", _XE_EPOCHS), args.seed, "xe"
     )
+    if batches.updates:
+        teller.rescale(1)  # one from --init may have been sharpened for RL
     judge = supervised if init and "supervised" in init.states and not batches.updates else teller
     saved: dict[str, nn.Module] = {"generator": teller, "supervised": judge, **drawers}
     run.validate_start(lambda: evaluate(teller, judge, drawers, valid, args, full=False), **saved)

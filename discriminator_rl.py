@@ -406,12 +406,11 @@ def _selection(args: Args, scores: dict[str, float]) -> float:
 def main(args: Args) -> None:
     # Plumbing: check the flags, load the data, build the networks, open the run folder.
     _check(args)
-    init = Checkpoint.load(Path(args.init), "--init", task="questions") if args.init else None
-    xe_lr, rl_lr = (3e-4, 1e-4) if is_pretrained(args, init) else (3e-3, 5e-4)
-    xe_lr, rl_lr = args.xe_lr, args.lr = args.xe_lr or xe_lr, args.lr or rl_lr
-    run = Run(args, Path(__file__).stem, metric="reward")
+    run = Run(args, Path(__file__).stem, metric="reward", former={"xe_lr": 3e-3, "lr": 5e-4})
     if run.finished:
         return
+    init = Checkpoint.load(Path(args.init), "--init", task="questions") if args.init else None
+    xe_lr, rl_lr = (3e-4, 1e-4) if is_pretrained(args, init) else (3e-3, 5e-4)
     sizes = choose_sizes(args, init)
     if args.predict and init:
         return predict(args, init, run.device, run.dir)
@@ -454,7 +453,7 @@ def main(args: Args) -> None:
     optimizer, lengths = _optimizer(model), train.source_lengths()
     for step in run.steps("xe", batches, generator=model, optimizer=optimizer):
         scores = [-row["perplexity"] for row in run.history]
-        lr = optimizer.param_groups[0]["lr"] = _rate(args, xe_lr, step, batches.updates, scores)
+        lr = optimizer.param_groups[0]["lr"] = _rate(args, args.xe_lr or xe_lr, step, batches.updates, scores)
         index = batches.sorted_by(lengths if step < args.curriculum_epochs * batches.per_epoch else None, step)
         run.log({**_supervised_update(args, model, optimizer, train.batch(index)), "charts/learning_rate": lr})
         if run.validation_due:
@@ -467,7 +466,7 @@ def main(args: Args) -> None:
     batches, optimizer = Batches(len(train), args.batch_size, args.rl_epochs, args.seed, "rl"), _optimizer(model)
     for step in run.steps("rl", batches, generator=model, optimizer=optimizer):
         scores = [_selection(args, row) for row in run.history]
-        lr = optimizer.param_groups[0]["lr"] = _rate(args, rl_lr, step, batches.updates, scores)
+        lr = optimizer.param_groups[0]["lr"] = _rate(args, args.lr or rl_lr, step, batches.updates, scores)
         with_nll = args.nll_weight > 0 and step % args.nll_every == 0
         log = _rl_update(args, model, optimizer, train.batch(batches[step]), rewards, with_nll)
         run.log({**log, "charts/learning_rate": lr})

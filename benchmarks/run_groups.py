@@ -28,6 +28,7 @@ class Record:
         self.path, self.config = path, _object(path / "config.json", "script", "args", "data_fingerprint")
         self.seed, finished = self.config["args"].get("seed"), (path / "results.json").exists()
         self.settings = {name: x for name, x in self.config["args"].items() if name not in _INCIDENTAL}
+        self.settings["nproc"] = self.config.get("ranks", 1)
         self.results = _object(path / "results.json", "metric", "before_rl", "after_rl") if finished else {}
 
     def scores(self, stage: str, split: str) -> dict[str, float]:
@@ -73,7 +74,8 @@ def cautions(groups: dict[str, list[Record]]) -> list[str]:
     runs = [run for group in groups.values() for run in group]
     notes = [f"{run.path} is unfinished, and left out" for run in runs if not run.results]
     finished = [run for run in runs if run.results]
-    if len({run.config["data_fingerprint"] for run in finished}) > 1:
+    kinds = {(bool(run.settings.get("reward_fn")), run.config["data_fingerprint"]) for run in finished}
+    if len(kinds) > len({own for own, _ in kinds}):  # with --reward-fn, the fingerprint covers more fields
         notes.append("the runs have different data")
     if len(headlines := {run.results["metric"] for run in finished}) > 1:
         notes.append(f"the runs were chosen by different scores: {', '.join(sorted(headlines))}")

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import tyro
 
+from common import ranks
 from common.errors import InputError
 
 _Args = TypeVar("_Args")
@@ -74,6 +75,7 @@ def launch(main: Callable[[_Args], None], args_type: type[_Args]) -> None:
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
     try:
         main(tyro.cli(args_type, args=_from_sweep(sys.argv[1:], args_type)))
+        ranks.leave()
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

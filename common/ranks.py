@@ -1,6 +1,5 @@
 """Working as one of several processes under torchrun. In a lone process, every function here is trivial."""
 
-import atexit
 import io
 import os
 import sys
@@ -43,10 +42,15 @@ def join(cuda: bool) -> torch.device:
         torch.cuda.set_device(device)
     if not _joined():
         dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo")
-        atexit.register(dist.destroy_process_group)
     if rank():
         sys.stdout = open(os.devnull, "w", errors="ignore")  # noqa: SIM115
     return device
+
+
+def leave() -> None:
+    """Only after success: a rank that failed must exit at once, and not wait here for the others."""
+    if _joined():
+        dist.destroy_process_group()
 
 
 def average(x: Tensor) -> Tensor:

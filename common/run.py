@@ -58,13 +58,19 @@ def _deferred_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
+def _over_ranks(values: dict[str, Any]) -> dict[str, float]:
+    means = ranks.average(torch.tensor(list(map(float, values.values())), dtype=torch.double))
+    return dict(zip(values, means.tolist(), strict=True))
+
+
 class Run:
     """`args` is a script's `Args`. `metric` names the score that picks checkpoints.
 
     With --reward-fn, `own_reward` is that function. Its mean then picks best.pt, and `metric` only xe.pt.
+    `former` holds the defaults that earlier releases recorded for flags whose default is now None.
     """
 
-    def __init__(self, args: Any, script: str, metric: str) -> None:
+    def __init__(self, args: Any, script: str, metric: str, former: dict[str, Any] | None = None) -> None:
         self._started, self._args, self._script = time.monotonic(), args, script
         settings = json.loads(json.dumps(dataclasses.asdict(args)))
         self.device, self.rank = ranks.join(args.cuda), ranks.rank()
@@ -73,7 +79,7 @@ class Run:
         torch.backends.cudnn.deterministic = args.torch_deterministic
         torch.manual_seed(stable_hash(args.seed))
         _keep_freed_memory()
-        self._folder = RunFolder(args, script, settings)
+        self._folder = RunFolder(args, script, settings, former or {})
         self.dir, self.finished = self._folder.path, self._folder.finished
         if self.finished:
             print(f"{self.dir} holds a finished run, which is left as it is")
@@ -101,6 +107,8 @@ class Run:
             self._progress = self._last.progress
             if self._progress.get("reward_fn") != reward_fn:
                 raise InputError(f"--run-dir {self.dir}: the file of --reward-fn has changed. Name a new folder")
+            if any(model.get(key) != value for key, value in self._last.model.items() if key != "pretrained"):
+                raise InputError(f"--run-dir {self.dir}: it has another vocabulary. Go on with --init and its best.pt")
             self._started -= self._progress["wall"]
             print(f"Resuming after update {self._progress['global_step']:,}")
         self._folder.append_metrics(b"", self._progress["metrics_bytes"])
@@ -131,6 +139,8 @@ class Run:
                 if last or out_of_patience:
                     progress["done"].append(phase)
                 stop = ranks.highest(caught[0] if caught else 0)  # all stop after the same update
+                if self.validation_due or stop or not step:
+                    self._reconcile(stateful)
                 if self.validation_due or stop:
                     progress["wall"] = time.monotonic() - self._started
                     self._checkpoint("last.pt", stateful, progress).save()
@@ -141,15 +151,24 @@ class Run:
                     tqdm.write(f"{phase}: stopping early, after {args.patience} validations without a new best")
                     break
 
+    def _reconcile(self, stateful: dict[str, Any]) -> None:
+        """What the first rank saves must stand for all."""
+        if ranks.count() > 1:
+            weights = (p for x in stateful.values() if isinstance(x, nn.Module) for p in x.parameters())
+            ours = sum(p.detach().nan_to_num().double().sum().item() for p in weights)
+            if ranks.highest(int(ranks.from_first(lambda: ours) != ours)):
+                raise InputError(
+                    "the processes' weights differ. Call ranks.average_gradients before every optimiser step"
+                )
+            self._progress["pending"] = list(map(_over_ranks, self._progress["pending"]))
+
     def log(self, values: dict[str, Tensor | float]) -> None:
         """Record one update. `values` must have `tokens`, the number of tokens that it learned from."""
         self._progress["pending"].append({k: v.detach() if isinstance(v, Tensor) else v for k, v in values.items()})
         if len(self._progress["pending"]) == _LOG_EVERY or self.validation_due:
             pending, self._progress["pending"] = self._progress["pending"], []
-            sums = {name: float(sum(row.get(name, pending[-1][name]) for row in pending)) for name in values}
-            sums = dict(
-                zip(sums, ranks.average(torch.tensor([*sums.values()], dtype=torch.double)).tolist(), strict=True)
-            )
+            latest = pending[-1]  # rows saved by an earlier release may lack a name
+            sums = _over_ranks({name: sum(row.get(name, latest[name]) for row in pending) for name in values})
             self._progress["tokens"] += round(sums.pop("tokens") * ranks.count())
             self._require_finite([name for name, value in sums.items() if not math.isfinite(value)])
             (then, before), self._speed = self._speed, (time.monotonic(), self._progress["tokens"])
@@ -197,7 +216,8 @@ class Run:
         criteria = criteria or dict.fromkeys([best, *["xe"] * (phase == "xe")], scores[metric])
         records = {name: score for name, score in criteria.items() if score > progress["best"].get(name, -math.inf)}
         improved = next(iter(criteria)) in records
-        for name in [*records, *[f"step_{progress['global_step']}"] * self._args.keep_checkpoints]:
+        keep = self._args.keep_checkpoints and (phase != "xe" or "xe" in criteria)  # not xe.pt's second showing
+        for name in [*records, *[f"step_{progress['global_step']}"] * keep]:
             self._checkpoint(f"{name}.pt", networks, {"global_step": progress["global_step"], "valid": scores}).save()
         progress["best"] |= records
         progress.update(stale=0 if improved else progress["stale"] + 1, history=[*self.history, scores])

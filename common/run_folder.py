@@ -42,7 +42,8 @@ def _new_name(args: Any) -> str:
 class RunFolder:
     """`settings` are `args` as they were given, in JSON's types."""
 
-    def __init__(self, args: Any, script: str, settings: dict[str, Any]) -> None:
+    def __init__(self, args: Any, script: str, settings: dict[str, Any], former: dict[str, Any]) -> None:
+        self._former = former
         self._args, self._script, self._settings, self._given = args, script, settings, set(changed_flags(args))
         self._lock: BinaryIO | None = None
         self.path = Path(args.run_dir or ranks.from_first(lambda: _new_name(args)))
@@ -94,7 +95,7 @@ class RunFolder:
             raise self._refusal(f"it is not a run of {self._script}. Name a new folder")
         for name, new in self._settings.items():
             old = config["args"].get(name, "left out" if name in self._given else new)  # a flag newer than the run
-            if name not in _FREE_ON_RESUME and old != new:
+            if name not in _FREE_ON_RESUME and old != new and (new, old) != (None, self._former.get(name)):
                 raise self._refusal(
                     f"that run has {flag(name)} {old}, not {new}. Repeat its flags to resume it, or name a new folder"
                 )

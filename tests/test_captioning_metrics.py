@@ -123,7 +123,7 @@ def test_habits():
         ("$3.50 for 1,000 at 3:30 p.m. on U.S. St. (50%)!!",
          "$ 3.50 for 1,000 at 3:30 p.m. on u.s. st. -lrb- 50 % -rrb- !!"),
         ("Gonna see\r\nthe dog.A man\u2019s \u201ccafe\u0301\u201d", "gon na see the dog.a man 's café"),
-        ("कुत्ता दौड़ता है 一只狗", "कुत्ता दौड़ता है 一 只 狗"),
+        ("कुत्ता दौड़ता है 一只狗", "कुत्ता दौड़ता है 一只狗"),
     ],
 )  # fmt: skip
 def test_tokens(text, tokens):

@@ -32,10 +32,11 @@ def write_games(games):
 
 @pytest.fixture
 def flags():
-    """For a run of a second or so, with 2 updates in an epoch."""
+    """For a run of a second or so, with 2 updates in an epoch. At this rate, even so little makes a Drawer draw."""
     write_games({key: TOY[key] for key in KEYS})
     sizes = {"width": 16, "embed_width": 8, "tag_width": 4, "drawer_width": 8, "max_length": 12, "min_count": 1}
     steps = {"batch_size": 4, "drawer_batch_size": 12, "drawer_epochs": 2, "xe_epochs": 2, "rl_epochs": 2}
+    steps |= {"drawer_lr": 0.3}
     return {"data": "games.json", "run_dir": "run", "cuda": False, "eval_limit": 4, "xe_lr": 0.05} | sizes | steps
 
 
@@ -159,6 +160,12 @@ def test_a_run_in_parts_equals_a_run_in_one(flags):
     assert second["after_rl"] == whole["after_rl"] and same(weights("run/last.pt"), weights("whole/last.pt"))
     third = train(script, flags | SKIPPED, init="run/best.pt", run_dir="third", rl_epochs=0)
     assert third["before_rl"] == third["after_rl"] == whole["after_rl"] != whole["before_rl"]
+    train(script, flags, init="run/best.pt", run_dir="fourth", drawer_epochs=None)
+    assert [weights(path)["output_scale"] for path in ("run/best.pt", "fourth/xe.pt", "fourth/last.pt")] == [
+        1.5,
+        1,
+        1.5,
+    ]
 
 
 def test_a_new_teller_for_the_drawers_of_a_checkpoint(flags):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, read_jsonl, same, weights
+from conftest import ROOT, metrics, read_jsonl, same, weights
 from small_runs import SCRIPTS
 from two_ranks import record
 
@@ -49,6 +49,10 @@ def test_two_ranks_train_as_one_process_on_the_joined_batch():
         )
         whole, resumed = Path(f"0/runs/{name}"), Path(f"0/runs/{name}_resumed")
         assert same(weights(whole / "last.pt"), weights(resumed / "last.pt"))
+        assert metrics(whole) == [
+            {k: pytest.approx(v, rel=1e-4, abs=1e-6) if isinstance(v, float) else v for k, v in row.items()}
+            for row in metrics(resumed)
+        ]
         assert read_jsonl(whole / "predictions.jsonl") == read_jsonl(resumed / "predictions.jsonl")
     Path("0/runs/scst/results.json").unlink()
     with pytest.raises(InputError, match="2 processes, not 1"):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from conftest import read_jsonl, train, write_jsonl
 from small_runs import small_run
 
@@ -17,7 +18,7 @@ from common.data.caption_files import read_captions
 from common.data.game_files import read_games, read_scenes
 from common.data.pair_files import read_pairs
 from common.data.question_files import read_questions
-from common.data.text import Vocabulary, join_words, ptb_detokenize, ptb_tokenize, split_words
+from common.data.text import Vocabulary, composed, join_words, ptb_detokenize, ptb_tokenize, space_out, split_words
 from common.data.word_vectors import read_word_vectors
 from common.errors import InputError
 from common.metrics.bleu import text_counts
@@ -212,12 +213,15 @@ def test_limits(monkeypatch):
 
 
 def test_tokenisers_keep_other_scripts_and_compose_accents():
-    assert ptb_tokenize("一只狗在跑。") == list("一只狗在跑") and ptb_detokenize(list("一只狗")) == "一只狗"
-    assert ptb_tokenize("一只 狗 在 跑") == ptb_detokenize(["一只", "狗", "在", "跑"]).split()
-    assert ptb_tokenize(TEXTS[2] + "।") == split_words(TEXTS[2], False) == TEXTS[2].split()
+    assert (
+        ptb_tokenize(space_out("一只狗在跑。")) == list("一只狗在跑。") and ptb_detokenize(list("一只狗")) == "一只狗"
+    )
+    assert ptb_tokenize(space_out("一只 狗 在 跑")) == ptb_detokenize(["一只", "狗", "在", "跑"]).split()
+    assert ptb_tokenize(TEXTS[2]) == split_words(TEXTS[2], False) == TEXTS[2].split()
     assert all(join_words(split_words(text, False), False) == text for text in TEXTS)
     apart = unicodedata.normalize("NFD", "un café")
     assert ptb_tokenize(apart) == split_words(apart, True) == split_words(apart, False) == ["un", "café"]
+    assert composed(apart.split()) == ["un", "café"] and len(set(composed([apart, "un café"]))) == 2
     assert text_counts(["un café"], [[apart]], str.split)[0, :2].tolist() == [2, 1]
 
 
@@ -229,3 +233,13 @@ def test_chinese_is_learned_and_scored():
         "bleu"
     ] == pytest.approx(100)
     assert read_jsonl(Path("run/predictions.jsonl"))[0]["text"] == TEXTS[1]
+
+
+@pytest.mark.parametrize(
+    ("refs", "words"), [([TEXTS[1]], TEXTS[1]), (["一只 狗", "一只 猫", "小狗"], ["一只", "狗", "猫", "小狗"])]
+)
+def test_chinese_captions_are_split_unless_they_have_spaces(refs, words):
+    script, flags = small_run("scst")
+    path = Path(flags["data"], "train.jsonl")
+    write_jsonl(path, [row | {"refs": refs} for row in read_jsonl(path)])
+    assert set(script.load_captions(script.Args(**flags), None, torch.device("cpu")).vocabulary.words) == set(words)

@@ -14,6 +14,7 @@ from small_runs import SCRIPTS, small_run
 from common import ranks
 from common.data import false_questions
 from common.decoding import beam_search
+from common.errors import InputError
 
 
 def record(name, run_dir, certain=False, stop=None, **changes):
@@ -62,4 +63,8 @@ if __name__ == "__main__":
         with pytest.raises(SystemExit, match="143"):
             record(name, f"runs/{name}_resumed", stop=signal.SIGTERM, batch_size=3)
         record(name, f"runs/{name}_resumed", batch_size=3)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(InputError, match="average_gradients"):
+        patch.setattr(ranks, "average_gradients", lambda network: None)
+        record("scst", "runs/apart")
+    ranks.leave()
     torch.save(found, "../" + os.environ["RANK"] + ".pt")

@@ -17,7 +17,7 @@ from common.data.caption_files import read_captions
 from common.data.features import Location, Source
 from common.data.placement import keep, send, take
 from common.data.splits import SPLITS, Example, complete_splits, stable_hash
-from common.data.text import Vocabulary, ptb_tokenize
+from common.data.text import Vocabulary, lacks_spaces, ptb_tokenize, space_out
 from common.data.toy_captions import toy_captions
 from common.errors import InputError
 from common.padding import FIRST_WORD, PAD, UNKNOWN
@@ -77,11 +77,12 @@ class CaptionData:
     fingerprint: str
 
 
-def _tokenize(examples: list[Example], split: str) -> list[list[list[str]]]:
+def _tokenize(examples: list[Example], split: str, unspaced: bool) -> list[list[list[str]]]:
     """Each example's references as words, without the empty ones."""
     if twice := [name for name, count in Counter(str(example["id"]) for example in examples).items() if count > 1]:
         raise InputError(f"--data: the id {twice[0]} occurs twice in the {split} split. Give each image one entry")
-    words = [[list(map(sys.intern, ref)) for ref in map(ptb_tokenize, example["refs"]) if ref] for example in examples]
+    texts = (map(space_out, example["refs"]) if unspaced else example["refs"] for example in examples)
+    words = [[list(map(sys.intern, ref)) for ref in map(ptb_tokenize, refs) if ref] for refs in texts]
     blank = sum(len(example["refs"]) for example in examples) - sum(map(len, words))
     if blank or [] in words:
         print(f"{split}: left out {blank} captions without a word, and {words.count([])} images without a caption")
@@ -131,10 +132,11 @@ def load_captions(args: Any, init: Checkpoint | None, device: torch.device) -> C
         print("No --data: using a small generated toy task")
         splits, arrays = toy_captions()
         locations = [Location("the toy task (no --data)", {}, {name: x.copy for name, x in arrays.items()})]
+    unspaced = lacks_spaces(ref for example in splits["train"] for ref in example["refs"])
     rows = [
         (name, example, refs)
         for name, examples in splits.items()
-        for example, refs in zip(examples, _tokenize(examples, name), strict=True)
+        for example, refs in zip(examples, _tokenize(examples, name, unspaced), strict=True)
         if refs
     ]
     sources, usable, encoders = open_images(locations, [example for _, example, _ in rows], args, init, device)

@@ -17,7 +17,7 @@ from common.data.pair_files import read_pair_file, read_pairs
 from common.data.placement import keep, send, take
 from common.data.splits import Example, Splits, complete_splits, stable_hash
 from common.data.subwords import Subwords, choose_subwords
-from common.data.text import Vocabulary, join_words, looks_tokenized, split_words
+from common.data.text import Vocabulary, composed, join_words, looks_tokenized, split_words
 from common.data.toy_pairs import toy_pairs
 from common.errors import InputError
 from common.files import check_outputs
@@ -142,6 +142,7 @@ def saved_sides(args: Any, init: Checkpoint) -> tuple[Side, Side]:
     refuse_idle(args, "min_count tokenized", "with --init, which brings the vocabularies")
     subwords = _subwords(args, init)
     source, target = (Side(**init.model[name], subwords=subwords) for name in ("source", "target"))
+    source.words, target.words = composed(source.words), composed(target.words)
     source.max_length = args.max_source_length or source.max_length
     target.max_length = args.max_length or target.max_length
     return source, target

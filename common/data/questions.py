@@ -20,11 +20,11 @@ from common.data.placement import keep, send, take
 from common.data.question_files import read_questions
 from common.data.splits import Example, complete_splits, stable_hash
 from common.data.subwords import Subwords, choose_subwords
-from common.data.text import join_words, looks_tokenized, split_words
+from common.data.text import composed, join_words, looks_tokenized, split_words
 from common.data.toy_questions import toy_questions
 from common.errors import InputError
 from common.files import check_outputs
-from common.padding import END, FIRST_WORD, PAD, trim
+from common.padding import END, FIRST_WORD, PAD, UNKNOWN, trim
 
 _SHAPES = (r"\d{4}$", r"\d", r"\W")  # a year, another number, a sign; words are lower case, capitalised or all capitals
 _FARTHEST = 12  # words further than this from the answer share a position
@@ -128,7 +128,7 @@ class Batch:
         flat, lexicon = tokens.flatten(0, 1).cpu(), self.lexicon
         texts, ended = self.lexicon.subwords.decode(flat), (flat == END).any(1).tolist()
         rows = (
-            lexicon.ids(split_words(text, lexicon.tokenized)) + [END] * end
+            lexicon.ids(split_words(text, lexicon.tokenized)) + [END] * end or [UNKNOWN]
             for text, end in zip(texts, ended, strict=True)
         )
         return replace(self, written=texts), _padded(rows, tokens.device).unflatten(0, tokens.shape[:2])
@@ -251,7 +251,8 @@ def _new_lexicon(examples: list[Example], args: Any) -> Lexicon:
 def saved_lexicon(args: Any, init: Checkpoint) -> Lexicon:
     """It also puts the checkpoint's settings for reading text into `args`."""
     vars(args).update(inherit(args, init.model["reading"]))
-    return Lexicon(**init.model["lexicon"], subwords=_subwords(args, init))
+    saved = init.model["lexicon"]
+    return Lexicon(**saved | {"words": composed(saved["words"])}, subwords=_subwords(args, init))
 
 
 def load_questions(args: Any, init: Checkpoint | None, device: torch.device) -> QuestionData:

@@ -26,7 +26,7 @@ _TOKEN = re.compile(
 _TWO_WORDS = re.compile(r"\b(can(?=not\b)|gon(?=na\b)|wan(?=na\b)|got(?=ta\b))")
 _PLAIN = str.maketrans("‘’“”–—…", "''\"\"  .", "\u00ad\u200b\ufeff")  # noqa: RUF001
 _BRACKETS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
-_DELETED = frozenset("'\"`.?!,:;-।\u3001\u3002\uff01\uff0c\uff1f")
+_DELETED = frozenset("'\"`.?!,:;-")
 _UNSPACED = r"\u0e00-\u0eff\u3001-\u30ff\u3400-\u9fff"  # Thai, Lao, Japanese and Chinese: a token for each character
 _PIECE = re.compile(rf"((?<!{_LETTER}|>)<unk>(?!{_LETTER})|(?:(?![{_UNSPACED}]){_LETTER})+)|(.)")
 _APART = rf"(?<!\S)[.,?!;:()](?!\S)|[{_UNSPACED}] (?=[{_UNSPACED}])"
@@ -42,9 +42,21 @@ def space_out(text: str) -> str:
     return text if re.search(f"[{_UNSPACED}] [{_UNSPACED}]", text) else re.sub(f"[{_UNSPACED}]", r" \g<0> ", text)
 
 
+def lacks_spaces(texts: Iterable[str]) -> bool:
+    """Whether most are in a script without spaces, and nobody has parted their words."""
+    sample = list(islice(texts, 1000))
+    return 2 * sum(len(space_out(text).split()) > 2 * len(text.split()) for text in sample) > len(sample)
+
+
+def composed(words: list[str]) -> list[str]:
+    """A saved vocabulary with its accents as `split_words` gives them, unless it has both forms."""
+    taken = set(words)
+    return [word if (form := unicodedata.normalize("NFC", word)) in taken else form for word in words]
+
+
 def ptb_tokenize(text: str) -> list[str]:
     """Lower-cased Penn Treebank tokens without punctuation, as the COCO scorer makes them with Java."""
-    text = _TWO_WORDS.sub(r"\1 ", space_out(text).lower().translate(_PLAIN))
+    text = _TWO_WORDS.sub(r"\1 ", unicodedata.normalize("NFC", text).lower().translate(_PLAIN))
     return [_BRACKETS.get(token, token) for token in _TOKEN.findall(text) if token not in _DELETED]
 
 

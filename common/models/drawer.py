@@ -12,6 +12,7 @@ from common.padding import FIRST_WORD, PAD
 
 _OUTPUTS = {"add": 1, "subtype": SUBTYPES, "depth": DEPTHS, "flip": 2, "position": 2}
 _PER_PIECE = sum(_OUTPUTS.values())
+_RELUCTANCE = -6.0  # the first logit of adding a piece, which few messages ask for
 
 
 class _NoisyWords(Words):
@@ -46,7 +47,7 @@ class Drawer(nn.Module):
         self.from_bits = nn.Sequential(Dropout(dropout / 2), nn.Linear(6 * PIECES + 2 * SUBTYPES, 2 * width, False))
         self.from_positions = nn.Linear(2 * PIECES, 2 * width, bias=False)
         self.head = nn.Sequential(Dropout(dropout), nn.ReLU(), nn.Linear(2 * width, PIECES * _PER_PIECE))
-        nn.init.constant_(self.head.get_parameter("2.bias")[::_PER_PIECE], -6.0)  # most messages add no given piece
+        nn.init.constant_(self.head.get_parameter("2.bias")[::_PER_PIECE], _RELUCTANCE)
         self.dropout = Dropout(dropout)
         self.per_word = nn.Linear(2 * width, PIECES + _PER_PIECE) if attention else None
 
