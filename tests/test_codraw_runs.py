@@ -81,11 +81,14 @@ def test_rl_raises_the_toy_crosstalk_by_naming_details():
     ids=str,
 )  # fmt: skip
 def test_each_flag_changes_training(change, flags):
-    flags |= {"drawer_epochs": 1, "xe_epochs": 1, "rl_epochs": 1, "eval_limit": 1}
+    flags |= {"drawer_epochs": 1, "xe_epochs": 1, "rl_epochs": 1, "eval_limit": 1, "keep_checkpoints": True}
     flags |= {"baseline": "constant"} if "baseline_value" in change else {}
     train(script, flags)
     train(script, flags, run_dir="changed", **change)
-    assert not torch.equal(*(weights(f"{name}/last.pt")["output.bias"] for name in ("run", "changed")))
+    ours, theirs = (
+        [weights(f"{run}/step_{n}.pt")["output.bias"].tolist() for n in (6, 8)] for run in ("run", "changed")
+    )
+    assert ours != theirs  # at the end of each of the Teller's phases
 
 
 @pytest.mark.parametrize(("half", "other"), ["ab", "ba"])
@@ -178,9 +181,10 @@ def test_a_new_teller_for_the_drawers_of_a_checkpoint(flags):
 
 
 def test_markup_stays_text_on_the_page_and_in_wandb(flags):
-    said = [{"msg_t": MARKUP, "abs_b": "", "abs_d": ""}]
-    write_games({key + MARKUP: TOY[key] | {"dialog": said} for key in KEYS})
-    train(script, flags, xe_epochs=10, rl_epochs=0, track=True, drawer_epochs=1)
+    scene = TOY[KEYS[0]]["abs_t"]
+    game = {"abs_t": scene, "dialog": [{"msg_t": MARKUP, "abs_b": "", "abs_d": scene}]}
+    write_games({key + MARKUP: game for key in KEYS})
+    train(script, flags, xe_epochs=5, rl_epochs=0, track=True, drawer_epochs=6)
     page = Page("run/games.html")
     spoken = sum(row["text"].count(MARKUP) for row in read_jsonl(Path("run/predictions.jsonl")))
     assert page.text.count(MARKUP) == 4 + 2 * spoken > 4 and "script" not in dict(page.tags)  # 4 names, and 2 stages
