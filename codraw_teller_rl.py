@@ -134,7 +134,7 @@ class Args:
     aux_weight: float = 2.0
     """the weight of the auxiliary loss: which of the target's pieces are still undrawn?"""
 
-    rl_epochs: float = 5.0
+    rl_epochs: float = 3.0
     """RL epochs"""
     lr: Annotated[float, tyro.conf.arg(aliases=["--learning-rate"])] = 5e-4
     """the learning rate in RL"""
