@@ -5,8 +5,8 @@ Fit a Drawer to each half of the human games, and a Teller to one. Then let the 
 Drawer of its own half, pay each message the similarity that it added, and minimise the mean over tokens of
     -(discounted return - baseline) * log p(token) + kl_coef * KL(Teller || supervised Teller).
 The other half's Drawer is the judge: it shares no training game with the Teller, so no private code can pay.
-Departures from the paper: smaller networks, finer positions, a Drawer with attention, a Teller with a checklist, the
-other samples of a scene as the baseline, and the KL term.
+Departures from the paper: smaller networks, a Drawer with attention, a Teller with a checklist, the other samples of a
+scene as the baseline, and the KL term.
 
     python codraw_teller_rl.py
 """
@@ -117,9 +117,9 @@ class Args:
     """the size of its word vectors"""
     tag_width: int = 32
     """the size of each of a piece's six tags, and of an attention head"""
-    columns: int = 9
+    columns: int = 3
     """it sees positions on a grid with so many columns"""
-    rows: int = 8
+    rows: int = 2
     """and so many rows"""
     checklist: bool = True
     """it tracks which pieces it has named, and which one last; the paper's Teller must hold that in its LSTM"""

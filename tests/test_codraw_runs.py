@@ -72,8 +72,8 @@ def test_rl_raises_the_toy_crosstalk_by_naming_details():
     "change",
     [
         {"seed": 2}, {"half": "b"}, {"min_count": 3}, {"message_length": 3}, {"max_messages": 1}, {"max_length": 8},
-        {"anneal_lr": False}, {"drawer_attention": False}, {"drawer_dropout": 0}, {"drawer_lr": 0.1}, {"rows": 2},
-        {"position_weight": 1}, {"columns": 3}, {"dropout": 0}, {"label_smoothing": 0.5}, {"aux_weight": 0},
+        {"anneal_lr": False}, {"drawer_attention": False}, {"drawer_dropout": 0}, {"drawer_lr": 0.1}, {"rows": 8},
+        {"position_weight": 1}, {"columns": 9}, {"dropout": 0}, {"label_smoothing": 0.5}, {"aux_weight": 0},
         {"lr": 0.1}, {"samples": 2}, {"baseline": "constant"}, {"baseline_value": 0}, {"gamma": 0.5},
         {"utterance_penalty": 1}, {"uninformative_penalty": 1}, {"output_scale": 3}, {"kl_coef": 3},
         {"max_grad_norm": 1e-4}, {"checklist": False},
@@ -157,6 +157,7 @@ def test_a_killed_process_resumes_exactly(flags):
 
 
 def test_a_run_in_parts_equals_a_run_in_one(flags):
+    flags |= {"columns": 9, "rows": 8}  # here RL beats the supervised Teller, so that best.pt is a rescaled one
     whole = train(script, flags, run_dir="whole", lr=0.03)
     train(script, flags, run_dir="first", rl_epochs=0)
     second = train(script, flags | SKIPPED, init="first/xe.pt", lr=0.03)
