@@ -26,8 +26,8 @@ GAMES = games_in({"data": dict(itertools.islice(toy_games()["data"].items(), 4))
 SCENES = torch.stack([torch.tensor(game["target"]) for game in GAMES]).float()
 
 
-def tiny_teller(words=("\n", "a", "b"), message_length=3):
-    teller = Teller(list(words), 0, message_length, 8, embed_width=6, tag_width=4, columns=3, rows=2, checklist=True)
+def tiny_teller(words=("\n", "a", "b"), message_length=3, columns=3, rows=2):
+    teller = Teller(list(words), 0, message_length, 8, 6, tag_width=4, columns=columns, rows=rows, checklist=True)
     teller.checklist.ticks.data.uniform_(0, 0.25)
     return teller.eval()
 
@@ -150,9 +150,11 @@ def test_rescaling_happens_once_and_keeps_the_greedy_text():
     assert torch.equal(*(greedy(model, model.encode(SCENES), 9) for model in (teller, plain)))
 
 
-def test_the_teller_sees_only_a_pieces_cell():
-    teller, scene = tiny_teller(), torch.zeros(4, 58, 6)
-    scene[:, 0, :3] = torch.tensor([[1, -40, 200], [1, 166, 704], [1, 167, 200], [1, 166, 199]])
+@pytest.mark.parametrize(("columns", "rows", "x", "y"), [(3, 2, 167, 200), (9, 8, 56, 350)])
+def test_the_teller_sees_only_a_pieces_cell(columns, rows, x, y):
+    """On the 500 x 400 canvas, the second column starts at x and the last row at y."""
+    teller, scene = tiny_teller(columns=columns, rows=rows), torch.zeros(4, 58, 6)
+    scene[:, 0, :3] = torch.tensor([[1, -40, y], [1, x - 1, 704], [1, x, y], [1, x - 1, y - 1]])
     keys = teller.encode(scene)["after"]
     assert [torch.equal(keys[0], other) for other in keys[1:]] == [True, False, False]
 
