@@ -25,7 +25,6 @@ from torch import Tensor, nn, optim
 from common import ranks
 from common.checkpoint import Checkpoint
 from common.cli import check_numbers, launch, refuse_idle
-from common.data.pairs import Batch, PairData, Side, Split, load_pairs
 from common.data.splits import Batches
 from common.data.subwords import is_pretrained
 from common.decoding import sample
@@ -35,15 +34,16 @@ from common.metrics.bleu import bleu_counts, codenn_bleu, sentence_bleu, text_co
 from common.metrics.retrieval import duplicate_groups, reciprocal_rank
 from common.models.generator import Tensors, frozen
 from common.models.hugging_face import Pretrained
-from common.models.pair_networks import Networks, build_networks, choose_sizes
-from common.models.retriever import Retriever
-from common.models.seq2seq import Seq2Seq
 from common.own_reward import OwnReward
 from common.padding import FIRST_WORD, PAD, trim, without_end
+from common.pairs.build import Networks, build_networks, choose_sizes
+from common.pairs.data import Batch, PairData, Side, Split, load_pairs
+from common.pairs.evaluation import constant_output, evaluate, generate, predict, search_scores, write_outputs
+from common.pairs.retriever import Retriever
+from common.pairs.seq2seq import Seq2Seq
 from common.report import Evaluation
 from common.run import Run
 from common.scoring import state_values, teacher_force_in_slices
-from common.text_to_text import constant_output, evaluate, generate, predict, search_scores, write_outputs
 
 
 @dataclass

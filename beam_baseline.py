@@ -21,22 +21,22 @@ import tyro
 from torch import Tensor, optim
 
 from common import ranks
-from common.captioning import Reward, evaluate, on_captions, predict, write_coco_results
+from common.captions.build import build_captioner, choose_architecture
+from common.captions.data import Batch, Split, load_captions
+from common.captions.evaluation import Reward, evaluate, on_captions, predict, write_coco_results
 from common.checkpoint import Checkpoint
 from common.cli import check_numbers, launch, refuse_idle
-from common.data.captions import Batch, Split, load_captions
 from common.data.splits import Batches
 from common.decoding import beam_search, mix_in_samples
 from common.errors import InputError
 from common.metrics.bleu import bleu_counts, coco_bleu
 from common.metrics.cider import CiderD
-from common.models.captioners import build_captioner, choose_architecture
 from common.models.generator import Generator, Tensors
+from common.models.speedups import speed_up
 from common.padding import FIRST_WORD, PAD, without_end
 from common.report import Evaluation
 from common.run import Run
 from common.scoring import teacher_force
-from common.speedups import speed_up
 
 
 @dataclass

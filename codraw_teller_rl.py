@@ -23,23 +23,23 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 from common import ranks
 from common.checkpoint import Checkpoint
 from common.cli import check_numbers, launch, refuse_idle
-from common.data.games import IGNORED, Monologue, Monologues, Rounds, load_games, stack_scenes
+from common.codraw.build import build_agents, describe
+from common.codraw.data import IGNORED, Monologue, Monologues, Rounds, load_games, stack_scenes
+from common.codraw.drawer import Drawer, unit_positions
+from common.codraw.evaluation import as_messages, drawer_quality, evaluate, games_page, predict, yardsticks
+from common.codraw.page import load_clip_art
+from common.codraw.scenes import DEPTH, FLIP, PIECES, PRESENT, SUBTYPE
+from common.codraw.similarity import scene_similarity
+from common.codraw.teller import Teller, message_ends
 from common.data.placement import take
-from common.data.scenes import DEPTH, FLIP, PIECES, PRESENT, SUBTYPE
 from common.data.splits import Batches
 from common.decoding import sample
 from common.errors import InputError
-from common.metrics.similarity import scene_similarity
-from common.models.drawer import Drawer, unit_positions
-from common.models.game_networks import build_agents, describe
 from common.models.generator import Tensors
-from common.models.teller import Teller, message_ends
 from common.padding import PAD, UNKNOWN
 from common.report import Evaluation
 from common.run import Run
-from common.scene_page import load_clip_art
 from common.scoring import teacher_force, teacher_force_with
-from common.telling import as_messages, drawer_quality, evaluate, games_page, predict, yardsticks
 
 
 @dataclass

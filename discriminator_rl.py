@@ -24,12 +24,8 @@ import tyro
 from torch import Tensor, nn, optim
 
 from common import ranks
-from common.asking import evaluate, in_words, predict
-from common.audit import Rewards, answerability_quality, audit, fluency_quality, relevance_quality
 from common.checkpoint import Checkpoint
 from common.cli import check_numbers, launch, refuse_idle
-from common.data.false_questions import with_false_questions
-from common.data.questions import Batch, Split, load_questions
 from common.data.splits import Batches
 from common.data.subwords import is_pretrained
 from common.decoding import sample
@@ -39,9 +35,13 @@ from common.metrics.ngrams import count_ngrams
 from common.metrics.spans import best_span, span_log_prob
 from common.models.generator import Tensors, frozen
 from common.models.hugging_face import Pretrained
-from common.models.question_networks import Asker, Discriminators, build_discriminators, build_generator, choose_sizes
 from common.own_reward import OwnReward
 from common.padding import END, PAD, trim
+from common.questions.audit import Rewards, answerability_quality, audit, fluency_quality, relevance_quality
+from common.questions.build import Asker, Discriminators, build_discriminators, build_generator, choose_sizes
+from common.questions.data import Batch, Split, load_questions
+from common.questions.evaluation import evaluate, in_words, predict
+from common.questions.false_questions import with_false_questions
 from common.report import Evaluation
 from common.run import Run
 from common.scoring import teacher_force, teacher_force_with_attention

@@ -18,10 +18,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from common.captions.files import read_captions
+from common.captions.toy import toy_captions
 from common.cli import launch
-from common.data.caption_files import read_captions
 from common.data.text import Vocabulary, ptb_tokenize
-from common.data.toy_captions import toy_captions
 from common.errors import InputError
 from common.metrics.cider import CiderD
 

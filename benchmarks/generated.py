@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from common.data.scenes import PIECES, format_scene
+from common.codraw.scenes import PIECES, format_scene
 from common.files import write_jsonl
 
 

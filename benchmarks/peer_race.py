@@ -25,11 +25,11 @@ from torch.nn.functional import pad
 import beam_baseline
 import scst
 from benchmarks.stopwatch import now
-from common.data.captions import Batch, CaptionData, load_captions
+from common.captions.build import build_captioner, choose_architecture
+from common.captions.data import Batch, CaptionData, load_captions
 from common.data.splits import Batches
 from common.errors import InputError
 from common.metrics.cider import CiderD
-from common.models.captioners import build_captioner, choose_architecture
 from common.padding import END, PAD
 
 _WIDTH, _LAYERS, _HEADS, _IMAGES, _SAMPLES, _LENGTH = 256, 2, 4, 10, 5, 20

@@ -18,8 +18,8 @@ import torch
 import tyro
 from torch.utils.flop_counter import FlopCounterMode
 
+from common.codraw.drawer import Drawer
 from common.errors import InputError
-from common.models.drawer import Drawer
 from common.run import Run
 
 _WARM_UP = 2

@@ -1,1 +1,3 @@
-"""What the scripts share: data, metrics, models, decoding and the run folder."""
+"""What the scripts share: a core that knows no task, and a folder for each task. See docs/architecture.md."""
+
+from common import _moved  # noqa: F401  (importing it makes the released module names work)

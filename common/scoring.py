@@ -11,9 +11,9 @@ from torch.nn.functional import pad
 from common import padding
 from common.models.generator import Generator, Tensors, forbid_specials, take_rows
 from common.models.hugging_face import Pretrained
-from common.models.pointer import PointerGenerator
-from common.models.seq2seq import Seq2Seq
 from common.padding import PAD, START, Packing
+from common.pairs.seq2seq import Seq2Seq
+from common.questions.pointer import PointerGenerator
 
 _Output = TypeVar("_Output")
 

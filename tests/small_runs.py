@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from conftest import write_jsonl
 
-from common.data.toy_games import toy_games
-from common.data.toy_pairs import toy_pairs
-from common.data.toy_questions import toy_questions
+from common.codraw.toy import toy_games
+from common.pairs.toy import toy_pairs
+from common.questions.toy import toy_questions
+
+from helpers import write_jsonl
 
 TEXT_SCRIPTS = ["scst", "beam_baseline", "a2c_seq2seq", "discriminator_rl"]
 SCRIPTS = [*TEXT_SCRIPTS, "codraw_teller_rl"]

@@ -2,12 +2,13 @@ import itertools
 
 import pytest
 import torch
-from conftest import MODELS, tiny_features, tiny_model
 
 from common.decoding import beam_search, greedy, mix_in_samples, sample
 from common.models.generator import Dropout
 from common.padding import END, FIRST_WORD, PAD, START, UNKNOWN
 from common.scoring import teacher_force
+
+from helpers import MODELS, tiny_features, tiny_model
 
 every_model = pytest.mark.parametrize("name", MODELS)
 

@@ -13,12 +13,13 @@ from pathlib import Path
 import pytest
 import torch
 import wandb
-from conftest import ROOT, assert_same_run, before_update, command_line, metrics, read_jsonl, same, train, weights
-from small_runs import SCRIPTS, small_run, without
 
 from common.checkpoint import Checkpoint
 from common.cli import launch
 from common.errors import InputError
+
+from helpers import ROOT, assert_same_run, before_update, command_line, metrics, read_jsonl, same, train, weights
+from small_runs import SCRIPTS, small_run, without
 
 every_script = pytest.mark.parametrize("name", SCRIPTS)
 

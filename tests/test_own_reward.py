@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import assert_same_run, before_update, metrics, read_jsonl, train
-from small_runs import DISCRIMINATORS, TEXT_SCRIPTS, small_run, without
 
 from common.errors import InputError
 from common.own_reward import OwnReward
+
+from helpers import assert_same_run, before_update, metrics, read_jsonl, train
+from small_runs import DISCRIMINATORS, TEXT_SCRIPTS, small_run, without
 
 every_script = pytest.mark.parametrize("name", TEXT_SCRIPTS)
 

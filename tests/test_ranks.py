@@ -9,13 +9,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, metrics, read_jsonl, same, weights
-from small_runs import SCRIPTS
-from two_ranks import record
 
 from common import ranks
 from common.data.splits import Batches
 from common.errors import InputError
+
+from helpers import ROOT, metrics, read_jsonl, same, weights
+from small_runs import SCRIPTS
+from two_ranks import record
 
 DRIVER = str(ROOT / "tests/two_ranks.py")
 ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "PYTHONPATH": str(ROOT)}

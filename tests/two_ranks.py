@@ -8,13 +8,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import before_update
-from small_runs import SCRIPTS, small_run
 
 from common import ranks
-from common.data import false_questions
 from common.decoding import beam_search
 from common.errors import InputError
+from common.questions import false_questions
+
+from helpers import before_update
+from small_runs import SCRIPTS, small_run
 
 
 def record(name, run_dir, certain=False, stop=None, **changes):

@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from common import padding
 from common.models.generator import Dropout
-from common.models.recurrent import gru_cell, lstm_cell
-from common.models.steps import at_every_step
+from common.models.recurrence import at_every_step, gru_cell, lstm_cell
 from common.padding import Packing
 
 Directions = Literal["concat", "sum", "off"]

@@ -1,0 +1,1 @@
+"""Image captioning: the data, models and evaluation of scst.py and beam_baseline.py."""

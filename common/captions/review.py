@@ -1,0 +1,119 @@
+"""The review network (Yang et al., 2016) and the recurrent fusion network (Jiang et al., 2018) that extends it."""
+
+import torch
+from torch import Tensor, nn
+
+from common.captions.show_tell import Recurrent, Summary
+from common.models.generator import Dropout, Regions, Tensors, TiedWords, region_projection
+from common.models.recurrence import lstm_cell
+from common.padding import FIRST_WORD
+
+
+class _Attention(nn.Module):
+    """Additive attention. A caller with many queries computes the keys once."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        inner = max(1, width // 4)
+        self.key, self.query = nn.Linear(width, inner), nn.Linear(width, inner, bias=False)
+        self.score = nn.Linear(inner, 1, bias=False)
+
+    def forward(self, h: Tensor, values: Tensor, real: Tensor | None = None, keys: Tensor | None = None) -> Tensor:
+        keys = self.key(values) if keys is None else keys
+        scores = self.score((keys + self.query(h)[:, None]).tanh())  # [N, R, 1]
+        if real is not None:
+            scores = scores.masked_fill(~real[..., None], -torch.inf)
+        return (scores.softmax(1) * values).sum(1)
+
+
+class _ReviewCell(nn.Module):
+    """One step, with weights of its own: an LSTM cell that reads `context` and attends to each source."""
+
+    def __init__(self, width: int, context_width: int, sources: int) -> None:
+        super().__init__()
+        self.attentions = nn.ModuleList(_Attention(width) for _ in range(sources))
+        self.gates = nn.Linear(context_width + sources * width, 4 * width)
+
+    def forward(self, context: Tensor, h: Tensor, c: Tensor, sources: list[Regions]) -> tuple[Tensor, Tensor]:
+        read = [attend(h, x, real) for attend, (x, real) in zip(self.attentions, sources, strict=True)]
+        return lstm_cell(self.gates(torch.cat([context, *read], 1)), c)
+
+
+class ReviewNet(Recurrent):
+    """Review steps turn the regions into thought vectors, and the decoder attends only to those.
+
+    The memory's `top_words` [B, heads, C] scores the C most frequent words, for the scripts' auxiliary loss.
+    """
+
+    def __init__(
+        self, vocab_size: int, feature_widths: list[int], dropout: float, width: int, review_steps: int, top_words: int
+    ) -> None:
+        super().__init__()
+        self.summaries = nn.ModuleList(Summary([d], width, dropout) for d in feature_widths)
+        self.projections = nn.ModuleList(region_projection(d, width, dropout) for d in feature_widths)
+        self.review = nn.ModuleList(_ReviewCell(width, width, len(feature_widths)) for _ in range(review_steps))
+        self.top_words = nn.Linear(width, min(top_words, vocab_size - FIRST_WORD))
+        self.words, self.attention = TiedWords(vocab_size, width), _Attention(width)
+        self.from_input, self.from_hidden = nn.Linear(width, 4 * width), nn.Linear(2 * width, 4 * width, bias=False)
+        self.norm, self.dropout = nn.LayerNorm(width), Dropout(dropout)
+
+    def _read(self, inputs: list[Regions]) -> tuple[list[Tensor], list[Regions]]:
+        """Each source's summary and regions, at the model's width."""
+        summaries = [summary([source]) for summary, source in zip(self.summaries, inputs, strict=True)]
+        return summaries, [(project(x), real) for project, (x, real) in zip(self.projections, inputs, strict=True)]
+
+    def _review(self, hs: list[Tensor], cs: list[Tensor], sources: list[Regions], top_words: list[Tensor]) -> Tensors:
+        h, c, steps = torch.stack(hs).mean(0), torch.stack(cs).mean(0), []
+        for cell in self.review:
+            h, c = cell(h, h, c, sources)
+            steps.append(h)
+        thoughts = torch.stack(steps, 1)  # [B, steps, width]
+        scores = torch.stack([*top_words, self.top_words(thoughts).amax(1)], 1)
+        return {"h": h, "c": c, "thoughts": thoughts, "keys": self.attention.key(thoughts), "top_words": scores}
+
+    def encode(self, inputs: list[Regions]) -> Tensors:
+        summaries, sources = self._read(inputs)
+        return self._review(summaries, summaries, sources, [])
+
+    def start(self, memory: Tensors, max_length: int) -> Tensors:
+        return {"h": memory["h"], "c": memory["c"]}
+
+    def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor, rows: list[int]) -> tuple[Tensor, Tensors]:
+        h, c, hidden = state["h"], state["c"], []
+        for gates in self.from_input(self.dropout(self.words.embed(previous))).split(rows):
+            n = len(gates)
+            read = self.attention(h[:n], memory["thoughts"][:n], keys=memory["keys"][:n])
+            h, c = lstm_cell(gates + self.from_hidden(torch.cat([h[:n], read], 1)), c[:n])
+            hidden.append(h)
+        return self.words.logits(self.dropout(self.norm(torch.cat(hidden)))), {"h": h, "c": c}
+
+
+class Fusion(ReviewNet):
+    """Stage I reviews each source while reading the states of all. Stage II is the review network over its results."""
+
+    def __init__(
+        self,
+        vocab_size: int,
+        feature_widths: list[int],
+        dropout: float,
+        width: int,
+        fusion_steps: int,
+        review_steps: int,
+        top_words: int,
+    ) -> None:
+        super().__init__(vocab_size, feature_widths, dropout, width, review_steps, top_words)
+        count = len(feature_widths)
+        self.fuse = nn.ModuleList(_ReviewCell(width, count * width, 1) for _ in range(fusion_steps * count))
+        self.source_top_words = nn.ModuleList(nn.Linear(width, self.top_words.out_features) for _ in range(count))
+
+    def encode(self, inputs: list[Regions]) -> Tensors:
+        hs, sources = self._read(inputs)
+        cs, steps = list(hs), []
+        for first in range(0, len(self.fuse), len(sources)):
+            joined = torch.cat(hs, 1)
+            for m, source in enumerate(sources):
+                hs[m], cs[m] = self.fuse[first + m](joined, hs[m], cs[m], [source])
+            steps.append(torch.stack(hs))
+        thoughts = torch.stack(steps, 2).unbind()  # for each source, [B, steps, width]
+        top_words = [head(x).amax(1) for head, x in zip(self.source_top_words, thoughts, strict=True)]
+        return self._review(hs, cs, [(x, torch.ones_like(x[..., 0], dtype=torch.bool)) for x in thoughts], top_words)

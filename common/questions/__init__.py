@@ -1,0 +1,1 @@
+"""Question generation: the data, models and evaluation of discriminator_rl.py."""

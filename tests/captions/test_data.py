@@ -1,0 +1,274 @@
+"""Caption files, feature files and batches."""
+
+import base64
+import csv
+import gzip
+import io
+import json
+import random
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import torch
+
+import scst
+from common.captions import features
+from common.captions.data import load_captions
+from common.captions.files import read_captions
+from common.data import placement
+from common.data.splits import Batches, complete_splits
+from common.errors import InputError
+from common.files import atomic_write
+from common.padding import END, UNKNOWN
+
+from helpers import write_jsonl
+
+SPLITS = {"train": [3, 14, 15, 92], "valid": [65, 35], "test": [89, 79]}
+IDS = [i for ids in SPLITS.values() for i in ids]
+NAME = {i: f"COCO_{i:06}.jpg" for i in IDS}
+REFS = {i: [f'A "big", wet dog; n{i}.', "Un chien près un café", "The dog runs"][: 2 + i % 2] for i in IDS}
+ARRAYS = {i: np.random.RandomState(i).randn(2 + 2 * (i % 3), 5).astype(np.float32) for i in IDS}
+
+
+def write_captions(layout):
+    folder = Path(layout)
+    folder.mkdir()
+    if layout == "jsonl":
+        for split, ids in SPLITS.items():
+            write_jsonl(folder / f"{split}.jsonl", [{"id": i, "file_name": NAME[i], "refs": REFS[i]} for i in ids])
+    elif layout == "karpathy":
+        names = ["train", "restval", "train", "restval", "val", "val", "test", "test"]
+        images = [
+            {"cocoid": i, "imgid": n, "filename": NAME[i], "split": split, "sentences": [{"raw": r} for r in REFS[i]]}
+            for n, (i, split) in enumerate(zip(IDS, names, strict=True))
+        ]
+        (folder / "dataset_coco.json").write_text(json.dumps({"images": images}, indent=1, ensure_ascii=False))
+    elif layout == "coco":
+        for split, ids in zip(["train", "val", "test"], SPLITS.values(), strict=True):
+            notes = [{"image_id": i, "caption": ref} for i in reversed(ids) for ref in REFS[i]]
+            root = {"images": [{"id": i, "file_name": NAME[i]} for i in ids], "annotations": notes}
+            (folder / f"captions_{split}2017.json").write_text(json.dumps(root))
+    elif layout == "flickr":
+        lines = [f"{NAME[i]}#{n}\t{ref}\n" for i in sorted(IDS) for n, ref in enumerate(REFS[i])]
+        (folder / "Flickr8k.token.txt").write_text("".join(lines) + "unlisted.jpg.1#0\tA cat\n")
+        for split, ids in zip(["train", "dev", "test"], SPLITS.values(), strict=True):
+            (folder / f"Flickr_8k.{split}Images.txt").write_text("".join(NAME[i] + "\n" for i in ids))
+    else:
+        rows = [[NAME[i], ref, split] for split, ids in SPLITS.items() for i in ids for ref in REFS[i]]
+        with (folder / "captions.txt").open("w", newline="") as file:
+            csv.writer(file, lineterminator="\n").writerows([["image", "caption", "split"], *rows])
+    return folder
+
+
+def tsv_row(name, array):
+    boxes, data = (base64.b64encode(x.tobytes()).decode() for x in (np.zeros((len(array), 4), np.float32), array))
+    return f"{name}\t640\t480\t{len(array)}\t{boxes}\t{data}\r\n"
+
+
+def write_features(layout, names=NAME, arrays=ARRAYS):
+    path, arrays = Path(f"features_{layout}"), {str(names[i]): x for i, x in reversed(arrays.items())}
+    if layout in ("npz", "compressed"):
+        padded = np.stack([np.pad(x, ((0, 7 - len(x)), (0, 0))) for x in arrays.values()])
+        with path.open("wb") as file:
+            (np.savez if layout == "npz" else np.savez_compressed)(file, ids=list(arrays), features=padded)
+    elif layout.startswith("hdf5"):
+        with h5py.File(path, "w") as file:
+            for name, x in arrays.items():
+                file.update({name: x} if layout == "hdf5" else {f"{name}_features": x, f"{name}_boxes": x[:, :4]})
+    elif layout == "tsv":
+        path.write_text("".join(tsv_row(*row) for row in arrays.items()))
+    else:
+        path.mkdir()
+        for n, (name, x) in enumerate(arrays.items()):
+            if layout == "shards":
+                with (path / f"all.tsv.{n % 2}").open("a") as file:
+                    file.write(tsv_row(name, x))
+            elif layout == "npy":
+                np.save(path / f"{name.removesuffix('.jpg')}.npy", x)
+            else:
+                np.savez(path / f"{name}.npz", feat=x.reshape(2, -1, 5), boxes=x[:, :4])
+    return path
+
+
+CAPTION_LAYOUTS = ["jsonl", "karpathy", "coco", "flickr", "csv"]
+FEATURE_LAYOUTS = ["npz", "compressed", "npy", "grids", "hdf5", "hdf5_m2", "tsv", "shards"]
+
+
+def load(data, source, **flags):
+    args = scst.Args(**{"data": str(data), "features": (str(source),), "min_count": 2} | flags)
+    return load_captions(args, None, torch.device("cpu"))
+
+
+def batches(data):
+    return [vars(split.batch(torch.arange(len(split)))) for split in (data.train, data.valid, data.test)]
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_every_layout_gives_identical_batches(lazy, monkeypatch):
+    monkeypatch.setattr(placement, "_HOST_ROOM", 0 if lazy else 10**9)
+    captions, sources = list(map(write_captions, CAPTION_LAYOUTS)), list(map(write_features, FEATURE_LAYOUTS))
+    expected = batches(load(captions[0], sources[0]))
+    [(regions, real)] = expected[0]["features"]
+    assert all(np.array_equal(regions[n, real[n]], ARRAYS[i]) for n, i in enumerate(SPLITS["train"]))
+    for folder in captions:
+        for source in sources:
+            torch.testing.assert_close(batches(load(folder, source)), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("layout", FEATURE_LAYOUTS)
+def test_features_may_be_named_by_integer_ids(layout):
+    data = load(write_captions("karpathy"), write_features(layout, {i: i for i in IDS}))
+    assert [example["id"] for example in data.test.examples] == [89, 79]
+    assert np.array_equal(data.test.batch(torch.tensor([1])).features[0][0][0], ARRAYS[79])
+
+
+@pytest.mark.parametrize("layout", ["npz", "npy", "hdf5", "tsv"])
+def test_a_large_source_is_read_only_when_a_batch_needs_it(layout, monkeypatch):
+    monkeypatch.setattr(placement, "_HOST_ROOM", 0)
+    data = load(write_captions("csv"), write_features(layout, arrays=ARRAYS | {79: ARRAYS[79] * np.nan}))
+    with pytest.raises(InputError, match=f"{NAME[79]}: the features hold NaN"):
+        data.test.batch(torch.tensor([1]))
+
+
+def test_vocabulary_references_and_targets(capsys):
+    data = load(write_captions("jsonl"), write_features("npz"), max_length=5)
+    words, batch = data.vocabulary.words, data.train.batch(torch.tensor([0]))
+    assert words[:2] == ["un", "dog"] and "café" in words and "n3" not in words
+    ids = [4 + words.index(word) for word in ["a", "big", "wet", "dog"]]
+    assert batch.targets[0, 0].tolist() == [*ids, UNKNOWN]
+    assert batch.refs[0, 0, :6].tolist() == [*ids, len(data.vocabulary), END]
+    assert "train: 4 images, 10 captions, 8 targets cut" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("layout", CAPTION_LAYOUTS)
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: text.replace("\n", "\r").encode(),
+        lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
+        lambda text: gzip.compress(text.rstrip().encode()),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(layout, save):
+    folder = write_captions(layout)
+    clean = read_captions(folder)
+    for file in folder.iterdir():
+        file.write_bytes(save(file.read_text()))
+    assert read_captions(folder) == clean
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+def test_a_spreadsheets_csv(delimiter):
+    text = io.StringIO()
+    rows = [["My photos", ""], ["", ""], ["Caption", "File Name"], ['A; "b",\nc', "1.jpg"], ["", ""], ["D", " 1.jpg "]]
+    csv.writer(text, delimiter=delimiter).writerows(rows)
+    Path("photos.csv").write_text(text.getvalue())
+    assert read_captions(Path("photos.csv")) == {"train": [{"id": "1.jpg", "refs": ['A; "b",\nc', "D"]}]}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'{"id": 1, "refs": ["a"]}\n\n{"id": 2, "refs": "a"}', 'line 3: needs "refs"'),
+        (b'{"id": 1, "refs": ["a"]}\n{"id": 2,', "line 2: not valid JSON"),
+        (b'{"id": 1.5, "refs": ["a"]}', 'line 1: needs an "id"'),
+        (b'{"id": 1, "refs": ["a"], "split": "holdout"}', "the split 'holdout'"),
+        (b'{"images": [{"id": 1}], "annotations": [{"image_id": 2, "caption": "a"}]}', "for image 2"),
+        (b'{"images": [{"imgid": 1}]}', "'sentences' is missing"),
+        (b"image,caption\n1.jpg,a\n2.jpg,a dog, running", "line 3: expected the columns"),
+        (b'image,caption\n1.jpg,"a\n2.jpg,b\n', "line 2: unexpected end"),
+        (b"image,caption\n1.jpg,caf\xe9", "line 2: not UTF-8"),
+        (b"1.jpg#0\ta\n1.jpg b", "line 2: expected a file name"),
+        (b"hello", "not a format"),
+        (b"\n", "holds no captions"),
+    ],
+)
+def test_a_bad_caption_file_is_named_with_its_line(content, message):
+    Path("bad").write_bytes(content)
+    with pytest.raises(InputError, match=f"bad.*{message}"):
+        read_captions(Path("bad"))
+
+
+def test_an_empty_split_is_an_error():
+    folder = write_captions("jsonl")
+    (folder / "valid.jsonl").write_text("")
+    with pytest.raises(InputError, match=r"valid\.jsonl: it holds no captions"):
+        read_captions(folder)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("layout", CAPTION_LAYOUTS + FEATURE_LAYOUTS)
+def test_damaged_files_give_only_clear_errors(layout):
+    rng, refused = random.Random(0), 0
+    data = write_captions(layout if layout in CAPTION_LAYOUTS else "jsonl")
+    source = write_features(layout if layout in FEATURE_LAYOUTS else "npz")
+    target = data if layout in CAPTION_LAYOUTS else source
+    for _ in range(60):
+        file = rng.choice(sorted(target.iterdir())) if target.is_dir() else target
+        clean = file.read_bytes()
+        at = rng.randrange(len(clean))
+        file.write_bytes(clean[:at] + rng.choice([b"", clean[at + 9 :], rng.randbytes(1) + clean[at + 1 :]]))
+        try:
+            load(data, source)
+        except InputError:
+            refused += 1
+        file.write_bytes(clean)
+    assert refused > 15
+
+
+def test_missing_and_damaged_features_are_named_or_skipped(capsys):
+    data, source = write_captions("coco"), write_features("tsv", arrays={i: ARRAYS[i] for i in IDS if i != 14})
+    with pytest.raises(InputError, match=f"(?s)--skip-missing.*{NAME[14]}"):
+        load(data, source)
+    source.write_text(source.read_text() + tsv_row(NAME[14], ARRAYS[14])[:-5])
+    with pytest.raises(InputError, match=rf"line 8 \(image {NAME[14]}\)"):
+        load(data, source)
+    train = load(data, source, skip_missing=True).train
+    assert [example["id"] for example in train.examples] == [3, 15, 92]
+    assert np.array_equal(train.batch(torch.tensor([1])).features[0][0][0], ARRAYS[15])
+    assert "Left out 1 images" in capsys.readouterr().out
+
+
+def test_an_image_never_gets_the_features_of_a_namesake():
+    examples = [{"id": name} for name in ("dogs/1.jpg", "cats/1.jpg", "cats/2.jpg", 3)]
+    assert features._match(examples, ["dogs/1.jpg", "2", "003.png"]) == ["dogs/1.jpg", None, "2", "003.png"]
+    assert features._match(examples[:2], ["dogs/1", "cats/1"]) == ["dogs/1", "cats/1"]
+    assert features._match(examples[1:2], ["dogs/1.jpg"]) == [None]
+
+
+def test_pickled_features_are_refused():
+    np.savez("objects.npz", ids=np.array(list(NAME.values()), dtype=object), features=np.ones((8, 5)))
+    with pytest.raises(InputError, match="not objects"):
+        load(write_captions("csv"), "objects.npz")
+
+
+def test_missing_splits_are_made_repeatably_whatever_the_order():
+    examples = [{"id": n} for n in range(100)]
+    forward, backward = complete_splits({"train": examples}), complete_splits({"train": examples[::-1]})
+    assert [len(split) for split in forward.values()] == [80, 10, 10]
+    assert sorted(example["id"] for split in forward.values() for example in split) == list(range(100))
+    assert forward == {name: split[::-1] for name, split in backward.items()}
+
+
+def test_each_epoch_has_every_example_once_in_a_new_order():
+    order = Batches(10, 4, 2, seed=1, phase="xe")
+    first, second = (torch.cat([order[step] for step in steps]).tolist() for steps in (range(3), range(3, 6)))
+    assert sorted(first) == sorted(second) == list(range(10)) and first != second
+    assert [Batches(10, 4, epochs, 1, "xe").updates for epochs in (0, 1e-9, 2)] == [0, 1, 6]
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    Path("file").write_text("old")
+    with pytest.raises(InputError, match="No space"), atomic_write(Path("file")) as file:
+        file.write(b"new")
+        raise OSError(28, "No space left on device")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("file", "old")]
+
+
+def test_coco_val2017_loads_whole(real_data):
+    examples = read_captions(real_data / "coco/captions_val2017.json")["train"]
+    assert (len(examples), sum(len(example["refs"]) for example in examples)) == (5000, 25_014)

@@ -1,0 +1,308 @@
+"""The scripts from end to end: learning, the run folder, resuming and refusing."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from pycocoevalcap.cider.cider import Cider
+from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
+
+import beam_baseline
+import scst
+from common.checkpoint import Checkpoint
+from common.cli import launch
+from common.errors import InputError
+from common.report import Evaluation
+from common.run import Run
+
+from helpers import (
+    MODELS,
+    ROOT,
+    assert_same_run,
+    before_update,
+    command_line,
+    metrics,
+    read_jsonl,
+    same,
+    train,
+    weights,
+)
+
+both_scripts = pytest.mark.parametrize("script", [scst, beam_baseline])
+
+
+@both_scripts
+@pytest.mark.parametrize("model", MODELS)
+def test_every_model_learns_in_both_phases(script, model, flags):
+    results = train(script, flags, model=model, xe_epochs=8, rl_epochs=6, lr=3e-3)
+    rows = metrics("run")
+    rewards = [row["charts/episodic_return"] for row in rows if "charts/episodic_return" in row]
+    assert results["before_rl"]["test"]["cider_d"] > rows[0]["valid/cider_d"] + 100
+    assert rewards[-1] > 1.1 * rewards[0]
+
+
+@both_scripts
+def test_rl_raises_the_toy_score(script):
+    results = train(script, {"run_dir": "run", "width": 48, "xe_epochs": 4, "xe_lr": 1e-2, "rl_epochs": 4, "lr": 1e-3})
+    assert results["after_rl"]["test"]["cider_d"] > results["before_rl"]["test"]["cider_d"] + 10
+
+
+def test_the_run_folder(flags, capsys):
+    began = time.monotonic()
+    results = train(scst, flags, keep_checkpoints=True, eval_every=4, eval_limit=10, xe_epochs=1, rl_epochs=1)
+    assert sum(results["seconds"].values()) == pytest.approx(time.monotonic() - began, abs=0.5)
+    assert list(results["seconds"]) == ["xe", "rl", "other"] and results["metric"] == "cider_d"
+    files = {path.name: path.read_bytes() for path in Path("run").iterdir()}
+    fixed = "config.json metrics.jsonl xe.pt best.pt last.pt predictions.jsonl coco_results.json results.json"
+    assert set(files) == {
+        *fixed.split(),
+        ".lock",
+        "before_rl.jsonl",
+        *(f"step_{step}.pt" for step in (0, 4, 6, 10, 12)),
+    }
+    predictions = read_jsonl(Path("run/predictions.jsonl"))
+    assert [row["id"] for row in predictions] == [f"test{n}.jpg" for n in range(10)]
+    assert np.mean([row["cider_d"] for row in predictions]) == pytest.approx(results["after_rl"]["test"]["cider_d"])
+    assert json.loads(files["coco_results.json"]) == [{"image_id": p["id"], "caption": p["text"]} for p in predictions]
+    scores = [row["valid/cider_d"] for row in metrics("run") if "valid/cider_d" in row]
+    assert [results[stage]["valid"]["cider_d"] for stage in ("before_rl", "after_rl")] == [max(scores[:3]), max(scores)]
+    assert f"after RL:  {predictions[0]['text']}" in capsys.readouterr().out
+    train(scst, flags, keep_checkpoints=True, eval_every=4, eval_limit=10, xe_epochs=1, rl_epochs=1)
+    assert files == {path.name: path.read_bytes() for path in Path("run").iterdir()}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"seed": 2}, {"dropout": 0.5}, {"label_smoothing": 0.3}, {"scheduled_sampling": 0.5}, {"weight_decay": 0.5},
+        {"anneal_lr": False}, {"reward_end_token": False}, {"bleu_weight": 5}, {"samples": 3}, {"ent_coef": 0.1},
+        {"kl_coef": 0.5}, {"ppo_epochs": 2}, {"max_grad_norm": 0.1},
+        *({"baseline": name} for name in ("greedy", "group", "none")),
+        *({"optimizer": name} for name in ("rmsprop", "sgd", "adagrad", "adadelta")),
+    ],
+    ids=str,
+)  # fmt: skip
+def test_each_flag_changes_training(change, flags):
+    flags |= {"xe_epochs": 0.5, "rl_epochs": 0.5}
+    train(scst, flags)
+    train(scst, flags, run_dir="changed", **change)
+    assert not same(weights("run/last.pt"), weights("changed/last.pt"))
+
+
+def test_test_data_changes_no_weight(flags):
+    train(scst, flags)
+    test = Path(flags["data"], "test.jsonl")
+    test.write_text(test.read_text().replace("runs", "gallops"))
+    train(scst, flags, run_dir="other")
+    assert metrics("run") == metrics("other") and same(weights("run/best.pt"), weights("other/best.pt"))
+
+
+@pytest.mark.parametrize("phase", ["xe", "rl"])
+@pytest.mark.parametrize("how", ["crash", signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    ("script", "extra"), [(scst, {"kl_coef": 0.1, "ppo_epochs": 2}), (beam_baseline, {"ema_decay": 0.8})]
+)
+def test_a_stopped_run_resumes_exactly(script, extra, how, phase, flags, monkeypatch, capsys):
+    flags |= extra | {"scheduled_sampling": 0.3, "xe_epochs": 4, "rl_epochs": 4, "eval_every": 11}
+    train(script, flags, run_dir="whole")
+    before_update(
+        monkeypatch,
+        script,
+        phase,
+        22 if how == "crash" else 14,
+        lambda *_: sys.exit(9) if how == "crash" else os.kill(os.getpid(), how),
+    )
+    with pytest.raises(SystemExit) as stop:
+        train(script, flags)
+    assert stop.value.code == (9 if how == "crash" else 128 + how)
+    train(script, flags)
+    assert f"Resuming after update {(11 if how == 'crash' else 14) + 24 * (phase == 'rl')}\n" in capsys.readouterr().out
+    assert_same_run("run", "whole")
+
+
+def test_a_process_killed_in_each_phase_resumes_exactly(flags):
+    flags |= {"xe_epochs": 15, "rl_epochs": 15}
+    command = [sys.executable, str(ROOT / "scst.py"), *command_line(flags)]
+    for mark in ("xe     18", "rl     18"):
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            next(line for line in process.stdout if line.startswith(mark))
+            process.kill()
+        assert not Path("run/results.json").exists()
+    train(scst, flags)
+    train(scst, flags, run_dir="whole")
+    assert_same_run("run", "whole")
+
+
+def test_a_run_without_a_supervised_phase_resumes_too(flags, monkeypatch):
+    train(scst, flags, run_dir="start", rl_epochs=0)
+    flags |= {"init": "start/xe.pt", "xe_epochs": None}
+    train(scst, flags, run_dir="whole")
+    before_update(monkeypatch, scst, "rl", 8, lambda *_: sys.exit(9))
+    with pytest.raises(SystemExit):
+        train(scst, flags)
+    train(scst, flags)
+    assert_same_run("run", "whole")
+
+
+def test_a_resume_refuses_other_flags_and_other_data(flags):
+    train(scst, flags)
+    Path("run/results.json").unlink()
+    with pytest.raises(InputError, match=r"has --xe-lr 0\.01, not 0\.5"):
+        train(scst, flags, xe_lr=0.5)
+    with pytest.raises(InputError, match="not a run of beam_baseline"):
+        train(beam_baseline, flags)
+    stored = dict(np.load(flags["features"][0]))
+    np.savez(flags["features"][0], ids=stored["ids"], features=stored["features"] * 2)
+    with pytest.raises(InputError, match="data has changed"):
+        train(scst, flags)
+
+
+@pytest.mark.parametrize("phase", ["xe", "rl"])
+def test_a_nan_stops_the_run_and_leaves_good_checkpoints(phase, flags, monkeypatch):
+    before_update(monkeypatch, scst, phase, 8, lambda _, model, *rest: model.words.bias.data.fill_(torch.nan))
+    with pytest.raises(FloatingPointError, match="not finite"):
+        train(scst, flags)
+    assert all(x.isfinite().all() for path in Path("run").glob("*.pt") for x in weights(path).values())
+    train(scst, flags)
+    train(scst, flags, run_dir="whole")
+    assert_same_run("run", "whole")
+
+
+def test_a_worse_validation_leaves_the_best_file_alone():
+    run, model = Run(scst.Args(run_dir="run"), "scst", "score"), torch.nn.Linear(1, 1)
+    run.open({}, "")
+    for score in (1.0, 3.0, 2.0):
+        model.bias.data.fill_(score)
+        run.validate(Evaluation({"score": score}, [], [{"output": ""}]), generator=model)
+    assert weights("run/best.pt")["bias"] == 3
+
+
+def test_early_stopping_counts_each_phase_apart(flags):
+    train(scst, flags, patience=2, xe_epochs=9, rl_epochs=9, xe_lr=1e-12, lr=1e-12)
+    validations = [(row["phase"], row["global_step"]) for row in metrics("run") if "valid/cider_d" in row]
+    assert validations == [("xe", 0), ("xe", 6), ("xe", 12), ("rl", 18), ("rl", 24)]
+
+
+@pytest.mark.parametrize(("first", "second"), [(scst, beam_baseline), (beam_baseline, scst)])
+def test_init_takes_the_model_across_scripts(first, second, flags):
+    trained = train(first, flags, model="transformer", layers=1, xe_epochs=8)
+    assert trained["after_rl"]["test"]["cider_d"] > 100
+    flags = {name: flags[name] for name in ("data", "features", "max_length", "batch_size")} | {"init": "run/best.pt"}
+    evaluated = train(second, flags, run_dir="evaluated", rl_epochs=0)
+    assert evaluated["before_rl"] == evaluated["after_rl"] == trained["after_rl"]
+    for name, changes, phases in [("rl", {}, {"rl"}), ("both", {"xe_epochs": 0.01}, {"xe", "rl"})]:
+        train(second, flags, run_dir=name, rl_epochs=0.01, **changes)
+        assert {row["phase"] for row in metrics(name) if "charts/tokens" in row} == phases
+    with pytest.raises(InputError, match="--layers 3: the model of --init has 1"):
+        train(second, flags, run_dir="refused", layers=3)
+    with pytest.raises(InputError, match=r"are \[7, 7\] wide, and the model of --init reads \[7\]"):
+        train(second, flags, run_dir="refused", features=flags["features"] * 2)
+
+
+def test_the_moving_average_is_what_is_evaluated_and_saved(flags):
+    flags |= {"keep_checkpoints": True, "eval_every": 1, "xe_epochs": 0.01, "rl_epochs": 0.5, "lr": 0.02}
+    train(beam_baseline, flags, run_dir="plain")
+    train(beam_baseline, flags, ema_decay=0.75)
+    average = weights("plain/xe.pt")
+    for step in (2, 3, 4):
+        average = {key: 0.75 * average[key] + 0.25 * x for key, x in weights(f"plain/step_{step}.pt").items()}
+        torch.testing.assert_close(weights(f"run/step_{step}.pt"), average)
+    again = train(beam_baseline, flags, init="run/step_4.pt", run_dir="again", xe_epochs=0, rl_epochs=0)
+    assert (
+        again["after_rl"]["valid"]["cider_d"]
+        == metrics("run")[-1]["valid/cider_d"]
+        != metrics("plain")[-1]["valid/cider_d"]
+    )
+
+
+@both_scripts
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--lr nan", "--lr must be"), ("--learning-rate -1", "--lr must be"), ("--batch_size=0", "--batch-size"),
+        ("--dropout 1", "--dropout"), ("--rl-epochs inf", "--rl-epochs"), ("--cider-weight 0", "no reward"),
+        ("--data nowhere", "--data nowhere"), ("--features nowhere", "--features nowhere"), ("--features", "Give both"),
+        ("--init nowhere", "--init nowhere"), ("--init features.npz", "damaged"), ("--predict data", "needs --init"),
+        ("--layers 3", "--layers means nothing"), ("--top-words-weight 2", "--top-words-weight means nothing"),
+        ("--model meshed --heads 3", "multiple of --heads"), ("--min-count 9999", "--min-count"),
+        ("--image-encoder a/b", "needs a folder of photos"), ("--run-dir data", "holds other files"),
+        ("--run-dir features.npz", "is a file"),
+    ],
+)  # fmt: skip
+def test_a_mistake_ends_with_status_2_and_its_name(script, words, message, flags, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["script", *command_line(flags), *words.split()])
+    with pytest.raises(SystemExit) as stop:
+        launch(script.main, script.Args)
+    assert stop.value.code == 2 and message in capsys.readouterr().err
+    assert not Path("run").exists()
+
+
+def test_one_caption_cannot_be_its_own_baseline(flags):
+    with pytest.raises(InputError, match="--samples must be 2"):
+        train(scst, flags, samples=1)
+    with pytest.raises(InputError, match="--beam-size must be 2"):
+        train(beam_baseline, flags, beam_size=1)
+    train(scst, flags, samples=1, batch_size=1, baseline="greedy", xe_epochs=0.1, rl_epochs=0.1)
+    assert metrics("run")[-1]["global_step"] == 10
+
+
+def test_a_checkpoint_never_runs_code():
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, ("sprung",)
+
+    torch.save({"format": 1, "model": Trap()}, "trap.pt")
+    with pytest.raises(InputError, match="not a seqrl checkpoint"):
+        Checkpoint.load(Path("trap.pt"))
+    assert not Path("sprung").exists()
+
+
+def wandb_history(path):
+    """The rows in an offline run's file: a 7-byte header, then 32 KiB blocks of chunks that join into records."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, at, joined = path.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        size, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
+        joined, at = joined + data[at + 7 : at + 7 + size], at + 7 + size
+        at += -at % 32768 if -at % 32768 < 7 else 0
+        if kind in (1, 4):  # a whole record, or its last chunk
+            record, joined = Record.FromString(joined), b""
+            if record.HasField("history"):
+                yield {
+                    item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in record.history.item
+                }
+
+
+def test_an_offline_wandb_run_holds_what_was_logged(flags):
+    subprocess.run([sys.executable, str(ROOT / "scst.py"), *command_line(flags), "--track"], check=True)
+    [folder] = Path("wandb").glob("offline-run-*")
+    history, rows = list(wandb_history(next(folder.glob("*.wandb")))), read_jsonl(Path("run/metrics.jsonl"))
+    assert len(history) == len(rows) == 9
+    for theirs, ours in zip(history, rows, strict=True):
+        if samples := ours.pop("samples", None):
+            table = json.loads((folder / "files" / theirs["samples.path"]).read_text())
+            assert [dict(zip(table["columns"], row, strict=True)) for row in table["data"]] == samples
+        assert {name: theirs[name] for name in ours} == ours
+
+
+@pytest.mark.skipif(not shutil.which("java"), reason="the reference tokeniser needs Java")
+def test_flickr8k_scores_as_in_pycocoevalcap(real_data):
+    folder = real_data / "flickr8k"
+    flags = {"data": str(folder), "features": (str(folder / "dinov2_small.npz"),), "run_dir": "run", "width": 64}
+    results = train(scst, flags, xe_epochs=0.7, xe_lr=1e-2, rl_epochs=0)
+    res = {row["image_id"]: [row] for row in json.loads(Path("run/coco_results.json").read_text())}
+    assert list(res) == (folder / "Flickr_8k.testImages.txt").read_text().split()
+    gts = {name: [] for name in res}
+    for line in (folder / "Flickr8k.token.txt").read_text().splitlines():
+        gts.get(line.partition("#")[0], []).append({"caption": line.partition("\t")[2]})
+    theirs = 100 * Cider().compute_score(PTBTokenizer().tokenize(gts), PTBTokenizer().tokenize(res))[0]
+    assert theirs > 15 and results["after_rl"]["test"]["cider_d"] == pytest.approx(theirs, abs=0.05)

@@ -1,0 +1,134 @@
+"""From a folder of photos to a page of captions."""
+
+import json
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+import beam_baseline
+import scst
+from common.data import photos
+from common.data.photos import encode_photos, open_photo
+from common.errors import InputError
+from common.report import photo_page
+
+from helpers import read_jsonl
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def encoders():
+    """Two tiny random vision models, saved as Hugging Face folders: one with tokens and one with a feature map."""
+    vit = transformers.Dinov2Config(
+        hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=32, patch_size=8, initializer_range=0.5
+    )
+    resnet = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[12], depths=[1])
+    for name, config in {"vit": vit, "resnet": resnet}.items():
+        transformers.AutoModel.from_config(config).save_pretrained(name)
+        processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 32, "width": 32}}
+        Path(name, "preprocessor_config.json").write_text(json.dumps(processor))
+    return "vit", "resnet"
+
+
+def paint(folder, count):
+    Path(folder).mkdir()
+    colours = {Path(folder, f"{n:02}.png"): ["red", "green", "blue"][n % 3] for n in range(count)}
+    for n, (path, colour) in enumerate(colours.items()):
+        Image.new("RGB", (40 + n, 30), colour).save(path)
+    return colours
+
+
+def test_odd_photos_look_as_they_do_in_a_viewer():
+    upright = Image.new("L", (32, 16), 255)
+    upright.paste(100, (0, 0, 16, 16))
+    clear = upright.convert("RGBA")
+    clear.paste((9, 9, 9, 0), (16, 0, 32, 16))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    upright.save("grey.png")
+    upright.convert("CMYK").save("cmyk.jpg", quality=98)
+    clear.save("alpha.png")
+    clear.save("palette.gif")
+    Image.fromarray(np.asarray(upright).astype(np.uint16) * 257).save("deep.png")
+    upright.rotate(90, expand=True).save("turned.jpg", exif=exif, quality=98)
+    for path in Path().iterdir():
+        np.testing.assert_allclose(
+            np.asarray(open_photo(path), float), upright.convert("RGB"), atol=3, err_msg=path.name
+        )
+
+
+def test_each_photo_is_encoded_once_and_a_stopped_encoding_resumes(encoders, monkeypatch):
+    files, opened = list(paint("photos", 20)), []
+
+    def open_or_stop(path):
+        opened.append(path)
+        if len(opened) == 18:
+            raise KeyboardInterrupt
+        return open_photo(path)
+
+    monkeypatch.setattr(photos, "open_photo", open_or_stop)
+    with pytest.raises(KeyboardInterrupt):
+        encode_photos(files, "vit", CPU)
+    arrays = [np.load(file) for file in encode_photos(files, "vit", CPU)]
+    assert opened[18:] == files[16:] and arrays[0].shape == (5, 16)
+    assert np.allclose(arrays[0], arrays[18], atol=0.01) and not np.allclose(arrays[0], arrays[1], atol=0.01)
+    Image.new("RGB", (9, 9), "green").save(files[0])
+    assert np.allclose(np.load(encode_photos(files, "vit", CPU)[0]), arrays[1], atol=0.01)
+    assert opened[22:] == files[:1]
+
+
+@pytest.mark.parametrize("script", [scst, beam_baseline])
+def test_photos_and_a_csv_become_captions_for_new_photos(script, encoders):
+    rows = [f"{path.name},A plain {colour} picture of it\n" for path, colour in paint("photos", 40).items()]
+    Path("captions.csv").write_text("image,caption\n" + "".join(rows))
+    flags = {"data": "captions.csv", "features": ("photos",), "image_encoder": encoders, "model": "fusion", "width": 16}
+    script.main(script.Args(**flags, run_dir="run", xe_epochs=20, xe_lr=0.02, rl_epochs=1, batch_size=8, eval_every=80))
+    colours = paint("new", 3)
+    Path("new/broken.jpg").write_bytes(Path("new/00.png").read_bytes()[:50])
+    with pytest.raises(InputError, match=r"broken\.jpg: not a readable image"):
+        script.main(script.Args(init="run/best.pt", predict=("new",), run_dir="out"))
+    for _ in range(2):  # the same command may be repeated
+        script.main(script.Args(init="run/best.pt", predict=("new",), run_dir="out", skip_missing=True))
+    expected = [{"id": path.name, "text": f"a plain {colour} picture of it"} for path, colour in colours.items()]
+    assert read_jsonl(Path("out/predictions.jsonl")) == expected
+    assert Path("out/captions.html").read_text().count("<img") == 3
+    before = Path("run/predictions.jsonl").read_bytes()
+    with pytest.raises(InputError, match="--run-dir run"):
+        script.main(script.Args(init="run/best.pt", predict=("new",), run_dir="run", skip_missing=True))
+    assert Path("run/predictions.jsonl").read_bytes() == before
+
+
+def test_predicting_from_stored_features_repeats_the_test_captions(flags):
+    scst.main(scst.Args(**flags))
+    scst.main(scst.Args(init="run/best.pt", predict=flags["features"], run_dir="out", max_length=6))
+    tested = [{"id": row["id"], "text": row["text"]} for row in read_jsonl(Path("run/predictions.jsonl"))]
+    assert read_jsonl(Path("out/predictions.jsonl"))[-12:] == tested
+
+
+def test_markup_stays_text_on_the_page():
+    parser, tags, texts = HTMLParser(), [], []
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), texts.append
+    parser.feed(photo_page([(*paint("photos", 1), '"><b>.jpg', "<script>x</script> &amp;")]))
+    assert not {"b", "script"} & set(tags) and texts[-2:] == ["<script>x</script> &amp;", '"><b>.jpg']
+
+
+def test_a_folder_that_is_no_vision_model_is_named():
+    Path("empty").mkdir()
+    with pytest.raises(InputError, match="--image-encoder empty"):
+        encode_photos(list(paint("photos", 1)), "empty", CPU)
+
+
+def test_the_default_encoder_gives_the_published_flickr8k_features(real_data):
+    """They were computed before the photos were compressed again, so they agree closely and not exactly."""
+    stored = np.load(real_data / "flickr8k/dinov2_small.npz")
+    files = encode_photos(
+        [real_data / "flickr8k/images" / name for name in stored["ids"][:4]], scst.Args.image_encoder[0], CPU
+    )
+    ours, theirs = (torch.tensor(np.stack(x)).float() for x in ([np.load(f) for f in files], stored["features"][:4]))
+    assert torch.cosine_similarity(ours, theirs, dim=2).min() > 0.9

@@ -1,0 +1,89 @@
+"""The scores of text-to-text tasks."""
+
+import random
+import re
+from pathlib import Path
+
+import pytest
+import sacrebleu
+import torch
+from sacrebleu.tokenizers.tokenizer_13a import Tokenizer13a
+
+from benchmarks import compare_bleu
+from common.errors import InputError
+from common.metrics.bleu import codenn_bleu, corpus_bleu, sentence_bleu, text_counts, tokenize_13a
+from common.metrics.retrieval import pool_scores, reciprocal_rank
+
+from helpers import write_jsonl
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_corpora_score_as_in_sacrebleu(seed):
+    rng = random.Random(seed)
+    words, longest = ["a", "b.", "C", "3,5", "(d)", "e-f"][: rng.choice([2, 6])], rng.choice([3, 6, 20])
+    size, tokenize = rng.randint(1, 12), rng.choice(["none", "13a"])
+    texts, *streams = (
+        [" ".join(rng.choices(words, k=rng.randint(min(stream, 1), longest))) for _ in range(size)]
+        for stream in range(rng.randint(2, 4))
+    )
+    refs = [list(group) for group in zip(*streams, strict=True)]
+    counts = text_counts(texts, refs, str.split if tokenize == "none" else tokenize_13a)
+    theirs = sacrebleu.corpus_bleu(texts, streams, tokenize=tokenize).score
+    assert 100 * corpus_bleu(counts.sum(0)).item() == pytest.approx(theirs, abs=1e-6)
+    add_one = sacrebleu.BLEU(tokenize=tokenize, smooth_method="add-k", effective_order=True)
+    theirs = [add_one.sentence_score(text, group).score for text, group in zip(texts, refs, strict=True)]
+    assert (100 * sentence_bleu(counts)).tolist() == pytest.approx(theirs, abs=1e-6)
+
+
+def test_tokens_are_sacrebleus():
+    rng = random.Random(0)
+    pieces = [*"ab19 .,-'\"$(/_é€\n", "&amp;", "&quot;", "&lt;", "<skipped>"]
+    for text in ("".join(rng.choices(pieces, k=12)) for _ in range(2000)):
+        assert tokenize_13a(text) == Tokenizer13a()(text).split()
+
+
+def test_codenn_bleu():
+    texts = ["A b c d", "a x c d", "a b", "a", "a a a a", "x y", "", "a b c", "group_concat"]
+    scores = codenn_bleu(texts, [*[["a b c d"]] * 7, ["a b x y z", "b c"], ["group by"]])
+    assert scores.tolist() == pytest.approx([1, 0.5, 0.513417, 0.223130, 0.319472, 0, 0, 0.840896, 0.485492], abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("split", "means"), [("dev", [17.4328, 18.9917, 21.1226, 8.0852]), ("eval", [16.7335, 19.8881, 18.5152, 8.5184])]
+)
+def test_published_codenn_scores(split, means, real_data):
+    def rows(name):
+        return [line.split("\t") for line in (real_data / "codenn_sql" / split / name).read_text().splitlines()]
+
+    for system, mean in zip(["codenn", "mle", "rl_bleu", "rl_mrr"], means, strict=True):
+        ids, texts = zip(*rows(f"pred_{system}.txt"), strict=True)
+        refs = [[text for other, text in rows("ref.txt") if other == name] for name in ids]
+        assert round(100 * codenn_bleu(texts, refs).mean().item(), 4) == mean
+
+
+def test_ties_count_against_and_chance_is_the_harmonic_mean():
+    assert reciprocal_rank(torch.tensor([[2, 1, 0], [1, 1, 0], [1, 1, 1], [0, 1, -1]])).tolist() == pytest.approx(
+        [1, 1 / 2, 1 / 3, 1 / 2]
+    )
+    assert reciprocal_rank(torch.rand(50000, 50)).mean() == pytest.approx(0.09, abs=0.003)
+
+
+def test_pools_are_consecutive_blocks():
+    ones, numbers = torch.ones(5, 1), torch.arange(5.0)[:, None]
+    assert pool_scores(ones, numbers, 3).tolist() == [[0, 1, 2], [1, 2, 0], [2, 0, 1], [3, 4, 2], [4, 2, 3]]
+    assert pool_scores(ones, numbers, 50)[1].tolist() == [1, 2, 3, 4, 0]
+
+
+def test_the_bootstrap_is_paired(capsys):
+    """Each sentence is wholly right or wholly wrong, so BLEU is the share of right ones, and a lead is binomial."""
+    for name, right in {"a": 200, "same": 200, "better": 240, "other": 200}.items():
+        counts = [[4, 3, 2, 1] if n < right else [0] * 4 for n in range(400)]
+        rows = [{"src": name == "other", "refs": [], "bleu_counts": [*row, 4, 3, 2, 1, 4]} for row in counts]
+        Path(name).mkdir()
+        write_jsonl(Path(name, "predictions.jsonl"), rows)
+    compare_bleu.main(compare_bleu.Args((Path("a"), Path("same"), Path("better"))))
+    _, same, better = ([*map(float, re.findall(r"\S\d+\.\d+", x))] for x in capsys.readouterr().out.splitlines())
+    low, high = 29 / 4, 52 / 4  # the 2.5% and 97.5% points of Binomial(400, 0.1)
+    assert same == [50, 0, 0, 0] and better == pytest.approx([60, 10, low, high], abs=0.3)
+    with pytest.raises(InputError, match="not those of a"):
+        compare_bleu.main(compare_bleu.Args((Path("a"), Path("other"))))

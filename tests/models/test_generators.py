@@ -1,0 +1,130 @@
+"""What every generator must do. To add one, add an entry to GENERATORS."""
+
+import copy
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from codraw.test_updates import SCENES, tiny_teller
+from pairs.test_updates import SOURCES, network
+from questions.test_updates import setup
+
+import a2c_seq2seq
+from common.data.subwords import choose_subwords
+from common.decoding import beam_search, greedy, sample
+from common.models.generator import forbid_specials
+from common.models.hugging_face import Pretrained
+from common.models.speedups import speed_up
+from common.padding import END, PAD, START, UNKNOWN
+from common.scoring import teacher_force
+
+from helpers import MODELS, tiny_features, tiny_model
+from small_runs import tiny_hugging_face
+
+
+def captioner(name):
+    features = tiny_features(3)
+    return tiny_model(name, vocab_size=7), lambda rows: [(x[rows], real[rows]) for x, real in features]
+
+
+def pointer():
+    _, model, batch, _ = setup()
+    return model.eval(), lambda rows: type(batch.source)(*(x[torch.arange(3) % len(x)][rows] for x in batch.source))
+
+
+def pretrained(kind):
+    subwords = choose_subwords(a2c_seq2seq.Args(model=tiny_hugging_face(kind, kind)), None, "src", "")
+    return Pretrained(subwords, None).eval(), subwords.inputs(["a", "a long one", "two"], 20, "").__getitem__
+
+
+GENERATORS = {  # each gives a model without dropout, and a function from rows of three inputs to those inputs
+    **{name: partial(captioner, name) for name in MODELS},
+    "seq2seq": lambda: (network(), SOURCES.__getitem__),
+    "pointer": pointer,
+    "teller": lambda: (tiny_teller(), SCENES[:3].__getitem__),
+    "t5": partial(pretrained, "t5"),
+    "bart": partial(pretrained, "bart"),
+}
+ALL = slice(None)
+pytestmark = pytest.mark.parametrize("name", GENERATORS)
+
+
+def drawn(model, inputs):
+    torch.manual_seed(1)
+    memory = model.encode(inputs(ALL))
+    return memory, sample(model, memory, 12, 8)
+
+
+def test_cached_steps_equal_teacher_forcing(name):
+    model, inputs = GENERATORS[name]()
+    memory, tokens = drawn(model, inputs)
+    state, previous, stepped = model.start(memory, 8), torch.full((3,), START), []
+    with torch.no_grad():
+        for t in range(8):
+            logits, state = model.step(memory, state, previous, t)
+            previous = tokens[:, 0, t]
+            stepped.append(forbid_specials(logits, model).log_softmax(1)[range(3), previous])
+    forced = teacher_force(model, memory, tokens).log_prob()[:, 0]
+    torch.testing.assert_close(forced, torch.stack(stepped, 1) * (tokens[:, 0] != PAD), atol=1e-4, rtol=0)
+
+
+def test_padding_starts_right_after_the_end(name):
+    tokens = drawn(*GENERATORS[name]())[1]
+    assert torch.equal(tokens == PAD, (tokens == END).cumsum(2) > (tokens == END))
+    assert (tokens == END).any() and not ((tokens == START) | (tokens == UNKNOWN)).any()
+
+
+def test_batch_mates_change_nothing(name):
+    model, inputs = GENERATORS[name]()
+    memory, tokens = drawn(model, inputs)
+    beams, together = beam_search(model, memory, 3, 5), teacher_force(model, memory, tokens).log_prob()
+    for row in (slice(n, n + 1) for n in range(3)):
+        alone = model.encode(inputs(row))
+        assert torch.equal(beam_search(model, alone, 3, 5), beams[row])
+        torch.testing.assert_close(
+            teacher_force(model, alone, tokens[row]).log_prob(), together[row], atol=1e-4, rtol=0
+        )
+
+
+def test_dropping_padding_equals_fixed_shapes(name, fixed_shapes):
+    model, inputs = GENERATORS[name]()
+
+    def everything():
+        memory, tokens = drawn(model, inputs)
+        scored = teacher_force(model, memory, tokens)
+        values = [scored.log_prob(), scored.entropy()]
+        gradients = torch.autograd.grad(sum(v.mean() for v in values), model.parameters(), materialize_grads=True)
+        return [tokens, greedy(model, memory, 8), beam_search(model, memory, 3, 8), *values, *gradients]
+
+    dropped = everything()
+    assert len((dropped[0] != PAD).sum(2).unique()) > 2
+    fixed_shapes()
+    torch.testing.assert_close(everything(), dropped, atol=1e-4, rtol=1e-4)
+
+
+def test_bf16_keeps_log_probabilities_in_float32(name):
+    model, inputs = GENERATORS[name]()
+    memory, tokens = drawn(model, inputs)
+    exact = teacher_force(model, memory, tokens).log_prob()
+    speed_up(SimpleNamespace(bf16=True), model)
+    twin = copy.deepcopy(model)  # it must use its own weights
+    memory, _ = drawn(twin, inputs)
+    rough = teacher_force(twin, memory, tokens).log_prob()
+    rough.sum().backward()
+    assert rough.dtype == torch.float32 and 0 < (rough - exact).abs().mean() < 0.05
+    assert all(p.grad is None for p in model.parameters()) and any(p.grad is not None for p in twin.parameters())
+
+
+def test_the_step_compiles_as_one_graph_for_all_positions(name, monkeypatch):
+    model, inputs = GENERATORS[name]()
+    if isinstance(model, Pretrained):
+        with pytest.raises(a2c_seq2seq.InputError, match="--compile"):
+            speed_up(SimpleNamespace(compile=True), model)
+        return
+    expected, graphs = drawn(model, inputs)[1], []
+    torch.compiler.reset()
+    counting = partial(torch.compile, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    monkeypatch.setattr(torch, "compile", counting)
+    speed_up(SimpleNamespace(compile=True), model)
+    assert torch.equal(drawn(model, inputs)[1], expected) and len(graphs) == 1

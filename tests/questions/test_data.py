@@ -1,0 +1,210 @@
+"""Question files, windows around answers, and false questions."""
+
+import gzip
+import json
+import random
+from pathlib import Path
+
+import pytest
+import torch
+
+from common.data.splits import Batches
+from common.data.text import detokenize, join_words
+from common.errors import InputError
+from common.questions.data import YES_NO, load_questions
+from common.questions.false_questions import with_false_questions
+from common.questions.files import read_question_file, read_questions
+from common.questions.passages import read_passage
+from common.questions.toy import toy_questions
+from discriminator_rl import Args
+
+from helpers import write_jsonl
+
+TOY = {split: examples[:12] for split, examples in toy_questions().items()}
+
+
+def load(path, **flags):
+    return load_questions(Args(data=str(path), min_count=1, **flags), None, torch.device("cpu"))
+
+
+def squad(examples, **extra):
+    qas = ({"id": e["id"], "question": e["question"], "answers": [start(e)]} | extra for e in examples)
+    return {
+        "data": [{"paragraphs": [{"context": e["context"], "qas": [qa]} for e, qa in zip(examples, qas, strict=True)]}]
+    }
+
+
+def start(example):
+    return {"text": example["answer"], "answer_start": example["context"].index(example["answer"])}
+
+
+def hotpot(e, export=False):
+    sentences = [f"{' ' * (n > 0)}{text.strip()}." for n, text in enumerate(e["context"].split(".")[:-1])]
+    record = {"question": e["question"], "answer": e["answer"]}
+    if export:
+        context = {"title": ["Other", "T"], "sentences": [["No."], sentences]}
+        return record | {"context": context, "supporting_facts": {"title": ["T"] * 3, "sent_id": [0, 1, 2]}}
+    facts = [["T", n] for n in (0, 1, 2, 900)]
+    return record | {"_id": e["id"], "context": [["Other", ["No."]], ["T", sentences]], "supporting_facts": facts}
+
+
+def parallel(pattern):
+    def write(split, examples):
+        for side, field in {"src": "context", "tgt": "question", "ans": "answer"}.items():
+            Path("data", pattern.format(split=split, side=side)).write_text(
+                "".join(f"{e[field]}\r\n" for e in examples)
+            )
+
+    return write
+
+
+LAYOUTS = {
+    "squad 1.1": lambda s, x: Path(f"data/{s}-v1.1.json").write_text(json.dumps(squad(x))),
+    "squad 2": lambda s, x: Path(f"data/{s}.json").write_text(
+        json.dumps(squad(x, is_impossible=False), indent=1), "utf-16"
+    ),
+    "hotpot": lambda s, x: Path(f"data/hotpot_{s}_v1.json.gz").write_bytes(
+        gzip.compress(json.dumps([*map(hotpot, x)]).encode())
+    ),
+    "hotpot export": lambda s, x: write_jsonl(Path(f"data/{s}.jsonl"), [hotpot(e, True) for e in x]),
+    "squad export": lambda s, x: write_jsonl(
+        Path(f"data/{s.replace('valid', 'validation')}.jsonl"),
+        [{**e, "answer": None, "answers": {k: [v] for k, v in start(e).items()}} for e in x],
+    ),
+    "xie": parallel("{split}.{side}.txt"),
+    "du": parallel("{side}-{split}.txt"),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_same_examples(layout):
+    for folder in ("data", "ours"):
+        Path(folder).mkdir()
+    for split, examples in TOY.items():
+        write_jsonl(Path(f"ours/{split}.jsonl"), examples)
+        LAYOUTS[layout](split, examples)
+    ours, theirs = (
+        [(i.question, i.passage, i.source, i.span) for split in (d.train, *d.held_out.values()) for i in split.items]
+        for d in (load("ours"), load("data"))
+    )
+    assert ours == theirs and len(ours) == 36
+
+
+def test_unanswerable_questions_and_missing_sentences_are_counted(capsys):
+    document = squad(TOY["train"][:2])
+    document["data"] += squad(TOY["train"][2:5], is_impossible=True, answers=[])["data"]
+    Path("a.json").write_text(json.dumps(document))
+    Path("b.json").write_text(json.dumps([hotpot(TOY["train"][0])]))
+    assert [len(read_question_file(Path(name))) for name in ("a.json", "b.json")] == [2, 1]
+    printed = capsys.readouterr().out
+    assert "left out 3 unanswerable" in printed and "left out 1 supporting facts" in printed
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.jsonl", '{"context": "a", "question": "b"}\n{"context": "a"}', "line 2: it lacks 'question'"),
+        ("a.jsonl", '{"context": "a", "question": "b"}\n{"context": ', "line 2: not valid JSON"),
+        ("a.jsonl", '{"context": ["a"], "question": "b"}', '"context" must be a string'),
+        ("a.json", '{\n"data": [{"title": "a"}]}', "it lacks 'paragraphs'"), ("a.json", "[3]", "record 1"),
+        ("a.src", "a", "no a.tgt beside it"), ("a.txt", "a", "not a format"), ("a.json", " ", "no examples"),
+    ],
+)  # fmt: skip
+def test_a_bad_file_is_named(name, text, message):
+    Path(name).write_text(text)
+    with pytest.raises(InputError, match=message) as error:
+        read_questions(Path(name))
+    assert name in str(error.value)
+
+
+def test_unaligned_files_are_refused():
+    for side, text in {"src": "a\nb\n", "tgt": "a\nb\n", "ans": "a\n"}.items():
+        Path(f"x.{side}").write_text(text)
+    with pytest.raises(InputError, match=r"x\.ans has 1 lines"):
+        read_questions(Path("x.src"))
+
+
+@pytest.mark.parametrize("tokenized", [False, True])
+def test_the_window_holds_the_answer(tokenized):
+    rng = random.Random(0)
+    for _ in range(300):
+        chunks = rng.choices(["cafe\u0301", "(a)", "b,", "U.S.", "1,000", "it's", "क्या", "x"], k=rng.randint(1, 30))
+        first, gap, size = rng.randrange(len(chunks)), rng.choice([" ", "\n", "  "]), rng.randint(12, 20)
+        answer, offset = gap.join(chunks[first : first + 2]), sum(len(chunk + gap) for chunk in chunks[:first])
+        example = {"context": gap.join(chunks), "answer": answer, "answer_start": offset, "tags": [*range(len(chunks))]}
+        whole = read_passage(example, tokenized, with_tags=True)
+        window = whole.window(size)
+        found = join_words([window.words[i] for i in window.span], tokenized)
+        assert found.replace("é", "e\u0301").split() == answer.split() and window.tags[window.span[0]] == str(first)
+        assert len(window.words) == len(window.tags) == min(size, len(whole.words))
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"answer": "art"}, ["art"]), ({"answer": "ART "}, ["art"]), ({"answer": "art", "answer_start": 1}, ["art"]),
+        ({"answer": "art", "answer_start": 3}, ["party"]), ({"answer": 1889}, ["1889"]), ({"answer": "Yes"}, ["yes"]),
+        ({"answer": "no"}, ["no"]), ({"answer": "Rome"}, []), ({}, []),
+    ],
+    ids=str,
+)  # fmt: skip
+def test_the_answers_span(fields, words):
+    example = {"context": "A party, art and no more in 1889.", "question": "What?"} | fields
+    write_jsonl(Path("a.jsonl"), [example | {"split": split} for split in TOY])
+    (item,) = load("a.jsonl").train.items
+    assert (YES_NO + item.passage.words)[item.span[0] : item.span[1] + 1] == words
+
+
+def test_a_made_split_keeps_a_passages_questions_together():
+    write_jsonl(Path("a.jsonl"), [e | {"id": f"{e['id']}{n}"} for e in TOY["train"] for n in range(3)])
+    data = load("a.jsonl")
+    parts = [{item.example["context"] for item in split.items} for split in (data.train, *data.held_out.values())]
+    assert [*map(len, parts)] == [8, 2, 2] and len(set.union(*parts)) == 12
+
+
+def test_questions_get_their_case_back():
+    passage = "The tower is Eiffel's. Tall iPhones, sold in the US, show it."
+    example = {"context": passage, "answer": "show", "question": "Do tall iPhones show the US Eiffel's tower, as I do?"}
+    write_jsonl(Path("a.jsonl"), [example | {"split": split} for split in TOY])
+    batch = load("a.jsonl").train.batch(torch.tensor([0]))
+    assert batch.texts(batch.question) == [example["question"]]
+    assert detokenize("he ca n't -lrb- `` ever '' -rrb- pay $ 5 , ok ?") == 'he can\'t ("ever") pay $5, ok?'
+
+
+def test_false_questions():
+    ours = {"context": "Then Ada Byron met Bob in 1833.", "answer": "1833", "question": "When did Ada Byron marry?"}
+    other = {"context": "Later Bob saw Eve Adams in 1900.", "answer": "1900", "question": "When was it?"}
+    write_jsonl(Path("a.jsonl"), [example | {"split": split} for split in TOY for example in (ours, other)])
+    train = load("a.jsonl").train
+    batch, kinds = train.batch(torch.arange(2)), ("mismatched", "outside_entity", "inside_entity", "repeated")
+    assert batch.texts(with_false_questions(batch, train, kinds)) == [
+        "When did Ada Byron marry?", "When was it?", "When did Eve Adams marry?", "When did Bob marry?",
+        "When did Ada Byron marry when did Ada Byron marry when did Ada Byron marry?",
+        "When was it?", "When did Ada Byron marry?", "", "", "When was it when was it when was it?",
+    ]  # fmt: skip
+    for seed in range(10):
+        questions = with_false_questions(batch, train, ("shuffled", "copied"), seed)
+        assert sorted(questions[0, 0][:7].tolist()) == sorted(questions[0, 1][:7].tolist())
+        assert batch.texts(questions)[2].lower().removeprefix("when ").rstrip("?") in ours["context"].lower()
+
+
+def test_the_curriculum_goes_from_short_to_long():
+    batches, lengths = Batches(50, 8, 1, 1, "xe"), torch.randint(9, (50,))
+    order = torch.cat([batches.sorted_by(lengths, step) for step in range(batches.updates)])
+    assert sorted(order.tolist()) == [*range(50)] and torch.equal(lengths[order], lengths.sort().values)
+
+
+def test_real_squad(real_data):
+    splits = read_questions(real_data / "squad")
+    assert {name: len(examples) for name, examples in splits.items()} == {"train": 18873, "valid": 1484, "test": 2090}
+    for example in splits["valid"]:
+        passage = read_passage(example, False, False)
+        assert "".join(example["answer"].split()) in "".join(
+            join_words([passage.words[i] for i in passage.span], False).split()
+        )
+
+
+def test_real_hotpotqa(real_data):
+    data = load(real_data / "hotpotqa")
+    items = [item for split in (data.train, *data.held_out.values()) for item in split.items]
+    assert len(items) == 100 and all(item.span[0] >= 0 for item in items) and any(item.span[0] < 2 for item in items)
