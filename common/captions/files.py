@@ -153,7 +153,7 @@ def _only(files: list[Path], folder: Path) -> Path:
     return files[0]
 
 
-def read_captions(path: Path) -> Splits:
+def read_captions(path: Path, fields: tuple[str, ...] = ()) -> Splits:
     """The splits that a file or folder holds, which need not be all three."""
     if not path.exists():
         raise InputError(f"--data {path}: no such file or folder")

@@ -47,7 +47,7 @@ def games_in(content: Any, path: Path) -> list[Example]:
     return games
 
 
-def read_games(path: Path) -> list[Example]:
+def read_games(path: Path, fields: tuple[str, ...] = ()) -> list[Example]:
     if path.is_dir():
         found = sorted(path.glob("CoDraw_1_0.json*")) or sorted([*path.glob("*.json"), *path.glob("*.json.gz")])
         if not found or (len(found) > 1 and not found[0].name.startswith("CoDraw_1_0")):
@@ -58,7 +58,7 @@ def read_games(path: Path) -> list[Example]:
     return games_in(parse_json(read_text(path), path), path)
 
 
-def read_scenes(path: Path) -> list[Example]:
+def read_scenes(path: Path, fields: tuple[str, ...] = ()) -> list[Example]:
     """Targets without games: a file of games, or on each line a scene string or {"id": ..., "abs_t": ...}."""
     if not path.is_file():
         raise InputError(f"--predict {path}: no such file")

@@ -68,12 +68,21 @@ class Batches:
     """This rank's examples in each update: a function of (seed, phase, step, rank), so there is no state to save.
 
     Every rank takes up to `batch_size`, and all take equally many. To that end, a few examples may come twice.
+    The phase lasts `epochs`, or exactly `updates` if that is given.
     """
 
-    def __init__(self, examples: int, batch_size: int, epochs: float, seed: int, phase: str) -> None:
-        self._examples, self._key = examples, (seed, phase)
+    def __init__(
+        self, examples: int, batch_size: int, epochs: float, seed: int, phase: str, updates: int | None = None
+    ) -> None:
+        self._examples = examples
+        self._key = (seed, phase)
         self.per_epoch = math.ceil(examples / (batch_size * ranks.count()))
-        self.updates = max(round(epochs * self.per_epoch), int(epochs > 0))
+        if updates is not None:
+            self.updates = updates
+        elif epochs > 0:
+            self.updates = max(round(epochs * self.per_epoch), 1)
+        else:
+            self.updates = 0
 
     def __getitem__(self, step: int) -> Tensor:
         return self.sorted_by(None, step)

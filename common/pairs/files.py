@@ -57,7 +57,7 @@ def _read_codenn(text: str, path: Path) -> list[Example]:
     return examples
 
 
-def read_pair_file(path: Path, need_refs: bool = True) -> list[Example]:
+def read_pair_file(path: Path, need_refs: bool = True, fields: tuple[str, ...] = ()) -> list[Example]:
     """Without `need_refs`, any other text file is one input on each line, blank ones too."""
     text = read_text(path)
     first, parallel = text.strip().partition("\n")[0], re.search(r"\.src(\.gz)?$", path.name, re.I)
@@ -74,7 +74,7 @@ def read_pair_file(path: Path, need_refs: bool = True) -> list[Example]:
     return [{"id": n, "src": line, "refs": []} for n, line in enumerate(all_lines(text), 1)]
 
 
-def read_pairs(path: Path) -> Splits:
+def read_pairs(path: Path, fields: tuple[str, ...] = ()) -> Splits:
     """The splits that a file or folder holds, which need not be all three."""
     if not path.exists():
         raise InputError(f"--data {path}: no such file or folder")

@@ -77,7 +77,7 @@ def _read_json(text: str, path: Path, need_questions: bool) -> list[Example]:
     return examples
 
 
-def read_question_file(path: Path, need_questions: bool = True) -> list[Example]:
+def read_question_file(path: Path, need_questions: bool = True, fields: tuple[str, ...] = ()) -> list[Example]:
     """Without `need_questions`, any other text file is one passage on each line."""
     text = read_text(path)
     if not text.strip():
@@ -97,7 +97,7 @@ def read_question_file(path: Path, need_questions: bool = True) -> list[Example]
     return [{"id": n, "context": line, "answer": "", "question": ""} for n, line in enumerate(all_lines(text), 1)]
 
 
-def read_questions(path: Path) -> Splits:
+def read_questions(path: Path, fields: tuple[str, ...] = ()) -> Splits:
     """The splits that a file or folder holds. There, a file's name has its split: dev-v1.1.json, src-train.txt."""
     if not path.exists():
         raise InputError(f"--data {path}: no such file or folder")
