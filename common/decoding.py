@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from common import padding
-from common.models.generator import NEVER, Generator, Tensors, forbid_specials, take_rows
+from common.models.generator import NEVER, Generator, Tensors, forbid_specials, sampling_logits, take_rows
 from common.padding import END, PAD, START
 
 _CHECK_EVERY = 4  # steps between two "all finished?" reads on a GPU
@@ -50,7 +50,13 @@ def _all_finished(finished: Tensor, position: int) -> bool:
 @torch.no_grad()
 @_one_cast()
 def _generate(
-    model: Generator, memory: Tensors, samples: int, with_greedy: bool, max_length: int, mask_repeats: bool = False
+    model: Generator,
+    memory: Tensors,
+    samples: int,
+    with_greedy: bool,
+    max_length: int,
+    mask_repeats: bool = False,
+    temperature: float = 1.0,
 ) -> Tensor:
     """For each input the samples, and then perhaps the greedy sequence."""
     k = samples + with_greedy
@@ -61,7 +67,7 @@ def _generate(
     uniform = pad(uniform, (0, k - samples)).flatten(1)
     for t in range(max_length):
         logits, state = _step(model, memory, state, token, t)
-        logits = forbid_specials(logits, model)
+        logits = sampling_logits(logits, model, temperature)
         if mask_repeats:
             logits.scatter_(1, tokens[:t, rows].T, NEVER)
         token = _draw(logits, uniform[t, rows]) if samples else logits.max(-1).indices
@@ -80,9 +86,16 @@ def _generate(
     return tokens.T.reshape(-1, k, max_length)
 
 
-def sample(model: Generator, memory: Tensors, samples: int, max_length: int, with_greedy: bool = False) -> Tensor:
+def sample(
+    model: Generator,
+    memory: Tensors,
+    samples: int,
+    max_length: int,
+    with_greedy: bool = False,
+    temperature: float = 1.0,
+) -> Tensor:
     """Independent draws from the model, [B, samples, max_length]. `with_greedy` adds the greedy one as a last."""
-    return _generate(model, memory, samples, with_greedy, max_length)
+    return _generate(model, memory, samples, with_greedy, max_length, temperature=temperature)
 
 
 def greedy(model: Generator, memory: Tensors, max_length: int, mask_repeats: bool = False) -> Tensor:

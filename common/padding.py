@@ -4,6 +4,9 @@ Every sequence of ids ends with END, unless it hit the length limit, and holds o
 So `tokens != PAD` is the mask: it covers the first end token and nothing after it.
 """
 
+from collections.abc import Iterable, Sequence
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +17,16 @@ FIRST_WORD = 4
 def reads_are_free(tensor: Tensor) -> bool:
     """On a CPU shapes may follow values, to drop padding. Elsewhere a read stalls the device, so they stay fixed."""
     return tensor.device.type == "cpu"
+
+
+def pad_rows(rows: Iterable[Sequence[int]], fill: int = PAD) -> Tensor:
+    """Lists of ids as one int32 tensor [N, longest] on the host. It has at least one column."""
+    rows = list(rows)
+    longest = max(map(len, rows), default=0)
+    table = np.full((len(rows), max(1, longest)), fill, np.int32)
+    for i, row in enumerate(rows):
+        table[i, : len(row)] = row
+    return torch.from_numpy(table)
 
 
 def without_end(tokens: Tensor) -> Tensor:

@@ -2,20 +2,30 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from common import padding
-from common.models.generator import Generator, Tensors, forbid_specials, take_rows
-from common.models.hugging_face import Pretrained
+from common.models.generator import Generator, Tensors, sampling_logits, take_rows
 from common.padding import PAD, START, Packing
-from common.pairs.seq2seq import Seq2Seq
-from common.questions.pointer import PointerGenerator
 
 _Output = TypeVar("_Output")
+
+
+class _WithHead(Protocol):
+    """A generator whose last layer, the projection onto the vocabulary, can be called apart."""
+
+    def outputs(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor: ...
+
+    @property
+    def head(self) -> Callable[[Tensor], Tensor]: ...
+
+
+class _WithAttention(Protocol):
+    def with_attention(self, memory: Tensors, previous: Tensor, packing: Packing) -> tuple[Tensor, Tensor]: ...
 
 
 def _along(
@@ -81,18 +91,24 @@ class Scored:
 
 
 def teacher_force(
-    model: Generator, memory: Tensors, tokens: Tensor, *, forbid: bool = True, inputs: Tensor | None = None
+    model: Generator,
+    memory: Tensors,
+    tokens: Tensor,
+    *,
+    forbid: bool = True,
+    inputs: Tensor | None = None,
+    temperature: float = 1.0,
 ) -> Scored:
     """Score `tokens` under the distribution that the decoders use.
 
     References may hold UNKNOWN, so they need `forbid=False`. With `inputs`, the model reads those instead of `tokens`.
     """
     logits, where = _along(model, memory, tokens, inputs)
-    return Scored(tokens, (forbid_specials(logits, model) if forbid else logits).log_softmax(-1), where)
+    return Scored(tokens, sampling_logits(logits, model, temperature, forbid).log_softmax(-1), where)
 
 
 def teacher_force_in_slices(
-    model: Seq2Seq | Pretrained, memory: Tensors, tokens: Tensor, size: int, *, forbid: bool = True
+    model: _WithHead, memory: Tensors, tokens: Tensor, size: int, *, forbid: bool = True, temperature: float = 1.0
 ) -> Iterator[Scored]:
     """The same, but only `size` tokens at a time are projected onto the vocabulary; the others score 0 meanwhile.
 
@@ -102,7 +118,7 @@ def teacher_force_in_slices(
     cuts = [part.requires_grad_() for part in outputs.detach().split(size)]
     for cut, places in zip(cuts, where.split(size), strict=True):
         logits = model.head(cut)
-        yield Scored(tokens, (forbid_specials(logits, model) if forbid else logits).log_softmax(-1), places)
+        yield Scored(tokens, sampling_logits(logits, model, temperature, forbid).log_softmax(-1), places)
     if outputs.requires_grad:
         outputs.backward(torch.cat([cut.grad for cut in cuts if cut.grad is not None]))
 
@@ -112,15 +128,20 @@ def teacher_force_with(
     memory: Tensors,
     targets: Tensor,
     inputs: Tensor | None = None,
+    temperature: float = 1.0,
 ) -> tuple[Scored, Tensor]:
     """`teacher_force` for references, by a method that gives something more for every step, here [B, K, T, ...]."""
     (logits, more), where = _along(method, memory, targets, inputs)
-    return Scored(targets, logits.log_softmax(-1), where), _spread(more, where, targets)
+    return Scored(targets, sampling_logits(logits, method, temperature, forbid=False).log_softmax(-1), where), _spread(
+        more, where, targets
+    )
 
 
-def teacher_force_with_attention(model: PointerGenerator, memory: Tensors, targets: Tensor) -> tuple[Scored, Tensor]:
+def teacher_force_with_attention(
+    model: _WithAttention, memory: Tensors, targets: Tensor, temperature: float = 1.0
+) -> tuple[Scored, Tensor]:
     """`teacher_force` for references, and the attention of every step [B, K, T, S]."""
-    return teacher_force_with(model.with_attention, memory, targets)
+    return teacher_force_with(model.with_attention, memory, targets, temperature=temperature)
 
 
 def state_values(critic: Generator, memory: Tensors, tokens: Tensor) -> Tensor:

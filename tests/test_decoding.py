@@ -73,12 +73,13 @@ def test_greedy_takes_the_likeliest_token():
     assert greedy(model, memory, 5)[0, 0].tolist() == [*best, *[PAD] * (5 - len(best))]
 
 
-def test_samples_follow_the_distribution_that_is_scored():
+@pytest.mark.parametrize("temperature", [1, 0.5])
+def test_samples_follow_the_distribution_that_is_scored(temperature):
     model, sequences, draws = tiny_model(vocab_size=6), all_sequences(2, 3), 40_000
     model.words.bias.data[[PAD, START, UNKNOWN]] = 20  # the model would write nothing else if it could
     memory = model.encode(tiny_features(1))
-    counts = (sample(model, memory, draws, 3)[0, :, None] == sequences).all(2).sum(0)
-    scored = teacher_force(model, memory, sequences[None])
+    counts = (sample(model, memory, draws, 3, temperature=temperature)[0, :, None] == sequences).all(2).sum(0)
+    scored = teacher_force(model, memory, sequences[None], temperature=temperature)
     log_p = scored.log_prob().sum(2)[0]
     assert counts.sum() == draws
     assert ((counts - draws * log_p.exp()).abs() < 4 * (draws * log_p.exp()).sqrt() + 1).all()

@@ -16,7 +16,7 @@ Position = int | Tensor  # a compiled step gets a tensor, so that every step is 
 NEVER = -1e9  # finite, so that probability times log-probability is 0 and not NaN
 
 
-def forbid_specials(logits: Tensor, model: nn.Module | None = None) -> Tensor:
+def forbid_specials(logits: Tensor, model: object = None) -> Tensor:
     """Take out the tokens that are never generated. The decoders and the scorer share this distribution.
 
     A model forbids more by having `never` [V], which is added to its logits.
@@ -24,6 +24,15 @@ def forbid_specials(logits: Tensor, model: nn.Module | None = None) -> Tensor:
     bias = logits.new_zeros(logits.shape[-1]) + getattr(model, "never", 0)
     bias[PAD] = bias[START] = bias[UNKNOWN] = NEVER
     return logits.add_(bias)
+
+
+def sampling_logits(logits: Tensor, model: object, temperature: float, forbid: bool = True) -> Tensor:
+    """The logits that are sampled from and scored. Both come through here, so that they cannot differ."""
+    if temperature != 1:
+        logits = logits / temperature
+    if forbid:
+        logits = forbid_specials(logits, model)
+    return logits
 
 
 def take_rows(tensors: Tensors, index: Tensor) -> Tensors:
