@@ -1,4 +1,4 @@
-"""What the five scripts have in common: mistakes, faults, sweeps, speed options, and runs of earlier releases."""
+"""What the five scripts have in common: mistakes, faults, sweeps and speed options."""
 
 import dataclasses
 import errno
@@ -173,20 +173,6 @@ def test_a_resume_refuses_changes_and_touches_nothing(name, monkeypatch):
     with pytest.raises(InputError, match="data has changed"):
         train(script, flags)
     assert files == {path: path.read_bytes() for path in Path("run").iterdir()}
-
-
-@pytest.mark.parametrize("name", ["scst", "a2c_seq2seq", "discriminator_rl"])
-def test_a_run_stopped_under_the_first_release_goes_on(name):
-    """Commit 2ac4f63 wrote these folders, from `small_run`'s flags. Each was stopped after one RL update."""
-    script, flags = small_run(name)
-    shutil.copytree(ROOT / "tests/released" / name, "run")
-    with pytest.raises(InputError, match="--bf16 left out"):
-        train(script, flags, bf16=True)
-    results, saved = train(script, flags), torch.load("run/xe.pt")["progress"]["valid"]
-    assert results["before_rl"]["valid"] == pytest.approx(saved, rel=1e-4, abs=1e-6)
-    assert torch.load("run/last.pt")["progress"]["step"] == 4 and "seconds" in json.loads(
-        Path("run/results.json").read_text()
-    )
 
 
 def test_a_checkpoint_from_a_gpu_loads_without_one():

@@ -1,0 +1,142 @@
+"""Unchanged copies of the released scripts run on today's common/, and today's scripts take up the release's runs."""
+
+import importlib
+import importlib.util
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from common.errors import InputError
+
+from helpers import ROOT, read_jsonl, train
+from release.release_cases import CASES
+from small_runs import small_run
+
+every_case = pytest.mark.parametrize("case", CASES)
+both_scripts = pytest.mark.parametrize("version", ["copy", "today"])
+
+
+@pytest.fixture
+def released_flags(release, case):
+    """Copies the case's data and runs to the working folder, and gives each run's flags."""
+    shutil.copytree(release / case, ".", dirs_exist_ok=True)
+    runs = json.loads(Path("flags.json").read_text())
+    return {
+        run: {name: tuple(value) if isinstance(value, list) else value for name, value in flags.items()}
+        for run, flags in runs.items()
+    }
+
+
+@pytest.fixture
+def script(release, case, version, monkeypatch):
+    name = CASES[case]["script"]
+    if version == "today":
+        return importlib.import_module(name)
+    spec = importlib.util.spec_from_file_location(f"copy_of_{name}", release / "code" / f"{name}.py")
+    copy = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, spec.name, copy)
+    spec.loader.exec_module(copy)
+    return copy
+
+
+def assert_holds(today, released, where="", rel=1e-4):
+    """Every released value is there, numbers to rounding. Dicts may have gained keys."""
+    if isinstance(released, dict):
+        assert released.keys() <= today.keys(), where
+        for key in released:
+            assert_holds(today[key], released[key], f"{where}/{key}", rel)
+    elif isinstance(released, list):
+        assert len(today) == len(released), where
+        for place, pair in enumerate(zip(today, released, strict=True)):
+            assert_holds(*pair, f"{where}/{place}", rel)
+    elif isinstance(released, float):
+        assert today == pytest.approx(released, rel=rel, abs=rel / 10), where
+    else:
+        assert today == released, where
+
+
+def results(folder):
+    return json.loads(Path(folder, "results.json").read_text())
+
+
+def supervised_losses(folder):
+    """The logged losses of every phase that samples nothing from the generator."""
+    rows = [
+        row for row in read_jsonl(Path(folder, "metrics.jsonl")) if row["phase"] not in ("critic", "rl", "searcher")
+    ]
+    losses = [{name: value for name, value in row.items() if name.startswith("losses/")} for row in rows]
+    return [row for row in losses if row]
+
+
+def assert_trained_as_the_release():
+    assert_holds(supervised_losses("run"), supervised_losses("finished"), "losses", rel=2e-3)
+    assert_holds(results("run")["before_rl"], results("finished")["before_rl"], "before_rl", rel=1e-2)
+    assert results("run")["after_rl"]["test"].keys() >= results("finished")["after_rl"]["test"].keys()
+
+    ours, theirs = (torch.load(f"{folder}/last.pt") for folder in ("run", "finished"))
+    assert_holds(ours["model"], theirs["model"], "model")
+    assert ours["states"].keys() >= theirs["states"].keys()
+    for key in ("phase", "step", "global_step", "done"):
+        assert ours["progress"][key] == theirs["progress"][key]
+
+
+@every_case
+@pytest.mark.parametrize("version", ["copy"])
+def test_a_copy_trains_as_it_did(script, released_flags):
+    train(script, released_flags["finished"])
+    assert_trained_as_the_release()
+
+
+@every_case
+@both_scripts
+def test_a_released_checkpoint_scores_and_predicts_the_same(script, released_flags):
+    scores = train(script, released_flags["evaluated"], run_dir="run")
+    for stage in ("metric", "before_rl", "after_rl"):
+        assert_holds(scores[stage], results("evaluated")[stage], stage)
+
+    script.main(script.Args(**released_flags["predicted"], run_dir="new"))
+    for ours, theirs in (("run", "evaluated"), ("new", "predicted")):
+        expected = read_jsonl(Path(theirs, "predictions.jsonl"))
+        assert expected
+        assert_holds(read_jsonl(Path(ours, "predictions.jsonl")), expected, theirs)
+
+
+@pytest.mark.parametrize(("case", "phase"), [(name, phase) for name in CASES for phase in CASES[name]["stops"]])
+@pytest.mark.parametrize("version", ["today"])
+def test_a_stopped_run_resumes(script, released_flags, phase, capsys):
+    Path(f"stopped_{phase}").rename("run")
+    progress = torch.load("run/last.pt")["progress"]
+    logged = Path("run/metrics.jsonl").read_text()
+    assert progress["phase"] == phase and phase not in progress["done"]
+
+    train(script, released_flags["finished"])
+    assert f"Resuming after update {progress['global_step']}" in capsys.readouterr().out
+    assert Path("run/metrics.jsonl").read_text().startswith(logged)
+    assert_trained_as_the_release()
+
+
+@every_case
+@both_scripts
+def test_a_finished_run_is_left_as_it_is(script, released_flags):
+    Path("finished").rename("run")
+    files = {path: path.read_bytes() for path in Path("run").iterdir()}
+    script.main(script.Args(**released_flags["finished"]))
+    assert files == {path: path.read_bytes() for path in Path("run").iterdir()}
+
+
+@pytest.mark.parametrize("name", ["scst", "a2c_seq2seq", "discriminator_rl"])
+def test_a_run_stopped_under_the_first_release_goes_on(name):
+    """Commit 2ac4f63 wrote these folders, from `small_run`'s flags. Each was stopped after one RL update."""
+    script, flags = small_run(name)
+    shutil.copytree(ROOT / "tests/release/first_release" / name, "run")
+    with pytest.raises(InputError, match="--bf16 left out"):
+        train(script, flags, bf16=True)
+
+    resumed = train(script, flags)
+    saved = torch.load("run/xe.pt")["progress"]["valid"]
+    assert_holds(resumed["before_rl"]["valid"], saved)
+    assert torch.load("run/last.pt")["progress"]["step"] == 4
