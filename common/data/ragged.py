@@ -7,7 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from common.padding import PAD
+from common.padding import END, PAD
+
+_MOST_PADDING = 8  # a chunk's padded size, as a multiple of its ids
 
 
 def _starts(sizes: Tensor) -> Tensor:
@@ -34,6 +36,14 @@ class Ragged:
                 lengths.append(len(row))
                 ids += row
         return cls(torch.tensor(ids, dtype=torch.int32), torch.tensor(lengths), torch.tensor(counts))
+
+    @classmethod
+    def from_padded(cls, table: Tensor) -> "Ragged":
+        """From [N, rows, length]. A row of nothing but padding stays, as an empty one."""
+        table = table.cpu()
+        is_real = table != PAD
+        counts = torch.full((len(table),), table.shape[1])
+        return cls(table[is_real].int(), is_real.sum(2).flatten(), counts)
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -74,3 +84,30 @@ class Ragged:
         """With only the first `limit` ids of each row."""
         positions = torch.arange(len(self.ids)) - self._first_id.repeat_interleave(self.lengths)
         return Ragged(self.ids[positions < limit], self.lengths.clamp(max=limit), self.counts)
+
+    def without_end(self) -> "Ragged":
+        """With END taken out of each row that has it."""
+        is_end = self.ids == END
+        row_of_id = torch.repeat_interleave(self.lengths)
+        ends = row_of_id[is_end].bincount(minlength=len(self.lengths))
+        return Ragged(self.ids[~is_end], self.lengths - ends, self.counts)
+
+    def chunks(self, most: int) -> tuple[Tensor, ...]:
+        """All examples' numbers in order, in runs of at most `most`. A run ends before it would be mostly padding."""
+        example_of_row = torch.repeat_interleave(self.counts)
+        zeros = torch.zeros_like(self.counts)
+        longest = zeros.scatter_reduce(0, example_of_row, self.lengths, "amax")
+        totals = zeros.index_add(0, example_of_row, self.lengths)
+
+        sizes = []
+        size = rows = columns = ids = 0  # of the current run
+        for count, length, total in zip(self.counts.tolist(), longest.tolist(), totals.tolist(), strict=True):
+            padded_size = (size + 1) * max(rows, count) * max(columns, length)
+            if size and (size == most or padded_size > _MOST_PADDING * (ids + total)):
+                sizes.append(size)
+                size = rows = columns = ids = 0
+            size += 1
+            rows = max(rows, count)
+            columns = max(columns, length)
+            ids += total
+        return torch.arange(len(self)).split([*sizes, size])

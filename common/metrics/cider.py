@@ -2,70 +2,130 @@
 
 import math
 import warnings
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from common.data.placement import send
+from common.data.ragged import Ragged
 from common.metrics.ngrams import ORDERS, match_ngrams
 from common.padding import PAD, trim
 
 _SIGMA = 6.0
-_BASE = 2**31  # an n-gram's key is (the rank of its first n - 1 words) * _BASE + its last word: exact in 64 bits
+_BASE = 2**31  # two numbers below it make one key, first * _BASE + second, which is exact in 64 bits
+_LAST_KEY = 2**63 - 1
+
+
+def _ngrams(references: Ragged) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """For each order: the sorted keys of its n-grams, and for each occurrence its key's rank and its reference.
+
+    An n-gram's key joins the rank of its first n - 1 words to its last word.
+    """
+    row = torch.repeat_interleave(references.lengths)
+    row_ends = references.lengths.cumsum(0)
+    start = torch.arange(len(row))
+    rank = torch.zeros_like(row)
+    for order in range(ORDERS):
+        fits = start + order < row_ends[row]
+        row = row[fits]
+        start = start[fits]
+        key = rank[fits] * _BASE + references.ids[start + order]
+        keys, rank = key.unique(return_inverse=True)
+        yield keys, rank, row
 
 
 class CiderD:
-    """Scores candidates against `references` [images, R, L], which also give the document frequencies.
+    """Scores candidates against `references`, which also give the document frequencies.
 
-    An image with fewer than R references has rows of padding. END is a word like any other: leave it in
-    both candidates and references, or take it out of both.
+    They are `Ragged`, or padded to [images, R, L]. END is a word like any other: leave it in both candidates and
+    references, or take it out of both.
     """
 
-    def __init__(self, references: Tensor, device: torch.device | None = None) -> None:
-        images, per_image, _ = references.shape
-        if images < 2:
+    def __init__(self, references: Tensor | Ragged, device: torch.device | None = None) -> None:
+        if len(references) < 2:
             warnings.warn("CIDEr-D is always 0 on one image: every n-gram is in every document", stacklevel=2)
-        device = device or references.device
-        self._references, self._unseen = references.to(device), math.log(images)
-        self._keys, self._idf, norms = [], [], []
-        rows = references.flatten(0, 1)
-        row, position = (rows != PAD).nonzero().T
-        rank = torch.zeros_like(row)
-        for order in range(ORDERS):
-            word = torch.nn.functional.pad(rows, (0, order))[row, position + order]
-            row, position, key = (x[word != PAD] for x in (row, position, rank * _BASE + word))
-            keys, rank = key.unique(return_inverse=True)
-            pairs, count = (row * _BASE + rank).unique(return_counts=True)  # (reference, n-gram)
-            documents = (pairs // _BASE // per_image * _BASE + pairs % _BASE).unique() % _BASE
-            idf = (self._unseen - documents.bincount(minlength=len(keys)).double().log()).float()
+        self._references = references
+        if isinstance(references, Tensor):
+            device = device or references.device
+            self._references = references.to(device)
+            references = Ragged.from_padded(references)
+
+        image_of_row = torch.repeat_interleave(references.counts)
+        unseen_idf = math.log(len(references))
+        self._keys = []
+        self._idf = []
+        squared_norms = []
+        for keys, rank, row in _ngrams(references):
+            # Each distinct n-gram of each reference, and how often it occurs there.
+            pairs, count = (row * _BASE + rank).unique(return_counts=True)
+            row = pairs // _BASE
+            rank = pairs % _BASE
+
+            # An image's references together are one document.
+            in_documents = (image_of_row[row] * _BASE + rank).unique() % _BASE
+            frequency = in_documents.bincount(minlength=len(keys))
+            idf = (unseen_idf - frequency.double().log()).float()
             idf[idf < 1e-12] = 0  # in every document: exactly 0, however the two logarithms were rounded
-            norms.append(idf.new_zeros(len(rows)).index_add_(0, pairs // _BASE, (count * idf[pairs % _BASE]) ** 2))
+
+            squares = (count * idf[rank]) ** 2
+            squared_norms.append(torch.zeros(len(image_of_row)).index_add_(0, row, squares))
+
             # A last entry above every key stands for all unseen n-grams.
-            self._keys.append(torch.cat([keys, keys.new_tensor([2**63 - 1])]).to(device))
-            self._idf.append(torch.cat([idf, idf.new_tensor([self._unseen])]).to(device))
-        self._norms = torch.stack(norms).sqrt().unflatten(1, (images, per_image)).to(device)  # [ORDERS, images, R]
+            self._keys.append(torch.cat([keys, torch.tensor([_LAST_KEY])]).to(device))
+            self._idf.append(pad(idf, (0, 1), value=unseen_idf).to(device))
+
+        self._norms = torch.stack(squared_norms).sqrt().to(device)  # [ORDERS, all references]
+        self._first_row = (references.counts.cumsum(0) - references.counts).to(device)  # [images]
 
     def _weights(self, rows: Tensor) -> Tensor:
         """The idf of the n-gram at each position: [N, T] -> [ORDERS, T, N]."""
-        words = torch.nn.functional.pad(rows, (0, ORDERS)).T.contiguous()
-        rank, weights = torch.zeros_like(words[:-ORDERS], dtype=torch.long), []
-        for order, (keys, idf) in enumerate(zip(self._keys, self._idf, strict=True)):
-            key = rank * _BASE + words[order : order - ORDERS]
+        steps = rows.shape[1]
+        words = pad(rows.long(), (0, ORDERS)).T.contiguous()
+        key = words[:steps]
+        weights = []
+        for order, (keys, idf) in enumerate(zip(self._keys, self._idf, strict=True), 1):
             rank = torch.searchsorted(keys, key)
-            rank = rank.masked_fill(keys.take(rank) != key, len(keys) - 1)
+            rank.masked_fill_(keys.take(rank) != key, len(keys) - 1)  # unseen
             weights.append(idf.take(rank))
+            key = words[order : order + steps].add(rank, alpha=_BASE)
         return torch.stack(weights)
 
-    def __call__(self, candidates: Tensor, images: Tensor) -> Tensor:
-        """candidates [B, K, T] for the images numbered [B] -> [B, K], from 0 to 10. Papers print 100 times that."""
-        candidates, references = trim(candidates), trim(self._references[images])
+    def _reference_norms(self, images: Tensor, per_image: int) -> Tensor:
+        """[ORDERS, R, B, 1]. A row of padding gets some other row's norm, which is harmless: it matches nothing."""
+        slots = torch.arange(per_image, device=images.device)
+        rows = (self._first_row[images, None] + slots).clamp(max=self._norms.shape[1] - 1)  # [B, R]
+        return self._norms[:, rows].mT[..., None]
+
+    def __call__(self, candidates: Tensor, images: Tensor, references: Tensor | None = None) -> Tensor:
+        """candidates [B, K, T] for the images numbered [B] -> [B, K], from 0 to 10. Papers print 100 times that.
+
+        Pass those images' `references` [B, R, L] if they are on the device already. `Ragged` ones are otherwise
+        fetched from the host, which waits for the device if `images` is there.
+        """
+        if references is None and isinstance(self._references, Ragged):
+            references = send(self._references[images.cpu()], candidates.device)
+        elif references is None:
+            references = self._references[images]
+        images = send(images, candidates.device)
+        candidates = trim(candidates)
+        references = trim(references)
+        shape = candidates.shape[:2]
+
+        # The cosine of tf-idf vectors, with the candidate's counts clipped to the reference's.
+        # The sums run over positions, so they meet an n-gram `own` times.
         own, theirs = match_ngrams(candidates, references)
         squares = self._weights(candidates.flatten(0, 1))[:, :, None] ** 2  # [ORDERS, T, 1, B * K]
-        # These sums run over positions, so an n-gram that occurs `own` times is met `own` times.
-        dot = (torch.minimum(own, theirs) * theirs * (squares / own.clamp(min=1))).sum(1)  # [ORDERS, R, B * K]
-        norm = (squares * own).sum(1).sqrt()
-        shape = candidates.shape[:2]
-        norms = norm.unflatten(2, shape) * self._norms[:, images].mT[..., None]
-        cosine = (dot.unflatten(2, shape) / norms.clamp(min=1e-20)).mean(0)  # [R, B, K]
+        terms = torch.minimum(own, theirs) * theirs * (squares / own.clamp(min=1))
+        dot = terms.sum(1).unflatten(2, shape)  # [ORDERS, R, B, K]
+        own_norms = (squares * own).sum(1).sqrt().unflatten(2, shape)
+        norms = own_norms * self._reference_norms(images, references.shape[1])
+        cosine = (dot / norms.clamp(min=1e-20)).mean(0)  # [R, B, K]
+
+        # A Gaussian penalty on the difference in length, and then the mean over the real references.
         lengths = (references != PAD).sum(-1).T[..., None]  # [R, B, 1]
-        penalty = torch.exp(-(((candidates != PAD).sum(-1) - lengths) ** 2) / (2 * _SIGMA**2))
-        return 10 * (cosine * penalty).sum(0) / (lengths > 0).sum(0).clamp(min=1)
+        difference = (candidates != PAD).sum(-1) - lengths
+        penalty = torch.exp(-(difference**2) / (2 * _SIGMA**2))
+        real_references = (lengths > 0).sum(0).clamp(min=1)
+        return 10 * (cosine * penalty).sum(0) / real_references

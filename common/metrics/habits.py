@@ -1,4 +1,4 @@
-"""What no reward sees: the habits that a policy falls into when it games one."""
+"""Statistics of outputs that show when a policy games its reward: length, repetition and dangling endings."""
 
 from statistics import fmean
 
@@ -14,9 +14,14 @@ def _repeats(words: list[str]) -> bool:
     return len(set(trigrams)) < len(trigrams)
 
 
+def _dangles(words: list[str]) -> bool:
+    return bool(words) and words[-1] in _DANGLING
+
+
 def habits(tokens: Tensor, outputs: list[list[str]]) -> dict[str, float]:
     """`word_habits`, and the share of `tokens` [N, T] that never ended. `outputs` are their words."""
-    return word_habits(outputs) | {"truncated": fmean((tokens != END).all(1).tolist())}
+    truncated = (tokens != END).all(1)
+    return word_habits(outputs) | {"truncated": fmean(truncated.tolist())}
 
 
 def word_habits(outputs: list[list[str]]) -> dict[str, float]:
@@ -25,5 +30,5 @@ def word_habits(outputs: list[list[str]]) -> dict[str, float]:
         "length": fmean(map(len, outputs)),
         "repetition": fmean(map(_repeats, outputs)),
         "distinct": len(set(map(tuple, outputs))) / len(outputs),
-        "dangling": fmean(bool(words) and words[-1] in _DANGLING for words in outputs),
+        "dangling": fmean(map(_dangles, outputs)),
     }

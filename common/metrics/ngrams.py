@@ -1,11 +1,17 @@
 """N-gram matching for CIDEr-D and BLEU. Tokens are compared, never hashed, so n-grams cannot collide."""
 
+from collections.abc import Callable, Iterator
+
 import torch
 from torch import Tensor
 
-from common.padding import PAD
+from common.data.ragged import Ragged
+from common.data.text import Vocabulary
+from common.padding import PAD, without_end
 
 ORDERS = 4
+_MOST_COMPARISONS = 2**26  # at once; each takes a byte
+_CHUNK = 250  # texts scored at once
 
 
 def count_ngrams(candidates: Tensor, references: Tensor) -> Tensor:
@@ -14,16 +20,21 @@ def count_ngrams(candidates: Tensor, references: Tensor) -> Tensor:
     candidates [N, T], references [N, R, L] -> [ORDERS, T, R, N], with 0 where no whole n-gram starts.
     N comes last because short inner dimensions defeat the CPU's vector instructions.
     """
-    (n, t), (_, r, length) = candidates.shape, references.shape
-    ours = candidates.masked_fill(candidates == PAD, -1).T.int().contiguous()
-    theirs = references.permute(2, 1, 0).int().contiguous()
-    same = (ours[:, None, None] == theirs).view(torch.uint8)  # [T, L, R, N]
+    rows, steps = candidates.shape
+    _, per_row, length = references.shape
+    ours = candidates.masked_fill(candidates == PAD, -1)  # so that padding matches nothing
+    ours = ours.T.int().contiguous()  # [T, N]
+    theirs = references.permute(2, 1, 0).int().contiguous()  # [L, R, N]
+    same_word = (ours[:, None, None] == theirs).view(torch.uint8)  # [T, L, R, N]
+
+    # An n-gram matches where its first n - 1 words do, and its last word does.
     dtype = torch.uint8 if length < 256 else torch.int32
-    counts, match = same.new_zeros(ORDERS, t, r, n, dtype=dtype), same
-    for order in range(min(ORDERS, t, length)):
+    counts = same_word.new_zeros(ORDERS, steps, per_row, rows, dtype=dtype)
+    match = same_word
+    for order in range(min(ORDERS, steps, length)):
         if order:
-            match = match[:-1, :-1] & same[order:, order:]
-        counts[order, : t - order] = match.sum(1, dtype=dtype)
+            match = match[:-1, :-1] & same_word[order:, order:]
+        torch.sum(match, 1, dtype=dtype, out=counts[order, : steps - order])
     return counts.float()
 
 
@@ -33,4 +44,26 @@ def match_ngrams(candidates: Tensor, references: Tensor) -> tuple[Tensor, Tensor
     candidates [B, K, T], references [B, R, L].
     """
     rows = candidates.flatten(0, 1)
-    return count_ngrams(rows, rows[:, None]), count_ngrams(rows, references.repeat_interleave(candidates.shape[1], 0))
+    own = count_ngrams(rows, rows[:, None])
+
+    # A batch is compared at once, unless huge references would fill the memory.
+    comparisons = candidates.shape[1:].numel() * references.shape[1:].numel()  # for one example
+    size = max(1, _MOST_COMPARISONS // comparisons)
+    parts = []
+    for ours, theirs in zip(candidates.split(size), references.split(size), strict=True):
+        repeated = theirs.repeat_interleave(candidates.shape[1], 0)
+        parts.append(count_ngrams(ours.flatten(0, 1), repeated))
+    if len(parts) == 1:
+        return own, parts[0]
+    return own, torch.cat(parts, -1)
+
+
+def text_chunks(
+    texts: list[str], references: list[list[str]], tokenize: Callable[[str], list[str]]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Texts and their references as ids without END, in order: candidates [B, 1, T] and references [B, R, L]."""
+    groups = ([tokenize(text), *map(tokenize, refs)] for text, refs in zip(texts, references, strict=True))
+    stored = Ragged.from_lists(Vocabulary([]).ids(groups))
+    for index in stored.chunks(_CHUNK):
+        ids = without_end(stored[index])
+        yield ids[:, :1], ids[:, 1:]

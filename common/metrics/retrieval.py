@@ -6,7 +6,8 @@ from torch import Tensor
 
 def reciprocal_rank(scores: Tensor) -> Tensor:
     """scores [..., pool], with the right answer first -> [...]. A tie counts against it."""
-    return 1 / (scores >= scores[..., :1]).sum(-1).clamp(min=1)
+    rank = (scores >= scores[..., :1]).sum(-1)
+    return 1 / rank.clamp(min=1)
 
 
 def pool_scores(queries: Tensor, documents: Tensor, size: int) -> Tensor:
@@ -14,10 +15,15 @@ def pool_scores(queries: Tensor, documents: Tensor, size: int) -> Tensor:
 
     Pools are consecutive blocks. A short last block borrows from the one before it, so nothing is left out.
     """
-    size, rows = min(size, len(queries)), torch.arange(len(queries), device=queries.device)[:, None]
-    first = (rows // size * size).clamp(max=len(queries) - size)
-    pools = first + (rows - first + torch.arange(size, device=queries.device)) % size
-    return torch.stack([(queries * documents[column]).sum(1) for column in pools.T], 1)
+    size = min(size, len(queries))
+    rows = torch.arange(len(queries), device=queries.device)[:, None]
+    block_start = (rows // size * size).clamp(max=len(queries) - size)
+
+    # Each pool starts at the query's own document, and wraps around its block.
+    shifts = torch.arange(size, device=queries.device)
+    pools = block_start + (rows - block_start + shifts) % size  # [N, size]
+    scores = [(queries * documents[column]).sum(1) for column in pools.T]
+    return torch.stack(scores, 1)
 
 
 def duplicate_groups(tokens: Tensor) -> Tensor:

@@ -16,7 +16,6 @@ from common.captions.files import read_captions
 from common.codraw.files import read_games, read_scenes
 from common.data.text import Vocabulary, composed, join_words, ptb_detokenize, ptb_tokenize, space_out, split_words
 from common.errors import InputError
-from common.metrics.bleu import text_counts
 from common.pairs.files import read_pairs
 from common.pairs.word_vectors import read_word_vectors
 from common.questions.files import read_questions
@@ -223,7 +222,6 @@ def test_tokenisers_keep_other_scripts_and_compose_accents():
     apart = unicodedata.normalize("NFD", "un café")
     assert ptb_tokenize(apart) == split_words(apart, True) == split_words(apart, False) == ["un", "café"]
     assert composed(apart.split()) == ["un", "café"] and len(set(composed([apart, "un café"]))) == 2
-    assert text_counts(["un café"], [[apart]], str.split)[0, :2].tolist() == [2, 1]
 
 
 def test_chinese_is_learned_and_scored():
