@@ -11,7 +11,7 @@ scene as the baseline, and the KL term.
     python codraw_teller_rl.py
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -23,11 +23,13 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 from common import ranks
 from common.checkpoint import Checkpoint
 from common.cli import check_numbers, launch, refuse_idle
-from common.codraw.build import build_agents, describe
+from common.codraw.build import build_agents, describe, inherited_settings, require_teller
 from common.codraw.data import IGNORED, Monologue, Monologues, Rounds, load_games, stack_scenes
 from common.codraw.drawer import Drawer, unit_positions
-from common.codraw.evaluation import as_messages, drawer_quality, evaluate, games_page, predict, yardsticks
+from common.codraw.evaluation import as_messages, drawer_quality, evaluate, games_page, yardsticks
+from common.codraw.files import read_scenes
 from common.codraw.page import load_clip_art
+from common.codraw.predict import write_predictions
 from common.codraw.scenes import DEPTH, FLIP, PIECES, PRESENT, SUBTYPE
 from common.codraw.similarity import scene_similarity
 from common.codraw.teller import Teller, message_ends
@@ -281,11 +283,19 @@ def main(args: Args) -> None:
     if run.finished:
         return
     init = Checkpoint.load(Path(args.init), "--init", task="codraw") if args.init else None
+    args = replace(args, **inherited_settings(args, init))
+    other = "b" if args.half == "a" else "a"
     if args.predict and init:
-        return predict(args, init, art, run.device, run.dir)
+        require_teller(init)
+        teller, supervised, drawers = build_agents(args, init.model, init, run.device)
+        judge, partner = drawers[f"drawer_{other}"], drawers[f"drawer_{args.half}"]
+        return write_predictions(
+            teller, supervised, judge, partner, read_scenes(Path(args.predict)), args, art, run.dir
+        )
     data = load_games(args.data, args.eval_limit)
     description, valid = describe(args, data, init), data.held_out["valid"]
     teller, supervised, drawers = build_agents(args, description, init, run.device)
+    judge, partner = drawers[f"drawer_{other}"], drawers[f"drawer_{args.half}"]
     monologues = Monologues(data.halves[args.half], teller.vocabulary.words, args, run.device)
 
     def epochs(given: float | None, network: str, default: float) -> float:
@@ -318,19 +328,22 @@ def main(args: Args) -> None:
     )
     if batches.updates:
         teller.rescale(1)  # one from --init may have been sharpened for RL
-    judge = supervised if init and "supervised" in init.states and not batches.updates else teller
-    saved: dict[str, nn.Module] = {"generator": teller, "supervised": judge, **drawers}
-    run.validate_start(lambda: evaluate(teller, judge, drawers, valid, args, full=False), **saved)
+    reference = supervised if init and "supervised" in init.states and not batches.updates else teller
+    saved: dict[str, nn.Module] = {"generator": teller, "supervised": reference, **drawers}
+    run.validate_start(lambda: evaluate(teller, reference, judge, partner, valid, args), **saved)
     optimizer = optim.Adam(teller.train().parameters(), fused=True)
     for step in run.steps("xe", batches, generator=teller, optimizer=optimizer):
         rate = _anneal(args, optimizer, args.xe_lr, step, batches.updates)
         run.log({**_supervised_update(args, teller, optimizer, monologues.batch(batches[step])), **rate})
         if run.validation_due:
-            run.validate(evaluate(teller, judge, drawers, valid, args, full=False), **saved)
+            run.validate(evaluate(teller, reference, judge, partner, valid, args), **saved)
     run.load("xe.pt", generator=teller, supervised=supervised)
 
     def report() -> dict[str, Evaluation]:
-        results = {name: evaluate(teller, supervised, drawers, games, args) for name, games in data.held_out.items()}
+        results = {
+            name: evaluate(teller, supervised, judge, partner, games, args, 1.0)
+            for name, games in data.held_out.items()
+        }
         for name, result in results.items():
             result.scores |= yardsticks(drawers, data.held_out[name])
         return results
@@ -340,7 +353,7 @@ def main(args: Args) -> None:
     teller.eval().rescale(args.output_scale)
     scenes = stack_scenes([game["target"] for game in data.halves[args.half]], run.device).float()
     batches = Batches(len(scenes), args.batch_size, args.rl_epochs, args.seed, "rl")
-    optimizer, partner = optim.Adam(teller.parameters(), fused=True), drawers[f"drawer_{args.half}"]
+    optimizer = optim.Adam(teller.parameters(), fused=True)
     for step in run.steps("rl", batches, generator=teller, optimizer=optimizer):
         rate = _anneal(args, optimizer, args.lr, step, batches.updates)
         run.log(
@@ -350,12 +363,12 @@ def main(args: Args) -> None:
             }
         )
         if run.validation_due:
-            run.validate(evaluate(teller, supervised, drawers, valid, args), **saved)
+            run.validate(evaluate(teller, supervised, judge, partner, valid, args, 1.0), **saved)
 
     run.load("best.pt", generator=teller)
     after = report()
     stages = {"Before RL": before["test"], "After RL": after["test"]}
-    run.write_page("games", games_page(args, drawers, data.held_out["test"], art, stages))
+    run.write_page("games", games_page(judge, data.held_out["test"], art, stages))
     run.finish(before, after)
 
 

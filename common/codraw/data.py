@@ -2,85 +2,115 @@
 
 import hashlib
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 
 from common.codraw.files import games_in, read_games
-from common.codraw.scenes import PIECES, PRESENT, parse_scene
+from common.codraw.scenes import PRESENT, count_pieces, parse_scene
 from common.codraw.toy import toy_games
 from common.data.placement import keep, send, take
 from common.data.splits import Example, by_split_field, complete_splits
 from common.data.text import Vocabulary
 from common.errors import InputError
-from common.padding import FIRST_WORD, PAD, UNKNOWN, known, trim
+from common.padding import END, FIRST_WORD, UNKNOWN, pad_rows
 
 BREAK = FIRST_WORD  # ends a message: every Teller's first word is a line break. END ends the dialogue
-IGNORED = -100
-_EMPTY, _HOST = parse_scene(""), torch.device("cpu")
+IGNORED = -100  # the label that `cross_entropy` leaves out
+_EMPTY = parse_scene("")
+_HOST = torch.device("cpu")
 
 
 def stack_scenes(scenes: list[np.ndarray], device: torch.device) -> Tensor:
     return send(torch.from_numpy(np.stack(scenes)), device)
 
 
+def target_scenes(games: list[Example]) -> Tensor:
+    """The scenes that the games' Tellers saw [N, 58, 6], on the host."""
+    return stack_scenes([game["target"] for game in games], _HOST).float()
+
+
 def script(game: Example) -> list[str]:
     """All that the human Teller said, also after its peek at the canvas."""
-    return [r["message"] for r in game["rounds"] if r["message"]]
+    return [turn["message"] for turn in game["rounds"] if turn["message"]]
 
 
 def last_canvas(game: Example) -> np.ndarray:
-    return game["rounds"][-1]["after"] if game["rounds"] else _EMPTY
+    if not game["rounds"]:
+        return _EMPTY
+    return game["rounds"][-1]["after"]
 
 
-def _monologue(game: Example) -> tuple[list[list[str]], list[np.ndarray]]:
-    """The words of each message before the peek; and the canvas before each of them, and at the end."""
-    rounds = list(takewhile(lambda r: not r["peeked"], game["rounds"]))
-    canvases = [_EMPTY, *(r["after"] for r in rounds)]
-    spoken = [n for n, r in enumerate(rounds) if r["message"]]
-    return [rounds[n]["message"].split() for n in spoken], [canvases[n] for n in [*spoken, -1]]
+class _Unaided(NamedTuple):
+    """A game up to the peek, while the human Teller had not seen the canvas. Our Teller never sees it."""
+
+    target: np.ndarray
+    messages: list[list[str]]  # the words of each message that has any
+    canvases: list[np.ndarray]  # before each of those messages, and at the end
+
+
+def _before_the_peek(game: Example) -> _Unaided:
+    messages = []
+    canvases = []
+    canvas = _EMPTY
+    for turn in game["rounds"]:
+        if turn["peeked"]:
+            break
+        if turn["message"]:
+            messages.append(turn["message"].split())
+            canvases.append(canvas)
+        canvas = turn["after"]
+    return _Unaided(game["target"], messages, [*canvases, canvas])
 
 
 def drawer_words(games: list[Example]) -> list[str]:
-    return Vocabulary.count((message.split() for game in games for message in script(game)), 1).words
+    messages = (message.split() for game in games for message in script(game))
+    return Vocabulary.count(messages, 1).words
 
 
 def teller_words(games: list[Example], min_count: int) -> list[str]:
-    words = Vocabulary.count((words for game in games for words in _monologue(game)[0]), min_count).words
+    messages = (words for game in games for words in _before_the_peek(game).messages)
+    words = Vocabulary.count(messages, min_count).words
     if not words:
         raise InputError(f"--min-count {min_count}: the Teller's half says no word so often before a peek. Lower it")
     return ["\n", *words]
 
 
+def _known_ids(message: str, ids: dict[str, int]) -> list[int]:
+    return [ids[word] for word in message.split() if word in ids]
+
+
 def read_messages(messages: list[str], ids: dict[str, int]) -> Tensor:
     """Padded ids [N, S], as a Drawer reads them: the words that it does not know are deleted."""
-    rows = [[ids[word] for word in message.split() if word in ids] for message in messages]
-    longest = max([1, *map(len, rows)])
-    return torch.from_numpy(
-        np.array([row + [PAD] * (longest - len(row)) for row in rows], np.int32).reshape(-1, longest)
-    )
+    return pad_rows(_known_ids(message, ids) for message in messages)
 
 
 class Rounds:
     """A Drawer's examples: every round with a message."""
 
     def __init__(self, games: list[Example], ids: dict[str, int], device: torch.device) -> None:
-        rounds = [r for game in games for r in game["rounds"] if r["message"]]
-        tables = [read_messages([r["message"] for r in rounds], ids)]
-        tables += [stack_scenes([r[key] for r in rounds], _HOST) for key in ("before", "after")]
-        self._tables, self._device = [keep(table, device) for table in tables], device
+        rounds = [turn for game in games for turn in game["rounds"] if turn["message"]]
+        self._device = device
+        self._words = [_known_ids(turn["message"], ids) for turn in rounds]
+        self._before = keep(stack_scenes([turn["before"] for turn in rounds], _HOST), device)
+        self._after = keep(stack_scenes([turn["after"] for turn in rounds], _HOST), device)
 
     def __len__(self) -> int:
-        return len(self._tables[0])
+        return len(self._words)
 
     def batch(self, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The messages [B, S], the canvases before them, and scenes of only the pieces that they added."""
-        words, before, after = (take(table, index, self._device) for table in self._tables)
-        return words.long(), before.float(), (after * (1 - before[..., PRESENT, None])).float()
+        words = pad_rows(self._words[n] for n in index.tolist())
+        before = take(self._before, index, self._device)
+        after = take(self._after, index, self._device)
+        added = after * (1 - before[..., PRESENT, None])
+        return send(words.long(), self._device), before.float(), added.float()
 
 
 @dataclass
@@ -89,40 +119,79 @@ class Monologue:
     tokens: Tensor  # [B, 1, T]
     rarity: Tensor  # [B, 1, T]: 1 / (1 + how often the word occurs in training), and 0 for what is no word
     undrawn: Tensor  # [B, messages + 1, 58]: before each message, 1 or 0 for the target's pieces, and else IGNORED
+    most_pieces: int | None = None  # in any of the scenes
+
+
+class _LengthFlags(Protocol):
+    message_length: int
+    max_length: int
+
+
+def _joined(messages: list[list[str]], message_length: int) -> list[str]:
+    """The messages' words in a row. Each message is cut to the limit, and ends with a line break."""
+    words = []
+    for message in messages:
+        words += message[: message_length - 1]
+        words.append("\n")
+    return words
+
+
+def _undrawn_labels(game: _Unaided) -> Tensor:
+    undrawn = 1 - np.stack(game.canvases)[..., PRESENT]  # [messages + 1, 58]
+    labels = np.where(game.target[:, PRESENT], undrawn, IGNORED)
+    return torch.from_numpy(labels.astype(np.int8))
 
 
 class Monologues:
     """The Teller's examples: the games up to the peek, without their empty messages."""
 
-    def __init__(self, games: list[Example], words: list[str], args: Any, device: torch.device) -> None:
-        told = [(game["target"], *parts) for game in games if (parts := _monologue(game))[0]]
+    def __init__(self, games: list[Example], words: list[str], args: _LengthFlags, device: torch.device) -> None:
+        told = [game for game in map(_before_the_peek, games) if game.messages]
         if not told:
             raise InputError("--data: in the Teller's half, no game has a message before its peek")
-        lines = [[w for m in messages for w in [*m[: args.message_length - 1], "\n"]] for _, messages, _ in told]
-        vocabulary = Vocabulary(words)
-        ids = vocabulary.encode([[line[: args.max_length]] for line in lines])[..., : args.max_length]
-        tokens = known(ids, len(vocabulary))
-        self._rarity = 1 / (1 + tokens.flatten().bincount(minlength=len(vocabulary)).to(device))
+        self._device = device
+        self._scenes = stack_scenes([game.target for game in told], _HOST)
+        self._undrawn = [_undrawn_labels(game) for game in told]
+
+        # A game's messages become one sequence of ids.
+        ids = {word: i for i, word in enumerate(words, FIRST_WORD)}
+        lines = [_joined(game.messages, args.message_length) for game in told]
+        self._tokens = []
+        for line in lines:
+            tokens = [ids.get(word, UNKNOWN) for word in line] + [END]
+            self._tokens.append(tokens[: args.max_length])
+
+        counts = torch.tensor(list(chain(*self._tokens))).bincount(minlength=FIRST_WORD + len(words))
+        self._rarity = 1 / (1 + counts)
         self._rarity[: BREAK + 1] = 0
-        undrawn = np.full((len(told), max(len(canvases) for *_, canvases in told), PIECES), IGNORED, np.int8)
-        for labels, (target, _, canvases) in zip(undrawn, told, strict=True):
-            labels[: len(canvases)] = np.where(target[:, PRESENT], 1 - np.stack(canvases)[..., PRESENT], IGNORED)
-        tables = tokens, stack_scenes([target for target, _, _ in told], _HOST), torch.from_numpy(undrawn)
-        self._tables = [keep(table, device) for table in tables]
+
+        cut_messages = sum(len(message) >= args.message_length for game in told for message in game.messages)
+        cut_games = sum(len(line) >= args.max_length for line in lines)
         print(
             f"Teller: {len(told):,} games ({len(games) - len(told):,} more have no message before the peek), "
-            f"{len(words) - 1:,} words, {(tokens == UNKNOWN).sum() / (tokens != PAD).sum():.1%} unknown. "
-            f"Cut: {sum(len(m) >= args.message_length for _, messages, _ in told for m in messages):,} messages "
-            f"by --message-length, {sum(len(line) >= args.max_length for line in lines):,} games by --max-length"
+            f"{len(words) - 1:,} words, {counts[UNKNOWN] / counts.sum():.1%} unknown. "
+            f"Cut: {cut_messages:,} messages by --message-length, {cut_games:,} games by --max-length"
         )
+        self._most_labels = max(map(len, self._undrawn))
 
     def __len__(self) -> int:
-        return len(self._tables[0])
+        return len(self._tokens)
 
     def batch(self, index: Tensor) -> Monologue:
-        tokens, scenes, undrawn = (take(table, index, self._rarity.device) for table in self._tables)
-        tokens = trim(tokens.long())
-        return Monologue(scenes.float(), tokens, self._rarity[tokens], undrawn[:, : tokens.shape[2]].long())
+        """It is put together and padded on the host, where its lengths are known."""
+        rows = index.tolist()
+        scenes = self._scenes[index].float()
+        tokens = pad_rows(self._tokens[n] for n in rows).long()[:, None]
+        undrawn = pad_sequence([self._undrawn[n] for n in rows], batch_first=True, padding_value=IGNORED)
+        undrawn = pad(undrawn, (0, 0, 0, self._most_labels - undrawn.shape[1]), value=IGNORED)
+        undrawn = undrawn[:, : tokens.shape[2]].long()  # --max-length may have cut messages off
+        return Monologue(
+            scenes=send(scenes, self._device),
+            tokens=send(tokens, self._device),
+            rarity=send(self._rarity[tokens], self._device),
+            undrawn=send(undrawn, self._device),
+            most_pieces=count_pieces(scenes),
+        )
 
 
 @dataclass
@@ -132,22 +201,39 @@ class Games:
     fingerprint: str
 
 
+def _fingerprint(games: list[Example]) -> str:
+    digest = hashlib.sha256()
+    for game in games:
+        said = [(turn["message"], turn["peeked"]) for turn in game["rounds"]]
+        digest.update(repr((game["id"], said)).encode())
+        scenes = [game["target"]]
+        for turn in game["rounds"]:
+            scenes += [turn["before"], turn["after"]]
+        digest.update(np.stack(scenes).data)
+    return digest.hexdigest()
+
+
 def load_games(data: str | None, eval_limit: int | None) -> Games:
     if data is None:
         print("No --data: training on a generated toy task")
-    path = Path(data or "toy")
-    games = read_games(path) if data else games_in(toy_games(), path)
-    splits, digest = complete_splits(by_split_field(games, path)), hashlib.sha256()
-    for game in games:
-        digest.update(repr((game["id"], [(r["message"], r["peeked"]) for r in game["rounds"]])).encode())
-        digest.update(np.stack([game["target"], *(r[k] for r in game["rounds"] for k in ("before", "after"))]).data)
-    train = splits.pop("train")
-    halves = {"a": train[: len(train) // 2], "b": train[len(train) // 2 :]}
+        path = Path("toy")
+        games = games_in(toy_games(), path)
+    else:
+        path = Path(data)
+        games = read_games(path)
+
+    held_out = complete_splits(by_split_field(games, path))
+    train = held_out.pop("train")
+    middle = len(train) // 2
+    halves = {"a": train[:middle], "b": train[middle:]}
     for name, half in halves.items():
-        if not any(map(script, half)):
+        if not any(script(game) for game in half):
             raise InputError(f"--data {path}: half {name} of the training games has no message. Add games")
+
     seen = {game["target"].tobytes() for game in train}
-    repeated = sum(game["target"].tobytes() in seen for split in splits.values() for game in split)
-    counts = ", ".join(f"{name} {len(part):,}" for name, part in (halves | splits).items())
+    repeated = sum(game["target"].tobytes() in seen for game in chain(*held_out.values()))
+    counts = ", ".join(f"{name} {len(part):,}" for name, part in (halves | held_out).items())
     print(f"Games: {counts}. {repeated:,} held-out scenes are also training scenes")
-    return Games(halves, {name: split[:eval_limit] for name, split in splits.items()}, digest.hexdigest())
+
+    evaluated = {name: split[:eval_limit] for name, split in held_out.items()}
+    return Games(halves, evaluated, _fingerprint(games))

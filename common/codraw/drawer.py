@@ -1,5 +1,7 @@
 """CoDraw's neural Drawer. It sees the latest message and its own canvas, and only ever adds pieces."""
 
+from itertools import chain
+
 import torch
 from torch import Tensor, nn
 
@@ -7,12 +9,14 @@ from common.codraw.data import read_messages
 from common.codraw.scenes import BOY, DEPTH, DEPTHS, FLIP, GIRL, HEIGHT, PIECES, PRESENT, SUBTYPE, SUBTYPES, WIDTH, X, Y
 from common.data.placement import send
 from common.models.encoder import Encoder, Words
-from common.models.generator import NEVER, Dropout, Tensors, take_rows
+from common.models.generator import NEVER, Dropout, Tensors
 from common.padding import FIRST_WORD, PAD
 
-_OUTPUTS = {"add": 1, "subtype": SUBTYPES, "depth": DEPTHS, "flip": 2, "position": 2}
+_OUTPUTS = {"add": 1, "subtype": SUBTYPES, "depth": DEPTHS, "flip": 2, "position": 2}  # their sizes, for each piece
 _PER_PIECE = sum(_OUTPUTS.values())
-_RELUCTANCE = -6.0  # the first logit of adding a piece, which few messages ask for
+_CANVAS_BITS = (1 + DEPTHS + 2) * PIECES + 2 * SUBTYPES
+_CHILDREN = slice(BOY, GIRL + 1)
+_ADD_BIAS = -6.0  # the logit of adding a piece starts low, since a message asks for few of the 58
 
 
 class _NoisyWords(Words):
@@ -26,6 +30,16 @@ class _NoisyWords(Words):
 
 def _one_hot(values: Tensor, classes: int) -> Tensor:
     return values[..., None] == torch.arange(classes, device=values.device)
+
+
+def _canvas_bits(canvas: Tensor) -> Tensor:
+    """[N, 58, 6] -> [N, _CANVAS_BITS]: each piece's presence, depth and flip, and then the children's subtypes."""
+    present = canvas[..., PRESENT, None]
+    depths = _one_hot(canvas[..., DEPTH], DEPTHS)
+    flips = _one_hot(canvas[..., FLIP], 2)
+    pieces = torch.cat([present, depths, flips], 2) * present
+    children = _one_hot(canvas[:, _CHILDREN, SUBTYPE], SUBTYPES) * present[:, _CHILDREN]
+    return torch.cat([pieces.flatten(1), children.flatten(1)], 1)
 
 
 def unit_positions(scenes: Tensor) -> Tensor:
@@ -42,56 +56,92 @@ class Drawer(nn.Module):
     def __init__(self, words: list[str], width: int, attention: bool, dropout: float) -> None:
         super().__init__()
         self.ids = {word: i for i, word in enumerate(words, FIRST_WORD)}
+        hidden = 2 * width  # the LSTM's two directions
         embedding = _NoisyWords(FIRST_WORD + len(words), width, dropout)
-        self.encoder = Encoder(embedding, 2 * width, layers=1, brnn="concat", dropout=0, shortcut=False)
-        self.from_bits = nn.Sequential(Dropout(dropout / 2), nn.Linear(6 * PIECES + 2 * SUBTYPES, 2 * width, False))
-        self.from_positions = nn.Linear(2 * PIECES, 2 * width, bias=False)
-        self.head = nn.Sequential(Dropout(dropout), nn.ReLU(), nn.Linear(2 * width, PIECES * _PER_PIECE))
-        nn.init.constant_(self.head.get_parameter("2.bias")[::_PER_PIECE], _RELUCTANCE)
+        self.encoder = Encoder(embedding, hidden, layers=1, brnn="concat", dropout=0, shortcut=False)
+        self.from_bits = nn.Sequential(Dropout(dropout / 2), nn.Linear(_CANVAS_BITS, hidden, bias=False))
+        self.from_positions = nn.Linear(2 * PIECES, hidden, bias=False)
+
+        output = nn.Linear(hidden, PIECES * _PER_PIECE)
+        nn.init.constant_(output.bias[::_PER_PIECE], _ADD_BIAS)
+        self.head = nn.Sequential(Dropout(dropout), nn.ReLU(), output)
+
         self.dropout = Dropout(dropout)
-        self.per_word = nn.Linear(2 * width, PIECES + _PER_PIECE) if attention else None
+        self.per_word = nn.Linear(hidden, PIECES + _PER_PIECE) if attention else None
 
     def read(self, words: Tensor) -> Tensors:
-        """All that follows from the messages [N, S] alone."""
+        """All that follows from the messages [N, S] alone: a `summary`, and with attention, outputs for `pieces`."""
         states, real, _, cells = self.encoder(words)
         if self.per_word is None:
             return {"summary": cells[:, 0]}
+
+        # Each word gives a score for every piece, and one set of outputs for whichever piece attends to it.
         scores, values = self.per_word(self.dropout(states)).split([PIECES, _PER_PIECE], 2)
         scores = scores.masked_fill(~real[..., None], NEVER).transpose(1, 2)  # [N, 58, S]
-        found = nn.functional.pad(scores.logsumexp(2, keepdim=True), (0, _PER_PIECE - 1))  # adds to the "add" logit
-        return {"summary": cells[:, 0], "pieces": scores.softmax(2) @ values + found}
+
+        # How strongly the message names a piece is added to its first output, the logit of adding it.
+        named = scores.logsumexp(2, keepdim=True)
+        named = nn.functional.pad(named, (0, _PER_PIECE - 1))
+        return {"summary": cells[:, 0], "pieces": scores.softmax(2) @ values + named}
 
     def forward(self, message: Tensors, canvas: Tensor) -> Tensors:
         """For each piece [N, 58, ...]: the logits of adding it and of its attributes, and its unit position."""
-        present = canvas[..., PRESENT, None]
-        bits = torch.cat([present, _one_hot(canvas[..., DEPTH], DEPTHS), _one_hot(canvas[..., FLIP], 2)], 2) * present
-        children = _one_hot(canvas[:, BOY : GIRL + 1, SUBTYPE], SUBTYPES) * present[:, BOY : GIRL + 1]
-        trunk = message["summary"] + self.from_bits(torch.cat([bits.flatten(1), children.flatten(1)], 1))
+        trunk = message["summary"] + self.from_bits(_canvas_bits(canvas))
         trunk = trunk + self.from_positions(unit_positions(canvas).flatten(1))
-        raw = self.head(trunk).float().unflatten(1, (PIECES, _PER_PIECE)) + message.get("pieces", 0)
-        outputs = dict(zip(_OUTPUTS, raw.split(list(_OUTPUTS.values()), 2), strict=True))
-        return outputs | {"add": outputs["add"][..., 0], "position": 2 * (outputs["position"] / 5).sigmoid()}
+        raw = self.head(trunk).float().unflatten(1, (PIECES, _PER_PIECE))
+        if "pieces" in message:
+            raw = raw + message["pieces"]
+
+        parts = raw.split(list(_OUTPUTS.values()), 2)
+        outputs = dict(zip(_OUTPUTS, parts, strict=True))
+        outputs["add"] = outputs["add"][..., 0]
+        outputs["position"] = 2 * (outputs["position"] / 5).sigmoid()  # as in the paper; it can lie off the canvas
+        return outputs
 
     def _draw(self, message: Tensors, canvas: Tensor, understood: Tensor) -> Tensor:
-        outputs, pieces = self(message, canvas), torch.arange(PIECES, device=canvas.device)
+        """The canvases [N, 58, 6] after one message each. `understood` [N] is false if it has no known word."""
+        outputs = self(message, canvas)
         add = (outputs["add"] > 0) & (canvas[..., PRESENT] == 0) & understood[:, None]
-        x, y = outputs["position"].unbind(2)
-        depth, flip, subtype = (outputs[name].max(2).indices for name in ("depth", "flip", "subtype"))
-        new = torch.stack([add, x * WIDTH, y * HEIGHT, depth, flip, subtype * ((pieces == BOY) | (pieces == GIRL))], 2)
-        return canvas + new * add[..., None]
+
+        new = torch.zeros_like(canvas)
+        new[..., PRESENT].fill_(1)
+        new[..., X] = outputs["position"][..., 0] * WIDTH
+        new[..., Y] = outputs["position"][..., 1] * HEIGHT
+        new[..., DEPTH] = outputs["depth"].max(2).indices
+        new[..., FLIP] = outputs["flip"].max(2).indices
+        new[:, _CHILDREN, SUBTYPE] = outputs["subtype"][:, _CHILDREN].max(2).indices
+        return torch.where(add[..., None], new, canvas)
 
     @torch.no_grad()
     def play(self, dialogues: list[list[str]]) -> Tensor:
         """The canvases [N, M + 1, 58, 6], from the empty one to that after message M. Ended games keep their last."""
-        device, rounds = self.from_positions.weight.device, max(map(len, dialogues))
-        games = [[n for n, messages in enumerate(dialogues) if k < len(messages)] for k in range(rounds)]
-        texts = [dialogues[n][k] for k, playing in enumerate(games) for n in playing]
-        canvases = [torch.zeros(len(dialogues), PIECES, 6, device=device)]
-        if texts:
-            words = send(read_messages(texts, self.ids).long(), device)
-            messages, numbers = self.read(words), torch.arange(len(texts), device=device)
-            for playing, rows in zip(games, numbers.split(list(map(len, games))), strict=True):
-                index = send(torch.tensor(playing), device)
-                drawn = self._draw(take_rows(messages, rows), canvases[-1][index], words[rows, 0] != PAD)
-                canvases.append(canvases[-1].index_copy(0, index, drawn))
+        device = self.from_positions.weight.device
+        canvas = torch.zeros(len(dialogues), PIECES, 6, device=device)
+
+        # The host lists the games that are still going in each round, so that the device is never asked.
+        playing = []
+        texts = []
+        for turn in range(max(map(len, dialogues))):
+            games = [game for game, messages in enumerate(dialogues) if turn < len(messages)]
+            playing.append(games)
+            texts += [dialogues[game][turn] for game in games]
+        if not texts:
+            return canvas[:, None]
+
+        # Read all rounds' messages at once.
+        words = send(read_messages(texts, self.ids).long(), device)
+        messages = self.read(words)
+        understood = words[:, 0] != PAD
+        game_of_message = send(torch.tensor(list(chain(*playing))), device)
+
+        # Draw them round by round.
+        canvases = [canvas]
+        rows = slice(0, 0)
+        for games in playing:
+            rows = slice(rows.stop, rows.stop + len(games))
+            index = game_of_message[rows]
+            message = {name: values[rows] for name, values in messages.items()}
+            drawn = self._draw(message, canvas[index], understood[rows])
+            canvas = canvas.index_copy(0, index, drawn)
+            canvases.append(canvas)
         return torch.stack(canvases, 1)

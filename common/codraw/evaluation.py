@@ -1,154 +1,199 @@
-"""Using a Teller and its Drawers without training them: playing, scoring a split, and describing new scenes."""
+"""Using a Teller and its Drawers without training them: playing, scoring a split, and showing games."""
 
 from itertools import chain
-from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from common import ranks
-from common.checkpoint import Checkpoint
-from common.codraw.build import build_agents, describe
-from common.codraw.data import BREAK, last_canvas, script, stack_scenes
+from common.codraw.data import BREAK, last_canvas, script, stack_scenes, target_scenes
 from common.codraw.drawer import Drawer
-from common.codraw.files import read_scenes
-from common.codraw.page import ClipArt, scene_page
-from common.codraw.scenes import format_scene
+from common.codraw.page import ClipArt, Play, scene_page
+from common.codraw.scenes import count_pieces, format_scene
 from common.codraw.similarity import scene_similarity
 from common.codraw.teller import Teller, message_ends
+from common.data.placement import send
 from common.data.splits import Example, stable_hash
 from common.decoding import greedy, sample
-from common.files import write_jsonl, write_text
 from common.metrics.habits import word_habits
 from common.models.generator import frozen
-from common.padding import END, FIRST_WORD, PAD, trim
+from common.padding import END, FIRST_WORD, PAD
 from common.report import Evaluation
 from common.scoring import teacher_force
 
-_ROWS, _SAMPLES, _ON_PAGE = 128, 3, 8
+Dialogue = list[str]  # the Teller's messages in one game
+GAMES_AT_ONCE = 128
+_SAMPLES = 3  # games whose text is logged
+_ON_PAGE = 8
 
 
-def as_messages(teller: Teller, tokens: Tensor, max_messages: int) -> tuple[Tensor, Tensor, list[list[str]]]:
+class PlayFlags(Protocol):
+    seed: int
+    max_length: int
+    max_messages: int
+
+
+def _split_messages(words: list[str], ids: list[int], ends: list[int]) -> Dialogue:
+    messages = []
+    message = []
+    for token, is_end in zip(ids, ends, strict=True):
+        if token > BREAK:
+            message.append(words[token - FIRST_WORD])
+        if is_end:
+            messages.append(" ".join(message))
+            message = []
+    return messages
+
+
+def as_messages(teller: Teller, tokens: Tensor, max_messages: int) -> tuple[Tensor, Tensor, list[Dialogue]]:
     """Monologues [B, K, T] -> the same up to the limit, which tokens end a message, and the B * K lists of texts."""
     ends = message_ends(tokens, teller.message_length)
     ends[..., -1] = tokens[..., -1] > END  # the token limit ends a message too
-    tokens = trim(tokens.masked_fill(ends.cumsum(2) - ends.long() >= max_messages, PAD))
-    ends = ends[..., : tokens.shape[2]] & (tokens != PAD)
-    words, dialogues = ["", *teller.vocabulary.words[1:]], []
-    for ids, closing in torch.stack([tokens, ends], 2).flatten(0, 1).cpu().tolist():
-        stops = [t + 1 for t, end in enumerate(closing) if end]
-        spans = zip([0, *stops], stops, strict=False)
-        dialogues.append([" ".join(words[i - FIRST_WORD] for i in ids[a:b] if i != BREAK) for a, b in spans])
-    return tokens, ends, dialogues
+    earlier_messages = ends.cumsum(2) - ends.long()
+    tokens = tokens.masked_fill(earlier_messages >= max_messages, PAD)
+    ends = ends & (tokens != PAD)
+
+    # The one read of the device. It also shows how many columns hold more than padding.
+    on_host = torch.stack([tokens, ends], 2).flatten(0, 1).cpu()  # [B * K, 2, T]
+    longest = max(1, int((on_host[:, 0] != PAD).sum(1).max()))
+    rows = on_host[..., :longest].tolist()
+    dialogues = [_split_messages(teller.vocabulary.words, *row) for row in rows]
+    return tokens[..., :longest], ends[..., :longest], dialogues
 
 
-def _final_canvases(drawer: Drawer, dialogues: list[list[str]]) -> Tensor:
-    def draw(index: Tensor) -> Tensor:
-        return drawer.play([dialogues[n] for n in index.tolist()])[:, -1].cpu().clone()
-
-    with frozen(drawer):
-        return torch.cat(ranks.spread(draw, ranks.chunks(len(dialogues), _ROWS)))
-
-
-def _targets(games: list[Example]) -> Tensor:
-    return stack_scenes([game["target"] for game in games], torch.device("cpu")).float()
-
-
-def drawer_quality(drawer: Drawer, games: list[Example]) -> Evaluation:
-    """How well it draws from the human scripts."""
-    canvases = _final_canvases(drawer, [script(game) for game in games])
-    return Evaluation({"similarity": scene_similarity(canvases, _targets(games)).mean().item()})
+def tell(
+    teller: Teller, scenes: Tensor, max_length: int, max_messages: int, temperature: float | None = None
+) -> tuple[Tensor, list[Dialogue]]:
+    """Scenes on the host -> a monologue for each, as tokens [B, 1, T] and as text. Without a temperature, greedily."""
+    memory = teller.encode(send(scenes, teller.output_scale.device), count_pieces(scenes))
+    if temperature is None:
+        tokens = greedy(teller, memory, max_length)
+    else:
+        tokens = sample(teller, memory, 1, max_length, temperature=temperature)
+    tokens, _, dialogues = as_messages(teller, tokens, max_messages)
+    return tokens, dialogues
 
 
-def _tell(
-    teller: Teller, supervised: Teller, targets: Tensor, args: Any, sampled: bool
-) -> tuple[list[list[str]], dict[str, float]]:
+def _tell_all(
+    teller: Teller, supervised: Teller, targets: Tensor, args: PlayFlags, temperature: float | None = None
+) -> tuple[list[Dialogue], dict[str, float]]:
     """A monologue for each target, and how far they are from human language."""
 
-    def tell(index: Tensor) -> tuple[list[list[str]], Tensor]:
-        torch.manual_seed(stable_hash(args.seed, "evaluation", int(index[0])))  # every update seeds itself anew
-        scenes = targets[index].to(teller.output_scale.device)
-        memory = teller.encode(scenes)
-        tokens = sample(teller, memory, 1, args.max_length) if sampled else greedy(teller, memory, args.max_length)
-        tokens, _, told = as_messages(teller, tokens, args.max_messages)
-        log_prob = teacher_force(supervised, supervised.encode(scenes), tokens).log_prob()
-        return told, torch.stack([log_prob.sum(), (tokens != PAD).sum(), (tokens == END).sum()]).cpu()
+    def tell_some(index: Tensor) -> tuple[list[Dialogue], Tensor]:
+        # Every evaluation draws the same random numbers. Training is not affected, as each update has its own seed.
+        torch.manual_seed(stable_hash(args.seed, "evaluation", int(index[0])))
+        scenes = targets[index]
+        tokens, dialogues = tell(teller, scenes, args.max_length, args.max_messages, temperature)
+        memory = supervised.encode(send(scenes, tokens.device), count_pieces(scenes))
+        log_prob = teacher_force(supervised, memory, tokens).log_prob()
+        sums = torch.stack([log_prob.sum(), (tokens != PAD).sum(), (tokens == END).sum()])
+        return dialogues, sums.cpu()
 
     with frozen(teller), frozen(supervised):
-        parts, sums = zip(*ranks.spread(tell, ranks.chunks(len(targets), _ROWS)), strict=True)
-    dialogues, (log_prob, count, ended) = [*chain(*parts)], torch.stack(sums).double().sum(0)
+        parts = ranks.spread(tell_some, ranks.chunks(len(targets), GAMES_AT_ONCE))
+    dialogues = [dialogue for told, _ in parts for dialogue in told]
+    log_prob, token_count, ended = torch.stack([sums for _, sums in parts]).double().sum(0)
+
     messages = [message.split() for message in chain(*dialogues)]
     return dialogues, {
-        "perplexity": (-log_prob / count).exp().item(),
+        "perplexity": (-log_prob / token_count).exp().item(),
         "messages": len(messages) / len(dialogues),
-        "vocabulary": len({*chain(*messages)}),
+        "vocabulary": len(set(chain(*messages))),
         **word_habits(messages),
         "truncated": 1 - ended.item() / len(dialogues),
     }
 
 
-def _partners(args: Any, drawers: dict[str, Drawer]) -> tuple[Drawer, Drawer]:
-    """The other half's Drawer, and the Teller's own."""
-    return drawers["drawer_b" if args.half == "a" else "drawer_a"], drawers[f"drawer_{args.half}"]
+def _final_canvases(drawer: Drawer, dialogues: list[Dialogue]) -> Tensor:
+    def draw_some(index: Tensor) -> Tensor:
+        canvases = drawer.play([dialogues[n] for n in index.tolist()])
+        return canvases[:, -1].cpu().clone()  # a view would keep every round's canvas in memory
+
+    with frozen(drawer):
+        return torch.cat(ranks.spread(draw_some, ranks.chunks(len(dialogues), GAMES_AT_ONCE)))
+
+
+def _mean_similarity(drawer: Drawer, dialogues: list[Dialogue], targets: Tensor) -> float:
+    return scene_similarity(_final_canvases(drawer, dialogues), targets).mean().item()
+
+
+def drawer_quality(drawer: Drawer, games: list[Example]) -> Evaluation:
+    """How well it draws from the human scripts."""
+    scripts = [script(game) for game in games]
+    return Evaluation({"similarity": _mean_similarity(drawer, scripts, target_scenes(games))})
 
 
 def evaluate(
-    teller: Teller, supervised: Teller, drawers: dict[str, Drawer], games: list[Example], args: Any, full: bool = True
+    teller: Teller,
+    supervised: Teller,
+    judge: Drawer,
+    partner: Drawer,
+    games: list[Example],
+    args: PlayFlags,
+    temperature: float | None = None,
 ) -> Evaluation:
-    """`similarity` is the greedy Teller's with the other half's Drawer. Only a `full` evaluation also samples."""
-    targets, (other, own) = _targets(games), _partners(args, drawers)
-    dialogues, drift = _tell(teller, supervised, targets, args, sampled=False)
-    canvases = _final_canvases(other, dialogues)
-    each = {"similarity": scene_similarity(canvases, targets).tolist()}
-    each["similarity_own"] = scene_similarity(_final_canvases(own, dialogues), targets).tolist()
-    scores = {name: fmean(values) for name, values in each.items()}
-    if full:
-        sampled, wander = _tell(teller, supervised, targets, args, sampled=True)
-        for name, drawer in {"sampled_similarity": other, "sampled_similarity_own": own}.items():
-            scores[name] = scene_similarity(_final_canvases(drawer, sampled), targets).mean().item()
-        drift["sampled_perplexity"] = wander["perplexity"]
-    rows = [
-        {"id": game["id"], "text": "\n".join(dialogues[n]), "messages": dialogues[n], "canvas": format_scene(canvas)}
-        | {name: values[n] for name, values in each.items()}
-        for n, (game, canvas) in enumerate(zip(games, canvases, strict=True))
+    """The greedy Teller's `similarity` with the judge, and its `similarity_own` with the partner.
+
+    With a `temperature`, monologues are also sampled. The `supervised` Teller measures perplexity.
+    """
+    targets = target_scenes(games)
+    dialogues, language = _tell_all(teller, supervised, targets, args)
+    canvases = _final_canvases(judge, dialogues)
+    similarity = scene_similarity(canvases, targets).tolist()
+    similarity_own = scene_similarity(_final_canvases(partner, dialogues), targets).tolist()
+    scores = {"similarity": fmean(similarity), "similarity_own": fmean(similarity_own)}
+
+    if temperature is not None:
+        sampled, sampled_language = _tell_all(teller, supervised, targets, args, temperature)
+        scores["sampled_similarity"] = _mean_similarity(judge, sampled, targets)
+        scores["sampled_similarity_own"] = _mean_similarity(partner, sampled, targets)
+        language["sampled_perplexity"] = sampled_language["perplexity"]
+
+    predictions = [
+        {
+            "id": game["id"],
+            "text": "\n".join(dialogues[n]),
+            "messages": dialogues[n],
+            "canvas": format_scene(canvases[n]),
+            "similarity": similarity[n],
+            "similarity_own": similarity_own[n],
+        }
+        for n, game in enumerate(games)
     ]
     samples = [
-        {"id": str(game["id"]), "output": " | ".join(told), "reference": " | ".join(script(game))}
-        for game, told in zip(games[:_SAMPLES], dialogues, strict=False)
-        if "rounds" in game
+        {
+            "id": str(game["id"]),
+            "output": " | ".join(dialogues[n]),
+            "reference": " | ".join(script(game)),
+        }
+        for n, game in enumerate(games[:_SAMPLES])
+        if "rounds" in game  # the scenes of --predict have none
     ]
-    return Evaluation(scores | drift, rows, samples, {"similarity": "greedy, crosstalk"})
+    return Evaluation(scores | language, predictions, samples, {"similarity": "greedy, crosstalk"})
 
 
 def yardsticks(drawers: dict[str, Drawer], games: list[Example]) -> dict[str, float]:
     """What no Teller changes: the Drawers' scores on the human scripts, and the people's own."""
     scores = {name: drawer_quality(drawer, games).scores["similarity"] for name, drawer in drawers.items()}
-    drawn, targets = stack_scenes(list(map(last_canvas, games)), torch.device("cpu")), _targets(games)
-    return scores | {"human": scene_similarity(drawn, targets).mean().item()}
+    drawn = stack_scenes([last_canvas(game) for game in games], torch.device("cpu"))
+    scores["human"] = scene_similarity(drawn, target_scenes(games)).mean().item()
+    return scores
 
 
-def games_page(
-    args: Any, drawers: dict[str, Drawer], games: list[Example], art: ClipArt, stages: dict[str, Evaluation]
-) -> str:
-    """The first games of each stage, drawn by the other half's Drawer."""
-    drawer, shown = _partners(args, drawers)[0], []
-    for n, (game, target) in enumerate(zip(games, _targets(games[:_ON_PAGE]), strict=False)):
+def _replay(drawer: Drawer, messages: Dialogue, target: Tensor) -> Play:
+    canvases = drawer.play([messages])[0, 1:].cpu()
+    similarities = scene_similarity(canvases, target[None]).tolist()
+    return list(zip(messages, canvases, similarities, strict=True))
+
+
+def games_page(drawer: Drawer, games: list[Example], art: ClipArt, stages: dict[str, Evaluation]) -> str:
+    """The first games of each stage, as the Drawer draws them message by message."""
+    shown = []
+    for n, target in enumerate(target_scenes(games[:_ON_PAGE])):
         plays = {}
-        for stage, evaluation in stages.items():
-            messages = evaluation.predictions[n]["messages"]
-            canvases = drawer.play([messages])[0, 1:].cpu()
-            plays[stage] = list(zip(messages, canvases, scene_similarity(canvases, target[None]).tolist(), strict=True))
-        shown.append((str(game["id"]), target, plays))
+        for title, evaluation in stages.items():
+            plays[title] = _replay(drawer, evaluation.predictions[n]["messages"], target)
+        shown.append((str(games[n]["id"]), target, plays))
     return scene_page(shown, art)
-
-
-def predict(args: Any, init: Checkpoint, art: ClipArt, device: torch.device, folder: Path) -> None:
-    """Describe every scene in `args.predict`."""
-    teller, supervised, drawers = build_agents(args, describe(args, None, init), init, device)
-    scenes = read_scenes(Path(args.predict))
-    result = evaluate(teller, supervised, drawers, scenes, args, full=False)
-    write_jsonl(folder / "predictions.jsonl", result.predictions)
-    write_text(folder / "games.html", games_page(args, drawers, scenes, art, {"Teller": result}))
-    print(f"Described {len(scenes):,} scenes in {folder / 'predictions.jsonl'}. The first are drawn in games.html")

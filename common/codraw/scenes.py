@@ -6,10 +6,17 @@ from torch import Tensor
 from common import padding
 
 PRESENT, X, Y, DEPTH, FLIP, SUBTYPE = range(6)
-WIDTH, HEIGHT = 500, 400
-POSES, EXPRESSIONS = 7, 5  # a child's subtype is pose * EXPRESSIONS + expression
-SUBTYPES, DEPTHS = POSES * EXPRESSIONS, 3
-BOY, GIRL = 18, 19
+WIDTH = 500
+HEIGHT = 400
+DEPTHS = 3
+POSES = 7
+EXPRESSIONS = 5
+SUBTYPES = POSES * EXPRESSIONS  # only the two children have one: pose * EXPRESSIONS + expression
+BOY = 18
+GIRL = 19
+
+# A scene string names a piece by its type, which is a key's position here, and by its object number within the type.
+# The key is how the type's picture files begin.
 _TYPES = {
     "s": "helicopter,hot-air balloon,cloud,sun,lightning cloud,rain cloud,rocket,airplane",
     "p": "spring rider,slide,sandbox,grill,swing,tent,picnic table,pine tree,oak tree,apple tree",
@@ -23,56 +30,87 @@ _TYPES = {
 }
 NAMES = [name for names in _TYPES.values() for name in names.split(",")]
 PIECES = len(NAMES)
-_PLACES = [(kind, n) for kind, names in enumerate(_TYPES.values()) for n in range(names.count(",") + 1)]
-_BY_OBJECT = {  # (type, object) -> (piece, subtype)
-    (kind, n + subtype): (piece, subtype)
-    for piece, (kind, n) in enumerate(_PLACES)
-    for subtype in range(SUBTYPES if piece in (BOY, GIRL) else 1)
-}
-_PALETTE, _FARTHEST = -10000, 30000
+VARIANTS = [  # every (piece, subtype) that has a picture
+    (piece, subtype) for piece in range(PIECES) for subtype in range(SUBTYPES if piece in (BOY, GIRL) else 1)
+]
+_FIRST_OBJECT = [  # each piece's (type, object)
+    (kind, number) for kind, names in enumerate(_TYPES.values()) for number, _ in enumerate(names.split(","))
+]
+_PALETTE = -10000  # a piece with this x or y is not on the canvas
+_FARTHEST = 30000  # coordinates must fit into int16
+
+
+def _type_and_object(piece: int, subtype: int) -> tuple[int, int]:
+    kind, first = _FIRST_OBJECT[piece]
+    return kind, first + subtype
+
+
+_BY_OBJECT = {_type_and_object(*variant): variant for variant in VARIANTS}
 
 
 def parse_scene(text: str) -> np.ndarray:
-    """A scene string as int16. If it is none, the ValueError says why."""
-    scene, fields = np.zeros((PIECES, 6), np.int16), (text.strip().removesuffix(",") or "0").split(",")
-    if len(fields) != 1 + 8 * int(fields[0]):
-        raise ValueError(f"it announces {fields[0]} pieces of 8 fields, and has {len(fields) - 1} fields")
-    for start in range(1, len(fields), 8):
+    """A scene string as int16. For any other text, the ValueError says what is wrong with it."""
+    text = text.strip().removesuffix(",") or "0"
+    count, *fields = text.split(",")
+    if len(fields) != 8 * int(count):
+        raise ValueError(f"it announces {count} pieces of 8 fields, and has {len(fields)} fields")
+
+    scene = np.zeros((PIECES, 6), np.int16)
+    for start in range(0, len(fields), 8):
         name, _, number, kind, left, top, depth, flip = fields[start : start + 8]
-        x, y = float(left), float(top)
-        if not (abs(x) < _FARTHEST and abs(y) < _FARTHEST):
+        if not (abs(float(left)) < _FARTHEST and abs(float(top)) < _FARTHEST):
             raise ValueError(f"{name} is at {left}, {top}, far off the canvas")
-        if _PALETTE in (round(x), round(y)):
+        x = round(float(left))
+        y = round(float(top))
+        if _PALETTE in (x, y):
             continue
-        piece, subtype = _BY_OBJECT.get((int(kind), int(number)), (-1, 0))
-        if piece < 0 or not 0 <= int(depth) < DEPTHS or int(flip) not in (0, 1):
+
+        variant = _BY_OBJECT.get((int(kind), int(number)))
+        if variant is None or not 0 <= int(depth) < DEPTHS or int(flip) not in (0, 1):
             raise ValueError(f"no piece has type {kind}, object {number}, depth {depth} and flip {flip}")
+        piece, subtype = variant
         if scene[piece, PRESENT]:
             raise ValueError(f"it has the {NAMES[piece]} twice")
-        scene[piece] = 1, round(x), round(y), int(depth), int(flip), subtype
+        scene[piece] = 1, x, y, int(depth), int(flip), subtype
     return scene
 
 
 def picture_name(piece: int, subtype: int) -> str:
-    kind, number = _PLACES[piece]
-    return f"{list(_TYPES)[kind]}_{number + subtype}s.png"
+    kind, number = _type_and_object(piece, subtype)
+    prefix = list(_TYPES)[kind]
+    return f"{prefix}_{number}s.png"
 
 
 def placed(scene: Tensor | np.ndarray) -> list[list[int]]:
     """For each piece on the canvas: its index, x, y, depth, flip and subtype."""
-    return [[piece, *map(round, row[X:])] for piece, row in enumerate(scene.tolist()) if row[PRESENT]]
+    pieces = []
+    for piece, fields in enumerate(scene.tolist()):
+        if fields[PRESENT]:
+            pieces.append([piece, *map(round, fields[X:])])
+    return pieces
 
 
 def format_scene(scene: Tensor | np.ndarray) -> str:
-    records = [
-        (picture_name(piece, subtype), slot, _PLACES[piece][1] + subtype, _PLACES[piece][0], x, y, depth, flip)
-        for slot, (piece, x, y, depth, flip, subtype) in enumerate(placed(scene))
-    ]
-    return ",".join(map(str, [len(records), *(field for record in records for field in record)]))
+    """The inverse of `parse_scene`."""
+    pieces = placed(scene)
+    fields: list[object] = [len(pieces)]
+    for slot, (piece, x, y, depth, flip, subtype) in enumerate(pieces):
+        kind, number = _type_and_object(piece, subtype)
+        fields += [picture_name(piece, subtype), slot, number, kind, x, y, depth, flip]
+    return ",".join(map(str, fields))
 
 
-def present_first(scenes: Tensor) -> Tensor:
-    """Piece indices [..., P] that start with each scene's own. Where that is free, P is only the largest count."""
-    present = scenes[..., PRESENT]
-    order = present.argsort(dim=-1, descending=True, stable=True)
-    return order[..., : max(1, int(present.sum(-1).max()))] if padding.reads_are_free(scenes) else order
+def count_pieces(scenes: Tensor) -> int:
+    """The most pieces in any of the scenes, and at least 1. Count on the host: on a GPU, this waits."""
+    return max(1, int(scenes[..., PRESENT].sum(-1).max()))
+
+
+def present_first(scenes: Tensor, most_pieces: int | None = None) -> Tensor:
+    """Piece indices [..., P] that start with each scene's own.
+
+    P is `most_pieces`, which comes from `count_pieces`. Without it, a CPU counts them here and a GPU keeps all 58.
+    """
+    if most_pieces is None and padding.reads_are_free(scenes):
+        most_pieces = count_pieces(scenes)
+    order = scenes[..., PRESENT].argsort(dim=-1, descending=True, stable=True)
+    return order[..., :most_pieces]

@@ -25,38 +25,45 @@ from common.models.recurrence import lstm_scan
 from common.padding import END, START, OneStep, Packing
 
 _HEADS = 4
-_TICK_SPEED = 30  # a tick has far to go from its start near 0, and Adam moves every weight at the same pace
-_FADING = 0.85  # how much of a piece's claim to be the topic is left after each word
+_TICK_SCALE = 30  # Adam moves every weight at the same pace, and a tick's must go far. This speeds them up
+_TICK_SHIFT = 6  # so that every tick starts near 0
+_FADING = 0.85  # how much of a piece's recent ticks is left after each word
 
 
 def message_ends(tokens: Tensor, message_length: int) -> Tensor:
     """Which tokens [..., T] a new message follows: START, BREAK, and a word that fills its message."""
-    places, breaks = torch.arange(tokens.shape[-1], device=tokens.device), (tokens == BREAK) | (tokens == START)
-    since = places - torch.where(breaks, places, -1).cummax(-1).values
-    return breaks | ((since % message_length == 0) & (tokens > END))
+    places = torch.arange(tokens.shape[-1], device=tokens.device)
+    breaks = (tokens == BREAK) | (tokens == START)
+    last_break = torch.where(breaks, places, -1).cummax(-1).values
+    full = (places - last_break) % message_length == 0
+    return breaks | (full & (tokens > END))
 
 
 class _Attention(nn.Module):
+    """Multi-head attention to a scene's pieces."""
+
     def __init__(self, query_width: int, piece_width: int, head_width: int, dropout: float) -> None:
         super().__init__()
         self.query = nn.Linear(query_width, _HEADS * head_width)
-        self.keys_values, self.dropout = nn.Linear(piece_width, 2 * _HEADS * head_width), Dropout(dropout)
+        self.keys_values = nn.Linear(piece_width, 2 * _HEADS * head_width)
+        self.dropout = Dropout(dropout)
 
     def encode(self, pieces: Tensor) -> Tensor:
-        """[B, 2, heads, P, D]"""
+        """Piece vectors [B, P, E] -> their keys and values [B, 2, heads, P, D]."""
         return self.keys_values(pieces).unflatten(2, (2, _HEADS, -1)).permute(0, 2, 3, 1, 4)
 
-    def forward(self, x: Tensor, pieces: Tensor, bias: Tensor, packing: Packing) -> Tensor:
-        """`bias` [N, heads or 1, T or 1, P] is added to the scores."""
-        queries, (keys, values) = (
-            packing.unpack(self.query(x)).unflatten(2, (_HEADS, -1)).transpose(1, 2),
-            pieces.unbind(1),
-        )
+    def forward(self, x: Tensor, keys_values: Tensor, bias: Tensor, packing: Packing) -> Tensor:
+        """Packed x [M, E] -> what it reads [M, heads * D]. `bias` [N, heads or 1, T or 1, P] is added to the scores."""
+        keys, values = keys_values.unbind(1)
+        queries = packing.unpack(self.query(x))
+        queries = queries.unflatten(2, (_HEADS, -1)).transpose(1, 2)  # [N, heads, T, D]
         if x.is_cpu:  # P is too short for a CPU's vector instructions, so the softmax runs along the first dimension
             scores = queries @ keys.mT * keys.shape[3] ** -0.5 + bias
-            read = self.dropout(scores.transpose(0, 3).softmax(0).transpose(0, 3)) @ values
+            weights = scores.transpose(0, 3).softmax(0).transpose(0, 3)
+            read = self.dropout(weights) @ values
         else:
-            read = scaled_dot_product_attention(queries, keys, values, bias, self.dropout.p * self.training)
+            dropout = self.dropout.p if self.training else 0.0
+            read = scaled_dot_product_attention(queries, keys, values, bias, dropout)
         return packing.pack(read.transpose(1, 2).flatten(2))
 
 
@@ -68,17 +75,30 @@ class _Checklist(nn.Module):
         self.ticks = nn.Parameter(torch.zeros(vocab_size * PIECES))
 
     def forward(self, inputs: Tensor, pieces: Tensor, state: Tensors) -> Tensors:
-        """Each is [N, T, P]: all ticks so far (`said`), those before the open message (`told`), and `recent` ones."""
-        ticks = self.ticks.gather(0, (inputs[..., None] * PIECES + pieces[:, None]).flatten())
-        ticks = softplus(_TICK_SPEED * ticks.view(*inputs.shape, -1) - 6)
-        said, times = state["said"] + ticks.cumsum(1), torch.arange(inputs.shape[1], device=inputs.device)[:, None]
-        told = torch.where(inputs[..., None] == START, said, state["told"]).cummax(1).values
-        recent = (_FADING ** (times - times.T).clamp(min=0)).tril() @ ticks + _FADING ** (times + 1) * state["recent"]
+        """Tokens [N, T] and piece indices [N, P] -> three sums of each piece's ticks, each [N, T, P].
+
+        `said` has all ticks so far, `told` those before the open message, and in `recent` the older ones have faded.
+        """
+        entries = inputs[..., None] * PIECES + pieces[:, None]  # [N, T, P]
+        ticks = self.ticks.gather(0, entries.flatten()).view_as(entries)
+        ticks = softplus(_TICK_SCALE * ticks - _TICK_SHIFT)
+
+        # Ticks are positive, so the largest `said` at any message's start is that of the latest.
+        said = state["said"] + ticks.cumsum(1)
+        opening = inputs[..., None] == START
+        told = torch.where(opening, said, state["told"]).cummax(1).values
+
+        # recent[t] = _FADING * recent[t - 1] + ticks[t], as one product
+        times = torch.arange(inputs.shape[1], device=inputs.device)[:, None]
+        delay = (times - times.T).clamp(min=0)  # [T, T]
+        recent = (_FADING**delay).tril() @ ticks + _FADING ** (times + 1) * state["recent"]
         return {"said": said, "told": told, "recent": recent}
 
 
 class Teller(Generator):
-    """`dropout` is that of the word vectors. The other rates follow it in the paper's proportions.
+    """An LSTM that attends to the scene's pieces `before` and `after` each of its steps.
+
+    `dropout` is that of the word vectors. The other rates follow it in the paper's proportions.
 
     With `checklist`, the LSTM also reads the topic and the sum of the pieces that are left; all but one of the output's
     heads turn away from pieces that are told; and the pieces and the output each get a hidden layer.
@@ -99,21 +119,49 @@ class Teller(Generator):
         checklist: bool,
     ) -> None:
         super().__init__()
-        self.vocabulary, self.message_length, self.grid = Vocabulary(words), message_length, (columns, rows)
-        size, piece, context = len(self.vocabulary), 6 * tag_width, _HEADS * tag_width
-        self.tags = nn.ModuleList(nn.Embedding(n, tag_width) for n in (PIECES, SUBTYPES, DEPTHS, 2, columns, rows))
-        self.words, self.checklist = nn.Embedding(size, embed_width), _Checklist(size) if checklist else None
-        self.before, self.after = (_Attention(n, piece, tag_width, 0.2 * dropout) for n in (embed_width, width))
-        self.from_input = nn.Linear(embed_width + context, 4 * width)
+        self.vocabulary = Vocabulary(words)
+        self.message_length = message_length
+        self.grid = columns, rows
+        vocab_size = len(self.vocabulary)
+        tag_sizes = PIECES, SUBTYPES, DEPTHS, 2, columns, rows
+        piece_width = len(tag_sizes) * tag_width
+        context_width = _HEADS * tag_width
+
+        self.tags = nn.ModuleList(nn.Embedding(size, tag_width) for size in tag_sizes)
+        self.words = nn.Embedding(vocab_size, embed_width)
+        self.checklist = _Checklist(vocab_size) if checklist else None
+        self.before = _Attention(embed_width, piece_width, tag_width, 0.2 * dropout)
+        self.after = _Attention(width, piece_width, tag_width, 0.2 * dropout)
+        self.from_input = nn.Linear(embed_width + context_width, 4 * width)
         self.from_hidden = nn.Linear(width, 4 * width, bias=False)
+
         if checklist:
-            self.refine = nn.Sequential(nn.Linear(piece, 2 * piece), nn.ReLU(), nn.Linear(2 * piece, piece))
-            self.left, self.topic = nn.Linear(piece, context), nn.Linear(piece, context)
-            self.mix = nn.Sequential(nn.Linear(width + 2 * context, 2 * width), nn.GLU(), nn.LayerNorm(width))
-        self.output = nn.Linear(width if checklist else width + context, size)
-        self.undrawn = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 2 * PIECES))
-        self.drop_word, self.drop_piece, self.drop_state = (Dropout(dropout * share) for share in (1, 0.4, 0.6))
+            self.refine = nn.Sequential(
+                nn.Linear(piece_width, 2 * piece_width),
+                nn.ReLU(),
+                nn.Linear(2 * piece_width, piece_width),
+            )
+            self.left = nn.Linear(piece_width, context_width)
+            self.topic = nn.Linear(piece_width, context_width)
+            self.mix = nn.Sequential(
+                nn.Linear(width + 2 * context_width, 2 * width),
+                nn.GLU(),
+                nn.LayerNorm(width),
+            )
+            self.output = nn.Linear(width, vocab_size)
+        else:
+            self.output = nn.Linear(width + context_width, vocab_size)
         self.register_buffer("output_scale", torch.ones(()))
+
+        # The auxiliary loss's head: for each piece, the logits of being drawn and undrawn.
+        self.undrawn = nn.Sequential(
+            nn.Linear(width, width),
+            nn.ReLU(),
+            nn.Linear(width, 2 * PIECES),
+        )
+        self.drop_word = Dropout(dropout)
+        self.drop_piece = Dropout(0.4 * dropout)
+        self.drop_state = Dropout(0.6 * dropout)
 
     @torch.no_grad()
     def rescale(self, scale: float) -> None:
@@ -122,62 +170,103 @@ class Teller(Generator):
             weight.mul_(scale / self.output_scale)
         self.output_scale.fill_(scale)
 
-    def encode(self, scenes: Tensor) -> Tensors:
-        index, (columns, rows) = present_first(scenes), self.grid
+    def encode(self, scenes: Tensor, most_pieces: int | None = None) -> Tensors:
+        """Scenes [B, 58, 6]. `most_pieces`, their `count_pieces`, lets a GPU leave the absent pieces out."""
+        if self.fixed_shapes:
+            most_pieces = None  # a CUDA graph would be recorded anew for every count
+        index = present_first(scenes, most_pieces)  # [B, P]
         pieces = scenes.take_along_dim(index[..., None], 1).long()  # [B, P, 6]
+
+        # A piece's vector is those of its six tags, side by side. Its position is known only as a cell of the grid.
+        columns, rows = self.grid
         column = (pieces[..., X] * columns // WIDTH).clamp(0, columns - 1)
         row = (pieces[..., Y] * rows // HEIGHT).clamp(0, rows - 1)
         tags = index, pieces[..., SUBTYPE], pieces[..., DEPTH], pieces[..., FLIP], column, row
-        vectors = self.drop_piece(torch.cat([table(tag) for table, tag in zip(self.tags, tags, strict=True)], 2))
-        memory = {"present": pieces[:, None, :, PRESENT].float()}  # [B, 1, P]
+        vectors = torch.cat([table(tag) for table, tag in zip(self.tags, tags, strict=True)], 2)
+        vectors = self.drop_piece(vectors)
+
+        present = pieces[:, None, :, PRESENT].float()  # [B, 1, P]
+        memory = {"present": present}
         if self.checklist:
             vectors = vectors + self.refine(vectors)
-            memory |= {"index": index, "left": self.left(vectors), "topic": self.topic(vectors)}
-        return memory | {"before": self.before.encode(vectors), "after": self.after.encode(vectors)}
+            memory["index"] = index
+            memory["left"] = self.left(vectors)
+            memory["topic"] = self.topic(vectors)
+        memory["before"] = self.before.encode(vectors)
+        memory["after"] = self.after.encode(vectors)
+        return memory
 
     def start(self, memory: Tensors, max_length: int) -> Tensors:
-        """`words` counts those of the open message."""
         present = memory["present"]
-        state = {name: present.new_zeros(len(present), self.from_hidden.in_features) for name in "hc"}
-        state |= {name: torch.zeros_like(present) for name in ("said", "told", "recent") if self.checklist}
-        return state | {"words": present.new_zeros(len(present), dtype=torch.long)}
+        rows = len(present)
+        width = self.from_hidden.in_features
+        state = {
+            "h": present.new_zeros(rows, width),
+            "c": present.new_zeros(rows, width),
+            "words": present.new_zeros(rows, dtype=torch.long),  # how many the open message has
+        }
+        if self.checklist:
+            for name in ("said", "told", "recent"):
+                state[name] = torch.zeros_like(present)
+        return state
 
     def _unroll(self, memory: Tensors, state: Tensors, inputs: Tensor, packing: Packing) -> tuple[Tensor, Tensors]:
         """Inputs [N, T] -> packed logits [M, V], and a state whose h [M, H] is that of every step."""
-        e, present = self.drop_word(self.words(packing.pack(inputs))), memory["present"]
+        present = memory["present"]
         bias = NEVER * (1 - present[:, None])
-        context = self.before(e, memory["before"], bias, packing)
+        words = self.drop_word(self.words(packing.pack(inputs)))
+        context = self.before(words, memory["before"], bias, packing)
+
         if self.checklist:
             state = state | self.checklist(inputs, memory["index"], state)
+
+            # The topic is a weighted mean of the pieces that were named last.
             claims = state["recent"].square() * present
-            topic = packing.pack(claims / (claims.sum(2, keepdim=True) + 0.01) @ memory["topic"])
-            context = context + topic + packing.pack((-state["told"]).exp() * present @ memory["left"])
-            bias = bias - state["told"][:, None] * (torch.arange(_HEADS, device=e.device) > 0)[:, None, None]
-        gates = self.from_input(torch.cat([e, context], 1))
+            shares = claims / (claims.sum(2, keepdim=True) + 0.01)
+            topic = packing.pack(shares @ memory["topic"])
+            context = context + topic
+
+            # The LSTM sees the pieces that are left, and all of the output's heads but the first prefer them.
+            untold = (-state["told"]).exp() * present
+            context = context + packing.pack(untold @ memory["left"])
+            avoiding = torch.arange(_HEADS, device=inputs.device) > 0
+            bias = bias - state["told"][:, None] * avoiding[:, None, None]
+
+        gates = self.from_input(torch.cat([words, context], 1))
         h, c = lstm_scan(gates, self.from_hidden.weight, state["h"], state["c"], packing.rows)
         h = self.drop_state(h)
+
         read = torch.cat([h, self.after(h, memory["after"], bias, packing)], 1)
-        read = self.mix(torch.cat([read, topic], 1)) if self.checklist else read
+        if self.checklist:
+            read = self.mix(torch.cat([read, topic], 1))
         return self.output(read), state | {"h": h, "c": c}
 
     def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: Position) -> tuple[Tensor, Tensors]:
-        words = (state["words"] + 1) % self.message_length * ((previous != BREAK) & (previous != START))
-        logits, state = self._unroll(memory, state, previous.masked_fill(words == 0, START)[:, None], OneStep(previous))
-        return _end_only_between(logits, previous, words == 0), state | {"words": words}
+        # A message opens after START or BREAK, and when the last one is full. Its first input is START.
+        is_word = (previous != BREAK) & (previous != START)
+        words = (state["words"] + 1) % self.message_length * is_word
+        opening = words == 0
+        inputs = previous.masked_fill(opening, START)
+
+        logits, state = self._unroll(memory, state, inputs[:, None], OneStep(previous))
+        return _end_only_between(logits, previous, opening), state | {"words": words}
 
     def with_states(self, memory: Tensors, previous: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
         """For supervised training: logits in which the end is allowed anywhere, and the states [M, H]."""
-        inputs = previous.masked_fill(message_ends(previous, self.message_length), START)
+        opening = message_ends(previous, self.message_length)
+        inputs = previous.masked_fill(opening, START)
         logits, state = self._unroll(memory, self.start(memory, 0), inputs, packing)
         return logits, state["h"]
 
     def forward(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor:
-        opening = packing.pack(message_ends(previous, self.message_length))
-        return _end_only_between(self.with_states(memory, previous, packing)[0], packing.pack(previous), opening)
+        logits, _ = self.with_states(memory, previous, packing)
+        opening = message_ends(previous, self.message_length)
+        return _end_only_between(logits, packing.pack(previous), packing.pack(opening))
 
 
 def _end_only_between(logits: Tensor, previous: Tensor, opening: Tensor) -> Tensor:
     """The dialogue may end only in place of a message, and not of the first."""
+    forbidden = ~opening | (previous == START)
     with torch.no_grad():  # adding a constant leaves the gradient as it is, so autograd need not copy the logits
-        logits[:, END] += NEVER * (~opening | (previous == START))
+        logits[:, END].add_(forbidden, alpha=NEVER)
     return logits

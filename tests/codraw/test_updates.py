@@ -217,7 +217,7 @@ def test_updates_read_the_device_only_to_hand_the_text_over(monkeypatch):
     teller, drawer, moves = tiny_teller(words).to(meta), Drawer(words, 4, attention=True, dropout=0.1).to(meta), []
     rounds, monologues = Rounds(GAMES, drawer.ids, meta), Monologues(GAMES, words, args, meta)
     batches = rounds.batch(torch.arange(3)), monologues.batch(torch.arange(2)), SCENES[:2].to(meta)
-    told = SimpleNamespace(tolist=lambda: [[[A, BREAK, B, BREAK], [0, 1, 0, 1]]] * 4)
+    told = torch.tensor([[[A, BREAK, B, BREAK], [0, 1, 0, 1]]] * 4)
     monkeypatch.setattr(torch.Tensor, "cpu", lambda x: moves.append(x.shape) or told)
     with OneDevice():
         logs = [script._drawer_update(args, drawer, frozen(drawer), *batches[0])]
