@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from common.data.placement import send
 from common.models.encoder import Encoder, Words
 from common.models.generator import Dropout
 from common.padding import trim, without_end
@@ -13,17 +14,20 @@ _ROWS = 500  # texts encoded at once, outside training
 class _Tower(nn.Module):
     def __init__(self, vocab_size: int, width: int, dropout: float) -> None:
         super().__init__()
-        self.encoder, self.dropout = Encoder(Words(vocab_size, width), width, 1, "concat", dropout), Dropout(dropout)
+        self.encoder = Encoder(Words(vocab_size, width), width, layers=1, brnn="concat", dropout=dropout)
+        self.dropout = Dropout(dropout)
 
     def forward(self, tokens: Tensor) -> Tensor:
         """[N, T] -> [N, width]"""
         states, real, _, _ = self.encoder(without_end(tokens))
         pooled = states.masked_fill(~real[..., None], -torch.inf).max(1).values
-        return nn.functional.normalize(self.dropout(pooled - pooled.mean(1, keepdim=True)))
+        centred = pooled - pooled.mean(1, keepdim=True)
+        return nn.functional.normalize(self.dropout(centred))
 
     def many(self, tokens: Tensor) -> Tensor:
         """The same for any number of texts, from any device."""
-        return torch.cat([self(trim(chunk).to(self.encoder.words.weight.device)) for chunk in tokens.split(_ROWS)])
+        device = self.encoder.words.weight.device
+        return torch.cat([self(send(trim(chunk), device)) for chunk in tokens.split(_ROWS)])
 
 
 class Retriever(nn.Module):

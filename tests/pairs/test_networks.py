@@ -1,0 +1,87 @@
+"""The encoder-decoder, the critic and the retriever."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from common.decoding import sample
+from common.models.generator import forbid_specials
+from common.padding import END, PAD, START
+from common.pairs.retriever import Retriever
+from common.pairs.seq2seq import Seq2Seq
+from common.scoring import state_values, teacher_force
+
+SOURCES = torch.tensor([[4, 5, END, PAD, PAD], [8, 7, 6, 5, END], [6, END, PAD, PAD, PAD]])
+REFS = torch.tensor([[[4, END, PAD], [4, 5, END]], [[5, 5, END], [PAD] * 3], [[5, END, PAD], [5, 4, END]]])
+SHAPES = [
+    {}, {"input_feeding": False}, {"attention": False}, {"layers": 2, "brnn": "sum"}, {"brnn": "off", "modern": False},
+    {"attention": False, "input_feeding": False, "modern": False, "layers": 2},
+]  # fmt: skip
+every_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
+
+
+def network(critic=False, dropout=0.0, **shape):
+    shape = {"layers": 1, "brnn": "concat", "attention": True, "input_feeding": True, "modern": True} | shape
+    model = Seq2Seq((9, 6), dropout, 8, 6, **shape, critic=critic)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.add_(0.2 * torch.randn_like(weight))
+        model.head.weight.mul_(0.5)  # so that samples vary
+    return model.eval()
+
+
+def test_without_modern_the_decoder_follows_luongs_equations():
+    model, tokens = network(modern=False), torch.tensor([5, 4, END])
+    memory = model.encode(SOURCES[:1])
+    s, h, c, o, expected = memory["states"][0], memory["h"][0, 0], memory["c"][0, 0], torch.zeros(8), []
+    for previous, token in zip([START, 5, 4], tokens, strict=True):
+        i, f, out, g = (model.from_word(model.words.weight[previous]) + model.cells[0](torch.cat([o, h]))).chunk(4)
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        h = out.sigmoid() * c.tanh()
+        o = (model.combine.weight @ torch.cat([(s @ model.query.weight @ h).softmax(0) @ s, h])).tanh()
+        expected.append(model.head(o).log_softmax(0)[token])
+    actual = teacher_force(model, memory, tokens[None, None], forbid=False).log_prob()
+    torch.testing.assert_close(actual[0, 0], torch.stack(expected))
+
+
+@every_shape
+def test_cached_steps_equal_teacher_forcing(shape):
+    model = network(**shape)
+    memory = model.encode(SOURCES)
+    tokens, state, previous = sample(model, memory, 1, 5), model.start(memory, 5), torch.full((3,), START)
+    forced = teacher_force(model, memory, tokens).log_prob()[:, 0]
+    for t, token in enumerate(tokens[:, 0].T):
+        logits, state = model.step(memory, state, previous, t)
+        stepped, previous = forbid_specials(logits).log_softmax(1)[range(3), token], token
+        torch.testing.assert_close(stepped * (token != PAD), forced[:, t])
+
+
+@every_shape
+def test_a_value_depends_on_the_earlier_tokens_and_never_on_its_own(shape):
+    critic, tokens = network(critic=True, **shape), torch.full((3, 1, 5), 4)
+    memory = critic.encode(SOURCES)
+    values = state_values(critic, memory, tokens)
+    for t in range(5):
+        changed = state_values(critic, memory, tokens.index_fill(2, torch.tensor(t), 5))
+        assert torch.equal(changed[..., : t + 1], values[..., : t + 1])
+        assert (changed[..., t + 1 : t + 2] != values[..., t + 1 : t + 2]).all()
+
+
+@every_shape
+@pytest.mark.parametrize("fixed", [False, True])
+def test_padding_and_batch_mates_change_nothing(shape, fixed, fixed_shapes):
+    actor, critic, retriever = network(**shape), network(critic=True, **shape), Retriever(6, 9, 8, 0.0)
+
+    def compute(sources, tokens):
+        log_prob = teacher_force(actor, actor.encode(sources), tokens).log_prob()
+        return log_prob, state_values(critic, critic.encode(sources), tokens), retriever.document(sources)
+
+    alone = [compute(source[source != PAD][None], refs[None]) for source, refs in zip(SOURCES, REFS, strict=True)]
+    log_prob, values, vectors = map(torch.cat, zip(*alone, strict=True))
+    if fixed:
+        fixed_shapes()
+    pad = partial(nn.functional.pad, pad=(0, 3))
+    torch.testing.assert_close(compute(pad(SOURCES), pad(REFS)), (pad(log_prob), pad(values), vectors))
+    assert torch.equal(values != 0, REFS != PAD)

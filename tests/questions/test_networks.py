@@ -1,0 +1,109 @@
+"""The pointer generator and the small discriminators."""
+
+import itertools
+
+import pytest
+import torch
+
+import discriminator_rl as script
+from common.decoding import beam_search, sample
+from common.padding import END, PAD, START, UNKNOWN
+from common.questions.build import build_discriminators, build_generator
+from common.questions.data import Lexicon, Split
+from common.scoring import teacher_force
+
+EXAMPLES = [
+    {"id": 1, "context": "a Zed b Zed", "answer": "b", "question": "a Zed rare"},
+    {"id": 2, "context": "Yon", "answer": "Yon", "question": "b"},
+    {"id": 3, "context": "b a a Xi Psi b", "answer": "Omega", "question": "Psi Omega b a"},
+]
+SHAPES = [
+    {}, {"answer": "enc"}, {"answer": "none", "case_feature": False}, {"copy": False}, {"coverage": False},
+]  # fmt: skip
+every_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
+
+
+def setup(examples=EXAMPLES, device="cpu", **flags):
+    args = script.Args(**{"width": 8, "embed_width": 6, "discriminator_width": 8, "max_length": 5} | flags)
+    lexicon, device = Lexicon(["a", "b"], [], tokenized=True), torch.device(device)
+    model = build_generator(args, lexicon, None, device).eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.add_(0.2 * torch.randn_like(weight))
+        model.head.weight.mul_(0.5)  # so that samples vary
+    batch = Split("", examples, lexicon, args, device).batch(torch.arange(len(examples)))
+    return args, model, batch, build_discriminators(args, lexicon, None, device)
+
+
+def every_question(length):
+    """All that can be written for the first example: a, b, and Zed from place 1."""
+    rows = (s for n in range(length + 1) for s in itertools.product([4, 5, 6 + 1], repeat=n))
+    return torch.tensor([(*s, END, *[PAD] * length)[:length] for s in rows])[None]
+
+
+@every_shape
+def test_cached_steps_equal_teacher_forcing_and_batch_mates_change_nothing(shape, fixed_shapes):
+    _, model, batch, _ = setup(**shape)
+    memory = model.encode(batch.source)
+    tokens = model.to_tokens(memory, batch.question)
+    forced = teacher_force(model, memory, tokens, forbid=False).log_prob()[:, 0]
+    for n, example in enumerate(EXAMPLES):
+        alone = model.encode(setup([example], **shape)[2].source)
+        state, previous = model.start(alone, 5), torch.tensor([START])
+        for t, token in enumerate(tokens[n, 0][tokens[n, 0] != PAD]):
+            logits, state = model.step(alone, state, previous, t)
+            previous = token[None]
+            assert logits.log_softmax(1)[0, token].item() == pytest.approx(forced[n, t].item(), abs=1e-5)
+    fixed_shapes()
+    torch.testing.assert_close(
+        teacher_force(model, model.encode(batch.source), tokens, forbid=False).log_prob()[:, 0], forced
+    )
+
+
+@pytest.mark.parametrize("answer", ["sep", "enc", "none"])
+def test_the_mixture_sums_to_1_and_copies_only_the_passage(answer):
+    _, model, batch, _ = setup(answer=answer)
+    memory = model.encode(batch.source)
+    assert model.to_tokens(memory, batch.question)[:, 0].tolist() == [
+        [4, 6 + 1, UNKNOWN, END, PAD], [5, END, PAD, PAD, PAD], [6 + 4, UNKNOWN, 5, 4, END],
+    ]  # fmt: skip
+    mixture = model.step(memory, model.start(memory, 5), torch.full((3,), START), 0)[0].exp()
+    torch.testing.assert_close(mixture.sum(1), torch.ones(3))
+    assert [(row > 1e-9).nonzero()[:, 0].tolist() for row in mixture[:, 6:]] == [[1], [0], [3, 4]]
+    with torch.no_grad():
+        model.gate.bias.fill_(50)
+        model.energy.weight.zero_()  # it always copies, and from every place alike
+    mixture = model.step(memory, model.start(memory, 5), torch.full((3,), START), 0)[0].exp()
+    torch.testing.assert_close(mixture[0, [4, 5, 6 + 1]], torch.tensor([0.25, 0.25, 0.5]))
+
+
+def test_sampling_and_search_follow_the_distribution_that_is_scored():
+    _, model, batch, _ = setup(EXAMPLES[:1])
+    memory, questions = model.encode(batch.source), every_question(2)
+    exact = teacher_force(model, memory, questions).log_prob().sum(2)[0].exp().detach()
+    drawn = (sample(model, memory, 40_000, 2)[0, :, None] == questions[0]).all(2).float().mean(0)
+    assert exact.sum() == pytest.approx(1) and drawn.sum() == pytest.approx(1)
+    torch.testing.assert_close(drawn, exact, atol=0.008, rtol=0)
+    assert torch.equal(beam_search(model, memory, 9, 2)[0, :3], questions[0, exact.topk(3).indices])
+    assert batch.texts(model.to_ids(memory, torch.tensor([[[6 + 1, 4, END]]]))) == ["Zed a"]
+
+
+@pytest.mark.parametrize(("answer", "blind"), [("none", True), ("enc", False), ("sep", False)])
+def test_only_answer_none_hides_the_answer(answer, blind):
+    _, model, batch, _ = setup([EXAMPLES[0], EXAMPLES[0] | {"answer": "a"}], answer=answer, position_feature=blind)
+    one, other = teacher_force(model, model.encode(batch.source), torch.tensor([[[4, END]]] * 2)).log_prob()
+    assert torch.allclose(one, other) == blind
+
+
+@pytest.mark.parametrize("name", ["fluency", "relevance", "answerability"])
+def test_a_discriminators_score_depends_on_no_other_row(name):
+    _, _, batch, discriminators = setup()
+
+    def score(batch, questions):
+        output = discriminators[name](batch, questions)
+        return output[0].exp()[..., :3] if name == "answerability" else output
+
+    together = score(batch, batch.question.repeat(1, 2, 1))
+    for n, example in enumerate(EXAMPLES):
+        one = setup([example])[2]
+        torch.testing.assert_close(score(one, one.question).expand_as(together[n : n + 1]), together[n : n + 1])
