@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from common.errors import InputError, require
 
 
@@ -18,4 +20,14 @@ def loading(role: str, name: str) -> Iterator[Any]:
     except InputError:
         raise
     except Exception as error:  # damaged weights or a damaged tokeniser can raise nearly anything
-        raise InputError(f"{role} {name}: cannot load it ({str(error).strip().partition(chr(10))[0]})") from error
+        first_line = str(error).strip().partition("\n")[0]
+        raise InputError(f"{role} {name}: cannot load it ({first_line})") from error
+
+
+def from_pretrained(kind: str, name: str, role: str, **options: Any) -> Any:
+    """What the class `kind` of transformers, such as "AutoTokenizer", loads. No code that comes with a model is run."""
+    if kind.startswith("AutoModel"):
+        # On CUDA, transformers would otherwise fetch kernels from the Hub, some of which have no backward pass.
+        options = {"use_kernels": False, "use_safetensors": True, "dtype": torch.float32} | options
+    with loading(role, name) as transformers:
+        return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -24,22 +25,41 @@ def _reading(where: object) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a damaged header or archive can raise nearly anything
-        reason = (
-            "it is not plain NumPy data; save strings and numbers, not objects" if "pickle" in str(error) else error
-        )
+        reason = str(error)
+        if "pickle" in reason:
+            reason = "it is not plain NumPy data; save strings and numbers, not objects"
         raise InputError(f"{where}: cannot read features from it ({reason})") from error
 
 
+def _can_read(reader: Reader) -> bool:
+    try:
+        reader()
+    except InputError:
+        return False
+    return True
+
+
 def _index(path: Path, entries: list[tuple[str, Reader]]) -> Index:
+    """Of a repeated image, the entry that can be read is kept. The official bottom-up TSVs have damaged copies."""
     index: Index = {}
+    damaged = []
     for name, reader in entries:
-        if index.setdefault(name, reader) is not reader:
-            raise InputError(f"{path}: it holds features for {name} twice. Remove one")
+        if name not in index:
+            index[name] = reader
+            continue
+        if _can_read(reader):
+            if _can_read(index[name]):
+                raise InputError(f"{path}: it holds features for {name} twice. Remove one")
+            index[name] = reader
+        damaged.append(name)
+    if damaged:
+        print(f"{path}: passed over {len(damaged)} damaged copies of repeated images, such as {damaged[0]}")
     return index
 
 
 def _check_unpacked(archive: zipfile.ZipFile) -> None:
-    if sum(member.file_size for member in archive.infolist() if member.compress_type) > MOST_UNPACKED:
+    unpacked = sum(member.file_size for member in archive.infolist() if member.compress_type)
+    if unpacked > MOST_UNPACKED:
         raise ValueError(f"it unpacks to over {MOST_UNPACKED:,} bytes; save it with np.savez, which is read in place")
 
 
@@ -65,7 +85,21 @@ def _read_bytes(path: Path, offset: int, size: int) -> bytes:
 def _read_row(path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype, row: int) -> np.ndarray:
     size = int(np.prod(shape)) * dtype.itemsize
     with _reading(path):
-        return np.frombuffer(_read_bytes(path, offset + row * size, size), dtype).reshape(shape)
+        data = _read_bytes(path, offset + row * size, size)
+        return np.frombuffer(data, dtype).reshape(shape)
+
+
+def _npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The array's shape, whether it is in Fortran order, and its type."""
+    if np.lib.format.read_magic(stream) == (1, 0):
+        return np.lib.format.read_array_header_1_0(stream)
+    return np.lib.format.read_array_header_2_0(stream)
+
+
+def _member_offset(path: Path, member: zipfile.ZipInfo) -> int:
+    """Where its content starts: after a header of 30 bytes, whose last 4 give the sizes of two fields that follow."""
+    name_size, extra_size = struct.unpack("<HH", _read_bytes(path, member.header_offset + 26, 4))
+    return member.header_offset + 30 + name_size + extra_size
 
 
 def _index_npz(path: Path) -> Index:
@@ -74,25 +108,22 @@ def _index_npz(path: Path) -> Index:
         _check_unpacked(file.zip)
         if not {"ids", "features"} <= set(file.files):
             raise ValueError(f"it needs the arrays 'ids' and 'features', and holds {file.files}")
-        ids, member = file["ids"].tolist(), file.zip.getinfo("features.npy")
+        names = [i.decode() if isinstance(i, bytes) else str(i) for i in file["ids"].tolist()]
+
+        member = file.zip.getinfo("features.npy")
         with file.zip.open(member) as stream:
-            old = np.lib.format.read_magic(stream) == (1, 0)
-            shape, fortran, dtype = (
-                np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-            )(stream)
-            header = stream.tell()
-        if shape[:1] != (len(ids),):
-            raise ValueError(f"it has {len(ids)} ids, but features of shape {shape}")
-        if member.compress_type == zipfile.ZIP_STORED and not fortran and not dtype.hasobject:
-            zip_header = 30 + sum(struct.unpack("<HH", _read_bytes(path, member.header_offset + 26, 4)))
-            row: Callable[..., np.ndarray] = partial(
-                _read_row, path, member.header_offset + zip_header + header, shape[1:], dtype
-            )
+            shape, fortran_order, dtype = _npy_header(stream)
+            header_size = stream.tell()
+        if shape[:1] != (len(names),):
+            raise ValueError(f"it has {len(names)} ids, but features of shape {shape}")
+
+        read_row: Callable[[int], np.ndarray]
+        if member.compress_type == zipfile.ZIP_STORED and not fortran_order and not dtype.hasobject:
+            offset = _member_offset(path, member) + header_size
+            read_row = partial(_read_row, path, offset, shape[1:], dtype)
         else:
-            row = file["features"].__getitem__
-        return _index(
-            path, [(i.decode() if isinstance(i, bytes) else str(i), partial(row, n)) for n, i in enumerate(ids)]
-        )
+            read_row = file["features"].__getitem__
+        return _index(path, [(name, partial(read_row, row)) for row, name in enumerate(names)])
 
 
 def _index_hdf5(path: Path) -> Index:
@@ -112,7 +143,8 @@ def _index_hdf5(path: Path) -> Index:
 def _read_tsv_row(path: Path, number: int, name: str, offset: int, size: int) -> np.ndarray:
     with _reading(f"{path}, line {number} (image {name})"):
         _, _, _, boxes, _, features = _read_bytes(path, offset, size).strip().split(b"\t")
-        return np.frombuffer(base64.b64decode(features, validate=True), "<f4").reshape(int(boxes), -1)
+        data = base64.b64decode(features, validate=True)
+        return np.frombuffer(data, "<f4").reshape(int(boxes), -1)
 
 
 def _tsv_rows(path: Path) -> Iterator[tuple[str, Reader]]:
@@ -134,8 +166,11 @@ def index_folder(folder: Path, files: list[Path]) -> Index:
     """One `.npy` or `.npz` for each image, or shards of a TSV."""
     entries: list[tuple[str, Reader]] = []
     for file in files:
-        name = file.relative_to(folder).with_suffix("").as_posix()
-        entries += [(name, partial(read_array, file))] if file.suffix in (".npy", ".npz") else _tsv_rows(file)
+        if file.suffix in (".npy", ".npz"):
+            name = file.relative_to(folder).with_suffix("").as_posix()
+            entries.append((name, partial(read_array, file)))
+        else:
+            entries += _tsv_rows(file)
     return _index(folder, entries)
 
 

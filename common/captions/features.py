@@ -2,8 +2,8 @@
 
 import re
 import zlib
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -16,12 +16,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from common.captions.feature_files import Index, Reader, index_file, index_folder, is_feature_file, read_array
 from common.data.photos import PHOTO_SUFFIXES, encode_photos
-from common.data.placement import keep, pinned, room, send, take
+from common.data.placement import pinned, room, send, take
 from common.data.splits import Example
 from common.errors import InputError
 
 _CPU = torch.device("cpu")
-_SKIP = "--skip-missing leaves such images out"
 
 
 def _as_regions(array: np.ndarray, where: str) -> np.ndarray:
@@ -32,13 +31,50 @@ def _as_regions(array: np.ndarray, where: str) -> np.ndarray:
         regions = array.reshape(-1, array.shape[-1]).astype(np.float32)
     if not np.isfinite(regions).all():
         raise InputError(f"{where}: the features hold NaN or infinity")
-    return regions[: 1 + np.flatnonzero(regions.any(1)).max(initial=0)]
+    last_real = np.flatnonzero(regions.any(1)).max(initial=0)
+    return regions[: last_real + 1]
+
+
+class _Table:
+    """All images' regions end to end, without padding. It is filled where it will stay, so the host has no copy."""
+
+    def __init__(self, images: int, first: np.ndarray, device: torch.device) -> None:
+        self._starts = np.zeros(images, np.int64)
+        self._counts = np.zeros(images, np.int64)
+        # Row 0 is what batches are padded with. There is room for as many regions in each image as in the first.
+        self._rows = torch.empty(1 + images * len(first), first.shape[1], device=device)
+        self._rows[0].zero_()
+        self._used = 1
+
+    @property
+    def nbytes(self) -> int:
+        return self._rows[: self._used].nbytes
+
+    def add(self, image: int, regions: np.ndarray) -> None:
+        end = self._used + len(regions)
+        if end > len(self._rows):
+            larger = self._rows.new_empty(end * 3 // 2, regions.shape[1])
+            larger[: self._used] = self._rows[: self._used]
+            self._rows = larger
+        self._rows[self._used : end].copy_(torch.from_numpy(regions))
+        self._starts[image] = self._used
+        self._counts[image] = len(regions)
+        self._used = end
+
+    def batch(self, images: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
+        """Their regions [B, R, D], and how many are real [B]."""
+        counts = self._counts[images]
+        slots = np.arange(counts.max())
+        rows = np.where(slots < counts[:, None], self._starts[images, None] + slots, 0)  # [B, R]
+        regions = take(self._rows, torch.from_numpy(rows).flatten(), device)
+        return regions.unflatten(0, rows.shape), torch.from_numpy(counts)
 
 
 class Source:
     """One source's features. Images are numbered by their place in `readers`.
 
-    If they fit, they become one table on the device. Otherwise they stay on disk, and are read batch by batch.
+    If they fit, they become one table on the device. Otherwise they stay on disk, and are read batch by batch; then
+    only the first image is checked now, unless `check_all` is set.
     """
 
     def __init__(
@@ -49,35 +85,58 @@ class Source:
         check_all: bool = False,
         device: torch.device = _CPU,
     ) -> None:
-        self.label, self._names, self._readers = label, names, readers
-        self.width, self.checksum = 0, 0
+        self.label = label
+        self.width = 0
+        self.checksum = 0
         self.problems = {i: reader for i, reader in enumerate(readers) if isinstance(reader, InputError)}
+        self._names = names
+        self._readers = readers
+        self._table: _Table | None = None
         self._ahead: dict[tuple[int, ...], Future[tuple[Tensor, Tensor]]] = {}
         self._thread = ThreadPoolExecutor(1)
-        held, fits, size, first = [torch.zeros(0)] * len(readers), True, 0, 0
-        for i in range(len(readers)):
-            if i not in self.problems and (fits or check_all):
-                try:
-                    regions = self._read(i)
-                except InputError as error:
-                    self.problems[i] = error
-                    continue
-                if not self.width:
-                    self.width, size, first = regions.shape[1], regions.nbytes * len(readers), i
-                    fits = size <= max(room(device), room(_CPU))
-                if i == first or check_all or size <= room(_CPU):  # the same on every device
-                    self.checksum = zlib.crc32(regions.tobytes(), self.checksum)
-                if fits:
-                    held[i] = torch.from_numpy(regions)
-        self._counts = torch.tensor([len(regions) for regions in held])
-        self._table: Tensor | None = None
-        if fits and self.width and 4 * len(held) * self.width * int(self._counts.max()) <= 4 * size + room(_CPU):
-            self._table = keep(pad_sequence([x.view(-1, self.width) for x in held], batch_first=True), device)
+        self._scan(check_all, device)
+
+    def _usable(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Read the images one by one, and note the problems."""
+        for i in range(len(self._readers)):
+            try:
+                yield i, self._read(i)
+            except InputError as error:
+                self.problems[i] = error
+
+    def _scan(self, check_all: bool, device: torch.device) -> None:
+        """Check the images, and set the width, the checksum and the table."""
+        images = self._usable()
+        first = next(images, None)
+        if first is None:
+            return
+
+        # The first image gives the width, and an estimate of the size.
+        i, regions = first
+        self.width = regions.shape[1]
+        self.checksum = zlib.crc32(regions.tobytes())
+        size = regions.nbytes * len(self._readers)
+        if size <= max(room(device), room(_CPU)):
+            self._table = _Table(len(self._readers), regions, device if size <= room(device) else _CPU)
+            self._table.add(i, regions)
+        elif not check_all:
+            return
+
+        checksum_all = check_all or size <= room(_CPU)  # so that it does not depend on the device
+        largest_table = 4 * size + room(_CPU)
+        for i, regions in images:
+            if checksum_all:
+                self.checksum = zlib.crc32(regions.tobytes(), self.checksum)
+            if self._table and self._table.nbytes > largest_table:
+                self._table = None  # the first image was far smaller than the others
+            if self._table:
+                self._table.add(i, regions)
 
     def _read(self, i: int) -> np.ndarray:
-        reader, where = self._readers[i], f"{self.label}, image {self._names[i]}"
+        reader = self._readers[i]
         if isinstance(reader, InputError):
             raise reader
+        where = f"{self.label}, image {self._names[i]}"
         regions = _as_regions(reader(), where)
         if self.width not in (0, regions.shape[1]):
             raise InputError(f"{where}: its features are {regions.shape[1]} wide, and the first image's {self.width}")
@@ -85,54 +144,78 @@ class Source:
 
     def _load(self, images: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
         arrays = [torch.from_numpy(self._read(i)) for i in images]
-        return pinned(pad_sequence(arrays, batch_first=True), device), torch.tensor([len(array) for array in arrays])
+        counts = torch.tensor([len(array) for array in arrays])
+        return pinned(pad_sequence(arrays, batch_first=True), device), counts
 
     def prefetch(self, images: Iterable[int], device: torch.device) -> None:
         """Start to read a later `batch` in the background."""
         if self._table is None:
-            self._ahead = {(images := tuple(images)): self._thread.submit(self._load, images, device)}
+            images = tuple(images)
+            self._ahead = {images: self._thread.submit(self._load, images, device)}
 
     def batch(self, images: Iterable[int], device: torch.device) -> tuple[Tensor, Tensor]:
-        """Regions [B, R, D], and which of them are real [B, R]."""
+        """Regions [B, R, D], and which of them are real [B, R]. R is the most that these images have."""
         images = tuple(images)
         if self._table is not None:
-            counts = self._counts[index := torch.tensor(images)]
-            regions = take(self._table[:, : counts.max()] if device.type == "cpu" else self._table, index, device)
+            regions, counts = self._table.batch(list(images), device)
+        elif images in self._ahead:
+            regions, counts = self._ahead.pop(images).result()
         else:
-            regions, counts = self._ahead.pop(images).result() if images in self._ahead else self._load(images, device)
-        return send(regions, device), send(torch.arange(regions.shape[1]) < counts[:, None], device)
+            regions, counts = self._load(images, device)
+        real = torch.arange(regions.shape[1]) < counts[:, None]
+        return send(regions, device), send(real, device)
 
 
 def _bare(name: str) -> str:
     """What stays the same when a photo's name is given to its features: `val/000042.jpg` -> `val/42`."""
     name = name.replace("\\", "/").removeprefix("./")
-    name = name.rpartition(".")[0] if name.lower().endswith(PHOTO_SUFFIXES) else name
+    if name.lower().endswith(PHOTO_SUFFIXES):
+        name = name.rpartition(".")[0]
     return re.sub(r"(?:^|(?<=/))0+(?=\d+$)", "", name)
+
+
+def _endings(name: str) -> list[str]:
+    """The bare name with fewer and fewer of its folders: `a/b/01.jpg` -> `a/b/1`, `b/1`, `1`."""
+    parts = _bare(name).split("/")
+    return ["/".join(parts[i:]) for i in range(len(parts))]
+
+
+def _image_name(example: Example) -> str:
+    return str(example.get("file_name", example["id"]))
 
 
 def _match(examples: list[Example], keys: Iterable[str]) -> list[str | None]:
     """Each example's key in a source, which may name its images by id or by file name: whichever finds more."""
-    exact, by_base = set(keys), dict[str, list[tuple[str, str]]]()
+    exact = set(keys)
+    by_bare_name = defaultdict(list)
+    by_ending = defaultdict(list)
     for key in exact:
-        by_base.setdefault(_bare(key).rpartition("/")[2], []).append((key, "/" + _bare(key)))
+        endings = _endings(key)
+        by_bare_name[endings[0]].append(key)
+        for ending in endings:
+            by_ending[ending].append(key)
 
     def find(name: str) -> str | None:
         """One side may give more of the folders than the other, but those that both give must agree."""
-        ours = "/" + _bare(name)
-        found = [
-            k
-            for k, theirs in by_base.get(ours.rpartition("/")[2], [])
-            if ours.endswith(theirs) or theirs.endswith(ours)
-        ]
+        if name in exact:
+            return name
+        whole, *shorter = _endings(name)
+        found = by_ending.get(whole, [])[:2]  # two are enough to show that it is ambiguous
+        for ending in shorter:
+            found += by_bare_name.get(ending, [])[:2]
         return found[0] if len(found) == 1 else None
 
-    def find_all(field: str) -> list[str | None]:
-        names = [str(example.get(field, example["id"])) for example in examples]
-        found = {name: name if name in exact else find(name) for name in names}
-        claims = Counter(found.values())  # a.jpg and a.png must not share the features called a
-        return [found[name] if name in exact or claims[found[name]] == 1 else None for name in names]
+    def find_all(names: list[str]) -> list[str | None]:
+        found = {name: find(name) for name in names}
+        claims = Counter(found.values())
+        for name, key in found.items():
+            if key != name and claims[key] > 1:  # a.jpg and a.png must not share the features called a
+                found[name] = None
+        return [found[name] for name in names]
 
-    return min(find_all("file_name"), find_all("id"), key=lambda found: found.count(None))
+    by_file_name = find_all([_image_name(example) for example in examples])
+    by_id = find_all([str(example["id"]) for example in examples])
+    return min(by_file_name, by_id, key=lambda found: found.count(None))
 
 
 @dataclass
@@ -149,25 +232,36 @@ class Location:
         if not path.exists():
             raise InputError(f"{label}: no such file or folder")
         if not path.is_dir():
-            return cls(label, {path.name: path}, {}) if _is_photo(path) else cls(label, {}, index_file(path))
+            if _is_photo(path):
+                return cls(label, {path.name: path}, {})
+            return cls(label, {}, index_file(path))
+
+        # A folder holds whichever it has more of.
         files = list(_walk(path))
-        photos, arrays = list(filter(_is_photo, files)), list(filter(is_feature_file, files))
+        photos = list(filter(_is_photo, files))
+        arrays = list(filter(is_feature_file, files))
         if not photos and not arrays:
-            raise InputError(
-                f"{label}: it holds no photos ({' '.join(PHOTO_SUFFIXES)}) and no .npy, .npz or .tsv files"
-            )
-        used = photos if len(photos) > len(arrays) else arrays
-        if others := sorted(set(files) - set(used)):
+            suffixes = " ".join(PHOTO_SUFFIXES)
+            raise InputError(f"{label}: it holds no photos ({suffixes}) and no .npy, .npz or .tsv files")
+        used = max(arrays, photos, key=len)
+        others = sorted(set(files) - set(used))
+        if others:
             print(f"{label}: passed over {len(others)} files of other kinds, such as {others[0].name}")
         if used is photos:
             return cls(label, {photo.relative_to(path).as_posix(): photo for photo in photos}, {})
         return cls(label, {}, index_folder(path, arrays))
 
+    def _encoded(self, keys: list[str], encoder: str, device: torch.device) -> dict[str, Reader | InputError]:
+        """For each of these photos, the reader of its features, or the reason why it has none."""
+        files = encode_photos([self.photos[key] for key in keys], encoder, device)
+        readers = [partial(read_array, file) if isinstance(file, Path) else file for file in files]
+        return dict(zip(keys, readers, strict=True))
+
     def sources(
         self, examples: list[Example], encoders: list[str], skip_missing: bool, device: torch.device
     ) -> list[Source]:
         """One source, or for photos one for each encoder. An image without features is an error or is skipped."""
-        names = [str(example.get("file_name", example["id"])) for example in examples]
+        names = [_image_name(example) for example in examples]
         keys = _match(examples, self.photos or self.index)
         missing = {
             i: InputError(f"{self.label}: found nothing, or more than one match, for image {names[i]}")
@@ -175,23 +269,48 @@ class Location:
             if key is None
         }
         _refuse(missing, len(keys), skip_missing)  # now, and not after an hour of encoding
-        sources = []
-        for encoder in encoders if self.photos else [""]:
-            readers: dict[str | None, Reader | InputError] = dict(self.index.items())
-            if self.photos:
-                wanted = [key for key in keys if key is not None]
-                for key, file in zip(
-                    wanted, encode_photos([self.photos[k] for k in wanted], encoder, device), strict=True
-                ):
-                    readers[key] = partial(read_array, file) if isinstance(file, Path) else file
-            source = Source(
-                self.label, names, [missing.get(i) or readers[key] for i, key in enumerate(keys)], skip_missing, device
-            )
+
+        def open_source(index: Mapping[str, Reader | InputError]) -> Source:
+            readers = [missing[i] if key is None else index[key] for i, key in enumerate(keys)]
+            source = Source(self.label, names, readers, skip_missing, device)
             _refuse(source.problems, len(keys), skip_missing)
-            sources.append(source)
             if source.problems:
-                print(f"Left out {len(source.problems)} images. The first: {next(iter(source.problems.values()))}")
-        return sources
+                first = next(iter(source.problems.values()))
+                print(f"Left out {len(source.problems)} images. The first: {first}")
+            return source
+
+        if not self.photos:
+            return [open_source(self.index)]
+        found = [key for key in keys if key is not None]
+        return [open_source(self._encoded(found, encoder, device)) for encoder in encoders]
+
+
+def join_locations(locations: list[Location], examples: list[Example]) -> list[Location]:
+    """Those that hold different examples, such as train2017 and val2017, become one. The others stay separate."""
+    if len(locations) == 1:
+        return locations
+
+    joined: list[Location] = []
+    held: list[set[int]] = []  # the numbers of the examples that each of those has
+    for location in locations:
+        keys = _match(examples, location.photos or location.index)
+        ours = {i for i, key in enumerate(keys) if key is not None}
+        for n, (other, theirs) in enumerate(zip(joined, held, strict=True)):
+            same_kind = bool(location.photos) == bool(other.photos)
+            if same_kind and ours and theirs and ours.isdisjoint(theirs):
+                print(f"{other.label} and {location.label} hold different images, and are read as one source")
+                label = f"{other.label} and {location.label}"
+                joined[n] = Location(label, other.photos | location.photos, other.index | location.index)
+                theirs.update(ours)
+                break
+        else:
+            joined.append(location)
+            held.append(ours)
+
+    if all(held) and not set.intersection(*held):
+        labels = "; ".join(location.label for location in joined)
+        raise InputError(f"no image is in all of these: {labels}. Give photos for all images, or features for all")
+    return joined
 
 
 def _is_photo(path: Path) -> bool:
@@ -201,12 +320,23 @@ def _is_photo(path: Path) -> bool:
 def _walk(folder: Path) -> Iterable[Path]:
     """Every file below a folder, through links, without hidden ones."""
     for path in sorted(folder.iterdir()):
-        if not path.name.startswith("."):
-            yield from _walk(path) if path.is_dir() else [path]
+        if path.name.startswith("."):
+            continue
+        if path.is_dir():
+            yield from _walk(path)
+        else:
+            yield path
 
 
 def _refuse(problems: dict[int, InputError], total: int, skip_missing: bool) -> None:
-    if problems and (not skip_missing or len(problems) == total):
-        listed = "\n".join(str(problem) for problem in list(problems.values())[:5])
-        remedy = "check the path and the ids" if len(problems) == total else _SKIP
-        raise InputError(f"{len(problems)} of {total} images have no usable features ({remedy}):\n{listed}")
+    """Raise for images without features, unless they may be skipped and some are left."""
+    if not problems:
+        return
+    if len(problems) == total:
+        remedy = "check the path and the ids"
+    elif not skip_missing:
+        remedy = "--skip-missing leaves such images out"
+    else:
+        return
+    listed = "\n".join(map(str, list(problems.values())[:5]))
+    raise InputError(f"{len(problems)} of {total} images have no usable features ({remedy}):\n{listed}")
