@@ -2,64 +2,151 @@
 
 import re
 import tempfile
+import unicodedata
+from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from common.checkpoint import Checkpoint
 from common.cli import inherit, refuse_idle
+from common.data.ragged import Ragged
 from common.errors import InputError
-from common.hub import loading
-from common.padding import END, FIRST_WORD
+from common.hub import from_pretrained
+from common.padding import END, FIRST_WORD, pad_rows
+
+_FIELD = re.compile(r"\{(\w+)\}")
+_LISTED = 30  # characters or language codes in one message
+
+
+def _load_files(model: str, files: dict[str, bytes]) -> tuple[Any, Any]:
+    """The configuration and the tokeniser that `_save_files` gave."""
+    role = f"--model {model}, stored in"
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files.items():
+            Path(folder, Path(name).name).write_bytes(content)
+        return from_pretrained("AutoConfig", folder, role), from_pretrained("AutoTokenizer", folder, role)
+
+
+def _save_files(config: Any, tokenizer: Any) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return {file.name: file.read_bytes() for file in Path(folder).glob("*.*")}
+
+
+def _language_tags(tokenizer: Any) -> dict[str, int]:
+    """A multilingual tokeniser's language codes, each with its token's id. Other tokenisers have none."""
+    if not hasattr(tokenizer, "src_lang"):
+        return {}
+    if hasattr(tokenizer, "lang_code_to_id"):
+        return tokenizer.lang_code_to_id
+    named = tokenizer.special_tokens_map.values()  # NLLB's codes are all its other special tokens
+    codes = [token for token in tokenizer.all_special_tokens if token not in named]
+    return {code: tokenizer.convert_tokens_to_ids(code) for code in codes}
+
+
+def _abridged(items: list[str]) -> str:
+    text = " ".join(items[:_LISTED])
+    if len(items) > _LISTED:
+        text += f" and {len(items) - _LISTED:,} more"
+    return text
+
+
+def _characters(text: str) -> set[str]:
+    return set("".join(unicodedata.normalize("NFC", text).split()))
 
 
 class Subwords:
-    """`files` are the model's configuration and tokeniser, so that a checkpoint needs no download."""
+    """`files` are the model's configuration and tokeniser, so that a checkpoint needs no download.
 
-    def __init__(self, model: str, prompt: str, files: dict[str, bytes]) -> None:
-        self.description = {"model": model, "prompt": prompt, "files": files}
-        self.model, self._prompt = model, prompt
-        with loading("--model", model) as transformers, tempfile.TemporaryDirectory() as folder:
-            for name, content in files.items():
-                Path(folder, Path(name).name).write_bytes(content)
-            self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    `languages` are a multilingual model's codes for the inputs and for the outputs.
+    """
+
+    def __init__(self, model: str, prompt: str, files: dict[str, bytes], languages: Sequence[str] = ()) -> None:
+        self.description: dict[str, Any] = {"model": model, "prompt": prompt, "files": files}
+        self.model = model
+        self._prompt = prompt
+        self.config, self.tokenizer = _load_files(model, files)
         self.longest = getattr(self.config, "max_position_embeddings", 2**20)
 
-    def prompt(self, **fields: str) -> str:
-        return re.sub(r"\{(\w+)\}", lambda match: fields[match[1]], self._prompt)
+        # The outputs' language tag is given to the decoder, so it is no part of a target.
+        self.language_ids: list[int] = []
+        self.target_tag: int | None = None
+        if languages:
+            self.description["languages"] = list(languages)
+            self.tokenizer.src_lang, self.tokenizer.tgt_lang = languages
+            tags = _language_tags(self.tokenizer)
+            self.language_ids = list(tags.values())
+            self.target_tag = tags[languages[1]]
 
-    def _padded(self, rows: list[list[int]]) -> Tensor:
-        return pad_sequence([torch.tensor(row, dtype=torch.int32) for row in rows], batch_first=True)
+    def prompt(self, **fields: str) -> str:
+        return _FIELD.sub(lambda match: fields[match[1]], self._prompt)
 
     def _report(self, name: str, rows: list[list[int]], limit: int) -> None:
-        unknown = sum(row.count(self.tokenizer.unk_token_id) for row in rows) / max(1, sum(map(len, rows)))
+        unknown = sum(row.count(self.tokenizer.unk_token_id) for row in rows)
+        share = unknown / max(1, sum(map(len, rows)))
         cut = sum(len(row) > limit for row in rows)
-        print(f"{name}, in --model's tokens: {cut:,} of {len(rows):,} cut to {limit}; {unknown:.1%} unknown")
+        print(f"{name}, in --model's tokens: {cut:,} of {len(rows):,} cut to {limit}; {share:.1%} unknown")
+
+    def _report_unwritable(self, name: str, texts: list[str], rows: list[list[int]]) -> None:
+        """Name the characters that do not come back from the tokeniser, each tried in one text that has it."""
+        row_with = {character: row for text, row in zip(texts, rows, strict=True) for character in _characters(text)}
+        written = self.tokenizer.batch_decode(list(row_with.values()), skip_special_tokens=True)
+        lost = row_with.keys() - _characters("".join(written))
+        if not lost:
+            return
+        affected = sum(not lost.isdisjoint(_characters(text)) for text in texts)
+        shown = [sign if sign.isprintable() else f"U+{ord(sign):04X}" for sign in sorted(lost)]
+        print(
+            f"Warning: --model {self.model} can never write these characters, which are in {affected:,} of the "
+            f"{len(texts):,} {name}: {_abridged(shown)}"
+        )
+
+    def input_ids(self, texts: list[str], limit: int, name: str) -> list[list[int]]:
+        """One that is cut keeps its last token, the tokeniser's mark of the end, and a language tag after that."""
+        limit = min(limit, self.longest)
+        rows = self.tokenizer(texts, split_special_tokens=True).input_ids
+        self._report(name, rows, limit)
+
+        def cut(row: list[int]) -> list[int]:
+            if len(row) <= limit:
+                return row
+            closing = 2 if row[-1] in self.language_ids else 1
+            return row[: max(0, limit - closing)] + row[-closing:]
+
+        return [[i + FIRST_WORD for i in cut(row)] for row in rows]
 
     def inputs(self, texts: list[str], limit: int, name: str) -> Tensor:
-        """[N, S]. One that is cut keeps its last token, the tokeniser's mark of the end."""
-        rows, limit = self.tokenizer(texts, split_special_tokens=True).input_ids, min(limit, self.longest)
-        self._report(name, rows, limit)
-        return self._padded([[i + FIRST_WORD for i in row[:-1][: limit - 1] + row[-1:]] for row in rows])
+        """`input_ids`, padded to [N, S]."""
+        return pad_rows(self.input_ids(texts, limit, name))
 
     def _targets(self, texts: list[str]) -> list[list[int]]:
-        return self.tokenizer(text_target=texts, split_special_tokens=True).input_ids
+        end = self.tokenizer.eos_token_id
+        rows = self.tokenizer(text_target=texts, split_special_tokens=True).input_ids
+        for row in rows:
+            if self.target_tag in row:
+                row.remove(self.target_tag)
+            if end not in row:  # T5Gemma's tokeniser does not add it
+                row.append(end)
+        return rows
+
+    def target_ids(self, groups: list[list[str]], limit: int, name: str) -> list[list[list[int]]]:
+        """Groups of references as ids, each closed by END unless it is cut."""
+        texts = [text for group in groups for text in group]
+        rows = self._targets(texts)
+        self._report(name, rows, limit)
+        self._report_unwritable(name, texts, rows)
+
+        end = self.tokenizer.eos_token_id
+        ours = ([END if i == end else i + FIRST_WORD for i in row[:limit]] for row in rows)
+        return [list(islice(ours, len(group))) for group in groups]
 
     def targets(self, groups: list[list[str]], limit: int, name: str) -> Tensor:
-        """[N, references, T], each closed by END unless it is cut."""
-        rows, end, width = (
-            self._targets([t for g in groups for t in g]),
-            self.tokenizer.eos_token_id,
-            max(map(len, groups)),
-        )
-        self._report(name, rows, limit)
-        ids = ([END if i == end else i + FIRST_WORD for i in row[:limit]] for row in rows)
-        padded = self._padded([next(ids) if n < len(group) else [] for group in groups for n in range(width)])
-        return padded.unflatten(0, (len(groups), width))
+        """`target_ids`, padded to [N, references, T]."""
+        return Ragged.from_lists(self.target_ids(groups, limit, name)).padded().int()
 
     def lengths(self, texts: list[str]) -> list[int]:
         return list(map(len, self._targets(texts)))
@@ -70,32 +157,74 @@ class Subwords:
         return [" ".join(text.split()) for text in texts]
 
 
-def is_pretrained(args: Any, init: Checkpoint | None) -> bool:
-    return "pretrained" in init.model if init else bool(getattr(args, "model", None))
+class _ModelFlags(Protocol):
+    model: str | None
+    prompt: str
 
 
-def choose_subwords(args: Any, init: Checkpoint | None, fields: str, idle: str) -> Subwords | None:
+def is_pretrained(args: _ModelFlags, init: Checkpoint | None) -> bool:
+    if init:
+        return "pretrained" in init.model
+    return bool(args.model)
+
+
+def _names(names: str | Sequence[str]) -> Sequence[str]:
+    """Earlier releases gave them as one string, with spaces between."""
+    return names.split() if isinstance(names, str) else names
+
+
+def _check_languages(model: str, tokenizer: Any, languages: Sequence[str]) -> None:
+    codes = sorted(_language_tags(tokenizer))
+    if languages and not codes:
+        raise InputError(f"--languages means nothing to --model {model}, which has no language codes. Leave it out")
+    if codes and (len(languages) != 2 or not set(languages) <= set(codes)):
+        # For a misspelt code, such as de for deu_Latn, list the like ones.
+        wrong = tuple(language[:2].lower() for language in languages if language not in codes)
+        similar = [code for code in codes if code.startswith(wrong)]
+        raise InputError(
+            f"--model {model} needs its languages named: give --languages INPUT OUTPUT, "
+            f"two of its codes, such as {_abridged(similar or codes)}"
+        )
+
+
+def _new_subwords(model: str, prompt: str, fields: Sequence[str], languages: Sequence[str]) -> Subwords:
+    used = set(_FIELD.findall(prompt))
+    if not used or not used <= set(fields):
+        allowed = ", ".join("{" + field + "}" for field in fields)
+        raise InputError(f"--prompt {prompt}: its fields must be among {allowed}, and one is needed")
+
+    config = from_pretrained("AutoConfig", model, "--model")
+    if not config.is_encoder_decoder:
+        raise InputError(f"--model {model}: not an encoder-decoder. Name one, such as google/flan-t5-small")
+    tokenizer = from_pretrained("AutoTokenizer", model, "--model")
+    _check_languages(model, tokenizer, languages)
+    return Subwords(model, prompt, _save_files(config, tokenizer), languages)
+
+
+def choose_subwords(
+    args: _ModelFlags,
+    init: Checkpoint | None,
+    fields: str | Sequence[str],
+    idle: str | Sequence[str],
+    languages: Sequence[str] = (),
+) -> Subwords | None:
     """Those of --model or --init, if the generator is pretrained.
 
-    `fields` may stand in the prompt, and `idle` are the flags of the small generator. Both have spaces between.
+    `fields` may stand in the prompt. `idle` names the small generator's flags, which a pretrained one refuses.
     """
     if not is_pretrained(args, init):
         refuse_idle(args, "model", "with --init, which brings the generator")
         refuse_idle(args, "prompt", "without --model")
+        if languages:
+            raise InputError("--languages means nothing without --model. Leave the flag out")
         return None
-    refuse_idle(args, idle, "to a pretrained generator")
-    if init:
-        inherit(args, {name: init.model["pretrained"][name] for name in ("model", "prompt")})
-        return Subwords(**init.model["pretrained"])
-    used = set(re.findall(r"\{(\w+)\}", args.prompt))
-    if not used or not used <= set(fields.split()):
-        raise InputError(
-            f"--prompt {args.prompt}: its fields must be among {{{'}, {'.join(fields.split())}}}, and one is needed"
-        )
-    with loading("--model", args.model) as transformers, tempfile.TemporaryDirectory() as folder:
-        config = transformers.AutoConfig.from_pretrained(args.model, trust_remote_code=False)
-        if not config.is_encoder_decoder:
-            raise InputError(f"--model {args.model}: not an encoder-decoder. Name one, such as google/flan-t5-small")
-        config.save_pretrained(folder)
-        transformers.AutoTokenizer.from_pretrained(args.model, trust_remote_code=False).save_pretrained(folder)
-        return Subwords(args.model, args.prompt, {file.name: file.read_bytes() for file in Path(folder).glob("*.*")})
+
+    refuse_idle(args, " ".join(_names(idle)), "to a pretrained generator")
+    if init is None:
+        return _new_subwords(str(args.model), args.prompt, _names(fields), languages)
+
+    saved = init.model["pretrained"]
+    inherit(args, {"model": saved["model"], "prompt": saved["prompt"]})
+    if languages and list(languages) != saved.get("languages"):
+        raise InputError(f"--languages {' '.join(languages)}: the model of --init has others. Leave the flag out")
+    return Subwords(**saved)

@@ -1,5 +1,6 @@
 """A pretrained Hugging Face encoder-decoder as a generator."""
 
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,67 @@ from common import padding, ranks
 from common.checkpoint import Checkpoint
 from common.data.subwords import Subwords
 from common.errors import InputError, require
-from common.hub import loading
+from common.hub import from_pretrained, loading
 from common.models.generator import NEVER, Generator, Position, Tensors
 from common.padding import END, FIRST_WORD, PAD, START, Packing
+
+
+def _opening(network: Any, subwords: Subwords) -> list[int]:
+    """The model's ids that its decoder reads before it writes: its start token, and in some a language tag."""
+    start = getattr(network.config, "decoder_start_token_id", None)
+    empty_output = subwords.tokenizer(text_target="").input_ids
+    if subwords.target_tag is not None and empty_output[-1] == subwords.target_tag:
+        return [subwords.target_tag]  # mBART, whose tag closes the labels and starts the decoder
+    if start is None:  # mBART-50 and T5Gemma work it out from the labels
+        labels = torch.tensor([[*empty_output, subwords.tokenizer.eos_token_id]])
+        start = int(network.prepare_decoder_input_ids_from_labels(labels)[0, 0])
+    if subwords.target_tag is None:
+        return [start]
+    return [start, subwords.target_tag]
+
+
+def _forbidden(network: Any, subwords: Subwords) -> Tensor:
+    """Which of the model's ids [V] would vanish from the text: special ones, and those past the tokeniser's last."""
+    tokenizer = subwords.tokenizer
+    forbidden = torch.arange(network.get_output_embeddings().out_features) >= len(tokenizer)
+    forbidden[tokenizer.all_special_ids] = True
+    forbidden[tokenizer(text_target="").input_ids] = False  # BART, for one, opens every output with a special token
+    forbidden[subwords.language_ids] = True
+    forbidden[tokenizer.eos_token_id] = True  # END stands for it
+    return forbidden
+
+
+def _freeze_position_tables(network: Any) -> None:
+    """Sinusoidal tables, such as Marian's, are constants, but `from_pretrained` leaves them trainable."""
+    for module in network.modules():
+        if "Sinusoidal" in type(module).__name__:
+            module.requires_grad_(False)
+    network._keys_to_ignore_on_save = None  # earlier releases trained them, so an export must hold them
+
+
+def _as_cache(state: Tensors) -> Any:
+    """The model's cache that `_as_state` took apart."""
+    transformers = require("transformers", "pretrained")
+    caches = []
+    for kind in ("self", "cross"):
+        cache = transformers.DynamicCache()
+        for i in range(len(state) // 4):
+            keys = state[f"{kind} keys {i}"]
+            values = state[f"{kind} values {i}"]
+            cache.update(keys[:, :, :0], values[:, :, :0], i)  # makes the layer, without a copy
+            cache.layers[i].keys = keys
+            cache.layers[i].values = values
+        caches.append(cache)
+    return transformers.EncoderDecoderCache(*caches)
+
+
+def _as_state(cache: Any) -> Tensors:
+    state = {}
+    for kind, part in {"self": cache.self_attention_cache, "cross": cache.cross_attention_cache}.items():
+        for i, layer in enumerate(part.layers):
+            state[f"{kind} keys {i}"] = layer.keys
+            state[f"{kind} values {i}"] = layer.values
+    return state
 
 
 class Pretrained(Generator):
@@ -23,61 +82,78 @@ class Pretrained(Generator):
 
     def __init__(self, subwords: Subwords, init: Checkpoint | None) -> None:
         super().__init__()
-        self.subwords, config, tokenizer = subwords, subwords.config, subwords.tokenizer
-        with loading("--model", subwords.model) as transformers:
-            kind, options = transformers.AutoModelForSeq2SeqLM, {"dtype": torch.float32, "trust_remote_code": False}
-            if init:
-                self.network = kind.from_config(config, **options)
-                self._untie(init.states.get("generator", {}))
-            else:
-                self.network = kind.from_pretrained(subwords.model, use_safetensors=True, **options).train()
-        self._first, self._end = config.decoder_start_token_id, tokenizer.eos_token_id
-        never = torch.arange(self.network.get_output_embeddings().out_features) >= len(tokenizer)
-        never[tokenizer.all_special_ids] = True  # they would vanish from the text
-        never[tokenizer(text_target="").input_ids[:-1]] = False  # but BART, say, opens every output with one
-        self.register_buffer("never", NEVER * pad(never, (FIRST_WORD, 0)), persistent=False)
+        self.subwords = subwords
+        if init:
+            with loading("--model", subwords.model) as transformers:
+                kind = transformers.AutoModelForSeq2SeqLM
+                self.network = kind.from_config(subwords.config, dtype=torch.float32, trust_remote_code=False)
+            self._untie(init.states.get("generator", {}))
+        else:
+            self.network = from_pretrained("AutoModelForSeq2SeqLM", subwords.model, "--model").train()
+        _freeze_position_tables(self.network)
+
+        self._opening = _opening(self.network, subwords)
+        self._end = subwords.tokenizer.eos_token_id
+        never = pad(_forbidden(self.network, subwords), (FIRST_WORD, 0))
+        self.register_buffer("never", NEVER * never, persistent=False)
+
+        # T5Gemma squashes its logits into this range.
+        self._logit_cap = getattr(subwords.config.get_text_config(decoder=True), "final_logit_softcapping", None)
+        # Its name differs between versions of transformers, and the wrong one would be ignored without an error.
+        arguments = inspect.signature(self.network.forward).parameters
+        self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
 
     def _untie(self, saved: Tensors) -> None:
         """Flan-T5's configuration ties the output layer to the word vectors, though its weights differ."""
         layer = self.network.get_output_embeddings()
         names = [name for name, weight in self.named_parameters(remove_duplicate=False) if weight is layer.weight]
-        if names[0] in saved and names[-1] in saved and not torch.equal(saved[names[0]], saved[names[-1]]):
+        words = saved.get(names[0])
+        output = saved.get(names[-1])
+        if words is not None and output is not None and not torch.equal(words, output):
             layer.weight = torch.nn.Parameter(layer.weight.detach().clone())
 
     def _ids(self, tokens: Tensor) -> Tensor:
+        """Our ids as the model's."""
         ids = (tokens.long() - FIRST_WORD).clamp(min=0)
-        return ids.masked_fill(tokens == START, self._first).masked_fill(tokens == END, self._end)
+        ids = ids.masked_fill(tokens == START, self._opening[-1])
+        return ids.masked_fill(tokens == END, self._end)
 
     def encode(self, inputs: Tensor) -> Tensors:
         inputs = padding.trim(inputs)
-        encoded = self.network.get_encoder()(input_ids=self._ids(inputs), attention_mask=inputs != PAD)
-        return {"states": encoded.last_hidden_state, "real": inputs != PAD}
+        real = inputs != PAD
+        encoded = self.network.get_encoder()(input_ids=self._ids(inputs), attention_mask=real)
+        return {"states": encoded.last_hidden_state, "real": real}
 
-    def _decode(self, memory: Tensors, previous: Tensor, cache: Any) -> Tensor:
+    def _decode(self, memory: Tensors, previous: Tensor, cache: Any, from_start: bool) -> Tensor:
         """What the output layer would read [N, T, D]. The layer itself is given no position, and costs nothing."""
+        ids = self._ids(previous)
+        if from_start and len(self._opening) == 2:
+            ids = pad(ids, (1, 0), value=self._opening[0])
         read = []
 
         def intercept(_: object, inputs: tuple[Tensor]) -> Tensor:
             read.append(inputs[0])
             return inputs[0][:, :0]
 
+        encoded = require("transformers.modeling_outputs", "pretrained").BaseModelOutput(memory["states"])
         with self.network.get_output_embeddings().register_forward_pre_hook(intercept):
             self.network(
-                encoder_outputs=(memory["states"],),
+                encoder_outputs=encoded,
                 attention_mask=memory["real"],
-                decoder_input_ids=self._ids(previous),
-                cache=cache,
+                decoder_input_ids=ids,
                 use_cache=cache is not None,
+                **{self._cache_argument: cache},
             )
-        return read[0]
+        return read[0][:, -previous.shape[1] :]
 
     def head(self, outputs: Tensor) -> Tensor:
         """Our special tokens go in front. The end moves to END, and the other three are impossible."""
         layer = self.network.get_output_embeddings()
-        bias = getattr(self.network, "final_logits_bias", layer.bias)
-        before, end, after = linear(outputs, layer.weight, bias).split(
-            [self._end, 1, layer.out_features - self._end - 1], 1
-        )
+        logits = linear(outputs, layer.weight, getattr(self.network, "final_logits_bias", layer.bias))
+        if self._logit_cap:
+            logits = (logits / self._logit_cap).tanh() * self._logit_cap
+
+        before, end, after = logits.split([self._end, 1, layer.out_features - self._end - 1], 1)
         never = torch.full_like(end, NEVER)
         return torch.cat([never, never, end, never, before, never, after], 1)
 
@@ -86,29 +162,46 @@ class Pretrained(Generator):
 
     def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: Position) -> tuple[Tensor, Tensors]:
         """The state is the model's cache, taken apart so that the decoders can drop and reorder its rows."""
-        transformers = require("transformers", "pretrained")
-        caches = {kind: transformers.DynamicCache() for kind in ("self", "cross")}
-        for kind, cache in caches.items():
-            for i in range(len(state) // 4):
-                keys, values = state[f"{kind} keys {i}"], state[f"{kind} values {i}"]
-                cache.update(keys[:, :, :0], values[:, :, :0], i)  # makes the layer, without a copy
-                cache.layers[i].keys, cache.layers[i].values = keys, values
-        outputs = self._decode(memory, previous[:, None], transformers.EncoderDecoderCache(*caches.values()))
-        layers = ((kind, i, layer) for kind, cache in caches.items() for i, layer in enumerate(cache.layers))
-        state = {f"{kind} {part} {i}": getattr(layer, part) for kind, i, layer in layers for part in ("keys", "values")}
-        return self.head(outputs[:, 0]), state
+        cache = _as_cache(state)
+        outputs = self._decode(memory, previous[:, None], cache, from_start=not state)
+        return self.head(outputs[:, 0]), _as_state(cache)
 
     def outputs(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor:
         """Teacher forcing, up to the head."""
-        return packing.pack(self._decode(memory, previous, None))
+        return packing.pack(self._decode(memory, previous, None, from_start=True))
 
     def forward(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor:
         return self.head(self.outputs(memory, previous, packing))
 
-    def export(self, folder: Path) -> None:
-        """Save it so that `from_pretrained` loads it."""
+    def _generation_config(self, beam_size: int, max_length: int | None, mask_repeats: bool) -> Any:
+        """Our decoders' rules. The base model's own, such as a minimum length or an n-gram ban, are left out."""
+        forbidden = self.never[FIRST_WORD:].nonzero()[:, 0].tolist()
+        forbidden.remove(self._end)
+        options = {
+            "decoder_start_token_id": self._opening[0],
+            "eos_token_id": self._end,
+            "pad_token_id": self.subwords.tokenizer.pad_token_id,
+            "suppress_tokens": forbidden,
+            "num_beams": beam_size,
+            "max_new_tokens": max_length,
+        }
+        if beam_size > 1:
+            options |= {"length_penalty": 0.0, "renormalize_logits": True}
+        if mask_repeats:
+            options["no_repeat_ngram_size"] = 1
+        if len(self._opening) == 2:
+            options["forced_bos_token_id"] = self._opening[1]
+            options["max_new_tokens"] = max_length and max_length + 1
+            forbidden.remove(self._opening[1])
+        return require("transformers", "pretrained").GenerationConfig(**options)
+
+    def export(
+        self, folder: Path, beam_size: int = 1, max_length: int | None = None, mask_repeats: bool = False
+    ) -> None:
+        """Save it so that `from_pretrained` loads it, and `generate` decodes as `beam_search` with these arguments."""
         if ranks.rank():
             return
+        self.network.generation_config = self._generation_config(beam_size, max_length, mask_repeats)
         try:
             self.network.save_pretrained(folder)
             self.subwords.tokenizer.save_pretrained(folder)
