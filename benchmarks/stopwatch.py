@@ -54,8 +54,8 @@ def _measure(name: str, words: list[str], updates: int, launched: float) -> dict
     spent, rows, found = Counter[str](), list[dict[str, float]](), dict[str, float]()
 
     def timed(part: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapped(*arguments: Any) -> Any:
-            start, result = now(), function(*arguments)
+        def wrapped(*arguments: Any, **options: Any) -> Any:
+            start, result = now(), function(*arguments, **options)
             spent.update({part: now() - start})  # type: ignore[arg-type]
             return result
 

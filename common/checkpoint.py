@@ -7,12 +7,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from common import ranks
 from common.errors import InputError
 from common.files import atomic_write
 
 _FORMAT = 1
+
+
+def _on_host(value: Any, copies: dict[tuple[Any, ...], Tensor]) -> Any:
+    """`value` with its tensors on the host, so that the file loads anywhere. Tied weights stay one tensor."""
+    if isinstance(value, dict):
+        return {key: _on_host(item, copies) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_on_host(item, copies) for item in value]
+    if not isinstance(value, Tensor) or value.is_cpu:
+        return value
+    identity = (value.data_ptr() or id(value), value.dtype, value.shape, value.stride())
+    if identity not in copies:
+        copies[identity] = value.cpu()
+    return copies[identity]
 
 
 @dataclass
@@ -25,8 +40,9 @@ class Checkpoint:
     def save(self) -> None:
         if ranks.rank():
             return
+        contents = {"format": _FORMAT, "model": self.model, "states": self.states, "progress": self.progress}
         buffer = io.BytesIO()  # so that a full disk is a plain OSError, and not an error inside torch's writer
-        torch.save({"format": _FORMAT, "model": self.model, "states": self.states, "progress": self.progress}, buffer)
+        torch.save(_on_host(contents, {}), buffer)
         with atomic_write(self.path) as file:
             file.write(buffer.getbuffer())
 
@@ -46,9 +62,20 @@ class Checkpoint:
             raise InputError(f"{role} {path}: damaged, or not a seqrl checkpoint") from error
         if version > _FORMAT:
             raise InputError(f"{role} {path}: its format {version} is from a newer seqrl. Upgrade to read it")
-        if task and parts[0].get("task") != task:
-            raise InputError(f"{role} {path}: its model is for {parts[0].get('task')}, and this script is for {task}")
-        return cls(path, *parts)
+        checkpoint = cls(path, *parts)
+        its_task = checkpoint.model.get("task")
+        if task and its_task != task:
+            raise InputError(f"{role} {path}: its model is for {its_task}, and this script is for {task}")
+        return checkpoint
+
+    def require_class(self, generator_class: type) -> None:
+        """Refuse to put the weights into another class than they were trained in, which may well have their shapes."""
+        trained_in = self.model.get("generator_class")
+        if trained_in and trained_in not in [base.__name__ for base in generator_class.__mro__]:
+            raise InputError(
+                f"{self.path}: its generator is a {trained_in}. Use the script that defines that class, "
+                f"or load(..., generator_class={trained_in})"
+            )
 
     def restore(self, **targets: Any) -> None:
         """Load each named network or optimiser from the state saved under its name."""

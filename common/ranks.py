@@ -1,6 +1,7 @@
 """Working as one of several processes under torchrun. In a lone process, every function here is trivial."""
 
 import io
+import math
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -35,13 +36,15 @@ def join(cuda: bool) -> torch.device:
         return torch.device("cuda" if cuda else "cpu")
     if "RANK" not in os.environ or "MASTER_ADDR" not in os.environ:
         raise InputError("WORLD_SIZE is set, but not RANK and MASTER_ADDR. Unset it, or start the script with torchrun")
-    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0"))) if cuda else torch.device("cpu")
+    device = torch.device("cpu")
     if cuda:
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
         if device.index >= torch.cuda.device_count():
             raise InputError(f"torchrun started more processes than the {torch.cuda.device_count()} GPUs here")
         torch.cuda.set_device(device)
     if not _joined():
-        dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo")
+        with_nccl = cuda and dist.is_nccl_available()  # Windows has none
+        dist.init_process_group("cpu:gloo,cuda:nccl" if with_nccl else "gloo")
     if rank():
         sys.stdout = open(os.devnull, "w", errors="ignore")  # noqa: SIM115
     return device
@@ -63,29 +66,36 @@ def average(x: Tensor) -> Tensor:
 
 
 def average_gradients(network: nn.Module) -> None:
-    if count() > 1:
-        weights = list(network.parameters())
-        flat = average(torch.cat([(torch.zeros_like(w) if w.grad is None else w.grad).flatten() for w in weights]))
-        for weight, gradient in zip(weights, flat.split([w.numel() for w in weights]), strict=True):
-            weight.grad = gradient.view_as(weight)
+    """Give every rank the mean gradient. A missing one counts as zero, and frozen weights get none."""
+    if count() == 1:
+        return
+    weights = [weight for weight in network.parameters() if weight.requires_grad]
+    gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
+    joined = average(torch.cat([gradient.flatten() for gradient in gradients]))
+    means = joined.split([weight.numel() for weight in weights])
+    for weight, mean in zip(weights, means, strict=True):
+        weight.grad = mean.view_as(weight)
 
 
 def highest(number: int) -> int:
     """The largest of the ranks' numbers. It goes over gloo, which also notices at once if one has died."""
     if count() == 1:
         return number
-    dist.all_reduce(numbers := torch.tensor(number), dist.ReduceOp.MAX)
-    return int(numbers)
+    shared = torch.tensor(number)
+    dist.all_reduce(shared, dist.ReduceOp.MAX)
+    return int(shared)
 
 
 def _tell(source: int, outcome: dict[str, Any]) -> Any:
     """The `value` of the source's outcome, or its `error`. Like a checkpoint, it is only tensors and plain values."""
-    buffer = io.BytesIO()
     if rank() == source:
+        buffer = io.BytesIO()
         torch.save(outcome, buffer)
-    data = torch.empty(highest(buffer.tell()), dtype=torch.uint8)
-    dist.broadcast(torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8) if rank() == source else data, source)
-    if rank() != source:
+        highest(buffer.tell())  # tells the others the size
+        dist.broadcast(torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8), source)
+    else:
+        data = torch.empty(highest(0), dtype=torch.uint8)
+        dist.broadcast(data, source)
         outcome = torch.load(io.BytesIO(data.numpy().tobytes()), map_location="cpu", weights_only=True)
     if "error" in outcome:
         raise InputError(outcome["error"])
@@ -101,7 +111,9 @@ def _attempt(function: Callable[[], Any]) -> dict[str, Any]:
 
 def from_first(function: Callable[[], _T]) -> _T:
     """Only the first rank calls it, and all get its result. So the others need not see the run folder."""
-    return function() if count() == 1 else _tell(0, {} if rank() else _attempt(function))
+    if count() == 1:
+        return function()
+    return _tell(0, {} if rank() else _attempt(function))
 
 
 def spread(function: Callable[[_Part], _T], parts: Sequence[_Part]) -> list[_T]:
@@ -115,4 +127,5 @@ def spread(function: Callable[[_Part], _T], parts: Sequence[_Part]) -> list[_T]:
 
 def chunks(size: int, most: int) -> tuple[Tensor, ...]:
     """The numbers below `size` in runs of at most `most`, and short enough that every rank gets one."""
-    return torch.arange(size).split(max(1, min(most, -(-size // count()))))
+    per_rank = math.ceil(size / count())
+    return torch.arange(size).split(max(1, min(most, per_rank)))

@@ -7,6 +7,9 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from common.data.photos import open_photo
 
 _STYLE = """body{font:16px system-ui,sans-serif;margin:24px;display:grid;gap:24px;
@@ -20,7 +23,7 @@ class Evaluation:
     predictions: list[dict[str, Any]] = field(default_factory=list)  # for every example: id, text and its own scores
     samples: list[dict[str, str]] = field(default_factory=list)  # the same few each time: id, output, reference
     variants: dict[str, str] = field(default_factory=dict)  # for a score whose name does not say how it is computed
-    criteria: dict[str, float] = field(default_factory=dict)  # by checkpoint's name, if not the headline score
+    criteria: dict[str, float] = field(default_factory=dict)  # `keep_best`, in copies of released scripts
 
     def label(self, name: str) -> str:
         return f"{name} ({self.variants[name]})" if name in self.variants else name
@@ -30,36 +33,68 @@ def one_line(text: str) -> str:
     return " ".join(text.split())
 
 
+def merge_logs(logs: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """The log of an update from those of its micro-batches: the sum of their `tokens`, and the mean of all else."""
+    if len(logs) == 1:
+        return logs[0]
+    stacked = {name: torch.stack([log[name].detach() for log in logs]) for name in logs[0]}
+    return {name: x.sum() if name == "tokens" else x.float().mean() for name, x in stacked.items()}
+
+
 def closing_table(before: dict[str, Evaluation], after: dict[str, Evaluation]) -> str:
     """Every score by split, before and after RL, then test samples."""
-    width = max(len(after["test"].label(name)) for name in after["test"].scores)
-    rows = {"": [(f"  {split} before", "after") for split in after]}
-    for name in after["test"].scores:
-        pairs = ((before[split].scores.get(name), after[split].scores.get(name)) for split in after)
-        rows[after["test"].label(name)] = [(_cell(old), _cell(new)) for old, new in pairs]
-    lines = [""]
-    for label, cells in rows.items():
-        columns = (f"{old:>{len(head)}}{new:>10}" for (old, new), (head, _) in zip(cells, rows[""], strict=True))
-        lines.append(f"{label:{width}}" + "".join(columns))
+    labels = {name: after["test"].label(name) for name in after["test"].scores}
+    label_width = max(map(len, labels.values()))
+    heads = {split: f"  {split} before" for split in after}
+    lines = ["", " " * label_width + "".join(f"{head}{'after':>10}" for head in heads.values())]
+    for name, label in labels.items():
+        line = label.ljust(label_width)
+        for split, head in heads.items():
+            line += _cell(before[split].scores.get(name), len(head))
+            line += _cell(after[split].scores.get(name), 10)
+        lines.append(line)
+
     for old, new in zip(before["test"].samples, after["test"].samples, strict=True):
-        lines += ["", f"{new['id']}  {new.get('input', '')}".strip(), f"  reference: {new['reference']}"]
-        lines += [f"  before RL: {old['output']}", f"  after RL:  {new['output']}"]
+        lines += [
+            "",
+            f"{new['id']}  {new.get('input', '')}".strip(),
+            f"  reference: {new['reference']}",
+            f"  before RL: {old['output']}",
+            f"  after RL:  {new['output']}",
+        ]
     return "\n".join(lines)
 
 
-def _cell(score: float | None) -> str:
-    return "" if score is None else f"{score:.3f}"
+def _cell(score: float | None, width: int) -> str:
+    return " " * width if score is None else f"{score:{width}.3f}"
+
+
+def verdict(results: dict[str, Any]) -> str:
+    """Which model the closing table shows as "after", from what results.json holds."""
+    updates = results["rl_updates"]
+    if not updates:
+        return 'No RL update ran, so "after" is the starting model.'
+    if results["best_rl_step"]:
+        sentence = f'"After" is best.pt, from RL update {results["best_rl_step"]:,} of {updates:,}.'
+    else:
+        sentence = f'RL lost: no validation in {updates:,} updates beat the start, so "after" is the starting model.'
+    if "final" in results and results["best_rl_step"] < updates:
+        metric = results["metric"]
+        scores = [f"{scores[metric]:.3f} on {split}" for split, scores in results["final"].items()]
+        sentence += f" The last policy's {metric} is {', '.join(scores)}."
+    return sentence
 
 
 def photo_page(entries: list[tuple[Path, str, str]]) -> str:
     """One self-contained HTML page from (photo, name, caption) entries."""
     figures = []
     for path, name, caption in entries:
-        photo, jpeg = open_photo(path), io.BytesIO()
+        photo = open_photo(path)
         photo.thumbnail((400, 400))
+        jpeg = io.BytesIO()
         photo.save(jpeg, "JPEG")
         image = f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}">'
-        figures.append(
-            f"<figure>{image}<figcaption>{escape(caption)}<small>{escape(name)}</small></figcaption></figure>"
-        )
-    return f'<!doctype html><meta charset="utf-8"><title>Captions</title><style>{_STYLE}</style>\n' + "\n".join(figures)
+        text = f"<figcaption>{escape(caption)}<small>{escape(name)}</small></figcaption>"
+        figures.append(f"<figure>{image}{text}</figure>")
+    head = f'<!doctype html><meta charset="utf-8"><title>Captions</title><style>{_STYLE}</style>'
+    return "\n".join([head, *figures])

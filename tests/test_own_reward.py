@@ -78,9 +78,10 @@ def test_a_resume_is_exact_and_refuses_another_reward(where, monkeypatch):
     with pytest.raises(SystemExit):
         train(script, flags, eval_every=2)
     source = Path("mine.py").read_text()
-    Path("mine.py").write_text(source.replace("len", "hash"))
-    with pytest.raises(InputError, match="--reward-fn has changed"):
-        train(script, flags, eval_every=2)
+    if where == "rl":
+        Path("mine.py").write_text(source.replace("len", "hash"))
+        with pytest.raises(InputError, match=r"--reward-fn has changed.*--init run/best.pt"):
+            train(script, flags, eval_every=2)
     Path("mine.py").write_text(source)
     train(script, flags, eval_every=2)
     assert_same_run("run", "whole")

@@ -30,6 +30,17 @@ class Batch:
     refs: Tensor  # [B, refs, L]: whole references in their real words, to score against
     targets: Tensor  # [B, refs, T]: the same, cut to the length limit and with UNKNOWN for rare words, to imitate
 
+    def split(self, size: int | None) -> list["Batch"]:
+        """Micro-batches of at most so many images."""
+        if size is None:
+            return [self]
+        parts = []
+        for start in range(0, len(self.images), size):
+            rows = slice(start, start + size)
+            features = [(regions[rows], real[rows]) for regions, real in self.features]
+            parts.append(Batch(self.images[rows], features, self.refs[rows], self.targets[rows]))
+        return parts
+
 
 @dataclass
 class Images:
