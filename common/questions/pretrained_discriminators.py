@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy, pad
 from common.data.placement import send
 from common.data.text import detokenize, join_words
 from common.errors import InputError
-from common.hub import loading
+from common.hub import from_pretrained
 from common.padding import pad_rows
 from common.questions.data import Batch
 from common.questions.passages import Passage
@@ -48,11 +48,8 @@ class _Pretrained:
     _wanted: str  # what kind of model it must be, for the error message
 
     def __init__(self, name: str, role: str, device: torch.device, chunk_size: int) -> None:
-        with loading(role, name) as transformers:
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-            self._model, report = getattr(transformers, self._auto_class).from_pretrained(
-                name, use_safetensors=True, dtype=torch.float32, output_loading_info=True
-            )
+        self._tokenizer = from_pretrained("AutoTokenizer", name, role)
+        self._model, report = from_pretrained(self._auto_class, name, role, output_loading_info=True)
         if report["missing_keys"] or not self._fits():
             raise InputError(f"{role} {name}: it was not trained for this. Name {self._wanted}")
 
