@@ -16,7 +16,8 @@ from common import ranks
 from common.errors import InputError
 
 MOST_UNPACKED = 2**31  # bytes
-_LONGEST_LINE, _LONGEST_OUTPUT = 10**7, 10**4  # characters
+_LONGEST_LINE = 10**7  # characters
+_LONGEST_OUTPUT = 10**4
 _DEEPEST = 100
 
 
@@ -38,7 +39,8 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
         if data.startswith(b"\x1f\x8b"):
             data = _unpack(data, path)
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8") from error
@@ -46,7 +48,12 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}: cannot read it ({error})") from error
     if "\0" in text:
         raise InputError(f"{path}: not UTF-8 text, as it holds zero bytes. Save the file as UTF-8")
-    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")  # files that were joined
+
+    # A carriage return ends lines in an old Mac file. Among line feeds it is a stray, which must not split its line.
+    text = text.replace("\r\n", "\n")
+    is_old_mac = text.count("\r") > text.count("\n")
+    text = text.replace("\r", "\n" if is_old_mac else " ")
+    text = text.replace("\n\ufeff", "\n")  # files that were joined
     if len(text) > _LONGEST_LINE and not re.match(r"\s*[\[{]", text):  # one line may hold a whole JSON document
         _check_lines(text, path)
     return text
@@ -59,7 +66,7 @@ def _check_lines(text: str, path: Path) -> None:
 
 
 def check_outputs(texts: Iterable[str], where: str) -> None:
-    """Captions, references, questions and messages are padded to the longest, so a stray one could fill the memory."""
+    """A batch is padded to its longest caption, reference, question or message, so a stray one could fill memory."""
     if any(len(text) > _LONGEST_OUTPUT for text in texts):
         raise InputError(f"{where}: a text of over {_LONGEST_OUTPUT:,} characters is too long to learn. Shorten it")
 
@@ -93,17 +100,22 @@ def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
         raise InputError(too_deep) from error
     except ValueError as error:
         raise InputError(f"{path}, line {first_line}: not usable JSON ({error})") from error
-    level = [value] * (text.count("[") + text.count("{") > _DEEPEST)
+    if text.count("[") + text.count("{") > _DEEPEST and _is_too_deep(value):
+        raise InputError(too_deep)
+    return value
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
     for _ in range(_DEEPEST):
-        inner = (
-            x
-            for parent in level
-            if type(parent) in (list, dict)
-            for x in (parent.values() if type(parent) is dict else parent)
-        )
-        if not (level := [x for x in inner if type(x) in (list, dict)]):
-            return value
-    raise InputError(too_deep)
+        children: list[Any] = []
+        for parent in level:
+            if isinstance(parent, dict):
+                children += parent.values()
+            elif isinstance(parent, list):
+                children += parent
+        level = [child for child in children if type(child) in (list, dict)]
+    return bool(level)
 
 
 def parse_json_lines(text: str, path: Path) -> list[tuple[int, Any]]:

@@ -1,100 +1,160 @@
-"""Readers of text-to-text files. Each gives examples: dicts with `id`, `src` and `refs`."""
+"""What text-to-text files mean. An example is a dict with an `id`, the input `src` and the wanted outputs, `refs`."""
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import ClassVar
 
-from common.data.splits import SPLIT_NAMES, Example, Splits, by_split_field
+from common.data.reader import Reader
+from common.data.records import Header, Record, as_records, is_json, parallel_records, table_records
+from common.data.splits import Example, Splits
 from common.errors import InputError
-from common.files import aligned_lines, all_lines, numbered_lines, parse_json_lines, read_text
+from common.files import numbered_lines, read_text
 
-_FORMATS = "JSON Lines with src and refs, a .src file beside its .tgt, CodeNN's TSV, or CodeSearchNet's JSON Lines"
-_DATA_FILE = r"\.(src|jsonl|tsv|txt)(\.gz)?"
 _CODENN_ROW = re.compile(r"\d+\t(\d+)\t([^\t]*)\t(.*)\t[^\t]*")  # post, example, title, code, weight
+_TAB_PAIR = re.compile(r"([^\t]*)\t([^\t]*)(\tCC-BY.*)?")  # Anki's files end each line with its licence
+_SOURCE_FILE = re.compile(r"\.(src|source)(\.txt)?(\.gz)?$|^(src|source)\b.*\.txt(\.gz)?$", re.IGNORECASE)
+# train.de or train.deu_Latn, but not a kind of file.
+_LANGUAGE_FILE = re.compile(
+    r"(.+)\.(?!(?:txt|[ct]sv|tab|dat|np[yz]|md|py|gz|zip|log|bak|ids)\b)([a-z]{2,3}(?:[-_]\w+)?)(\.gz)?"
+)
 
 
-def _read_record(record: Any, number: int, path: Path, need_refs: bool) -> Example:
-    where = f"{path}, line {number}"
-    if not isinstance(record, dict):
-        raise InputError(f'{where}: expected an object with "src" and "refs"')
-    if "code_tokens" in record:  # CodeSearchNet, whose `code` holds the docstring and would give the answer away
-        try:
-            texts = {"src": " ".join(record["code_tokens"]), "refs": [" ".join(record.get("docstring_tokens", []))]}
-        except TypeError as error:
-            raise InputError(f'{where}: "code_tokens" and "docstring_tokens" must be lists of strings') from error
-        split = {"split": record["partition"]} if "partition" in record else {}
-        record = {"id": record.get("url", number)} | split | record | texts
-    example = {"id": number} | ({} if need_refs else {"refs": []}) | record
-    if not isinstance(example.get("src"), str):
-        raise InputError(f'{where}: needs "src", the input, as a string')
-    if not isinstance(example.get("refs"), list) or not all(isinstance(ref, str) for ref in example["refs"]):
-        raise InputError(f'{where}: needs "refs", the wanted outputs, as a list of strings')
-    return example
+class _PairReader(Reader):
+    usual_columns: ClassVar = {
+        "src": (
+            "code_tokens",  # CodeSearchNet, whose `code` holds the docstring and would give the answer away
+            "func_code_tokens",
+            "src",
+            "(source|input)(_text|_sentence|s)?|text|article|document|dialogue|context|question|prompt|instruction"
+            "|snippet|mr|meaning_representation",
+        ),
+        "refs": (
+            "docstring_tokens",
+            "func_documentation_tokens",
+            "refs",
+            "(target|output)(_text|_sentence|s)?|tgt|trg|ref|references?|human_reference|summary|highlights"
+            "|abstract|answer|completion|response|intent",
+        ),
+        "id": (),
+        "split": ("split",),
+    }
+    usual_files = r"\.(src|source|jsonl)(\.gz)?$|\.src\.txt$|^src\b.*\.txt$"
+    input_field = "src"
+    output_field = "refs"
+
+    def __init__(self, fields: tuple[str, ...], need_output: bool = True) -> None:
+        super().__init__(fields, need_output)
+        for language in self.given.get("src", []):  # --fields src=de finds train.de in a folder
+            self.usual_files += rf"|\.{re.escape(language.lower())}(\.gz)?$"
+
+    def choose(self, name: str, columns: list[str]) -> list[str]:
+        if name == "src" and {"instruction", "input"} <= set(columns) and "src" not in columns:  # Alpaca
+            return ["instruction", "input"]
+        return super().choose(name, columns)
+
+    def read_own_format(self, text: str, path: Path) -> list[Record] | None:
+        first = text.strip().partition("\n")[0]
+        source = _SOURCE_FILE.search(path.name)
+        if source and not self.need_output:
+            return parallel_records({"src": path})
+        if source:
+            return parallel_records({"src": path, "refs": _target_file(path)})
+        if is_json(text, path):
+            return None
+        if _CODENN_ROW.fullmatch(first):
+            return _read_codenn(text, path)
+        languages = self._language_files(path)
+        if languages:
+            return parallel_records(languages)
+        if self._is_tab_pairs(text):
+            print(f"{path}: no header, so each line is an input, a tab and its output")
+            return table_records(text, path, Header(0, "\t", ["src", "refs", "licence"][: first.count("\t") + 1]))
+        return None
+
+    def _language_files(self, path: Path) -> dict[str, Path]:
+        """For train.de, it and the files of the other languages that are wanted. Empty if it is not such a file."""
+        own = _LANGUAGE_FILE.fullmatch(path.name)
+        if not own or not self.need_output:
+            return {}
+        siblings = map(_LANGUAGE_FILE.fullmatch, sorted(file.name for file in path.parent.iterdir()))
+        files = {match[2]: path.with_name(match[0]) for match in siblings if match and match[1] == own[1]}
+        others = [language for language in files if language != own[2]]
+        if not others:
+            return {}
+        wanted = self.given.get("refs", others[:1])
+        if not set(wanted) <= set(others) or (len(others) > 1 and "refs" not in self.given):
+            raise InputError(
+                f"{path}: beside it are the languages {' and '.join(others)}. "
+                f"Say which is the output, for example with --fields refs={others[0]}"
+            )
+        source = own[2] if "src" in self.given else "src"
+        if "refs" not in self.given:
+            return {source: path, "refs": files[wanted[0]]}
+        return {source: path} | {language: files[language] for language in wanted}
+
+    def _is_tab_pairs(self, text: str) -> bool:
+        """Two columns, whose first line could be neither a title nor a header."""
+        lines = [line for line in text.split("\n") if line.strip()]
+        if self.given or not all(map(_TAB_PAIR.fullmatch, lines)):
+            return False
+        cells = [cell.strip('" ') for cell in lines[0].split("\t")]
+        if self.usual_matches("src", cells) or self.usual_matches("refs", cells):
+            return False
+        return all(cells) and not all(re.fullmatch(r"\w+", cell, re.ASCII) for cell in cells)
+
+    def convert(self, records: list[Record]) -> list[Record]:
+        for record in records:
+            values = record.values
+            example = {"id": record.number}
+            if "code_tokens" in values:  # CodeSearchNet
+                example["id"] = values.get("url", record.number)
+                if "partition" in values:
+                    example["split"] = values["partition"]
+            example |= values | {"src": record.text("src"), "refs": record.texts("refs")}
+            if record.columns["src"] == ["snippet"] and "question_id" in values:  # CoNaLa
+                example["id"] = values["question_id"]  # a question's snippets stay in one split
+                if "refs" not in self.given and values.get("rewritten_intent"):
+                    example["refs"] = [str(values["rewritten_intent"])]
+            if "id" in record.columns:
+                example["id"] = record.text("id")
+            record.values = example
+        return records
 
 
-def _read_parallel(path: Path) -> list[Example]:
-    stem = path.name.removesuffix(".gz")[: -len(".src")]
-    partners = [
-        file for file in path.parent.iterdir() if file.name.lower() in (f"{stem}.tgt".lower(), f"{stem}.tgt.gz".lower())
-    ]
-    if not partners:
-        raise InputError(f"{path}: there is no {stem}.tgt beside it, with the wanted output for each line")
-    return [{"id": n, "src": src, "refs": [ref]} for n, (src, ref) in enumerate(aligned_lines(path, partners[0]), 1)]
+def _target_file(path: Path) -> Path:
+    match = _SOURCE_FILE.search(path.name)
+    assert match
+    partner = match[0].lower().replace("src", "tgt", 1).replace("source", "target", 1)
+    name = (path.name[: match.start()] + partner).removesuffix(".gz")
+    for file in sorted(path.parent.iterdir()):
+        if file.name.lower().removesuffix(".gz") == name.lower():
+            return file
+    raise InputError(f"{path}: there is no {name} beside it, with the wanted output for each line")
 
 
-def _read_codenn(text: str, path: Path) -> list[Example]:
-    examples: list[Example] = []
-    for number, line in numbered_lines(text):
-        if not (row := _CODENN_ROW.fullmatch(line)):
-            raise InputError(f"{path}, line {number}: expected CodeNN's five fields with tabs between")
-        examples.append({"id": row[1], "src": row[3].replace("\\n", "\n"), "refs": [row[2]]})
-    if (file := path.with_name("ref.txt")).exists():  # DEV and EVAL have several references, in any order
-        refs: dict[str, list[str]] = {}
-        for _, line in numbered_lines(read_text(file)):
+def _read_codenn(text: str, path: Path) -> list[Record]:
+    # DEV and EVAL have several references, in any order.
+    refs: dict[str, list[str]] = {}
+    if path.with_name("ref.txt").exists():
+        for _, line in numbered_lines(read_text(path.with_name("ref.txt"))):
             name, _, ref = line.partition("\t")
             refs.setdefault(name, []).append(ref)
-        examples = [example | {"refs": refs.get(example["id"], example["refs"])} for example in examples]
-    return examples
+
+    rows = []
+    for number, line in numbered_lines(text):
+        match = _CODENN_ROW.fullmatch(line)
+        if not match:
+            raise InputError(f"{path}, line {number}: expected CodeNN's five fields with tabs between")
+        name, title, code = match.groups()
+        rows.append((number, {"id": name, "src": code.replace("\\n", "\n"), "refs": refs.get(name, [title])}))
+    return as_records(rows, path)
 
 
 def read_pair_file(path: Path, need_refs: bool = True, fields: tuple[str, ...] = ()) -> list[Example]:
-    """Without `need_refs`, any other text file is one input on each line, blank ones too."""
-    text = read_text(path)
-    first, parallel = text.strip().partition("\n")[0], re.search(r"\.src(\.gz)?$", path.name, re.I)
-    if not first:
-        raise InputError(f"{path}: it holds no examples")
-    if parallel and need_refs:
-        return _read_parallel(path)
-    if not parallel and (re.match(r'\{\s*"', first) or ".jsonl" in path.suffixes):
-        return [_read_record(record, n, path, need_refs) for n, record in parse_json_lines(text, path)]
-    if not parallel and _CODENN_ROW.fullmatch(first):
-        return _read_codenn(text, path)
-    if need_refs:
-        raise InputError(f"{path}: not a format that seqrl reads: {_FORMATS}")
-    return [{"id": n, "src": line, "refs": []} for n, line in enumerate(all_lines(text), 1)]
+    """Without `need_refs`, a text file in no other format is one input on each line, blank ones too."""
+    return _PairReader(fields, need_refs).read_examples(path)
 
 
 def read_pairs(path: Path, fields: tuple[str, ...] = ()) -> Splits:
     """The splits that a file or folder holds, which need not be all three."""
-    if not path.exists():
-        raise InputError(f"--data {path}: no such file or folder")
-    if not path.is_dir():
-        return by_split_field(read_pair_file(path), path)
-    entries = sorted(path.iterdir())
-    found: dict[str, list[Path]] = {}
-    for entry in entries:  # train.src, val.jsonl
-        if match := re.fullmatch(f"({'|'.join(SPLIT_NAMES)}){_DATA_FILE}", entry.name.lower()):
-            if (split := SPLIT_NAMES[match[1]]) in found:
-                raise InputError(f"--data {path}: it holds both {found[split][0].name} and {entry.name}. Move one out")
-            found[split] = [entry]
-    for entry in entries:  # CodeSearchNet's train/python_train_0.jsonl.gz
-        if entry.name.lower() in SPLIT_NAMES and (shards := sorted(entry.glob("[!.]*.jsonl*"))):
-            found.setdefault(SPLIT_NAMES[entry.name.lower()], shards)
-    if "train" in found:
-        return {
-            split: [example for file in files for example in read_pair_file(file)] for split, files in found.items()
-        }
-    files = [entry for entry in entries if re.fullmatch(r"[^.].*\.(src|jsonl)(\.gz)?", entry.name.lower())]
-    if len(files) != 1:
-        raise InputError(f"--data {path}: found no train.src or train.jsonl in it. Name one file: {_FORMATS}")
-    return read_pairs(files[0])
+    return _PairReader(fields).read_splits(path)
