@@ -54,7 +54,7 @@ class _GameReader(Reader):
         """CoDraw's own file, in which a game's key starts with its split."""
         if "abs_t" in document or not isinstance(document.get("data"), dict):
             return None
-        records = []
+        records: list[Record] = []
         for key, game in document["data"].items():
             record = Record(game | {"id": key}, f"{path}, game {key}", len(records) + 1)
             if split_named(key.partition("_")[0]):

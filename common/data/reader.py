@@ -125,14 +125,17 @@ class Reader:
         if is_json(text, path):
             return json_records(text, path, self.unpack)
 
-        header = max(possible_headers(text), key=self._header_score)
+        header = max(possible_headers(text, path), key=self._header_score)
         fields_found, short_names = self._header_score(header)
         if fields_found < 2 and self.given.get(self.input_field, [""])[0] in map(str, range(1, 100)):
             delimiter = "\t" if "\t" in text else ","  # columns by number: there is no header
             width = len(text.strip().partition("\n")[0].split(delimiter))
             return table_records(text, path, Header(0, delimiter, [str(n + 1) for n in range(width)]))
+
+        # Inputs to predict may be plain lines, and one of code, such as "select id, text from t", is no header.
         named_as_table = re.search(r"\.[ct]sv(\.gz)?$", path.name.lower())
-        starts_as_table = header.line == 1 and fields_found and (short_names > 1 or self.given)
+        only_names = short_names > 1 and not re.match(r".*\w \w", text)
+        starts_as_table = header.line == 1 and fields_found and (only_names or self.given)
         if self.need_output or named_as_table or starts_as_table:
             return table_records(text, path, header)
         print(f"{path}: taking each line as one input")

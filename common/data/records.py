@@ -194,12 +194,13 @@ class Header:
     names: list[str]
 
 
-def possible_headers(text: str) -> list[Header]:
+def possible_headers(text: str, path: Path) -> list[Header]:
     """Each of the first lines, cut at each delimiter. A title may stand above the real header."""
+    delimiters = "\t,;|" if ".tsv" in path.suffixes else ",;\t|"  # a table of one column takes the first
     headers = []
     for number, line in enumerate(text.split("\n", 20)[:20], 1):
-        for delimiter in ",;\t|":
-            cells = next(_rows(line, delimiter), [])
+        for delimiter in delimiters:
+            cells = next(_rows(line + "\n", delimiter))
             headers.append(Header(number, delimiter, list(map(plain_name, cells))))
     return headers
 
@@ -217,6 +218,8 @@ def table_records(text: str, path: Path, header: Header) -> list[Record]:
     advice = f"Quote a text that holds {header.delimiter!r} or '\"', and double the quotes inside it"
     if stray_quote and header.delimiter == ",":
         raise InputError(f"{path}, line {stray_quote}: a text opens with a quote, and does not end with it. {advice}")
+    if stray_quote:
+        print(f"{path}: taking quotes as part of the text, as line {stray_quote} has a stray one")
     quoting = csv.QUOTE_NONE if stray_quote else csv.QUOTE_MINIMAL
     csv_rows = _rows(body, header.delimiter, strict=True, quoting=quoting)
 

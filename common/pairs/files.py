@@ -105,7 +105,7 @@ class _PairReader(Reader):
     def convert(self, records: list[Record]) -> list[Record]:
         for record in records:
             values = record.values
-            example = {"id": record.number}
+            example: Example = {"id": record.number}
             if "code_tokens" in values:  # CodeSearchNet
                 example["id"] = values.get("url", record.number)
                 if "partition" in values:

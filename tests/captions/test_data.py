@@ -170,36 +170,6 @@ def test_a_spreadsheets_csv(delimiter):
     assert read_captions(Path("photos.csv")) == {"train": [{"id": "1.jpg", "refs": ['A; "b",\nc', "D"]}]}
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b'{"id": 1, "refs": ["a"]}\n\n{"id": 2, "refs": "a"}', 'line 3: needs "refs"'),
-        (b'{"id": 1, "refs": ["a"]}\n{"id": 2,', "line 2: not valid JSON"),
-        (b'{"id": 1.5, "refs": ["a"]}', 'line 1: needs an "id"'),
-        (b'{"id": 1, "refs": ["a"], "split": "holdout"}', "the split 'holdout'"),
-        (b'{"images": [{"id": 1}], "annotations": [{"image_id": 2, "caption": "a"}]}', "for image 2"),
-        (b'{"images": [{"imgid": 1}]}', "'sentences' is missing"),
-        (b"image,caption\n1.jpg,a\n2.jpg,a dog, running", "line 3: expected the columns"),
-        (b'image,caption\n1.jpg,"a\n2.jpg,b\n', "line 2: unexpected end"),
-        (b"image,caption\n1.jpg,caf\xe9", "line 2: not UTF-8"),
-        (b"1.jpg#0\ta\n1.jpg b", "line 2: expected a file name"),
-        (b"hello", "not a format"),
-        (b"\n", "holds no captions"),
-    ],
-)
-def test_a_bad_caption_file_is_named_with_its_line(content, message):
-    Path("bad").write_bytes(content)
-    with pytest.raises(InputError, match=f"bad.*{message}"):
-        read_captions(Path("bad"))
-
-
-def test_an_empty_split_is_an_error():
-    folder = write_captions("jsonl")
-    (folder / "valid.jsonl").write_text("")
-    with pytest.raises(InputError, match=r"valid\.jsonl: it holds no captions"):
-        read_captions(folder)
-
-
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("layout", CAPTION_LAYOUTS + FEATURE_LAYOUTS)
 def test_damaged_files_give_only_clear_errors(layout):

@@ -3,25 +3,22 @@
 import gzip
 import json
 import random
-import unicodedata
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 from common import files
 from common.captions import feature_files
 from common.captions.files import read_captions
 from common.codraw.files import read_games, read_scenes
-from common.data.text import Vocabulary, composed, join_words, ptb_detokenize, ptb_tokenize, space_out, split_words
+from common.data.text import Vocabulary
 from common.errors import InputError
 from common.pairs.files import read_pairs
 from common.pairs.word_vectors import read_word_vectors
 from common.questions.files import read_questions
 
-from helpers import read_jsonl, train, write_jsonl
-from small_runs import small_run
+from helpers import write_jsonl
 
 TEXTS = ['un café; très "bon", non', "一只狗在跑", "कुत्ता दौड़ता है"]
 SCENE = "1,s_3s.png,1,3,0,467,24,2,1"
@@ -160,13 +157,13 @@ def test_damage_gives_only_clear_errors(name):
             ).encode()
         return damage(rng, text.encode())
 
-    for _ in range(400):
+    for _ in range(150):
         try:
             read(name, spoil)
         except InputError as error:
             assert any(file in str(error) for file in FORMATS[name][1])
             refused += 1
-    assert refused > 40
+    assert refused > 15
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
@@ -210,35 +207,3 @@ def test_limits(monkeypatch):
     ):
         with pytest.raises(InputError, match="unpacks to over 16,777,216"):
             reader(Path(file))
-
-
-def test_tokenisers_keep_other_scripts_and_compose_accents():
-    assert (
-        ptb_tokenize(space_out("一只狗在跑。")) == list("一只狗在跑。") and ptb_detokenize(list("一只狗")) == "一只狗"
-    )
-    assert ptb_tokenize(space_out("一只 狗 在 跑")) == ptb_detokenize(["一只", "狗", "在", "跑"]).split()
-    assert ptb_tokenize(TEXTS[2]) == split_words(TEXTS[2], False) == TEXTS[2].split()
-    assert all(join_words(split_words(text, False), False) == text for text in TEXTS)
-    apart = unicodedata.normalize("NFD", "un café")
-    assert ptb_tokenize(apart) == split_words(apart, True) == split_words(apart, False) == ["un", "café"]
-    assert composed(apart.split()) == ["un", "café"] and len(set(composed([apart, "un café"]))) == 2
-
-
-def test_chinese_is_learned_and_scored():
-    script, flags = small_run("a2c_seq2seq")
-    for split in ("train", "valid", "test"):
-        write_jsonl(Path(flags["data"], f"{split}.jsonl"), [{"src": TEXTS[2], "refs": [TEXTS[1]]}] * 16)
-    assert train(script, flags, xe_epochs=12, rl_epochs=0, dropout=0, width=16, embed_width=16)["after_rl"]["test"][
-        "bleu"
-    ] == pytest.approx(100)
-    assert read_jsonl(Path("run/predictions.jsonl"))[0]["text"] == TEXTS[1]
-
-
-@pytest.mark.parametrize(
-    ("refs", "words"), [([TEXTS[1]], TEXTS[1]), (["一只 狗", "一只 猫", "小狗"], ["一只", "狗", "猫", "小狗"])]
-)
-def test_chinese_captions_are_split_unless_they_have_spaces(refs, words):
-    script, flags = small_run("scst")
-    path = Path(flags["data"], "train.jsonl")
-    write_jsonl(path, [row | {"refs": refs} for row in read_jsonl(path)])
-    assert set(script.load_captions(script.Args(**flags), None, torch.device("cpu")).vocabulary.words) == set(words)

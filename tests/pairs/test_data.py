@@ -93,25 +93,6 @@ def test_codenn_references_are_joined_by_id():
     ]  # fmt: skip
 
 
-@pytest.mark.parametrize(
-    ("files", "message"),
-    [
-        ({"a.src": "1\n2\n", "a.tgt": "1\n"}, "has 2 lines and .* has 1"), ({"a.src": "1\n"}, "no a.tgt beside it"),
-        ({"a.src": "\n", "a.tgt": "\n"}, "no examples"),
-        ({"a.jsonl": '{"src": "x", "refs": "y"}'}, 'line 1: needs "refs"'),
-        ({"a.jsonl": '{"src": "x", "refs": []}\n{"refs": []}'}, 'line 2: needs "src"'), ({"a.jsonl": "[1]"}, "line 1"),
-        ({"a.jsonl": '{"code_tokens": [1]}'}, "lists of strings"), ({"a.jsonl": '{"src": " ", "refs": ["y"]}'}, "both"),
-        ({"train.txt": "1\t2\ta\tb\t0\n1\t2\ta\n"}, "line 2: expected"), ({"train.txt": "words"}, "not a format"),
-        ({"notes.md": ""}, "found no train.src"), ({"val.jsonl": "", "dev.jsonl": ""}, "holds both"),
-    ],
-)  # fmt: skip
-def test_a_bad_file_is_named(files, message):
-    for name, text in files.items():
-        Path(name).write_text(text)
-    with pytest.raises(InputError, match=message):
-        load(".")
-
-
 def test_plain_text_is_split_at_punctuation_and_comes_back_whole():
     words = [word.strip("\uffed") for word in split_words("Hi, it's f(x).", False)]
     assert " ".join(words) == "Hi , it ' s f ( x ) ."

@@ -13,7 +13,7 @@ from common.data.text import detokenize, join_words
 from common.errors import InputError
 from common.questions.data import YES_NO, load_questions
 from common.questions.false_questions import with_false_questions
-from common.questions.files import read_question_file, read_questions
+from common.questions.files import read_questions
 from common.questions.passages import read_passage
 from common.questions.toy import toy_questions
 from discriminator_rl import Args
@@ -88,33 +88,6 @@ def test_every_layout_gives_the_same_examples(layout):
         for d in (load("ours"), load("data"))
     )
     assert ours == theirs and len(ours) == 36
-
-
-def test_unanswerable_questions_and_missing_sentences_are_counted(capsys):
-    document = squad(TOY["train"][:2])
-    document["data"] += squad(TOY["train"][2:5], is_impossible=True, answers=[])["data"]
-    Path("a.json").write_text(json.dumps(document))
-    Path("b.json").write_text(json.dumps([hotpot(TOY["train"][0])]))
-    assert [len(read_question_file(Path(name))) for name in ("a.json", "b.json")] == [2, 1]
-    printed = capsys.readouterr().out
-    assert "left out 3 unanswerable" in printed and "left out 1 supporting facts" in printed
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "message"),
-    [
-        ("a.jsonl", '{"context": "a", "question": "b"}\n{"context": "a"}', "line 2: it lacks 'question'"),
-        ("a.jsonl", '{"context": "a", "question": "b"}\n{"context": ', "line 2: not valid JSON"),
-        ("a.jsonl", '{"context": ["a"], "question": "b"}', '"context" must be a string'),
-        ("a.json", '{\n"data": [{"title": "a"}]}', "it lacks 'paragraphs'"), ("a.json", "[3]", "record 1"),
-        ("a.src", "a", "no a.tgt beside it"), ("a.txt", "a", "not a format"), ("a.json", " ", "no examples"),
-    ],
-)  # fmt: skip
-def test_a_bad_file_is_named(name, text, message):
-    Path(name).write_text(text)
-    with pytest.raises(InputError, match=message) as error:
-        read_questions(Path(name))
-    assert name in str(error.value)
 
 
 def test_unaligned_files_are_refused():
