@@ -2,16 +2,18 @@
 """RL on the results of beam search, with their mean reward as the baseline (Cornia et al., 2020).
 
 After a supervised phase, find each image's K likeliest captions y by beam search and minimise
-    -(reward(y) - mean reward of the K) * log p(y).
+    -(reward(y) - mean reward of the K) * log p(y) + kl_coef * KL(p || p before RL).
 The captions are not samples, so this is a biased estimate of the policy gradient.
 Departures from the paper: the end token counts in the reward, dropout is off in RL, and log p is not divided by
 the length limit, which is only a constant factor.
 
     python beam_baseline.py
+
+Shapes: B images, K captions for each, T tokens. "xe" is the supervised phase, after its cross-entropy loss.
 """
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
@@ -22,10 +24,22 @@ from torch import Tensor, optim
 
 from common import ranks
 from common.captions.build import build_captioner, choose_architecture
-from common.captions.data import Batch, Split, load_captions
-from common.captions.evaluation import Reward, evaluate, on_captions, predict, write_coco_results
+from common.captions.data import Batch, CaptionData, Split, load_captions
+from common.captions.evaluation import Reward, evaluate, on_captions, write_coco_results
+from common.captions.predict import predict
 from common.checkpoint import Checkpoint
-from common.cli import check_numbers, launch, refuse_idle
+from common.cli import (
+    Auto,
+    BelowOne,
+    Epochs,
+    NonNegative,
+    Positive,
+    RewardFn,
+    check_args,
+    fill_in,
+    launch,
+    refuse_unused,
+)
 from common.data.splits import Batches
 from common.decoding import beam_search, mix_in_samples
 from common.errors import InputError
@@ -34,21 +48,130 @@ from common.metrics.cider import CiderD
 from common.models.generator import Generator, Tensors
 from common.models.speedups import speed_up
 from common.padding import FIRST_WORD, PAD, without_end
-from common.report import Evaluation
-from common.run import Run
+from common.report import Evaluation, merge_logs
+from common.run import Results, Run
 from common.scoring import teacher_force
+
+_SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
+_GENERATOR_CLASS: type[Generator] | None = None  # to replace --model, define a class above this line and name it here
 
 
 @dataclass
 class Args:
-    exp_name: str = Path(__file__).stem
+    exp_name: str = _SCRIPT
     """the name of this experiment"""
     seed: int = 1
-    """seeds the weights, the batch order and the samples"""
-    torch_deterministic: bool = True
-    """sets `torch.backends.cudnn.deterministic`"""
+    """seeds the weights and the batch order"""
+
+    # The usual flags
+    data: str | None = None
+    """a caption file or folder; without it, a generated toy task"""
+    features: tuple[str, ...] = ()
+    """one or more sources: a file or folder of features, or a folder of photos"""
+    fields: tuple[str, ...] = ()
+    """which column holds what, as NAME=COLUMN, such as id=photo refs=report; dots reach into nested fields"""
+    run_dir: str | None = None
+    """the run's folder, or else a new one under runs/; given alone, it resumes the run that it holds"""
+    init: str | None = None
+    """a checkpoint to start from; it brings the vocabulary and architecture"""
+    predict: tuple[str, ...] = ()
+    """with --init: caption these photos or features, and do not train"""
+    reward_fn: RewardFn = None
+    """your own reward in place of the built-in: function(texts, examples) -> a number for each text"""
+    xe_epochs: Epochs[Auto[float]] = None
+    """supervised epochs (default: 7, or 0 with --init)"""
+    rl_epochs: Epochs[float] = 2.0
+    """RL epochs"""
+    rl_steps: NonNegative[int | None] = None
+    """RL updates, in place of --rl-epochs"""
+    lr: Annotated[Positive[Auto[float]], tyro.conf.arg(aliases=["--learning-rate"])] = None
+    """the learning rate in RL (default: LSTMs 5e-4, transformer 2e-4, meshed 5e-5)"""
+    batch_size: Positive[int] = 32
+    """images in an update"""
+    micro_batch_size: Positive[int | None] = None
+    """accumulate an update's gradient over so many images at a time, to save memory"""
+
+    # RL
+    beam_size: Positive[int] = 5
+    """the beam width in RL: captions found for each image"""
+    baseline: Literal["mean", "group"] = "mean"
+    """mean: the beam's mean reward; group: standardise over the beam (GRPO)"""
+    kl_coef: NonNegative[float] = 0.0
+    """the weight of the KL penalty to the model before RL"""
+    anneal_lr: bool = True
+    """decay the RL learning rate linearly to 0"""
+    ema_decay: BelowOne[float] = 0.0
+    """evaluate and save a moving average of the weights in RL, which keeps this share at each update; 0 is off"""
+
+    # The built-in reward
+    cider_weight: NonNegative[float] = 1.0
+    """the weight of CIDEr-D (0 to 10) in the reward"""
+    bleu_weight: NonNegative[float] = 0.0
+    """the weight of sentence BLEU-4 (0 to 1) in the reward"""
+    reward_end_token: bool = True
+    """count the end token as a word in the reward; without it, captions learn to stop in mid-sentence"""
+
+    # The supervised phase
+    xe_lr: Positive[Auto[float]] = None
+    """the peak supervised learning rate, between a warm-up and a linear decay (default: LSTMs 8e-3, else 2e-3)"""
+    dropout: BelowOne[float] = 0.2
+    """dropout in the supervised phase"""
+    label_smoothing: BelowOne[float] = 0.05
+    """the share of each target that is spread over the vocabulary"""
+    scheduled_sampling: BelowOne[float] = 0.0
+    """the chance that the model reads its own word in place of the reference's rises from 0 to this"""
+
+    # The optimiser
+    weight_decay: NonNegative[float] = 0.1
+    """AdamW's weight decay"""
+    max_grad_norm: Positive[float] = 5.0
+    """the gradient's norm is clipped to this"""
+
+    # The model
+    model: Literal["show_tell", "transformer", "review_net", "fusion", "meshed"] = "show_tell"
+    """the captioner"""
+    width: Positive[int] = 160
+    """the size of embeddings and hidden states"""
+    layers: Positive[int] = 2
+    """transformer, meshed: layers in the encoder, and in the decoder"""
+    heads: Positive[int] = 4
+    """transformer, meshed: attention heads"""
+    memory_slots: NonNegative[int] = 40
+    """meshed: learned keys and values in each encoder layer"""
+    review_steps: Positive[int] = 4
+    """review_net, fusion: thought vectors that the decoder attends to"""
+    fusion_steps: Positive[int] = 4
+    """fusion: steps in which each source is reviewed before the sources are joined"""
+    top_words: Positive[int] = 1000
+    """review_net, fusion: how many frequent words the thought vectors learn to predict"""
+    top_words_weight: NonNegative[float] = 1.0
+    """review_net, fusion: the weight of that loss, in both phases"""
+
+    # Data and evaluation
+    image_encoder: tuple[str, ...] = ("facebook/dinov2-small",)
+    """the Hugging Face models that encode a folder of photos; each gives one source"""
+    skip_missing: bool = False
+    """leave out images whose photo or features are missing or damaged, instead of stopping"""
+    min_count: Positive[int] = 5
+    """words that occur less often in training are unknown"""
+    max_length: Positive[int] = 20
+    """the most tokens in a caption, its end included"""
+    eval_every: Positive[int | None] = None
+    """updates between validations, each of which also saves; without it, one epoch"""
+    eval_limit: Positive[int | None] = None
+    """evaluate only the first so many images of a split"""
+    eval_beam_size: Positive[int] = 1
+    """the beam width in evaluation and prediction; 1 is greedy"""
+    patience: NonNegative[int] = 0
+    """end a phase after so many validations without a new best; 0 never does"""
+    keep_checkpoints: bool = False
+    """also keep the weights of every validation"""
+
+    # Device and tracking
     cuda: bool = True
     """use a GPU if there is one"""
+    torch_deterministic: bool = True
+    """on a GPU, use only kernels that give the same result every time; they are slower"""
     bf16: bool = False
     """run the generator in bfloat16; weights, log-probabilities and rewards stay float32"""
     compile: bool = False
@@ -59,102 +182,65 @@ class Args:
     """the wandb project"""
     wandb_entity: str | None = None
     """the wandb team"""
-    run_dir: str | None = None
-    """the run's folder; the same command with the same folder resumes (default: a new one under runs/)"""
-    init: str | None = None
-    """a checkpoint to start from; it brings the vocabulary and architecture"""
-    predict: tuple[str, ...] = ()
-    """with --init: caption these photos or features, and do not train"""
-    keep_checkpoints: bool = False
-    """also keep the weights of every validation"""
-
-    data: str | None = None
-    """a caption file or folder (default: a generated toy task)"""
-    features: tuple[str, ...] = ()
-    """one or more sources: a file or folder of features, or a folder of photos"""
-    image_encoder: tuple[str, ...] = ("facebook/dinov2-small",)
-    """the Hugging Face models that encode a folder of photos; each gives one source"""
-    skip_missing: bool = False
-    """leave out images whose photo or features are missing or damaged, instead of stopping"""
-    min_count: int = 5
-    """rarer training words are unknown"""
-    max_length: int = 20
-    """the most tokens in a caption, its end included"""
-    eval_every: int | None = None
-    """updates between validations, each of which also saves (default: one epoch)"""
-    eval_limit: int | None = None
-    """evaluate only the first so many images of a split"""
-    eval_beam_size: int = 1
-    """the beam width in evaluation and prediction; 1 is greedy"""
-    patience: int = 0
-    """end a phase after so many validations without a new best; 0 never does"""
-
-    model: Literal["show_tell", "transformer", "review_net", "fusion", "meshed"] = "show_tell"
-    """the captioner"""
-    width: int = 160
-    """the size of embeddings and hidden states"""
-    layers: int = 2
-    """transformer, meshed: layers in the encoder, and in the decoder"""
-    heads: int = 4
-    """transformer, meshed: attention heads"""
-    memory_slots: int = 40
-    """meshed: learned keys and values in each encoder layer"""
-    review_steps: int = 4
-    """review_net, fusion: thought vectors that the decoder attends to"""
-    fusion_steps: int = 4
-    """fusion: steps of stage I"""
-    top_words: int = 1000
-    """review_net, fusion: how many frequent words the thought vectors learn to predict"""
-    top_words_weight: float = 1.0
-    """review_net, fusion: the weight of that loss, in both phases"""
-
-    batch_size: int = 32
-    """images in an update"""
-    weight_decay: float = 0.1
-    """AdamW's weight decay"""
-    max_grad_norm: float = 5.0
-    """the gradient's norm is clipped to this"""
-    xe_epochs: float | None = None
-    """supervised epochs (default: 7, or 0 with --init)"""
-    xe_lr: float | None = None
-    """the supervised rate, between a warm-up and a linear decay (default: LSTMs 8e-3, transformers 2e-3)"""
-    dropout: float = 0.2
-    """dropout in the supervised phase"""
-    label_smoothing: float = 0.05
-    """the share of each target that is spread over the vocabulary"""
-    scheduled_sampling: float = 0.0
-    """the chance of reading its own word instead of the reference's rises from 0 to this"""
-
-    rl_epochs: float = 2.0
-    """RL epochs"""
-    lr: Annotated[float | None, tyro.conf.arg(aliases=["--learning-rate"])] = None
-    """the RL phase's learning rate (default: LSTMs 5e-4, transformer 2e-4, meshed 5e-5)"""
-    anneal_lr: bool = True
-    """decay that rate linearly to 0"""
-    reward_fn: str | None = None
-    """FILE.py:FUNCTION, your own reward in place of the built-in: function(texts, examples) -> a number for each"""
-    cider_weight: float = 1.0
-    """the weight of CIDEr-D (0 to 10) in the reward"""
-    bleu_weight: float = 0.0
-    """the weight of sentence BLEU-4 (0 to 1) in the reward"""
-    reward_end_token: bool = True
-    """count the end token as a word in the reward; without it, captions learn to stop on "with a" """
-    beam_size: int = 5
-    """the beam width in training"""
-    ema_decay: float = 0.0
-    """evaluate and save a moving average of the weights in RL, which keeps this share at each update; 0 is off"""
 
 
-def _check(args: Args) -> None:
-    positive = """min_count max_length eval_every eval_limit eval_beam_size width layers heads review_steps fusion_steps
-        top_words batch_size max_grad_norm xe_lr lr"""
-    check_numbers(args, positive, below_one="dropout label_smoothing scheduled_sampling ema_decay")
-    if args.reward_fn:
-        refuse_idle(args, "cider_weight bleu_weight reward_end_token", "beside --reward-fn")
-    if args.cider_weight == args.bleu_weight == 0:
-        raise InputError("--cider-weight and --bleu-weight are both 0, so there is no reward. Raise one")
-    if args.beam_size < 2:
-        raise InputError("--beam-size must be 2 or more: a lone caption equals its baseline, and teaches nothing")
+# The reward and the losses
+
+
+def _reward(args: Args, cider_d: CiderD, batch: Batch, tokens: Tensor) -> Tensor:
+    """Captions [B, K, T] -> rewards [B, K]. A caption is its words, then END, then PAD."""
+    refs = batch.refs
+    if not args.reward_end_token:
+        tokens = without_end(tokens)
+        refs = without_end(refs)
+    reward = args.cider_weight * cider_d(tokens, batch.images, refs)
+    if args.bleu_weight:
+        bleu4 = coco_bleu(bleu_counts(tokens, refs))[..., 3]
+        reward += args.bleu_weight * bleu4
+    return reward
+
+
+def _advantages(baseline: str, rewards: Tensor) -> tuple[Tensor, Tensor]:
+    """rewards [B, K] -> advantages [B, K], and the baselines that were subtracted."""
+    if baseline == "group":
+        std, mean = torch.std_mean(rewards, 1, keepdim=True)
+        return (rewards - mean) / (std + 1e-4), mean
+    mean = rewards.mean(1, keepdim=True)
+    return rewards - mean, mean
+
+
+def _policy_loss(log_prob: Tensor, advantages: Tensor) -> Tensor:
+    """It is a sum over tokens and a mean over captions. Each caption counts equally, whatever its probability."""
+    return -(advantages * log_prob.sum(2)).mean()
+
+
+def _top_words_loss(scores: Tensor, targets: Tensor) -> Tensor:
+    """The review network's auxiliary loss, summed over the references.
+
+    Of the C most frequent words, each one in a reference should outscore those that are not by a margin of 1.
+    scores [B, heads, C], targets [B, refs, T]
+    """
+    _, heads, size = scores.shape
+    top_words = torch.arange(size, device=scores.device) + FIRST_WORD  # ids are in order of frequency
+    present = (targets[..., None] == top_words).any(2)  # [B, refs, C]
+
+    # List each reference's top words. The lists are P long, and `is_word` is 0 where one is filled up.
+    is_word, words = present.float().topk(min(targets.shape[2], size))  # [B, refs, P]
+    scores = scores.transpose(0, 1)[:, :, None].expand(-1, *present.shape)  # [heads, B, refs, C]
+    present_scores = scores.gather(3, words.expand(heads, -1, -1, -1))  # [heads, B, refs, P]
+    absent_scores = scores.masked_fill(present, -torch.inf)
+
+    violations = absent_scores[..., None, :] + (1 - present_scores[..., None])  # [heads, B, refs, P, C]
+    hinges = violations.relu_().mean(4).mean(0)
+    return (hinges * is_word).sum()
+
+
+def _reference_count(batch: Batch) -> Tensor:
+    """Under torchrun it is the mean over the processes, whose gradients are averaged too."""
+    return ranks.average((batch.targets[..., 0] != PAD).sum())
+
+
+# One update of each phase
 
 
 def _optimizer(args: Args, model: Generator) -> optim.Optimizer:
@@ -162,74 +248,117 @@ def _optimizer(args: Args, model: Generator) -> optim.Optimizer:
     return optim.AdamW(model.parameters(), betas=(0.9, 0.98), weight_decay=args.weight_decay, fused=True)
 
 
-def _descend(args: Args, model: Generator, optimizer: optim.Optimizer, loss: Tensor) -> Tensor:
-    """One optimiser step. Returns the gradient's norm before clipping."""
-    optimizer.zero_grad()
-    loss.backward()
+def _optimizer_step(args: Args, model: Generator, optimizer: optim.Optimizer) -> Tensor:
+    """Returns the gradient's norm before clipping."""
     ranks.average_gradients(model)
-    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm)
+    grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm)
     optimizer.step()
-    return norm
-
-
-def _top_words_loss(scores: Tensor, targets: Tensor) -> Tensor:
-    """Of the C most frequent words, those in a reference should outscore the others by 1. scores [B, heads, C]"""
-    top = torch.arange(scores.shape[2], device=scores.device) + FIRST_WORD  # ids go by frequency
-    present = (targets[..., None] == top).any(2)  # [B, refs, C]
-    is_real, words = present.float().topk(min(targets.shape[2], len(top)))  # [B, refs, P]: those words, then fillers
-    scores = scores.transpose(0, 1)[:, :, None].expand(-1, *present.shape)  # [heads, B, refs, C]
-    wanted = scores.gather(3, words.expand(len(scores), -1, -1, -1))  # [heads, B, refs, P]
-    hinges = (scores.masked_fill(present, -torch.inf)[..., None, :] + (1 - wanted[..., None])).relu_().mean(4)
-    return (hinges.mean(0) * is_real).sum() / ranks.average((targets[..., 0] != PAD).sum())
+    return grad_norm
 
 
 def _supervised_update(
     args: Args, model: Generator, optimizer: optim.Optimizer, batch: Batch, progress: float
 ) -> Tensors:
-    memory, targets, inputs = model.encode(batch.features), batch.targets, None  # targets [B, refs, T]
-    if args.scheduled_sampling:
-        inputs = mix_in_samples(model, memory, targets, args.scheduled_sampling * progress)
-    scored = teacher_force(model, memory, targets, forbid=False, inputs=inputs)
-    nll, count = -scored.log_prob().sum(), ranks.average((targets != PAD).sum())
-    smoothed = (1 - args.label_smoothing) * nll - args.label_smoothing * scored.mean_log_prob().sum()
-    loss, log = smoothed / ranks.average((targets[..., 0] != PAD).sum()), {"losses/xe_loss": nll / count}
-    if "top_words" in memory:  # review_net and fusion
-        log["losses/top_words_loss"] = _top_words_loss(memory["top_words"], targets)
-        loss = loss + args.top_words_weight * log["losses/top_words_loss"]
-    return log | {"charts/grad_norm": _descend(args, model, optimizer, loss), "tokens": count}
+    """Cross-entropy, summed over a reference's tokens and averaged over the references."""
+    references = _reference_count(batch)
+    logs = []
+    optimizer.zero_grad()
+    for micro_batch in batch.split(args.micro_batch_size):
+        memory = model.encode(micro_batch.features)
+        targets = micro_batch.targets  # [B, refs, T]
+        inputs = targets
+        if args.scheduled_sampling:
+            inputs = mix_in_samples(model, memory, targets, args.scheduled_sampling * progress)
+        scored = teacher_force(model, memory, targets, forbid=False, inputs=inputs)
+
+        nll = -scored.log_prob().sum()
+        uniform_nll = -scored.mean_log_prob().sum()
+        loss = ((1 - args.label_smoothing) * nll + args.label_smoothing * uniform_nll) / references
+        token_count = ranks.average((targets != PAD).sum())
+        log = {"losses/xe_loss": nll / token_count, "tokens": token_count}
+        if "top_words" in memory:  # review_net and fusion
+            top_words_loss = _top_words_loss(memory["top_words"], targets)
+            loss = loss + args.top_words_weight * (top_words_loss / references)
+            log["losses/top_words_loss"] = top_words_loss / _reference_count(micro_batch)
+        loss.backward()
+        logs.append(log)
+
+    grad_norm = _optimizer_step(args, model, optimizer)
+    return merge_logs(logs) | {"charts/grad_norm": grad_norm}
 
 
-def _reward(args: Args, cider_d: CiderD, batch: Batch, tokens: Tensor) -> Tensor:
-    """tokens [B, K, T] -> rewards [B, K]"""
-    tokens, refs = (x if args.reward_end_token else without_end(x) for x in (tokens, batch.refs))
-    reward = args.cider_weight * cider_d(tokens, batch.images)
-    if args.bleu_weight:
-        reward += args.bleu_weight * coco_bleu(bleu_counts(tokens, refs))[..., 3]
-    return reward
+@dataclass
+class _Rollout:
+    tokens: Tensor  # [B, K, T]
+    rewards: Tensor  # [B, K]
+    baselines: Tensor
+    advantages: Tensor  # [B, K]
 
 
-def _rl_update(args: Args, model: Generator, optimizer: optim.Optimizer, batch: Batch, reward: Reward) -> Tensors:
-    # Search and reward, without gradients.
-    memory = model.encode(batch.features)
-    tokens = beam_search(model, memory, args.beam_size, args.max_length)  # [B, K, T]
+@torch.no_grad()
+def _roll_out(args: Args, model: Generator, memory: Tensors, batch: Batch, reward: Reward) -> _Rollout:
+    """Search for captions, and reward them."""
+    tokens = beam_search(model, memory, args.beam_size, args.max_length)
     rewards = reward(batch, tokens)
-    advantages = rewards - rewards.mean(1, keepdim=True)
+    advantages, baselines = _advantages(args.baseline, rewards)
+    return _Rollout(tokens, rewards, baselines, advantages)
 
-    # Score the beam in one pass, and learn.
-    count = (tokens != PAD).sum()
-    log = {"charts/episodic_return": rewards.mean(), "charts/episodic_length": count / rewards.numel()}
-    log_prob = teacher_force(model, memory, tokens).log_prob().sum(2)  # [B, K]
-    loss = log["losses/policy_loss"] = -(advantages * log_prob).mean()
-    if "top_words" in memory:
-        log["losses/top_words_loss"] = _top_words_loss(memory["top_words"], batch.targets)
-        loss = loss + args.top_words_weight * log["losses/top_words_loss"]
-    log["charts/grad_norm"] = _descend(args, model, optimizer, loss)
 
-    return log | {
-        "charts/abs_advantage": advantages.abs().mean(),
-        "charts/beam_probability": log_prob.exp().sum(1).mean(),
-        "tokens": count,
+def _rl_loss(
+    args: Args, model: Generator, memory: Tensors, batch: Batch, rollout: _Rollout, start_model: Generator | None
+) -> tuple[Tensor, Tensors]:
+    """The loss of the header, as a mean over the captions, and what to log."""
+    token_count = (rollout.tokens != PAD).sum()
+
+    # Score the beam in one pass, with gradients.
+    scored = teacher_force(model, memory, rollout.tokens)
+    log_prob = scored.log_prob()  # [B, K, T], with 0 on padding
+    loss = _policy_loss(log_prob, rollout.advantages)
+
+    log = {
+        "charts/episodic_return": rollout.rewards.mean(),
+        "charts/episodic_length": token_count / rollout.rewards.numel(),
+        "charts/baseline": rollout.baselines.mean(),
+        "charts/abs_advantage": rollout.advantages.abs().mean(),
+        "losses/policy_loss": loss,
+        "charts/beam_probability": log_prob.sum(2).exp().sum(1).mean(),
+        "tokens": token_count,
     }
+
+    if start_model:
+        with torch.no_grad():
+            start_memory = start_model.encode(batch.features)
+            start_scored = teacher_force(start_model, start_memory, rollout.tokens)
+        kl = scored.kl(start_scored)  # [B, K, T]
+        loss = loss + args.kl_coef * kl.sum(2).mean()
+        log["losses/kl_to_start"] = kl.sum() / token_count
+    return loss, log
+
+
+def _rl_update(
+    args: Args,
+    model: Generator,
+    optimizer: optim.Optimizer,
+    batch: Batch,
+    reward: Reward,
+    start_model: Generator | None,
+) -> Tensors:
+    """Search, score, and take one step."""
+    logs = []
+    optimizer.zero_grad()
+    for micro_batch in batch.split(args.micro_batch_size):
+        memory = model.encode(micro_batch.features)
+        rollout = _roll_out(args, model, memory, micro_batch, reward)
+        loss, log = _rl_loss(args, model, memory, micro_batch, rollout, start_model)
+        loss = loss * (len(micro_batch.images) / len(batch.images))
+        if "top_words" in memory:  # review_net and fusion
+            top_words_loss = _top_words_loss(memory["top_words"], micro_batch.targets)
+            loss = loss + args.top_words_weight * (top_words_loss / _reference_count(batch))
+            log["losses/top_words_loss"] = top_words_loss / _reference_count(micro_batch)
+        loss.backward()
+        logs.append(log)
+    grad_norm = _optimizer_step(args, model, optimizer)
+    return merge_logs(logs) | {"charts/grad_norm": grad_norm}
 
 
 @torch.no_grad()
@@ -238,67 +367,147 @@ def _update_average(average: Generator, model: Generator, decay: float) -> None:
         mean.lerp_(weight, 1 - decay)
 
 
-def main(args: Args) -> None:
-    # Plumbing: check the flags, load the data, build the model, open the run folder.
-    _check(args)
-    run = Run(args, Path(__file__).stem, metric="cider_d")
-    if run.finished:
-        return
-    init = Checkpoint.load(Path(args.init), "--init", task="captioning") if args.init else None
-    if args.predict:
-        return predict(args, init, run.device, run.dir)
-    architecture = choose_architecture(args, init)
-    xe_lr, rl_lr = {"transformer": (2e-3, 2e-4), "meshed": (2e-3, 5e-5)}.get(architecture["model"], (8e-3, 5e-4))
-    data = load_captions(args, init, run.device)
-    if args.beam_size > len(data.vocabulary.words):
-        raise InputError(f"--beam-size {args.beam_size} must not exceed the {len(data.vocabulary.words)} known words")
-    description = data.description | {"architecture": architecture}
-    model = build_captioner(description, args.dropout, init).to(run.device)
-    speed_up(args, model)
+# The phases. `run.steps` counts a phase's updates, and saves and restores what it is given, so that the run can resume
 
-    def score(model: Generator, split: Split) -> Evaluation:
-        return run.rewarded(evaluate(model, split, data.vocabulary, args.eval_beam_size), split.examples)
 
-    run.open(description, data.fingerprint)
-    run.validate_start(lambda: score(model, data.valid), "xe", generator=model)
+def _evaluate(args: Args, run: Run, data: CaptionData, model: Generator, split: Split) -> Evaluation:
+    evaluation = evaluate(model, split, data.vocabulary, args.eval_beam_size)
+    return run.rewarded(evaluation, split.examples)
 
-    # Algorithm, phase 1: imitate the references.
-    epochs = args.xe_epochs if args.xe_epochs is not None else 0 if init else 7
-    batches = Batches(len(data.train), args.batch_size, epochs, args.seed, "xe")
+
+def _evaluate_held_out(args: Args, run: Run, data: CaptionData, model: Generator) -> dict[str, Evaluation]:
+    splits = {"valid": data.valid, "test": data.test}
+    return {name: _evaluate(args, run, data, model, split) for name, split in splits.items()}
+
+
+def _train_supervised(args: Args, run: Run, data: CaptionData, model: Generator) -> None:
+    """Imitate the references. xe.pt is the model with the best validation CIDEr-D, and the starting one competes."""
+
+    def validate() -> None:
+        evaluation = _evaluate(args, run, data, model, data.valid)
+        keep_best = {"xe": evaluation.scores["cider_d"]}
+        if not args.reward_fn:  # an own reward may prefer an untrained model's babble, so it judges only from RL on
+            keep_best["best"] = evaluation.scores["cider_d"]
+        run.validate(evaluation, keep_best, generator=model)
+
+    if not run.has_checkpoint("xe"):
+        validate()
+    batches = Batches(len(data.train), args.batch_size, args.xe_epochs, args.seed, "xe")
     optimizer = _optimizer(args, model)
     for step in run.steps("xe", batches, generator=model, optimizer=optimizer):
-        progress, warm_up = step / batches.updates, (step + 1) / (0.05 * batches.updates)
-        lr = optimizer.param_groups[0]["lr"] = (args.xe_lr or xe_lr) * min(warm_up, 1 - progress)
-        log = _supervised_update(args, model, optimizer, data.train.batch(batches[step], batches[step + 1]), progress)
+        progress = step / batches.updates
+        warm_up = (step + 1) / (0.05 * batches.updates)
+        lr = args.xe_lr * min(warm_up, 1 - progress)
+        optimizer.param_groups[0]["lr"] = lr
+
+        batch = data.train.batch(batches[step], upcoming=batches[step + 1])
+        log = _supervised_update(args, model, optimizer, batch, progress)
         run.log({**log, "charts/learning_rate": lr})
         if run.validation_due:
-            run.validate(score(model, data.valid), generator=model)
-    run.load("xe.pt", generator=model)
-    before = {"valid": score(model, data.valid), "test": score(model, data.test)}
-    run.validate_start(lambda: before["valid"], "best", generator=model)
+            validate()
 
-    # Algorithm, phase 2: raise the reward. Without dropout, the model that is scored is the one that searched.
-    model.eval()
+
+def _train_rl(args: Args, run: Run, data: CaptionData, model: Generator, before: Evaluation) -> None:
+    """Raise the reward. best.pt is the model with the best validation score, and the one `before` RL competes."""
+    metric = "reward" if args.reward_fn else "cider_d"
+    if not run.has_checkpoint("best"):
+        run.validate(before, {"best": before.scores[metric]}, generator=model)
+
+    if run.own_reward:
+        reward = on_captions(run.own_reward, data)
+    else:
+        refs = data.train.refs if args.reward_end_token else data.train.refs.without_end()
+        reward = partial(_reward, args, CiderD(refs, run.device))
+
+    model.eval()  # no dropout, so the model that scores a caption is the one that found it
+    start_model = copy.deepcopy(model) if args.kl_coef else None
     average = copy.deepcopy(model) if args.ema_decay else model
-    cider_d = CiderD(data.train.refs if args.reward_end_token else without_end(data.train.refs), run.device)
-    reward = on_captions(run.own_reward, data) if run.own_reward else partial(_reward, args, cider_d)
-    batches = Batches(len(data.train), args.batch_size, args.rl_epochs, args.seed, "rl")
+    batches = Batches(len(data.train), args.batch_size, args.rl_epochs, args.seed, "rl", updates=args.rl_steps)
     optimizer = _optimizer(args, model)
     for step in run.steps("rl", batches, generator=model, average=average, optimizer=optimizer):
-        lr = optimizer.param_groups[0]["lr"] = (args.lr or rl_lr) * (
-            1 - step / batches.updates if args.anneal_lr else 1
-        )
-        log = _rl_update(args, model, optimizer, data.train.batch(batches[step], batches[step + 1]), reward)
+        lr = args.lr
+        if args.anneal_lr:
+            lr *= 1 - step / batches.updates
+        optimizer.param_groups[0]["lr"] = lr
+
+        batch = data.train.batch(batches[step], upcoming=batches[step + 1])
+        log = _rl_update(args, model, optimizer, batch, reward, start_model)
         if args.ema_decay:
             _update_average(average, model, args.ema_decay)
         run.log({**log, "charts/learning_rate": lr})
         if run.validation_due:
-            run.validate(score(average, data.valid), generator=average)
+            evaluation = _evaluate(args, run, data, average, data.valid)
+            run.validate(evaluation, {"best": evaluation.scores[metric]}, generator=average)
+    model.load_state_dict(average.state_dict())  # the final policy is the one that was validated
 
+
+# Putting it together
+
+
+def _check(args: Args) -> None:
+    """Refuse flags that do not go together."""
+    if not args.data:
+        refuse_unused(args, "fields", because="without --data")
+    if args.reward_fn:
+        refuse_unused(args, "cider_weight", "bleu_weight", "reward_end_token", because="beside --reward-fn")
+    if args.rl_steps is not None:
+        refuse_unused(args, "rl_epochs", because="beside --rl-steps")
+    if args.cider_weight == args.bleu_weight == 0:
+        raise InputError("--cider-weight and --bleu-weight are both 0, so there is no reward. Raise one")
+    if args.beam_size < 2:
+        raise InputError("--beam-size must be 2 or more: a lone caption equals its baseline, and teaches nothing")
+
+
+def _with_defaults(args: Args) -> Args:
+    """Fill in the defaults that depend on other flags."""
+    if args.model == "transformer":
+        args = fill_in(args, xe_lr=2e-3, lr=2e-4)
+    elif args.model == "meshed":
+        args = fill_in(args, xe_lr=2e-3, lr=5e-5)
+    else:
+        args = fill_in(args, xe_lr=8e-3, lr=5e-4)
+    return fill_in(args, xe_epochs=0 if args.init else 7)
+
+
+def main(args: Args) -> Results | None:
+    """Train, and return what results.json holds."""
+    args = check_args(args, _SCRIPT)
+    _check(args)
+    run = Run(args, _SCRIPT, metric="cider_d")
+    if run.finished:
+        return run.results
+    init = Checkpoint.load(Path(args.init), "--init", task="captioning") if args.init else None
+    if args.predict:
+        predict(args, init, run.device, run.dir, _GENERATOR_CLASS)
+        return None
+
+    # Load the data, build the model, and open the run folder.
+    architecture = choose_architecture(args, init, _GENERATOR_CLASS)
+    args = _with_defaults(replace(args, **architecture))
+    data = load_captions(args, init, run.device, args.fields, resumed=run.stored_model)
+    if args.beam_size > len(data.vocabulary.words):
+        raise InputError(f"--beam-size {args.beam_size} must not exceed the {len(data.vocabulary.words)} known words")
+    description = data.description | {"architecture": architecture}
+    if _GENERATOR_CLASS:
+        description["generator_class"] = _GENERATOR_CLASS.__name__
+    model = build_captioner(description, args.dropout, init, _GENERATOR_CLASS).to(run.device)
+    speed_up(args, model)
+    run.open(description, data.fingerprint, args)
+
+    # Phase 1: supervised learning.
+    _train_supervised(args, run, data, model)
+    run.load("xe.pt", generator=model)
+    before = _evaluate_held_out(args, run, data, model)
+
+    # Phase 2: RL.
+    _train_rl(args, run, data, model, before["valid"])
+    final = _evaluate_held_out(args, run, data, model)
+
+    # Report the best model.
     run.load("best.pt", generator=model)
-    after = {"valid": score(model, data.valid), "test": score(model, data.test)}
+    after = _evaluate_held_out(args, run, data, model)
     write_coco_results(run.dir, after["test"].predictions)
-    run.finish(before, after)
+    return run.finish(before, after, final)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,8 @@ from torch import Tensor, optim
 from common import ranks
 from common.captions.build import build_captioner, choose_architecture
 from common.captions.data import Batch, CaptionData, Split, load_captions
-from common.captions.evaluation import Reward, evaluate, on_captions, predict, write_coco_results
+from common.captions.evaluation import Reward, evaluate, on_captions, write_coco_results
+from common.captions.predict import predict
 from common.checkpoint import Checkpoint
 from common.cli import (
     Auto,
@@ -51,6 +52,7 @@ from common.run import Results, Run
 from common.scoring import teacher_force
 
 _SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
+_GENERATOR_CLASS: type[Generator] | None = None  # to replace --model, define a class above this line and name it here
 
 
 @dataclass
@@ -65,6 +67,8 @@ class Args:
     """a caption file or folder; without it, a generated toy task"""
     features: tuple[str, ...] = ()
     """one or more sources: a file or folder of features, or a folder of photos"""
+    fields: tuple[str, ...] = ()
+    """which column holds what, as NAME=COLUMN, such as id=photo refs=report; dots reach into nested fields"""
     run_dir: str | None = None
     """the run's folder, or else a new one under runs/; given alone, it resumes the run that it holds"""
     init: str | None = None
@@ -449,7 +453,7 @@ def _train_rl(args: Args, run: Run, data: CaptionData, model: Generator, before:
     if run.own_reward:
         reward = on_captions(run.own_reward, data)
     else:
-        refs = data.train.refs if args.reward_end_token else without_end(data.train.refs)
+        refs = data.train.refs if args.reward_end_token else data.train.refs.without_end()
         reward = partial(_reward, args, CiderD(refs, run.device))
 
     model.eval()  # no dropout, so the model that scores a caption is the one that sampled it
@@ -475,6 +479,8 @@ def _train_rl(args: Args, run: Run, data: CaptionData, model: Generator, before:
 
 def _check(args: Args) -> None:
     """Refuse flags that do not go together."""
+    if not args.data:
+        refuse_unused(args, "fields", because="without --data")
     if args.reward_fn:
         refuse_unused(args, "cider_weight", "bleu_weight", "reward_end_token", because="beside --reward-fn")
     if args.rl_steps is not None:
@@ -508,15 +514,17 @@ def main(args: Args) -> Results | None:
         return run.results
     init = Checkpoint.load(Path(args.init), "--init", task="captioning") if args.init else None
     if args.predict:
-        predict(args, init, run.device, run.dir)
+        predict(args, init, run.device, run.dir, _GENERATOR_CLASS)
         return None
 
     # Load the data, build the model, and open the run folder.
-    architecture = choose_architecture(args, init)
+    architecture = choose_architecture(args, init, _GENERATOR_CLASS)
     args = _with_defaults(replace(args, **architecture))
-    data = load_captions(args, init, run.device)
+    data = load_captions(args, init, run.device, args.fields, resumed=run.stored_model)
     description = data.description | {"architecture": architecture}
-    model = build_captioner(description, args.dropout, init).to(run.device)
+    if _GENERATOR_CLASS:
+        description["generator_class"] = _GENERATOR_CLASS.__name__
+    model = build_captioner(description, args.dropout, init, _GENERATOR_CLASS).to(run.device)
     speed_up(args, model)
     run.open(description, data.fingerprint, args)
 

@@ -68,7 +68,7 @@ class _Peer:
         grams, scorer = sys.modules["pyciderevalcap.ciderD.ciderD_scorer"].precook, rewards.CiderD_scorer.cider_scorer
         images = (
             {g for ref in refs if ref.any() for g in grams(rewards.array_to_str(ref))}
-            for refs in _theirs(data.train.refs).numpy()
+            for refs in _theirs(data.train.refs.padded()).numpy()
         )
         scorer.document_frequency = defaultdict(float, Counter(gram for image in images for gram in image))
         scorer.df_mode, scorer.ref_len = "cached", math.log(len(data.train))  # as if from its cache file
@@ -114,8 +114,8 @@ def _race_model(args: Any, name: str, data: CaptionData) -> None:
         ours.param_groups[0]["lr"], rows, written = 1e-6, [], list[Tensor]()
         rival.register_forward_hook(lambda _, __, result, kept=written: kept.append(result[0]))
         for batch in (data.train.batch(batches[step]) for step in range(args.race_updates + 2)):
-            inputs, more, start = peer.inputs(batch), [None] * (script is scst), now()
-            log = script._rl_update(settings, model, ours, batch, partial(script._reward, settings, cider_d), *more)
+            inputs, start = peer.inputs(batch), now()
+            log = script._rl_update(settings, model, ours, batch, partial(script._reward, settings, cider_d), None)
             middle = now()
             peer.update(rival, theirs, inputs, method)
             length = ((written[-1] > 0).sum(1) + 1).clamp(max=_LENGTH).float().mean()

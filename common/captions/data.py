@@ -3,30 +3,43 @@
 import sys
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from common.captions.features import Location, Source
+from common.captions.features import Location, Source, join_locations
 from common.captions.files import read_captions
 from common.captions.toy import toy_captions
 from common.checkpoint import Checkpoint
 from common.cli import changed_flags
-from common.data.placement import keep, send, take
-from common.data.splits import SPLITS, Example, complete_splits, stable_hash
-from common.data.text import Vocabulary, lacks_spaces, ptb_tokenize, space_out
+from common.data.placement import send
+from common.data.ragged import Ragged
+from common.data.splits import SPLITS, Example, Splits, complete_splits, stable_hash
+from common.data.text import Vocabulary, caption_words, choose_splitting, describe_caption_splitting
 from common.errors import InputError
-from common.padding import FIRST_WORD, PAD, UNKNOWN
+from common.models.generator import Regions
+from common.padding import FIRST_WORD, known
+
+
+class ImageFlags(Protocol):
+    image_encoder: tuple[str, ...]
+    skip_missing: bool
+
+
+class DataFlags(ImageFlags, Protocol):
+    data: str | None
+    features: tuple[str, ...]
+    min_count: int
+    max_length: int
+    eval_limit: int | None
 
 
 @dataclass
 class Batch:
     images: Tensor  # [B]: the images' numbers in their split
-    features: list[tuple[Tensor, Tensor]]  # for each source, regions [B, R, D] and which are real [B, R]
+    features: list[Regions]  # for each source, regions [B, R, D] and which are real [B, R]
     refs: Tensor  # [B, refs, L]: whole references in their real words, to score against
     targets: Tensor  # [B, refs, T]: the same, cut to the length limit and with UNKNOWN for rare words, to imitate
 
@@ -54,27 +67,31 @@ class Images:
     def __len__(self) -> int:
         return len(self.examples)
 
-    def features(self, index: Tensor) -> list[tuple[Tensor, Tensor]]:
-        return [source.batch([self.places[i] for i in index.tolist()], self.device) for source in self.sources]
+    def features(self, index: Tensor) -> list[Regions]:
+        places = [self.places[i] for i in index.tolist()]
+        return [source.batch(places, self.device) for source in self.sources]
+
+    def prefetch(self, index: Tensor) -> None:
+        """Start to read these examples' features, if they are on disk."""
+        places = [self.places[i] for i in index.tolist()]
+        for source in self.sources:
+            source.prefetch(places, self.device)
 
 
 @dataclass
 class Split(Images):
-    refs: Tensor  # [images, refs, L], on the host
+    refs: Ragged  # each image's references as ids, on the host
     vocab_size: int
     max_length: int
-
-    @cached_property
-    def _kept(self) -> Tensor:
-        return keep(self.refs, self.device)
+    splitting: dict[str, Any]  # how its captions were split into words
 
     def batch(self, index: Tensor, upcoming: Tensor | None = None) -> Batch:
         """Features on disk are meanwhile read for the `upcoming` batch."""
-        refs, features = take(self._kept, index, self.device), self.features(index)
+        features = self.features(index)
         if upcoming is not None:
-            for source in self.sources:
-                source.prefetch([self.places[i] for i in upcoming.tolist()], self.device)
-        targets = refs.masked_fill(refs >= self.vocab_size, UNKNOWN)[..., : self.max_length].long()
+            self.prefetch(upcoming)
+        refs = send(self.refs[index], self.device)
+        targets = known(refs[..., : self.max_length], self.vocab_size)
         return Batch(send(index, self.device), features, refs, targets)
 
 
@@ -88,87 +105,184 @@ class CaptionData:
     fingerprint: str
 
 
-def _tokenize(examples: list[Example], split: str, unspaced: bool) -> list[list[list[str]]]:
-    """Each example's references as words, without the empty ones."""
-    if twice := [name for name, count in Counter(str(example["id"]) for example in examples).items() if count > 1]:
-        raise InputError(f"--data: the id {twice[0]} occurs twice in the {split} split. Give each image one entry")
-    texts = (map(space_out, example["refs"]) if unspaced else example["refs"] for example in examples)
-    words = [[list(map(sys.intern, ref)) for ref in map(ptb_tokenize, refs) if ref] for refs in texts]
-    blank = sum(len(example["refs"]) for example in examples) - sum(map(len, words))
-    if blank or [] in words:
-        print(f"{split}: left out {blank} captions without a word, and {words.count([])} images without a caption")
-    return words
+class _Captioned(NamedTuple):
+    """An image that has at least one caption."""
+
+    split: str
+    example: Example
+    refs: list[list[str]]  # the captions' words
+
+
+def _read(args: DataFlags, fields: tuple[str, ...]) -> tuple[Splits, list[Location]]:
+    """The captions of all three splits, and where their images' features are."""
+    if args.data and not Path(args.data).exists():
+        raise InputError(f"--data {args.data}: no such file or folder")
+    if bool(args.data) != bool(args.features):
+        raise InputError("--data (the captions) and --features (their images or features) go together. Give both")
+    if args.data:
+        splits = complete_splits(read_captions(Path(args.data), fields))
+        return splits, [Location.open(Path(path), "--features") for path in args.features]
+
+    print("No --data: using a small generated toy task")
+    splits, arrays = toy_captions()
+    readers = {name: array.copy for name, array in arrays.items()}
+    return splits, [Location("the toy task (no --data)", {}, dict(readers))]
+
+
+def _tokenize(examples: list[Example], split: str, splitting: dict[str, Any]) -> list[_Captioned]:
+    """The examples with their captions as words. Empty captions are left out, and so are images with only those."""
+    for image, count in Counter(str(example["id"]) for example in examples).items():
+        if count > 1:
+            raise InputError(f"--data: the id {image} occurs twice in the {split} split. Give each image one entry")
+
+    captioned = []
+    empty_captions = 0
+    for example in examples:
+        refs = []
+        for text in example["refs"]:
+            words = caption_words(text, **splitting)
+            if words:
+                refs.append(list(map(sys.intern, words)))  # one string for all occurrences of a word saves memory
+            else:
+                empty_captions += 1
+        if refs:
+            captioned.append(_Captioned(split, example, refs))
+
+    empty_images = len(examples) - len(captioned)
+    if empty_captions or empty_images:
+        print(
+            f"{split}: left out {empty_captions} captions without a word, and {empty_images} images without a caption"
+        )
+    return captioned
+
+
+def _choose_encoders(args: ImageFlags, init: Checkpoint | None, has_photos: bool) -> list[str]:
+    """The models that encode photos: those that --init was trained on, or else the flag's."""
+    trained_on = init.model["image_encoder"] if init else []
+    encoders = trained_on or list(args.image_encoder)
+    flag_given = "image_encoder" in changed_flags(args)
+    if flag_given and not has_photos:
+        raise InputError("--image-encoder needs a folder of photos to encode. Leave the flag out")
+    if not args.image_encoder or (flag_given and encoders != list(args.image_encoder)):
+        raise InputError(f"--image-encoder: name a model, and with --init the ones that it was trained on: {encoders}")
+
+    if not has_photos:
+        return trained_on
+    if init and not trained_on:
+        print(f"The model of --init was trained on stored features. Taking them to be from {' and '.join(encoders)}")
+    return encoders
 
 
 def open_images(
-    locations: list[Location], examples: list[Example], args: Any, init: Checkpoint | None, device: torch.device
+    locations: list[Location], examples: list[Example], args: ImageFlags, init: Checkpoint | None, device: torch.device
 ) -> tuple[list[Source], list[int], list[str]]:
     """The sources that the locations give, the numbers of the examples that all of them have, and the encoders."""
-    photos, known = any(location.photos for location in locations), init.model["image_encoder"] if init else []
-    encoders, given = known or list(args.image_encoder), "image_encoder" in changed_flags(args)
-    if given and not photos:
-        raise InputError("--image-encoder needs a folder of photos to encode. Leave the flag out")
-    if not args.image_encoder or (given and encoders != list(args.image_encoder)):
-        raise InputError(f"--image-encoder: name a model, and with --init the ones that it was trained on: {encoders}")
-    if photos and init and not known:
-        print(f"The model of --init was trained on stored features. Taking them to be from {' and '.join(encoders)}")
-    sources = [s for location in locations for s in location.sources(examples, encoders, args.skip_missing, device)]
+    encoders = _choose_encoders(args, init, has_photos=any(location.photos for location in locations))
+    sources = []
+    for location in join_locations(locations, examples):
+        sources += location.sources(examples, encoders, args.skip_missing, device)
+
     widths = [source.width for source in sources]
     if init and widths != init.model["feature_widths"]:
         raise InputError(
             f"{locations[0].label}: the sources are {widths} wide, and the model of --init reads "
             f"{init.model['feature_widths']}. Give it the kind of features that it was trained on"
         )
-    usable = [i for i in range(len(examples)) if not any(i in source.problems for source in sources)]
-    return sources, usable, encoders if photos else known
+    unusable = {i for source in sources for i in source.problems}
+    usable = [i for i in range(len(examples)) if i not in unusable]
+    return sources, usable, encoders
 
 
-def _vocabulary(refs: list[list[list[str]]], args: Any, init: Checkpoint | None) -> Vocabulary:
-    if init and "min_count" in changed_flags(args):
-        raise InputError("--min-count: the vocabulary comes from --init. Leave the flag out")
-    vocabulary = Vocabulary(init.model["words"]) if init else Vocabulary.count(chain(*refs), args.min_count)
+def _vocabulary(train: list[_Captioned], args: DataFlags, init: Checkpoint | None) -> Vocabulary:
+    if init:
+        if "min_count" in changed_flags(args):
+            raise InputError("--min-count: the vocabulary comes from --init. Leave the flag out")
+        return Vocabulary(init.model["words"])
+
+    vocabulary = Vocabulary.count((ref for image in train for ref in image.refs), args.min_count)
     if not vocabulary.words:
         raise InputError(f"--min-count {args.min_count}: no word is that frequent in the training captions. Lower it")
     return vocabulary
 
 
-def load_captions(args: Any, init: Checkpoint | None, device: torch.device) -> CaptionData:
-    """Load what the flags name, and print what was found."""
-    if bool(args.data) != bool(args.features):
-        raise InputError("--data (the captions) and --features (their images or features) go together. Give both")
-    if args.data:
-        splits = complete_splits(read_captions(Path(args.data)))
-        locations = [Location.open(Path(path), "--features") for path in args.features]
-    else:
-        print("No --data: using a small generated toy task")
-        splits, arrays = toy_captions()
-        locations = [Location("the toy task (no --data)", {}, {name: x.copy for name, x in arrays.items()})]
-    unspaced = lacks_spaces(ref for example in splits["train"] for ref in example["refs"])
-    rows = [
-        (name, example, refs)
-        for name, examples in splits.items()
-        for example, refs in zip(examples, _tokenize(examples, name, unspaced), strict=True)
-        if refs
-    ]
-    sources, usable, encoders = open_images(locations, [example for _, example, _ in rows], args, init, device)
-    vocabulary = _vocabulary([rows[i][2] for i in usable if rows[i][0] == "train"], args, init)
-    widths, ready = [source.width for source in sources], []
-    print(f"{len(vocabulary.words):,} words; features {' and '.join(map(str, widths))} wide")
+def _print_split(name: str, split: Split, available: int) -> None:
+    lengths = split.refs.lengths
+    unknown = (split.refs.ids >= split.vocab_size).sum() / (split.refs.ids >= FIRST_WORD).sum()
+    parts = [f"{len(split):,} images", f"{len(lengths):,} captions"]
+    if len(split) < available:
+        parts[0] += f" (--eval-limit, of {available:,})"
+    if name == "train":
+        parts.append(f"{(lengths > split.max_length).sum():,} targets cut to --max-length")
+    print(f"{name}: {', '.join(parts)}, {unknown:.1%} unknown")
+
+
+def _warn_of_repeats(examples: list[Example]) -> None:
+    names = {str(example.get("file_name", example["id"])) for example in examples}
+    repeats = len(examples) - len(names)
+    if repeats:
+        print(f"Warning: {repeats} images occur again, which raises the scores if it is in another split")
+
+
+def _fingerprint(images: list[_Captioned], sources: list[Source], splits: Splits, own_reward: bool) -> str:
+    """A hash of all that training reads. An own reward reads every field of the examples."""
+    captions = [(image.split, image.example["id"], image.refs) for image in images]
+    checksums = [source.checksum for source in sources]
+    parts: list[object] = [(captions, checksums)]
+    if own_reward:
+        parts.append(splits)
+    return f"{stable_hash(*parts):016x}"
+
+
+def load_captions(
+    args: DataFlags,
+    init: Checkpoint | None,
+    device: torch.device,
+    fields: tuple[str, ...] = (),
+    resumed: dict[str, Any] | None = None,
+) -> CaptionData:
+    """Load what the flags name, and print what was found.
+
+    `fields` is --fields. `resumed` is the description of a stopped run, whose way of splitting words is then kept.
+    """
+    # Captions become words, and each image is looked up in each source of features.
+    splits, locations = _read(args, fields)
+    train_texts = (ref for example in splits["train"] for ref in example["refs"])
+    splitting = choose_splitting(train_texts, init.model if init else resumed)
+    print(f"Captions: {describe_caption_splitting(**splitting)}")
+    images = [image for name in SPLITS for image in _tokenize(splits[name], name, splitting)]
+    examples = [image.example for image in images]
+    sources, usable, encoders = open_images(locations, examples, args, init, device)
+
+    # Each split's images, by their number in `images` and in the sources.
+    places = {name: [i for i in usable if images[i].split == name] for name in SPLITS}
     for name in SPLITS:
-        if not (found := [i for i in usable if rows[i][0] == name]):
+        if not places[name]:
             raise InputError(f"--data: no image of the {name} split has both a caption and features")
-        places = found if name == "train" else found[: args.eval_limit]
-        refs = vocabulary.encode([rows[i][2] for i in places])
-        ready.append(
-            Split([rows[i][1] for i in places], sources, places, device, refs, len(vocabulary), args.max_length)
-        )
-        lengths, unknown = (refs != PAD).sum(-1), (refs >= len(vocabulary)).sum() / (refs >= FIRST_WORD).sum()
-        limited = f" (--eval-limit, of {len(found):,})" * (places != found)
-        cut = f", {(lengths > args.max_length).sum():,} targets cut to --max-length" * (name == "train")
-        print(f"{name}: {len(places):,} images{limited}, {(lengths > 0).sum():,} captions{cut}, {unknown:.1%} unknown")
-    if overlap := len(rows) - len({str(example.get("file_name", example["id"])) for _, example, _ in rows}):
-        print(f"Warning: {overlap} images occur again, which raises the scores if it is in another split")
-    description = {"task": "captioning", "words": vocabulary.words, "feature_widths": widths, "image_encoder": encoders}
-    content = [(name, example["id"], refs) for name, example, refs in rows], [source.checksum for source in sources]
-    fingerprint = stable_hash(content, *[splits] * bool(getattr(args, "reward_fn", None)))  # that sees every field
-    return CaptionData(ready[0], ready[1], ready[2], vocabulary, description, f"{fingerprint:016x}")
+
+    vocabulary = _vocabulary([images[i] for i in places["train"]], args, init)
+    widths = [source.width for source in sources]
+    print(f"{len(vocabulary.words):,} words; features {' and '.join(map(str, widths))} wide")
+
+    def make_split(name: str, limit: int | None) -> Split:
+        kept = places[name][:limit]
+        kept_examples = [examples[i] for i in kept]
+        refs = Ragged.from_lists(vocabulary.ids(images[i].refs for i in kept))
+        split = Split(kept_examples, sources, kept, device, refs, len(vocabulary), args.max_length, splitting)
+        _print_split(name, split, available=len(places[name]))
+        return split
+
+    train = make_split("train", limit=None)
+    valid = make_split("valid", args.eval_limit)
+    test = make_split("test", args.eval_limit)
+    _warn_of_repeats(examples)
+
+    description = {
+        "task": "captioning",
+        "words": vocabulary.words,
+        "feature_widths": widths,
+        "image_encoder": encoders,
+        "splitting": splitting,
+    }
+    own_reward = bool(getattr(args, "reward_fn", None))  # a copy of a script need not have this flag
+    fingerprint = _fingerprint(images, sources, splits, own_reward)
+    return CaptionData(train, valid, test, vocabulary, description, fingerprint)

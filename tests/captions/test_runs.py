@@ -60,7 +60,7 @@ def test_the_run_folder(flags, capsys):
     results = train(scst, flags, keep_checkpoints=True, eval_every=4, eval_limit=10, xe_epochs=1, rl_epochs=1)
     assert sum(results["seconds"].values()) == pytest.approx(time.monotonic() - began, abs=0.5)
     assert list(results["seconds"]) == ["xe", "rl", "other"] and results["metric"] == "cider_d"
-    files = {path.name: path.read_bytes() for path in Path("run").iterdir()}
+    files = {path.name: path.read_bytes() for path in Path("run").iterdir() if path.is_file()}
     fixed = "config.json metrics.jsonl xe.pt best.pt last.pt predictions.jsonl coco_results.json results.json"
     assert set(files) == {
         *fixed.split(),
@@ -76,7 +76,7 @@ def test_the_run_folder(flags, capsys):
     assert [results[stage]["valid"]["cider_d"] for stage in ("before_rl", "after_rl")] == [max(scores[:3]), max(scores)]
     assert f"after RL:  {predictions[0]['text']}" in capsys.readouterr().out
     train(scst, flags, keep_checkpoints=True, eval_every=4, eval_limit=10, xe_epochs=1, rl_epochs=1)
-    assert files == {path.name: path.read_bytes() for path in Path("run").iterdir()}
+    assert files == {path.name: path.read_bytes() for path in Path("run").iterdir() if path.is_file()}
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def test_expected_gradient_by_enumeration(baseline, monkeypatch):
     exact = gradient(model, -(p * cider_d(sequences[None], batch.images)[0]).sum())
     expected = 0
     for pair in map(list, itertools.product(range(len(sequences)), repeat=2)):
-        monkeypatch.setattr(scst, "sample", lambda *a, pair=pair: sequences[None, pair + [3] * a[-1]])  # 3 is "greedy"
+        monkeypatch.setattr(scst, "sample", lambda *a, pair=pair, **_: sequences[None, pair + [3] * a[-1]])
         scst._rl_update(args, model, frozen(model), batch, reward, None)
         expected += p[pair].prod().item() * gradient(model)
     assert exact.norm() > 0.1
@@ -73,7 +73,7 @@ def test_ppo_starts_at_ratio_one_with_the_plain_gradient_and_then_moves(monkeypa
     model, batch, cider_d = tiny_model(vocab_size=6), make_batch(), CiderD(REFS)
     tokens = sample(model, model.encode(batch.features), 5, 4)
     advantages = scst._advantages("loo", cider_d(tokens, batch.images), None)[0]
-    monkeypatch.setattr(scst, "sample", lambda *_: tokens)
+    monkeypatch.setattr(scst, "sample", lambda *_, **__: tokens)
     optimizer, epochs = torch.optim.SGD(model.parameters(), lr=0.3), []
 
     def record(*_):
@@ -102,7 +102,7 @@ def test_ppo_clips_only_moves_that_the_advantage_asks_for():
 def test_beam_update():
     model, batch, cider_d = tiny_model(vocab_size=6), make_batch(), CiderD(REFS)
     args = beam_baseline.Args(beam_size=5, max_length=4, max_grad_norm=1e9)
-    beam_baseline._rl_update(args, model, frozen(model), batch, reward)
+    beam_baseline._rl_update(args, model, frozen(model), batch, reward, None)
     actual, memory = gradient(model), model.encode(batch.features)
     tokens = beam_search(model, memory, 5, 4)
     rewards, log_prob = cider_d(tokens, batch.images), teacher_force(model, memory, tokens).log_prob()
@@ -137,13 +137,13 @@ def test_top_words_loss(script):
     scores = torch.tensor([[[0.1, 0.2, 0.4, 0.8]] * 2])
     both, neither = [7, 4, 7, 9, 4, END], [9, END, PAD, PAD, PAD, PAD]  # top words 0 and 3, twice each; and none
     assert script._top_words_loss(scores, torch.tensor([[both, [PAD] * 6]])) == pytest.approx(0.85)
-    assert script._top_words_loss(scores, torch.tensor([[both, neither]])) == pytest.approx(0.425)
+    assert script._top_words_loss(scores, torch.tensor([[both, neither]])) == pytest.approx(0.85)
     scores, targets = torch.randn(6, 3, 10), torch.randint(4, 18, (6, 2, 7))
     losses = []
     for i, head, ref in itertools.product(range(6), range(3), range(2)):
         labels = torch.tensor([*sorted({w - 4 for w in targets[i, ref].tolist() if w < 14}), *[-1] * 10][:10])
         losses.append(torch.nn.functional.multilabel_margin_loss(scores[i, head], labels))
-    torch.testing.assert_close(script._top_words_loss(scores, targets), torch.stack(losses).mean())
+    torch.testing.assert_close(script._top_words_loss(scores, targets), torch.stack(losses).sum() / 3)
 
 
 @both_scripts
@@ -180,7 +180,12 @@ def test_updates_never_read_the_device_or_mix_devices(name):
             scst._supervised_update(args, model.train(), optimizer, batch, 0.5),
             scst._rl_update(args, model.eval(), optimizer, batch, partial(scst._reward, args, cider_d), model),
             beam_baseline._rl_update(
-                beam_baseline.Args(**shared), model, optimizer, batch, partial(beam_baseline._reward, args, cider_d)
+                beam_baseline.Args(**shared),
+                model,
+                optimizer,
+                batch,
+                partial(beam_baseline._reward, args, cider_d),
+                model,
             ),
         ]
         with pytest.raises(AssertionError, match="mixes"):
