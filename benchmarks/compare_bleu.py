@@ -10,7 +10,7 @@ import torch
 import tyro
 
 from benchmarks.paired import print_leads, read_predictions
-from common.cli import check_numbers, launch
+from common.cli import Positive, check_args, launch
 from common.metrics.bleu import corpus_bleu
 
 
@@ -18,12 +18,12 @@ from common.metrics.bleu import corpus_bleu
 class Args:
     runs: tyro.conf.Positional[tuple[Path, ...]]
     """run folders with the same test split"""
-    draws: int = 2000
+    draws: Positive[int] = 2000
     """resamplings of the test split"""
 
 
 def main(args: Args) -> None:
-    check_numbers(args, positive="draws", below_one="")
+    args = check_args(args, "compare_bleu")
     counts = [[row["bleu_counts"] for row in rows] for rows in read_predictions(args.runs, ("src", "refs"))]
     print_leads(args.runs, torch.tensor(counts).double(), lambda drawn: 100 * corpus_bleu(drawn.sum(1)), args.draws)
 

@@ -16,8 +16,8 @@ import tyro
 from tqdm import tqdm
 
 from benchmarks.paired import print_leads, read_predictions
-from common.cli import check_numbers, launch
-from common.hub import loading
+from common.cli import Positive, check_args, launch
+from common.hub import from_pretrained
 
 
 @dataclass
@@ -26,9 +26,9 @@ class Args:
     """run folders with the same test split"""
     reader: str = "google/flan-t5-base"
     """an instruction-tuned encoder-decoder, by Hugging Face name or folder"""
-    every: int = 1
+    every: Positive[int] = 1
     """ask only one test question in so many"""
-    draws: int = 2000
+    draws: Positive[int] = 2000
     """resamplings of the questions"""
 
 
@@ -39,9 +39,8 @@ def _f1(answer: str, truth: str) -> float:
 
 
 def _answers(name: str, prompts: set[str]) -> dict[str, str]:
-    with loading("--reader", name) as transformers:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, use_safetensors=True)
+    tokenizer = from_pretrained("AutoTokenizer", name, "--reader")
+    model = from_pretrained("AutoModelForSeq2SeqLM", name, "--reader")
     model.to("cuda" if torch.cuda.is_available() else "cpu")
     answers: dict[str, str] = {}
     ordered = sorted(prompts, key=lambda prompt: (len(tokenizer(prompt).input_ids), prompt))
@@ -58,7 +57,7 @@ def _prompt(row: dict[str, str]) -> str:
 
 
 def main(args: Args) -> None:
-    check_numbers(args, positive="every draws", below_one="")
+    args = check_args(args, "outside_reader")
     runs = [rows[:: args.every] for rows in read_predictions(args.runs, ("context", "answer"))]
     answers = _answers(args.reader, {_prompt(row) for rows in runs for row in rows})
     scores = torch.tensor([[100 * _f1(answers[_prompt(row)], row["answer"]) for row in rows] for rows in runs])

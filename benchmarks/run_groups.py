@@ -1,14 +1,15 @@
 """Reading run folders, and sorting them into the rows of a table."""
 
 import glob
+import json
 from pathlib import Path
 from typing import Any
 
-from common.cli import flag
 from common.errors import InputError
 from common.files import parse_json, parse_json_lines, read_text
+from common.run_config import DATA_FLAGS, FREE_FLAGS, flag, sha256
 
-_INCIDENTAL = {"seed", "run_dir", "cuda", "compile", "track", "wandb_project_name", "wandb_entity", "keep_checkpoints"}
+_INCIDENTAL = {"seed", *FREE_FLAGS}
 _EVALUATION = {"eval_limit", "eval_beam_size", "max_length", "mask_repeats", "pool_size", "reward_fn", "tokenized"}
 _EVALUATION |= {"max_source_length", "message_length", "max_messages", "half", "drawer_attention", "drawer_width"}
 _REWARD = ("_gamma", "_alpha", "_model", "repeat_penalty", "truncation_penalty", "epsilon", "span", "log_perplexity")
@@ -21,15 +22,27 @@ def _object(path: Path, *fields: str) -> dict[str, Any]:
     return value
 
 
+def _code_name(config: dict[str, Any]) -> str:
+    """A short name that two runs share only if all their code is the same. Early runs recorded only the commit."""
+    if "code" not in config:
+        return str(config.get("commit"))[:7]
+    hashes = {role: [version["sha256"] for version in versions] for role, versions in config["code"].items()}
+    return sha256(json.dumps(hashes, sort_keys=True))[:7]
+
+
 class Record:
     """What a run folder holds. `results` is empty while the run is unfinished."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.config = path, _object(path / "config.json", "script", "args", "data_fingerprint")
-        self.seed, finished = self.config["args"].get("seed"), (path / "results.json").exists()
-        self.settings = {name: x for name, x in self.config["args"].items() if name not in _INCIDENTAL}
+        self.path = path
+        self.config = _object(path / "config.json", "script", "args", "data_fingerprint")
+        self.seed = self.config["args"].get("seed")
+        self.settings = {name: value for name, value in self.config["args"].items() if name not in _INCIDENTAL}
         self.settings["nproc"] = self.config.get("ranks", 1)
-        self.results = _object(path / "results.json", "metric", "before_rl", "after_rl") if finished else {}
+        self.code = _code_name(self.config)
+        self.results = {}
+        if (path / "results.json").exists():
+            self.results = _object(path / "results.json", "metric", "before_rl", "after_rl")
 
     def scores(self, stage: str, split: str) -> dict[str, float]:
         return self.results[stage].get(split, {})
@@ -46,44 +59,76 @@ class Record:
 
 
 def _differing(runs: list[Record]) -> list[str]:
+    """The settings in which the runs differ. The same data may have had different paths."""
     names = dict.fromkeys(name for run in runs for name in run.settings)
+    if len({run.config["data_fingerprint"] for run in runs}) == 1:
+        names = {name: None for name in names if name not in DATA_FLAGS}
     return [name for name in names if len({str(run.settings[name]) for run in runs if name in run.settings}) > 1]
 
 
+def _matching_runs(given: str) -> tuple[str, list[Record]]:
+    """A folder, a pattern, or LABEL=PATTERN -> the label if there is one, and the runs."""
+    label, _, pattern = given.rpartition("=")
+    if Path(given).exists():
+        label, pattern = "", given
+    paths = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern))
+    runs = [Record(Path(path)) for path in paths if Path(path, "config.json").exists()]
+    if not runs:
+        raise InputError(f"{pattern}: no run folder is there")
+    return label, runs
+
+
 def read_groups(patterns: tuple[str, ...]) -> dict[str, list[Record]]:
-    """Runs by their row's label. Without one given, it is made of the flags in which the rows differ."""
-    labelled: list[tuple[str, Record]] = []
-    for given in patterns:
-        label, _, pattern = ("", "", given) if Path(given).exists() else given.rpartition("=")
-        paths = [Path(p) for p in ([pattern] if Path(pattern).exists() else sorted(glob.glob(pattern)))]
-        if not (runs := [Record(path) for path in paths if (path / "config.json").exists()]):
-            raise InputError(f"{pattern}: no run folder is there")
-        labelled += [(label, run) for run in runs]
-    if not labelled:
+    """Runs by their row's label. Without one given, it is made of the flags in which the rows differ.
+
+    Runs of different code never share a row, even under one label.
+    """
+    if not patterns:
         raise InputError("Name at least one run folder")
-    names = [name for name in _differing([run for label, run in labelled if not label]) if name != "exp_name"]
-    groups: dict[str, dict[Path, Record]] = {}
-    for label, run in labelled:
-        flags = (f"{flag(name)} {run.settings[name]}" for name in names if name in run.settings)
-        groups.setdefault(label or " ".join([run.settings["exp_name"], *flags]), {})[run.path.resolve()] = run
-    return {label: list(runs.values()) for label, runs in groups.items()}
+    matches = [_matching_runs(given) for given in patterns]
+    unlabelled = [run for label, runs in matches if not label for run in runs]
+    names = [name for name in _differing(unlabelled) if name != "exp_name"]
+
+    by_label: dict[str, dict[Path, Record]] = {}
+    for label, runs in matches:
+        for run in runs:
+            flags = [f"{flag(name)} {run.settings[name]}" for name in names if name in run.settings]
+            own_label = " ".join([run.settings["exp_name"], *flags])
+            by_label.setdefault(label or own_label, {})[run.path.resolve()] = run
+
+    groups: dict[str, list[Record]] = {}
+    for label, by_path in by_label.items():
+        mixed = len({run.code for run in by_path.values()}) > 1
+        for run in by_path.values():
+            groups.setdefault(f"{label} (code {run.code})" if mixed else label, []).append(run)
+    return groups
 
 
 def cautions(groups: dict[str, list[Record]]) -> list[str]:
     """What a reader of the table must know."""
     runs = [run for group in groups.values() for run in group]
-    notes = [f"{run.path} is unfinished, and left out" for run in runs if not run.results]
     finished = [run for run in runs if run.results]
+    notes = [f"{run.path} is unfinished, and left out" for run in runs if not run.results]
+    for run in finished:
+        if any(len(versions) > 1 for versions in run.config.get("code", {}).values()):
+            notes.append(f"the code of {run.path} changed while it ran")
+        if run.results.get("rl_updates") and not run.results["best_rl_step"]:
+            notes.append(f"RL lost in {run.path}, whose scores are the starting model's")
+
     kinds = {(bool(run.settings.get("reward_fn")), run.config["data_fingerprint"]) for run in finished}
     if len(kinds) > len({own for own, _ in kinds}):  # with --reward-fn, the fingerprint covers more fields
         notes.append("the runs have different data")
-    if len(headlines := {run.results["metric"] for run in finished}) > 1:
+    headlines = {run.results["metric"] for run in finished}
+    if len(headlines) > 1:
         notes.append(f"the runs were chosen by different scores: {', '.join(sorted(headlines))}")
-    if mixed := [name for name in _differing(finished) if name in _EVALUATION or name.endswith(_REWARD)]:
+    mixed = [name for name in _differing(finished) if name in _EVALUATION or name.endswith(_REWARD)]
+    if mixed:
         notes.append(f"the runs were evaluated with different {', '.join(map(flag, mixed))}")
+
     for label, group in groups.items():
         group = [run for run in group if run.results]
-        if mixed := [name for name in _differing(group) if name != "init"]:
+        mixed = [name for name in _differing(group) if name != "init"]
+        if mixed:
             notes.append(f"the runs of {label} differ in {', '.join(map(flag, mixed))}")
         if len({run.seed for run in group}) < len(group):
             notes.append(f"the runs of {label} repeat a seed")

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.generated import write_data
 from benchmarks.stopwatch import briefly, measure
-from common.cli import check_numbers, launch
+from common.cli import Positive, check_args, launch
 from common.errors import InputError
 
 _USUAL = {  # training examples and words, as in Flickr8k, Multi30k, SQuAD and CoDraw
@@ -28,20 +28,20 @@ class Args:
     """those to measure"""
     factors: tuple[int, ...] = (1, 10)
     """times the usual number of training examples"""
-    examples: int | None = None
+    examples: Positive[int | None] = None
     """another usual number"""
-    words: int | None = None
+    words: Positive[int | None] = None
     """another size of the vocabulary"""
-    held_out: int = 100
+    held_out: Positive[int] = 100
     """examples in validation, and in test"""
-    updates: int = 8
+    updates: Positive[int] = 8
     """timed updates"""
-    threads: int = 1
+    threads: Positive[int] = 1
     """CPU threads"""
 
 
 def main(args: Args) -> None:
-    check_numbers(args, positive="examples words held_out updates threads", below_one="")
+    args = check_args(args, "scale")
     if not set(args.scripts) <= _USUAL.keys() or min(args.factors, default=0) < 1:
         raise InputError(f"--scripts are among {' '.join(_USUAL)}, and --factors are 1 or more")
     print("| Script | Examples | Until the first update, s | Memory, GB | RL update, s |\n" + "|---" * 5 + "|")

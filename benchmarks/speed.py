@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 from benchmarks.generated import write_data
 from benchmarks.peer_race import race
 from benchmarks.stopwatch import briefly, measure
-from common.cli import check_numbers, launch, refuse_idle
+from common.cli import Positive, check_args, launch, refuse_unused
 from common.errors import InputError
 
 _PAPERS = {  # words, regions, flags
@@ -34,55 +34,73 @@ _PAPERS = {  # words, regions, flags
         "--kl-coef 0 --max-length 98 --message-length 14",
     ),
 }
+SCRIPTS = tuple(_PAPERS)
 
 
 @dataclass
 class Args:
-    scripts: tuple[str, ...] = tuple(_PAPERS)
+    scripts: tuple[str, ...] = SCRIPTS
     """those to time"""
     flags: str = ""
     """more flags for all of them, as in --flags='--bf16 --compile'"""
-    updates: int = 5
-    """timed updates, after two to warm up"""
-    threads: int = 1
+    updates: Positive[int] = 5
+    """timed updates, after three to warm up"""
+    threads: Positive[int] = 1
     """CPU threads"""
     peer: Path | None = None
-    """a checkout of github.com/ruotianluo/ImageCaptioning.pytorch with its submodule cider, to race on the CPU"""
+    """a checkout of github.com/ruotianluo/ImageCaptioning.pytorch with its submodule cider, to race"""
     data: str | None = None
-    """the race's captions (default: the toy task)"""
+    """the race's captions; without them, the toy task"""
     features: str | None = None
     """their features"""
-    train_updates: int = 200
+    train_updates: Positive[int] = 200
     """supervised updates for both sides before the race, so that their captions have real lengths"""
-    race_updates: int = 20
+    race_updates: Positive[int] = 20
     """timed updates of each side, in turns"""
+    race_images: Positive[int] = 10
+    """images in one of those updates"""
+
+
+def paper_flags(script: str, folder: Path) -> list[str]:
+    """Write generated data into the folder, and return the flags that train on it at the paper's size."""
+    words, regions, sizes = _PAPERS[script]
+    examples = 1000 if regions > 1 else 1200
+    data_flags = write_data(script, folder, examples, 2, words, regions)
+    return [*data_flags, *briefly(script), *shlex.split(sizes)]
+
+
+def _row(script: str, found: dict[str, float]) -> list[str]:
+    update = found["update"]
+    learning = update - found["rollout"] - found["reward"]
+    cells = [f"`{script}.py`"]
+    cells += [f"{seconds:.3f}" for seconds in (update, found["rollout"], found["reward"], learning)]
+    cells.append(f"{found['tokens'] / update:,.0f}")
+    if "device_memory" in found:  # torch counts no FLOPs in cuDNN's recurrences
+        return [*cells, "", "", f"{found['memory'] / 1e9:.1f} + {found['device_memory'] / 1e9:.1f} on the GPU"]
+    speed = found["flops_per_token"] * found["tokens"] / update
+    limit = found["limit"]
+    return [*cells, f"{speed / 1e9:.0f} of {limit / 1e9:.0f}", f"{speed / limit:.0%}", f"{found['memory'] / 1e9:.1f}"]
 
 
 def main(args: Args) -> None:
-    check_numbers(args, positive="updates threads train_updates race_updates", below_one="")
-    if not args.peer:
-        refuse_idle(args, "data features train_updates race_updates", "without --peer")
-    if unknown := set(args.scripts) - _PAPERS.keys():
-        raise InputError(f"--scripts {min(unknown)}: choose among {' '.join(_PAPERS)}")
+    args = check_args(args, "speed")
+    if not set(args.scripts) <= set(SCRIPTS):
+        raise InputError(f"--scripts: choose among {' '.join(SCRIPTS)}")
     if args.peer:
         race(args)
+    else:
+        refuse_unused(
+            args, "data", "features", "train_updates", "race_updates", "race_images", because="without --peer"
+        )
+
     if args.scripts:
         print("| Script | Update, s | Rollout | Reward | Learning | Tokens/s | GFLOP/s | Share | Memory, GB |")
         print("|---" * 9 + "|")
     for script in args.scripts:
-        words, regions, sizes = _PAPERS[script]
         with TemporaryDirectory() as folder:
-            flags = write_data(script, Path(folder), 1000 if regions > 1 else 1200, 2, words, regions)
-            flags += [*briefly(script), *shlex.split(f"{sizes} {args.flags}")]
-            m = measure(script, flags, args.updates, args.threads, Path(folder))
-        parts = m["update"], m["rollout"], m["reward"], m["update"] - m["rollout"] - m["reward"]
-        speed = m["flops_per_token"] * m["tokens"] / m["update"]
-        memory = f"{m['memory'] / 1e9:.1f}" + (
-            f" + {m['device_memory'] / 1e9:.1f} on the GPU" if m["device_memory"] else ""
-        )
-        cells = [f"`{script}.py`", *(f"{x:.3f}" for x in parts), f"{m['tokens'] / m['update']:,.0f}"]
-        cells += [f"{speed / 1e9:.0f} of {m['limit'] / 1e9:.0f}", f"{speed / m['limit']:.0%}", memory]
-        print(f"| {' | '.join(cells)} |")
+            flags = [*paper_flags(script, Path(folder)), *shlex.split(args.flags)]
+            found = measure(script, flags, args.updates, args.threads, Path(folder))
+        print(f"| {' | '.join(_row(script, found))} |")
 
 
 if __name__ == "__main__":

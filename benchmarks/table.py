@@ -18,7 +18,7 @@ from torch import Tensor
 from benchmarks.curves import plot_curves
 from benchmarks.paired import lead_intervals
 from benchmarks.run_groups import Record, cautions, read_groups
-from common.cli import check_numbers, launch, refuse_idle
+from common.cli import NonNegative, Positive, check_args, launch, refuse_unused
 from common.errors import InputError
 from common.metrics.bleu import corpus_bleu
 
@@ -30,25 +30,25 @@ _LATEX |= {sign: f"${sign}$" for sign in "<>|"} | {sign: f"\\{sign}" for sign in
 @dataclass
 class Args:
     runs: tyro.conf.Positional[tuple[str, ...]]
-    """LABEL=PATTERN makes one row of the matching folders; other folders share a row if only their seeds differ"""
+    """LABEL=PATTERN makes one row of the matching folders; other folders share a row if they differ only in the seed"""
     columns: tuple[str, ...] = ()
-    """scores from results.json (default: the headline)"""
+    """scores from results.json; without it, the headline"""
     split: str = "test"
     """the split that they are from"""
     before: bool = False
     """add the row "Before RL", from the first row's runs"""
     against: str | None = None
     """a row's label: give the others' lead over it in the first column, with a paired bootstrap's 95% interval"""
-    draws: int = 2000
+    draws: Positive[int] = 2000
     """resamplings of the test split"""
-    digits: int = 2
+    digits: NonNegative[int] = 2
     """decimal places"""
     format: Literal["markdown", "latex"] = "markdown"
     """LaTeX needs the booktabs package"""
     plot: Path | None = None
     """also draw a curve for each run into this .svg, .pdf or .png"""
     curve: str | None = None
-    """its name in metrics.jsonl (default: the headline on validation)"""
+    """its name in metrics.jsonl; without it, the headline on validation"""
     axis: Literal["updates", "seconds"] = "updates"
     """what it runs against"""
 
@@ -111,14 +111,13 @@ def _latex(cells: list[list[str]], notes: list[str]) -> str:
 
 
 def main(args: Args) -> None:
-    check_numbers(args, positive="draws", below_one="")
+    args = check_args(args, "table")
     if not args.plot:
-        refuse_idle(args, "curve axis", "without --plot")
-    refuse_idle(
-        args,
-        "split" if args.against else "draws",
-        "with --against, which pairs test examples" if args.against else "without --against",
-    )
+        refuse_unused(args, "curve", "axis", because="without --plot")
+    if args.against:
+        refuse_unused(args, "split", because="with --against, which pairs test examples")
+    else:
+        refuse_unused(args, "draws", because="without --against")
     groups = read_groups(args.runs)
     rows = {label: ("after_rl", [run for run in runs if run.results]) for label, runs in groups.items()}
     if args.before:

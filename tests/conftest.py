@@ -1,13 +1,15 @@
 import os
 import random
+import sys
 
 import numpy as np
 import pytest
 import torch
 
 from common import padding
+from common.cli import launch
 
-from helpers import ROOT, write_jsonl
+from helpers import ROOT, command_line, write_jsonl
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
 os.environ.update({f"WANDB_X_DISABLE_{part}": "true" for part in ("STATS", "META", "MACHINE_INFO")})
@@ -32,6 +34,19 @@ def real_data():
 def fixed_shapes(monkeypatch):
     """Call it to make the CPU take the path of a GPU."""
     return lambda: monkeypatch.setattr(padding, "reads_are_free", lambda tensor: False)
+
+
+@pytest.fixture
+def refusal(monkeypatch, capsys):
+    """What a command prints before it ends with status 2."""
+
+    def run(script, flags):
+        monkeypatch.setattr(sys, "argv", ["script.py", *command_line(flags)])
+        with pytest.raises(SystemExit, match=r"^2$"):
+            launch(script.main, script.Args)
+        return capsys.readouterr().err
+
+    return run
 
 
 @pytest.fixture

@@ -91,10 +91,10 @@ def before_update(monkeypatch, script, phase, number, action):
     name = {"xe": "_supervised_update", "critic": "_pretrain_update", "rl": "_rl_update"}.get(phase, phase)
     update, calls = getattr(script, name), iter(range(1, 10**6))
 
-    def wrapped(*args):
+    def wrapped(*args, **options):
         if next(calls) == number:
             action(*args)
-        return update(*args)
+        return update(*args, **options)
 
     monkeypatch.setattr(script, name, wrapped)
 

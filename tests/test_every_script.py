@@ -2,10 +2,8 @@
 
 import dataclasses
 import errno
-import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -18,23 +16,10 @@ from common.checkpoint import Checkpoint
 from common.cli import launch
 from common.errors import InputError
 
-from helpers import ROOT, assert_same_run, before_update, command_line, metrics, read_jsonl, same, train, weights
+from helpers import assert_same_run, before_update, command_line, metrics, read_jsonl, same, train, weights
 from small_runs import SCRIPTS, small_run, without
 
 every_script = pytest.mark.parametrize("name", SCRIPTS)
-
-
-@pytest.fixture
-def refusal(monkeypatch, capsys):
-    """What a command prints before it ends with status 2."""
-
-    def run(script, flags):
-        monkeypatch.setattr(sys, "argv", ["script.py", *command_line(flags)])
-        with pytest.raises(SystemExit, match=r"^2$"):
-            launch(script.main, script.Args)
-        return capsys.readouterr().err
-
-    return run
 
 
 @every_script
@@ -181,15 +166,3 @@ def test_a_checkpoint_from_a_gpu_loads_without_one():
         Checkpoint(Path("gpu.pt"), {}, {"generator": {"w": torch.ones(2)}}, {}).save()
     assert b"cuda:7" in Path("gpu.pt").read_bytes()
     assert Checkpoint.load(Path("gpu.pt")).states["generator"]["w"].is_cpu
-
-
-def test_the_commands_of_the_walk_through():
-    page = (ROOT / "docs/your_own.md").read_text().partition("## Model")[0]
-    Path("short.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
-    shutil.copy(ROOT / "scst.py", ".")
-    commands = "".join(re.findall(r"```sh\n(.*?)```", page, re.S)).replace("python ", f"'{sys.executable}' ")
-    out = subprocess.check_output(["sh", "-ec", commands], env=os.environ | {"PYTHONPATH": str(ROOT)}, text=True)
-    results = json.loads(Path("runs/short/results.json").read_text())
-    assert results["after_rl"]["test"]["length"] < 3.5 < results["before_rl"]["test"]["length"] - 1
-    assert "| positive | 1 |" in out and Path("curves.svg").exists()
-    assert Path("positive.py").read_text() != Path("scst.py").read_text()

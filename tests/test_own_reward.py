@@ -116,3 +116,46 @@ def test_arrays_are_welcome_and_examples_are_safe_from_the_function(wrap):
     examples = [{"id": [7]}]
     assert OwnReward("mine.py:f")(["a", "b"], examples, torch.device("cpu")).tolist() == [[1, 2]]
     assert json.dumps(examples) == '[{"id": [7]}]'
+
+
+def two_parts(texts, examples):
+    return {"words": [len(text.split()) for text in texts], "fixed": [0.5] * len(texts)}
+
+
+@every_script
+def test_a_function_may_be_given_and_its_parts_are_summed_and_logged(name):
+    script, flags = small_run(name)
+    results = train(script, without(flags, *DISCRIMINATORS), reward_fn=two_parts)
+    [row] = [row for row in metrics("run") if "charts/episodic_return" in row]
+    assert row["charts/reward_fixed"] == 0.5
+    assert row["charts/episodic_return"] == pytest.approx(row["charts/reward_words"] + 0.5)
+    scores = results["after_rl"]["test"]
+    words = [len(row["text"].split()) for row in read_jsonl(Path("run/predictions.jsonl"))]
+    assert scores["reward_words"] == pytest.approx(sum(words) / len(words))
+    assert scores["reward"] == pytest.approx(scores["reward_words"] + 0.5)
+    assert Path("run/code/reward.py").read_text().startswith("def two_parts(")
+    with pytest.raises(InputError, match="its reward is the function two_parts"):
+        script.main(script.Args(run_dir="run"))
+
+
+def test_a_reward_that_is_mended_before_rl_goes_on_and_both_versions_are_kept(monkeypatch, capsys):
+    script, flags = rewarded_run("scst", "[0] * len(texts)")
+    before_update(monkeypatch, script, "xe", 3, lambda *_: sys.exit(9))
+    with pytest.raises(SystemExit):
+        train(script, flags, eval_every=2)
+    Path("mine.py").write_text(Path("mine.py").read_text().replace("[0]", "[7]"))
+    assert script.main(script.Args(run_dir="run"))["before_rl"]["valid"]["reward"] == 7
+    assert "the reward has changed" in capsys.readouterr().out
+    assert "[0]" in Path("run/code/mine.py").read_text() and "[7]" in Path("run/code/mine_2.py").read_text()
+
+
+def test_each_sample_gets_its_own_copy_of_the_example():
+    reward = OwnReward(lambda texts, examples: [example.pop("points", 0) for example in examples])
+    assert reward(["a"] * 3, [{"id": 1, "points": 5}], torch.device("cpu")).tolist() == [[5, 5, 5]]
+
+
+def test_a_function_of_one_argument_and_a_bad_part_are_named():
+    with pytest.raises(InputError, match=r"two arguments, \(texts, examples\)"):
+        OwnReward(lambda texts: [0])
+    with pytest.raises(InputError, match="part late: it returned nan"):
+        OwnReward(lambda *_: {"early": [0], "late": [float("nan")]})(["a"], [{"id": 1}], torch.device("cpu"))

@@ -37,7 +37,7 @@ def record(name, run_dir, certain=False, stop=None, **changes):
             patch.setattr(
                 false_questions, "_false_question", lambda *a: false(*a[:3], random.Random(a[1].example["id"]))
             )
-            patch.setattr(script, "sample", lambda *a: beam_search(*a[:4]), raising=False)
+            patch.setattr(script, "sample", lambda *a, **_: beam_search(*a[:4]), raising=False)
             patch.setattr(torch, "rand_like", torch.ones_like)
             fields = vars(script.Args())
             changes |= {

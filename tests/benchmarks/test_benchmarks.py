@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import statistics
 from pathlib import Path
 from xml.etree import ElementTree
@@ -9,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from benchmarks import table
+from benchmarks import gpu_check, table
 from benchmarks.generated import write_data
 from benchmarks.stopwatch import briefly, measure
 from common.errors import InputError
@@ -104,3 +105,27 @@ def test_the_stopwatch_counts_tokens_and_flops(tmp_path, monkeypatch):
     per_token, per_image = 64 * (1004 + 9 * 64), 2 * 2048 * 64 * 2 + 6 * 64 * 64 * 3  # 1 pass to sample, 3 to learn
     assert found["tokens"] == pytest.approx(150, abs=3) and found["rollout"] + found["reward"] < found["update"]
     assert found["flops_per_token"] == pytest.approx(2 * (4 * per_token + per_image / 15), rel=0.03)
+
+
+def test_the_gpu_check_reports_a_failure_and_goes_on(monkeypatch):
+    measured = gpu_check.measure
+
+    def broken_in_bf16(script, words, *rest):
+        if "--bf16" in words:
+            raise InputError("planted")
+        return measured(script, words, *rest)
+
+    monkeypatch.setattr(gpu_check, "measure", broken_in_bf16)
+    with pytest.raises(SystemExit, match=r"gpu_check\.md says why"):
+        gpu_check.main(gpu_check.Args(scripts=("scst",), modes=("bf16", "float32"), updates=1))
+    report = Path("gpu_check.md").read_text()
+    assert "| `scst.py` | passed |" in report and "| `scst.py` | bf16 | FAILED |" in report
+    assert re.search(r"\| `scst.py` \| float32 \| \d+ \|", report)
+    assert "## Failed: scst.py, bf16\n\n```\nplanted" in report
+
+
+def test_the_gpu_check_fails_on_each_kind_of_fault():
+    good = {"first_loss": 2, "last_loss": 1, "resume": 0, "loss": 1e-5, "gradient": 1e-5}
+    assert not gpu_check._faults(good)
+    for change in ({"last_loss": 2}, {"resume": 1e-9}, {"loss": 0.01}, {"gradient": math.nan}):
+        assert len(gpu_check._faults(good | change)) == 1
