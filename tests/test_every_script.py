@@ -97,13 +97,16 @@ def test_a_second_process_on_the_folder_is_refused(monkeypatch):
 
 def test_two_runs_that_pick_one_name_get_a_folder_each(monkeypatch):
     script, flags = small_run("scst")
-    flags, load, nested = without(flags, "run_dir"), script.load_captions, [True]
+    flags = without(flags, "run_dir")
+    load = script.load_captions
+
+    def load_after_another_run(*arguments, **options):
+        monkeypatch.setattr(script, "load_captions", load)
+        script.main(script.Args(**flags, lr=0.1))
+        return load(*arguments, **options)
+
     monkeypatch.setattr("time.time", lambda: 7)
-    monkeypatch.setattr(
-        script,
-        "load_captions",
-        lambda *a: (nested and nested.pop() and script.main(script.Args(**flags, lr=0.1))) or load(*a),
-    )
+    monkeypatch.setattr(script, "load_captions", load_after_another_run)
     script.main(script.Args(**flags))
     assert sorted(path.parent.name for path in Path("runs").glob("*/results.json")) == [
         "scst__scst__1__7",
@@ -149,7 +152,7 @@ def test_a_resume_refuses_changes_and_touches_nothing(name, monkeypatch):
         train(script, flags)
     last = Path("run/last.pt").read_bytes()
     Path("run/last.pt").write_bytes(last[:1000])
-    files = {path: path.read_bytes() for path in Path("run").iterdir()}
+    files = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
     for change, message in (({"lr": 0.5}, "that run has --lr"), ({}, "last.pt: damaged")):
         with pytest.raises(InputError, match=message):
             train(script, flags, **change)
@@ -157,7 +160,7 @@ def test_a_resume_refuses_changes_and_touches_nothing(name, monkeypatch):
         file.write_text(re.sub(r'("(refs": \[|question": |msg_t": )")', r"\1new ", file.read_text()))
     with pytest.raises(InputError, match="data has changed"):
         train(script, flags)
-    assert files == {path: path.read_bytes() for path in Path("run").iterdir()}
+    assert files == {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
 
 
 def test_a_checkpoint_from_a_gpu_loads_without_one():

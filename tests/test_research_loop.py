@@ -131,7 +131,7 @@ def test_the_closing_lines_name_the_best_update_or_say_that_none_ran(capsys):
     script, flags = small_run("scst")
     assert train(script, flags, rl_epochs=0, run_dir="none")["rl_updates"] == 0
     assert "No RL update ran" in capsys.readouterr().out
-    results = train(script, without(flags, "rl_epochs"), rl_steps=24, lr=0.03)
+    results = train(script, without(flags, "rl_epochs"), rl_steps=24, lr=0.03, xe_lr=1e-9)
     best = max((row for row in metrics("run") if "samples" in row), key=lambda row: row["valid/cider_d"])
     assert best["phase"] == "rl" and results["best_step"] == best["global_step"]
     assert f"from RL update {best['global_step'] - 4} of 24" in capsys.readouterr().out
