@@ -29,5 +29,7 @@ def from_pretrained(kind: str, name: str, role: str, **options: Any) -> Any:
     if kind.startswith("AutoModel"):
         # On CUDA, transformers would otherwise fetch kernels from the Hub, some of which have no backward pass.
         options = {"use_kernels": False, "use_safetensors": True, "dtype": torch.float32} | options
-    with loading(role, name) as transformers:
-        return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
+    with loading(role, name) as module:
+        if kind == "AutoImageProcessor":  # at the top level of transformers 5.17, it needlessly asks for torchvision
+            module = require("transformers.models.auto.image_processing_auto", "pretrained")
+        return getattr(module, kind).from_pretrained(name, trust_remote_code=False, **options)

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from common.checkpoint import Checkpoint
-from common.cli import inherit, refuse_idle
+from common.cli import inherit, refuse_unused
 from common.data.ragged import Ragged
 from common.errors import InputError
 from common.hub import from_pretrained
@@ -213,13 +213,13 @@ def choose_subwords(
     `fields` may stand in the prompt. `idle` names the small generator's flags, which a pretrained one refuses.
     """
     if not is_pretrained(args, init):
-        refuse_idle(args, "model", "with --init, which brings the generator")
-        refuse_idle(args, "prompt", "without --model")
+        refuse_unused(args, "model", because="with --init, which brings the generator")
+        refuse_unused(args, "prompt", because="without --model")
         if languages:
             raise InputError("--languages means nothing without --model. Leave the flag out")
         return None
 
-    refuse_idle(args, " ".join(_names(idle)), "to a pretrained generator")
+    refuse_unused(args, *_names(idle), because="to a pretrained generator")
     if init is None:
         return _new_subwords(str(args.model), args.prompt, _names(fields), languages)
 

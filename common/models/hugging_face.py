@@ -1,5 +1,6 @@
 """A pretrained Hugging Face encoder-decoder as a generator."""
 
+import functools
 import inspect
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,10 @@ from common.errors import InputError, require
 from common.hub import from_pretrained, loading
 from common.models.generator import NEVER, Generator, Position, Tensors
 from common.padding import END, FIRST_WORD, PAD, START, Packing
+
+# Given a mask of padding, transformers reads from the device whether it masks anything, at every step.
+# These models also take a finished additive mask, which they use unread.
+_TAKE_ADDITIVE_MASKS = ("t5", "mt5", "bart", "mbart", "marian", "m2m_100")
 
 
 def _opening(network: Any, subwords: Subwords) -> list[int]:
@@ -50,18 +55,32 @@ def _freeze_position_tables(network: Any) -> None:
     network._keys_to_ignore_on_save = None  # earlier releases trained them, so an export must hold them
 
 
+@functools.cache
+def _cache_layer() -> Any:
+    """The class of one layer's cache. That of transformers starts with two blocking copies to the device."""
+
+    class Layer(require("transformers", "pretrained").DynamicLayer):  # type: ignore[misc]
+        def lazy_initialization(self, keys: Tensor, values: Tensor) -> None:
+            self.keys = keys[:, :, :0]
+            self.values = values[:, :, :0]
+            self.is_initialized = True
+
+    return Layer
+
+
 def _as_cache(state: Tensors) -> Any:
     """The model's cache that `_as_state` took apart."""
     transformers = require("transformers", "pretrained")
     caches = []
     for kind in ("self", "cross"):
         cache = transformers.DynamicCache()
+        cache.layer_class_to_replicate = _cache_layer()
         for i in range(len(state) // 4):
-            keys = state[f"{kind} keys {i}"]
-            values = state[f"{kind} values {i}"]
-            cache.update(keys[:, :, :0], values[:, :, :0], i)  # makes the layer, without a copy
-            cache.layers[i].keys = keys
-            cache.layers[i].values = values
+            layer = cache.layer_class_to_replicate()
+            layer.keys = state[f"{kind} keys {i}"]
+            layer.values = state[f"{kind} values {i}"]
+            layer.is_initialized = True
+            cache.layers.append(layer)
         caches.append(cache)
     return transformers.EncoderDecoderCache(*caches)
 
@@ -120,15 +139,24 @@ class Pretrained(Generator):
 
     def encode(self, inputs: Tensor) -> Tensors:
         inputs = padding.trim(inputs)
-        real = inputs != PAD
-        encoded = self.network.get_encoder()(input_ids=self._ids(inputs), attention_mask=real)
-        return {"states": encoded.last_hidden_state, "real": real}
+        mask = inputs != PAD
+        if self.subwords.config.model_type in _TAKE_ADDITIVE_MASKS and not padding.reads_are_free(inputs):
+            mask = NEVER * ~mask[:, None, None]  # [B, 1, 1, S]
+        encoded = self.network.get_encoder()(input_ids=self._ids(inputs), attention_mask=mask)
+        return {"states": encoded.last_hidden_state, "mask": mask}
 
     def _decode(self, memory: Tensors, previous: Tensor, cache: Any, from_start: bool) -> Tensor:
         """What the output layer would read [N, T, D]. The layer itself is given no position, and costs nothing."""
         ids = self._ids(previous)
         if from_start and len(self._opening) == 2:
             ids = pad(ids, (1, 0), value=self._opening[0])
+
+        causal_mask = None
+        if memory["mask"].is_floating_point():  # additive, so this one is too
+            cached = 0 if from_start else cache.get_seq_length()
+            steps = ids.shape[1]
+            causal_mask = memory["mask"].new_full((1, 1, steps, cached + steps), NEVER).triu(cached + 1)
+
         read = []
 
         def intercept(_: object, inputs: tuple[Tensor]) -> Tensor:
@@ -139,8 +167,9 @@ class Pretrained(Generator):
         with self.network.get_output_embeddings().register_forward_pre_hook(intercept):
             self.network(
                 encoder_outputs=encoded,
-                attention_mask=memory["real"],
+                attention_mask=memory["mask"],
                 decoder_input_ids=ids,
+                decoder_attention_mask=causal_mask,
                 use_cache=cache is not None,
                 **{self._cache_argument: cache},
             )
@@ -187,12 +216,17 @@ class Pretrained(Generator):
         }
         if beam_size > 1:
             options |= {"length_penalty": 0.0, "renormalize_logits": True}
-        if mask_repeats:
-            options["no_repeat_ngram_size"] = 1
         if len(self._opening) == 2:
-            options["forced_bos_token_id"] = self._opening[1]
-            options["max_new_tokens"] = max_length and max_length + 1
-            forbidden.remove(self._opening[1])
+            # The language tag is forced once, as a token more. A bad word gives way to that; a suppressed one does not.
+            tag = self._opening[1]
+            forbidden.remove(tag)
+            options |= {"forced_bos_token_id": tag, "bad_words_ids": [[tag]]}
+            if max_length:
+                options["max_new_tokens"] = max_length + 1
+        if mask_repeats and self._opening[0] in forbidden:
+            options["no_repeat_ngram_size"] = 1
+        elif mask_repeats:  # the ban would cover the start token, which is also BART's end
+            print("Warning: the exported model may repeat tokens. Its generation config cannot express --mask-repeats")
         return require("transformers", "pretrained").GenerationConfig(**options)
 
     def export(
@@ -202,8 +236,13 @@ class Pretrained(Generator):
         if ranks.rank():
             return
         self.network.generation_config = self._generation_config(beam_size, max_length, mask_repeats)
+
+        # Tied weights must stay one tensor on the host, or they would be saved twice.
+        weights = self.network.state_dict(keep_vars=True)
+        on_host = {id(weight): weight.detach().cpu() for weight in weights.values()}
+        state = {name: on_host[id(weight)] for name, weight in weights.items()}
         try:
-            self.network.save_pretrained(folder)
+            self.network.save_pretrained(folder, state_dict=state)
             self.subwords.tokenizer.save_pretrained(folder)
         except Exception as error:  # safetensors has an error class of its own
             raise InputError(f"{folder}: cannot write it ({error})") from error

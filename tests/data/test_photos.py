@@ -1,6 +1,8 @@
 """From a folder of photos to a page of captions."""
 
 import json
+import os
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -10,7 +12,6 @@ import torch
 import transformers
 from PIL import Image
 
-import beam_baseline
 import scst
 from common.data import photos
 from common.data.photos import encode_photos, open_photo
@@ -58,9 +59,10 @@ def test_odd_photos_look_as_they_do_in_a_viewer():
     Image.fromarray(np.asarray(upright).astype(np.uint16) * 257).save("deep.png")
     upright.rotate(90, expand=True).save("turned.jpg", exif=exif, quality=98)
     for path in Path().iterdir():
-        np.testing.assert_allclose(
-            np.asarray(open_photo(path), float), upright.convert("RGB"), atol=3, err_msg=path.name
-        )
+        shown = np.asarray(open_photo(path), float)
+        np.testing.assert_allclose(shown, upright.convert("RGB"), atol=3, err_msg=path.name)
+        with Image.open(path) as image:
+            assert np.array_equal(open_photo(image), shown)
 
 
 def test_each_photo_is_encoded_once_and_a_stopped_encoding_resumes(encoders, monkeypatch):
@@ -83,24 +85,53 @@ def test_each_photo_is_encoded_once_and_a_stopped_encoding_resumes(encoders, mon
     assert opened[22:] == files[:1]
 
 
-@pytest.mark.parametrize("script", [scst, beam_baseline])
-def test_photos_and_a_csv_become_captions_for_new_photos(script, encoders):
+def encode_as_rank(rank, files):
+    """With a cache of its own, as on another machine, and an encoder that signs its work."""
+    os.environ |= {"XDG_CACHE_HOME": f"cache{rank}", "GLOO_SOCKET_IFNAME": "lo"}
+    photos.load_encoder = lambda *_: lambda images: np.array([[[image.width, rank]] for image in images], np.float16)
+    if rank == 0:
+        encode_photos(files[:3], "signing", CPU)  # only this machine has these already
+    torch.distributed.init_process_group("gloo", Path("store").absolute().as_uri(), rank=rank, world_size=2)
+    results = encode_photos(files, "signing", CPU)
+    found = [np.load(file)[0].tolist() if isinstance(file, Path) else str(file) for file in results]
+    Path(f"{rank}.json").write_text(json.dumps(found))
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_ranks_share_the_encoding_and_each_gets_every_photo():
+    files = list(paint("photos", 40))
+    files[20].write_bytes(b"")
+    torch.multiprocessing.start_processes(encode_as_rank, (files,), nprocs=2, start_method="fork")
+    first, second = (json.loads(Path(f"{rank}.json").read_text()) for rank in range(2))
+    assert first == second
+    assert "20.png: not a readable image" in first.pop(20)
+    assert first == [[40 + n, n // 16 % 2] for n in range(40) if n != 20]
+
+
+def test_photos_and_a_csv_become_captions_for_new_photos(encoders):
     rows = [f"{path.name},A plain {colour} picture of it\n" for path, colour in paint("photos", 40).items()]
     Path("captions.csv").write_text("image,caption\n" + "".join(rows))
-    flags = {"data": "captions.csv", "features": ("photos",), "image_encoder": encoders, "model": "fusion", "width": 16}
-    script.main(script.Args(**flags, run_dir="run", xe_epochs=20, xe_lr=0.02, rl_epochs=1, batch_size=8, eval_every=80))
+    flags = {
+        "data": "captions.csv",
+        "features": ("photos",),
+        "image_encoder": encoders,
+        "model": "fusion",
+        "width": 16,
+    }
+    scst.main(scst.Args(**flags, run_dir="run", xe_epochs=20, xe_lr=0.02, rl_epochs=1, batch_size=8, eval_every=80))
     colours = paint("new", 3)
     Path("new/broken.jpg").write_bytes(Path("new/00.png").read_bytes()[:50])
     with pytest.raises(InputError, match=r"broken\.jpg: not a readable image"):
-        script.main(script.Args(init="run/best.pt", predict=("new",), run_dir="out"))
+        scst.main(scst.Args(init="run/best.pt", predict=("new",), run_dir="out"))
     for _ in range(2):  # the same command may be repeated
-        script.main(script.Args(init="run/best.pt", predict=("new",), run_dir="out", skip_missing=True))
+        scst.main(scst.Args(init="run/best.pt", predict=("new",), run_dir="out", skip_missing=True))
     expected = [{"id": path.name, "text": f"a plain {colour} picture of it"} for path, colour in colours.items()]
     assert read_jsonl(Path("out/predictions.jsonl")) == expected
     assert Path("out/captions.html").read_text().count("<img") == 3
     before = Path("run/predictions.jsonl").read_bytes()
     with pytest.raises(InputError, match="--run-dir run"):
-        script.main(script.Args(init="run/best.pt", predict=("new",), run_dir="run", skip_missing=True))
+        scst.main(scst.Args(init="run/best.pt", predict=("new",), run_dir="run", skip_missing=True))
     assert Path("run/predictions.jsonl").read_bytes() == before
 
 

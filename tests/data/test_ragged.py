@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from common.data.ragged import Ragged
-from common.padding import PAD
+from common.padding import END, PAD, without_end
 
 
 def pad_by_hand(groups):
@@ -30,3 +30,24 @@ def test_a_batch_is_padded_to_its_own_largest_example(seed):
     assert ragged.padded().tolist() == pad_by_hand(groups)
     assert ragged.first_rows()[:, None].tolist() == pad_by_hand([group[:1] for group in groups])
     assert ragged.cut(4).padded().tolist() == pad_by_hand([[row[:4] for row in group] for group in groups])
+
+
+def test_end_tokens_are_taken_out_and_padded_tables_come_back():
+    ragged = Ragged.from_lists([[[5, 6, END], [7, 8, 9]], [[END]], [[4, END]]])
+    assert torch.equal(ragged.without_end().padded(), without_end(ragged.padded()))
+    assert torch.equal(Ragged.from_padded(ragged.padded()).padded(), ragged.padded())
+
+
+def test_odd_examples_do_not_inflate_their_chunks():
+    groups = [[[5] * 10] * 5 for _ in range(1000)]
+    assert [len(index) for index in Ragged.from_lists(groups).chunks(300)] == [300, 300, 300, 100]
+
+    groups[0] = [[5] * 900] * 200
+    groups[400] = [[5] * 10] * 200
+    groups[401] = [[5] * 900]
+    ragged = Ragged.from_lists(groups)
+    chunks = ragged.chunks(300)
+    assert torch.cat(chunks).tolist() == list(range(1000))
+    assert len(chunks) < 10
+    for index in chunks:
+        assert ragged[index].numel() <= 8 * ragged[index].count_nonzero()

@@ -9,12 +9,16 @@ from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.rouge.rouge import Rouge
 from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
+from common.data.ragged import Ragged
 from common.data.text import Vocabulary, ptb_detokenize, ptb_tokenize
+from common.metrics import ngrams
 from common.metrics.bleu import bleu_counts, coco_bleu
 from common.metrics.cider import CiderD
 from common.metrics.habits import habits
-from common.metrics.rouge import rouge_l
+from common.metrics.rouge import rouge_l, text_rouge_l
 from common.padding import END, FIRST_WORD, UNKNOWN, without_end
+
+from helpers import OneDevice
 
 
 def encode(candidates, references):
@@ -56,6 +60,8 @@ def test_random_corpora_score_as_in_pycocoevalcap(seed, fixed_shapes):
     corpus_bleu, bleu = Bleu(4).compute_score(gts, res, verbose=0)
     assert ours["cider"].tolist() == pytest.approx(Cider().compute_score(gts, res)[1].tolist(), abs=1e-5)
     assert ours["rouge"].tolist() == pytest.approx(Rouge().compute_score(gts, res)[1].tolist(), abs=1e-5)
+    texts = [text for (text,) in res.values()]
+    torch.testing.assert_close(text_rouge_l(texts, list(gts.values()), str.split), ours["rouge"])
     assert ours["corpus_bleu"].tolist() == pytest.approx(corpus_bleu, abs=1e-5)
     torch.testing.assert_close(ours["bleu"], torch.tensor(bleu).T, atol=1e-5, rtol=0)
 
@@ -91,6 +97,35 @@ def test_several_candidates_score_as_each_does_alone():
     for metric in (cider_d, lambda c, i: bleu_counts(c, references[i]), lambda c, i: rouge_l(c, references[i])):
         alone = [[metric(c[None, None], i[None])[0, 0] for c in row] for row, i in zip(candidates, images, strict=True)]
         torch.testing.assert_close(metric(candidates, images), torch.stack([torch.stack(row) for row in alone]))
+
+
+def random_groups(count):
+    rng = random.Random(0)
+    return [[rng.choices(range(4, 9), k=rng.randint(1, 9)) for _ in range(rng.randint(1, 6))] for _ in range(count)]
+
+
+def test_ragged_references_score_as_padded_ones(monkeypatch):
+    ragged = Ragged.from_lists(random_groups(20))
+    candidates = torch.randint(4, 9, (4, 3, 6))
+    images = torch.tensor([19, 0, 0, 7])
+    expected = CiderD(ragged.padded())(candidates, images)
+    assert expected.min() > 0
+    torch.testing.assert_close(CiderD(ragged)(candidates, images), expected)
+
+    monkeypatch.setattr(ngrams, "_MOST_COMPARISONS", 1)  # as if each example's references were huge
+    torch.testing.assert_close(CiderD(ragged)(candidates, images, ragged[images]), expected)
+
+
+def test_the_rewards_read_nothing_from_the_device():
+    meta = torch.device("meta")  # it has no values to read
+    ragged = Ragged.from_lists(random_groups(5))
+    cider_d = CiderD(ragged, meta)
+    candidates = torch.zeros(5, 3, 6, dtype=torch.long, device=meta)
+    images = torch.arange(5, device=meta)
+    references = ragged.padded().to(meta)
+    with OneDevice():
+        assert cider_d(candidates, images, references).shape == (5, 3)
+        assert coco_bleu(bleu_counts(candidates, references)).shape == (5, 3, 4)
 
 
 def test_an_unknown_word_earns_nothing():

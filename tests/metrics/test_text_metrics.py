@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import sacrebleu
 import torch
-from sacrebleu.tokenizers.tokenizer_13a import Tokenizer13a
 
 from benchmarks import compare_bleu
 from common.errors import InputError
-from common.metrics.bleu import codenn_bleu, corpus_bleu, sentence_bleu, text_counts, tokenize_13a
+from common.metrics.bleu import TOKENIZERS, choose_tokenizer, codenn_bleu, corpus_bleu, sentence_bleu, text_counts
 from common.metrics.retrieval import pool_scores, reciprocal_rank
+from common.metrics.spans import best_span, span_f1
 
 from helpers import write_jsonl
 
@@ -20,14 +20,17 @@ from helpers import write_jsonl
 @pytest.mark.parametrize("seed", range(40))
 def test_random_corpora_score_as_in_sacrebleu(seed):
     rng = random.Random(seed)
-    words, longest = ["a", "b.", "C", "3,5", "(d)", "e-f"][: rng.choice([2, 6])], rng.choice([3, 6, 20])
-    size, tokenize = rng.randint(1, 12), rng.choice(["none", "13a"])
+    words, longest = (
+        ["a", "b.", "C", "3,5", "(d)", "e-f", "狗跑", "é", "e\u0301"][: rng.choice([2, 9])],
+        rng.choice([3, 6, 20]),
+    )
+    size, tokenize = rng.randint(1, 12), rng.choice(list(TOKENIZERS))
     texts, *streams = (
         [" ".join(rng.choices(words, k=rng.randint(min(stream, 1), longest))) for _ in range(size)]
         for stream in range(rng.randint(2, 4))
     )
     refs = [list(group) for group in zip(*streams, strict=True)]
-    counts = text_counts(texts, refs, str.split if tokenize == "none" else tokenize_13a)
+    counts = text_counts(texts, refs, TOKENIZERS[tokenize])
     theirs = sacrebleu.corpus_bleu(texts, streams, tokenize=tokenize).score
     assert 100 * corpus_bleu(counts.sum(0)).item() == pytest.approx(theirs, abs=1e-6)
     add_one = sacrebleu.BLEU(tokenize=tokenize, smooth_method="add-k", effective_order=True)
@@ -35,11 +38,32 @@ def test_random_corpora_score_as_in_sacrebleu(seed):
     assert (100 * sentence_bleu(counts)).tolist() == pytest.approx(theirs, abs=1e-6)
 
 
-def test_tokens_are_sacrebleus():
+@pytest.mark.parametrize("name", TOKENIZERS)
+def test_tokens_are_sacrebleus(name):
     rng = random.Random(0)
-    pieces = [*"ab19 .,-'\"$(/_é€\n", "&amp;", "&quot;", "&lt;", "<skipped>"]
-    for text in ("".join(rng.choices(pieces, k=12)) for _ in range(2000)):
-        assert tokenize_13a(text) == Tokenizer13a()(text).split()
+    pieces = [*"ab19 .,-'\"$(/_é€\n狗。の\u3000", "&amp;", "&quot;", "&lt;", "<skipped>"]
+    texts = ["".join(rng.choices(pieces, k=12)) for _ in range(1000)]
+    every_character = "".join(map(chr, [*range(0x10000), 0x20000, 0x2F800]))
+    theirs = sacrebleu.BLEU(tokenize=name).tokenizer
+    for text in [*texts, every_character]:
+        assert TOKENIZERS[name](text) == theirs(text).split()
+
+
+@pytest.mark.parametrize(
+    ("reference", "name"),
+    [
+        ("The kite is red.", "13a"),
+        ("The sign says 狗 here.", "13a"),
+        ("आज यह मेज़ लाल है।", "13a"),
+        ("오늘 이 연은 빨간색이다.", "13a"),
+        ("今天 这个GPU是红色的。", "zh"),
+        ("今日この凧は赤いです。", "char"),
+        ("สุนัขวิ่งบนหญ้า แมวนอน", "char"),
+    ],
+)
+def test_the_tokeniser_suits_the_script(reference, name):
+    assert choose_tokenizer([reference], tokenized=False) == name
+    assert choose_tokenizer([reference], tokenized=True) == "none"
 
 
 def test_codenn_bleu():
@@ -72,6 +96,18 @@ def test_pools_are_consecutive_blocks():
     ones, numbers = torch.ones(5, 1), torch.arange(5.0)[:, None]
     assert pool_scores(ones, numbers, 3).tolist() == [[0, 1, 2], [1, 2, 0], [2, 0, 1], [3, 4, 2], [4, 2, 3]]
     assert pool_scores(ones, numbers, 50)[1].tolist() == [1, 2, 3, 4, 0]
+
+
+def test_spans_agree_with_enumeration():
+    log_probs = torch.randn(20, 2, 7)
+    spans = [(first, last) for first in range(7) for last in range(first, 7)]
+    best = [max(spans, key=lambda span: starts[span[0]] + ends[span[1]]) for starts, ends in log_probs.tolist()]
+    assert best_span(log_probs).tolist() == list(map(list, best))
+
+    answer = {2, 3, 4}
+    words = [set(range(first, last + 1)) for first, last in spans]
+    expected = [2 * len(ours & answer) / (len(ours) + len(answer)) for ours in words]
+    assert span_f1(torch.tensor(spans), torch.tensor([2, 4])).tolist() == pytest.approx(expected)
 
 
 def test_the_bootstrap_is_paired(capsys):

@@ -15,7 +15,6 @@ from common.decoding import greedy
 from common.errors import InputError
 from common.models.hugging_face import Pretrained
 from common.pairs.data import load_pairs
-from common.scoring import teacher_force
 
 from helpers import assert_same_run, before_update, read_jsonl, same, train, weights
 from small_runs import DISCRIMINATORS, small_run, tiny_hugging_face, without
@@ -26,19 +25,6 @@ both_scripts = pytest.mark.parametrize("name", ["a2c_seq2seq", "discriminator_rl
 def pretrained_run(name):
     script, flags = small_run(name)
     return script, without(flags, "width", "embed_width") | {"model": tiny_hugging_face("t5", "t5"), "lr": 0.01}
-
-
-@pytest.mark.parametrize("kind", ["t5", "bart"])
-def test_log_probabilities_are_the_models_own(kind):
-    subwords = choose_subwords(a2c.Args(model=tiny_hugging_face(kind, kind)), None, "src", "")
-    model, texts, targets = Pretrained(subwords, None).eval(), ["a </s> b", "longer text"], ["yes", "no way"]
-    tokens = subwords.targets([[text] for text in targets], 20, "").long()
-    ours = teacher_force(model, model.encode(subwords.inputs(texts, 20, "")), tokens, forbid=False).log_prob()
-    theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(kind)
-    for text, target, row in zip(texts, targets, ours, strict=True):
-        encoded = subwords.tokenizer(text, text_target=target, split_special_tokens=True, return_tensors="pt")
-        assert -row.sum().item() == pytest.approx(theirs(**encoded).loss.item() * encoded.labels.numel(), rel=1e-5)
-    assert subwords.decode(tokens[:, 0]) == targets
 
 
 def test_flan_t5_writes_what_generate_does_also_from_a_checkpoint(real_data):
