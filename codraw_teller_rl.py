@@ -1,19 +1,22 @@
 # Docs and results: docs/codraw_teller_rl.md
 """A Teller that learns to be understood in the CoDraw game (Kim, Kitaev et al., 2019).
 
-Fit a Drawer to each half of the human games, and a Teller to one. Then let the Teller describe scenes to the frozen
-Drawer of its own half, pay each message the similarity that it added, and minimise the mean over tokens of
+Fit a Drawer to each half of the human games, and a Teller to one. Then let the Teller describe scenes to its partner,
+the frozen Drawer of its own half. Pay each message the similarity that it added, and minimise the mean over tokens of
     -(discounted return - baseline) * log p(token) + kl_coef * KL(Teller || supervised Teller).
 The other half's Drawer is the judge: it shares no training game with the Teller, so no private code can pay.
 Departures from the paper: smaller networks, a Drawer with attention, a Teller with a checklist, the other samples of a
 scene as the baseline, and the KL term.
 
     python codraw_teller_rl.py
+
+A monologue is all of the Teller's messages in a game, as one sequence. A scene is [58, 6]: six fields for each piece.
+Shapes: B scenes, K monologues for each, T tokens, M messages. "xe" is the supervised phase, after its cross-entropy.
 """
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 import tyro
@@ -22,38 +25,174 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 
 from common import ranks
 from common.checkpoint import Checkpoint
-from common.cli import check_numbers, launch, refuse_idle
-from common.codraw.build import build_agents, describe, inherited_settings, require_teller
-from common.codraw.data import IGNORED, Monologue, Monologues, Rounds, load_games, stack_scenes
+from common.cli import (
+    AtMostOne,
+    Auto,
+    BelowOne,
+    Epochs,
+    NonNegative,
+    Positive,
+    check_args,
+    fill_in,
+    launch,
+    refuse_unused,
+)
+from common.codraw.build import build_agents, class_of, describe, inherited_settings, require_teller
+from common.codraw.data import (
+    IGNORED,
+    Games,
+    Monologue,
+    Monologues,
+    Rounds,
+    Targets,
+    load_games,
+    send_targets,
+    target_scenes,
+)
 from common.codraw.drawer import Drawer, unit_positions
 from common.codraw.evaluation import as_messages, drawer_quality, evaluate, games_page, yardsticks
 from common.codraw.files import read_scenes
-from common.codraw.page import load_clip_art
-from common.codraw.predict import write_predictions
-from common.codraw.scenes import DEPTH, FLIP, PIECES, PRESENT, SUBTYPE
+from common.codraw.page import ClipArt, load_clip_art
+from common.codraw.predict import inherited_limits, write_predictions
+from common.codraw.scenes import DEPTH, FLIP, PRESENT, SUBTYPE
 from common.codraw.similarity import scene_similarity
 from common.codraw.teller import Teller, message_ends
-from common.data.placement import take
-from common.data.splits import Batches
+from common.data.splits import Batches, Example
 from common.decoding import sample
 from common.errors import InputError
 from common.models.generator import Tensors
 from common.padding import PAD, UNKNOWN
 from common.report import Evaluation
-from common.run import Run
+from common.run import Results, Run
 from common.scoring import teacher_force, teacher_force_with
+
+_SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
 
 
 @dataclass
 class Args:
-    exp_name: str = Path(__file__).stem
+    exp_name: str = _SCRIPT
     """the name of this experiment"""
     seed: int = 1
     """seeds the weights, the batch order and the samples"""
-    torch_deterministic: bool = True
-    """sets `torch.backends.cudnn.deterministic`"""
+
+    # The usual flags
+    data: str | None = None
+    """CoDraw_1_0.json, gzipped or not; without it, a generated toy task"""
+    clip_art: str | None = None
+    """the folder of CoDraw's PNG files, for the page of games; without it, labelled shapes"""
+    run_dir: str | None = None
+    """the run's folder, or else a new one under runs/; given alone, it resumes the run that it holds"""
+    init: str | None = None
+    """a checkpoint to start from; the phases whose networks it holds are skipped, unless their epochs are given"""
+    predict: str | None = None
+    """with --init: describe each scene in this file, and do not train"""
+    drawer_epochs: Epochs[Auto[float]] = None
+    """epochs for each Drawer (default: 6, or 0 for one that --init holds)"""
+    xe_epochs: Epochs[Auto[float]] = None
+    """the Teller's supervised epochs (default: 14, or 0 if --init holds a Teller)"""
+    rl_epochs: Epochs[float] = 3.0
+    """RL epochs"""
+    rl_steps: NonNegative[int | None] = None
+    """RL updates, in place of --rl-epochs"""
+    lr: Annotated[Positive[float], tyro.conf.arg(aliases=["--learning-rate"])] = 5e-4
+    """the learning rate in RL"""
+    batch_size: Positive[int] = 16
+    """scenes in an update of the Teller"""
+    micro_batch_size: Positive[int | None] = None
+    """accumulate the Teller's gradient over so many scenes at a time, to save memory"""
+
+    # RL
+    samples: Positive[int] = 4
+    """monologues sampled for each scene"""
+    temperature: Positive[float] = 1.0
+    """the logits are divided by this in RL, both to sample and to score the samples"""
+    baseline: Literal["loo", "group", "constant"] = "loo"
+    """loo: the other samples' mean; group: standardise over the samples (GRPO); constant: --baseline-value"""
+    baseline_value: float = 0.8
+    """the constant baseline, as in the paper"""
+    kl_coef: NonNegative[float] = 0.01
+    """the weight of the KL penalty to the supervised Teller, which keeps the messages English"""
+    gamma: AtMostOne[float] = 0.995
+    """the discount per token"""
+    output_scale: Positive[float] = 1.5
+    """multiply the output layer by this before RL, which sharpens the policy"""
+    max_grad_norm: Positive[float] = 1.5
+    """in RL, the gradient's norm is clipped to this"""
+    anneal_lr: bool = True
+    """in every phase, warm the learning rate up and then decay it linearly to 0"""
+
+    # The game and its reward
+    half: Literal["a", "b"] = "a"
+    """the half of the training games that the Teller and its partner learn from"""
+    utterance_penalty: NonNegative[float] = 0.0
+    """the cost of every message"""
+    uninformative_penalty: NonNegative[float] = 0.3
+    """a message that does not raise the similarity earns minus this"""
+    message_length: Positive[int] = 50
+    """the most tokens in a message, its end included"""
+    max_messages: Positive[int] = 50
+    """the most messages in a game"""
+    max_length: Positive[int] = 200
+    """the most tokens in a game"""
+
+    # The Teller's supervised phase
+    xe_lr: Positive[float] = 4e-3
+    """the peak supervised learning rate"""
+    dropout: BelowOne[float] = 0.15
+    """dropout on word vectors; states, pieces and attention get 0.6, 0.4 and 0.2 times as much"""
+    label_smoothing: BelowOne[float] = 0.05
+    """the share of each target that is spread over the vocabulary"""
+    aux_weight: NonNegative[float] = 2.0
+    """the weight of the auxiliary loss, which asks which of the target's pieces are still undrawn"""
+
+    # The Teller
+    width: Positive[int] = 256
+    """the size of the Teller's LSTM"""
+    embed_width: Positive[int] = 96
+    """the size of the Teller's word vectors"""
+    tag_width: Positive[int] = 32
+    """the size of each of a piece's six tag vectors, and of an attention head"""
+    columns: Positive[int] = 3
+    """the Teller sees positions on a grid with so many columns"""
+    rows: Positive[int] = 2
+    """the rows of that grid"""
+    checklist: bool = True
+    """the Teller tracks which pieces it has named, and which one last; the paper's has only its LSTM for that"""
+
+    # The Drawers
+    drawer_width: Positive[int] = 128
+    """the size of a Drawer's word vectors, and of its LSTM in each direction"""
+    drawer_attention: bool = True
+    """each piece attends to the message, which the paper's Drawer reads only as a whole"""
+    drawer_dropout: BelowOne[float] = 0.4
+    """dropout in the Drawers' training"""
+    drawer_batch_size: Positive[int] = 64
+    """rounds in an update of a Drawer"""
+    drawer_lr: Positive[float] = 4e-3
+    """the Drawers' peak learning rate"""
+    position_weight: NonNegative[float] = 20.0
+    """the weight of the squared error of position in a Drawer's loss"""
+
+    # Data and evaluation
+    fields: tuple[str, ...] = ()
+    """which column is what, as NAME=COLUMN, if --data or --predict does not use CoDraw's names"""
+    min_count: Positive[int] = 5
+    """words that occur less often in the Teller's half are unknown to it"""
+    eval_every: Positive[int | None] = None
+    """updates between validations, each of which also saves; without it, one epoch"""
+    eval_limit: Positive[int | None] = None
+    """evaluate only the first so many games of a split"""
+    patience: NonNegative[int] = 0
+    """end a phase after so many validations without a new best; 0 never does"""
+    keep_checkpoints: bool = False
+    """also keep the weights of every validation"""
+
+    # Device and tracking
     cuda: bool = True
     """use a GPU if there is one"""
+    torch_deterministic: bool = True
+    """on a GPU, use only kernels that give the same result every time; they are slower"""
     bf16: bool = False
     """run the generator in bfloat16; weights, log-probabilities and rewards stay float32"""
     compile: bool = False
@@ -64,312 +203,421 @@ class Args:
     """the wandb project"""
     wandb_entity: str | None = None
     """the wandb team"""
-    run_dir: str | None = None
-    """the run's folder; the same command with the same folder resumes (default: a new one under runs/)"""
-    init: str | None = None
-    """a checkpoint to start from; the phases whose networks it holds are skipped, unless their epochs are given"""
-    predict: str | None = None
-    """with --init: describe each scene in this file, and do not train"""
-    keep_checkpoints: bool = False
-    """also keep the weights of every validation"""
-
-    data: str | None = None
-    """CoDraw_1_0.json, gzipped or not (default: a generated toy task)"""
-    clip_art: str | None = None
-    """the folder of CoDraw's PNG files, for the page of games (default: labelled shapes)"""
-    half: Literal["a", "b"] = "a"
-    """the half of the training games that the Teller, and the Drawer that it plays with in RL, learn from"""
-    min_count: int = 5
-    """the Teller knows the words that its half says so often"""
-    message_length: int = 50
-    """the most tokens in a message, its end included"""
-    max_messages: int = 50
-    """the most messages in a game"""
-    max_length: int = 200
-    """the most tokens in a game"""
-    eval_every: int | None = None
-    """updates between validations, each of which also saves (default: one epoch)"""
-    eval_limit: int | None = None
-    """evaluate only the first so many games of a split"""
-    patience: int = 0
-    """end a phase after so many validations without a new best; 0 never does"""
-    batch_size: int = 16
-    """the Teller's scenes in an update"""
-    anneal_lr: bool = True
-    """in each phase, warm the rate up and then decay it linearly to 0"""
-
-    drawer_width: int = 128
-    """the size of a Drawer's word vectors, and of its LSTM in each direction"""
-    drawer_attention: bool = True
-    """each piece attends to the message, which the paper's Drawer reads only as a whole"""
-    drawer_dropout: float = 0.4
-    """dropout in the Drawers' training"""
-    drawer_epochs: float | None = None
-    """epochs for each Drawer (default: 6)"""
-    drawer_batch_size: int = 64
-    """rounds in a Drawer's update"""
-    drawer_lr: float = 4e-3
-    """its learning rate"""
-    position_weight: float = 20.0
-    """the weight of the squared error of position in its loss"""
-
-    width: int = 256
-    """the size of the Teller's LSTM"""
-    embed_width: int = 96
-    """the size of its word vectors"""
-    tag_width: int = 32
-    """the size of each of a piece's six tags, and of an attention head"""
-    columns: int = 3
-    """it sees positions on a grid with so many columns"""
-    rows: int = 2
-    """and so many rows"""
-    checklist: bool = True
-    """it tracks which pieces it has named, and which one last; the paper's Teller must hold that in its LSTM"""
-    xe_epochs: float | None = None
-    """supervised epochs (default: 14)"""
-    xe_lr: float = 4e-3
-    """the supervised phase's learning rate"""
-    dropout: float = 0.15
-    """its dropout on word vectors; states, pieces and attention get 0.6, 0.4 and 0.2 times as much"""
-    label_smoothing: float = 0.05
-    """its label smoothing"""
-    aux_weight: float = 2.0
-    """the weight of the auxiliary loss: which of the target's pieces are still undrawn?"""
-
-    rl_epochs: float = 3.0
-    """RL epochs"""
-    lr: Annotated[float, tyro.conf.arg(aliases=["--learning-rate"])] = 5e-4
-    """the learning rate in RL"""
-    samples: int = 4
-    """monologues sampled for each scene"""
-    baseline: Literal["loo", "constant"] = "loo"
-    """what the scene's other samples go on to earn; or, as in the paper, --baseline-value"""
-    baseline_value: float = 0.8
-    """the constant baseline"""
-    gamma: float = 0.995
-    """the discount per token"""
-    utterance_penalty: float = 0.0
-    """the cost of every message"""
-    uninformative_penalty: float = 0.3
-    """what a message earns, negated, in place of a gain that is not positive"""
-    output_scale: float = 1.5
-    """multiply the output layer by this before RL, which sharpens the policy"""
-    kl_coef: float = 0.01
-    """the weight of the KL divergence from the supervised Teller, which keeps the messages English"""
-    max_grad_norm: float = 1.5
-    """in RL, the gradient's norm is clipped to this"""
 
 
-_DRAWER_EPOCHS, _XE_EPOCHS = 6, 14
+# The players
+
+
+@dataclass
+class _Agents:
+    teller: Teller
+    supervised: Teller  # the Teller as it was before RL
+    drawers: dict[str, Drawer]  # drawer_a and drawer_b
+    partner: Drawer  # the Drawer of the Teller's own half, whose canvases give the rewards
+    judge: Drawer  # the other half's, whose canvases give the scores and so pick the checkpoints
+
+
+def _agents(args: Args, description: dict[str, Any], init: Checkpoint | None, device: torch.device) -> _Agents:
+    teller, supervised, drawers = build_agents(args, description, init, device, generator_class=Teller)
+    other_half = "b" if args.half == "a" else "a"
+    partner = drawers[f"drawer_{args.half}"]
+    judge = drawers[f"drawer_{other_half}"]
+    return _Agents(teller, supervised, drawers, partner, judge)
+
+
+# The reward and the losses
+
+
+def _token_rewards(args: Args, similarities: Tensor, ends: Tensor) -> Tensor:
+    """The similarity before and after each message [B, K, M + 1] -> rewards [B, K, T].
+
+    `ends` [B, K, T] marks the last token of each message, which gets its reward. All other tokens get 0.
+    """
+    gains = similarities.diff(dim=2)  # [B, K, M]
+    earned = torch.where(gains > 0, gains, -args.uninformative_penalty)
+    earned = earned - args.utterance_penalty
+    message_number = (ends.cumsum(2) - 1).clamp(min=0)
+    return earned.gather(2, message_number) * ends
+
+
+def _returns(rewards: Tensor, gamma: float) -> Tensor:
+    """G[t] = the sum over u >= t of gamma^(u - t) * rewards[u]"""
+    steps = torch.arange(rewards.shape[-1], device=rewards.device)
+    delay = (steps[:, None] - steps).clamp(min=0)  # [T, T]
+    discount = (gamma**delay).tril()
+    return rewards @ discount.to(rewards.dtype)
+
+
+def _advantages(args: Args, rewards: Tensor) -> Tensor:
+    """rewards [B, K, T] -> advantages [B, K, T]"""
+    returns = _returns(rewards, args.gamma)
+    if args.baseline == "constant":
+        return returns - args.baseline_value
+
+    # A scene holds only so much reward, and samples collect it at different speeds. So they are compared by their
+    # outcome: what was earned before the token, plus its return. The token cannot change the first, so it adds no bias.
+    earned_before = rewards.cumsum(2) - rewards
+    outcomes = earned_before + returns
+    if args.baseline == "group":
+        std, mean = torch.std_mean(outcomes, 1, keepdim=True)
+        return (outcomes - mean) / (std + 1e-4)
+    others = (outcomes.sum(1, keepdim=True) - outcomes) / (args.samples - 1)  # leave one out
+    return outcomes - others
+
+
+def _drawer_loss(args: Args, outputs: Tensors, added: Tensor) -> Tensor:
+    """Which pieces did the person add, and how? It is summed over the pieces and averaged over the rounds."""
+    is_new = added[..., PRESENT]  # [B, 58]
+
+    position_error = (outputs["position"] - unit_positions(added)).square().sum(2)
+    how = args.position_weight * position_error
+    for name, field in {"subtype": SUBTYPE, "depth": DEPTH, "flip": FLIP}.items():
+        logits = outputs[name].flatten(0, 1)
+        labels = added[..., field].long().flatten()
+        how = how + cross_entropy(logits, labels, reduction="none").view_as(is_new)
+
+    weight = 1 + 2 * is_new  # the few pieces that were added count three times
+    which = binary_cross_entropy_with_logits(outputs["add"], is_new, weight, reduction="none")
+    return (which + how * is_new).sum(1).mean()
+
+
+def _undrawn_loss(args: Args, teller: Teller, states: Tensor, batch: Monologue) -> Tensor:
+    """The auxiliary loss: which of the target's pieces are still undrawn? It is summed over messages and pieces.
+
+    It reads the LSTM's states [B, T, H] at the start of every message, and where the monologue ends.
+    """
+    tokens = batch.tokens[:, 0]  # [B, T]
+    ends = message_ends(tokens, args.message_length)
+    is_start = pad(ends, (1, -1), value=True) & (tokens != PAD)  # the first token, and each one after an end
+
+    # List each monologue's starts. The lists are M + 1 long, and the labels are IGNORED where one is filled up.
+    starts = is_start.argsort(dim=1, descending=True, stable=True)
+    starts = starts[:, : batch.undrawn.shape[1]]  # [B, M + 1]
+    is_filler = ~is_start.gather(1, starts)
+    labels = batch.undrawn.masked_fill(is_filler[..., None], IGNORED)  # [B, M + 1, 58]
+
+    logits = teller.undrawn(states.take_along_dim(starts[..., None], 1))  # [B, M + 1, 58 * 2]
+    return cross_entropy(logits.view(-1, 2), labels.flatten(), reduction="sum")
+
+
+# One update of each phase
+
+
+def _micro_batches(args: Args, scenes: int) -> list[slice]:
+    size = args.micro_batch_size or scenes
+    return [slice(start, start + size) for start in range(0, scenes, size)]
+
+
+def _optimizer_step(network: nn.Module, optimizer: optim.Optimizer, max_norm: float = torch.inf) -> Tensor:
+    """Returns the gradient's norm before clipping."""
+    ranks.average_gradients(network)
+    grad_norm = nn.utils.clip_grad_norm_(network.parameters(), max_norm)
+    optimizer.step()
+    return grad_norm
+
+
+def _drawer_update(
+    args: Args, drawer: Drawer, optimizer: optim.Optimizer, words: Tensor, canvas: Tensor, added: Tensor
+) -> Tensors:
+    """A round is a message, the canvas before it, and the pieces that the person then added."""
+    outputs = drawer(drawer.read(words), canvas)
+    loss = _drawer_loss(args, outputs, added)
+    optimizer.zero_grad()
+    loss.backward()
+    grad_norm = _optimizer_step(drawer, optimizer)
+    return {"losses/drawer_loss": loss, "charts/grad_norm": grad_norm, "tokens": (words != PAD).sum()}
+
+
+def _supervised_update(args: Args, teller: Teller, optimizer: optim.Optimizer, batch: Monologue) -> Tensors:
+    """Cross-entropy plus the auxiliary loss, summed over a monologue and averaged over the games."""
+    games = len(batch.tokens)
+    token_count = (batch.tokens != PAD).sum()
+    total_nll = total_aux_loss = batch.scenes.new_zeros(())
+
+    optimizer.zero_grad()
+    for rows in _micro_batches(args, games):
+        micro_batch = batch[rows]
+        tokens = micro_batch.tokens  # [B, 1, T]
+
+        # The rarer a word is, the more often the Teller reads UNKNOWN in its place.
+        hidden = torch.rand_like(micro_batch.rarity) < micro_batch.rarity
+        inputs = tokens.masked_fill(hidden, UNKNOWN)
+        memory = teller.encode(micro_batch.scenes, micro_batch.most_pieces)
+        scored, states = teacher_force_with(teller.with_states, memory, tokens, inputs)
+
+        nll = -scored.log_prob().sum()
+        uniform_nll = -scored.mean_log_prob().sum()
+        word_loss = (1 - args.label_smoothing) * nll + args.label_smoothing * uniform_nll
+        aux_loss = _undrawn_loss(args, teller, states[:, 0], micro_batch)
+        loss = (word_loss + args.aux_weight * aux_loss) / games
+        loss.backward()
+        total_nll = total_nll + nll.detach()
+        total_aux_loss = total_aux_loss + aux_loss.detach()
+
+    grad_norm = _optimizer_step(teller, optimizer)
+    return {
+        "losses/xe_loss": total_nll / token_count,
+        "losses/aux_loss": total_aux_loss / games,
+        "charts/grad_norm": grad_norm,
+        "tokens": token_count,
+    }
+
+
+@torch.no_grad()
+def _roll_out(args: Args, teller: Teller, partner: Drawer, batch: Targets) -> tuple[Tensor, Tensor, Tensors]:
+    """Play K games on each scene. Returns their tokens and rewards, both [B, K, T], and what to log."""
+    # The Teller never sees the canvas, so it can say all its messages before any is drawn.
+    memory = teller.encode(batch.scenes, batch.most_pieces)
+    tokens = sample(teller, memory, args.samples, args.max_length, temperature=args.temperature)
+    tokens, ends, dialogues = as_messages(teller, tokens, args.max_messages)
+
+    # Only text passes to the Drawer.
+    canvases = partner.play(dialogues).unflatten(0, tokens.shape[:2])  # [B, K, M + 1, 58, 6]
+    similarities = scene_similarity(canvases, batch.scenes[:, None, None], batch.most_pieces)  # [B, K, M + 1]
+    rewards = _token_rewards(args, similarities, ends)
+
+    log = {
+        "charts/similarity": similarities[..., -1].mean(),
+        "charts/episodic_return": rewards.sum(2).mean(),
+        "charts/messages": ends.sum() / len(dialogues),
+    }
+    return tokens, rewards, log
+
+
+def _rl_loss(
+    args: Args,
+    teller: Teller,
+    supervised: Teller,
+    batch: Targets,
+    tokens: Tensor,
+    advantages: Tensor,
+    token_count: Tensor,
+) -> tuple[Tensor, Tensors]:
+    """A micro-batch's share of the header's loss, and of what is logged. `token_count` is the whole batch's."""
+    # Score the samples in one pass, with gradients.
+    memory = teller.encode(batch.scenes, batch.most_pieces)
+    scored = teacher_force(teller, memory, tokens, temperature=args.temperature)
+    log_prob = scored.log_prob()  # [B, K, T], with 0 on padding
+    loss = -(advantages * log_prob).sum() / token_count
+    log = {
+        "losses/policy_loss": loss,
+        "losses/entropy": -log_prob.sum() / token_count,  # estimated from the samples
+    }
+
+    if args.kl_coef:
+        with torch.no_grad():
+            start_memory = supervised.encode(batch.scenes, batch.most_pieces)
+            start_scored = teacher_force(supervised, start_memory, tokens, temperature=args.temperature)
+        kl = scored.kl(start_scored).sum() / token_count
+        loss = loss + args.kl_coef * kl
+        log["losses/kl_to_start"] = kl
+    return loss, log
+
+
+def _rl_update(
+    args: Args, teller: Teller, optimizer: optim.Optimizer, batch: Targets, partner: Drawer, supervised: Teller
+) -> Tensors:
+    # The whole batch is played first, since the loss is a mean over all of its tokens.
+    tokens, rewards, log = _roll_out(args, teller, partner, batch)
+    mask = tokens != PAD
+    advantages = _advantages(args, rewards) * mask
+    token_count = ranks.average(mask.sum())  # under torchrun, gradients are averaged over the processes too
+    log["charts/episodic_length"] = token_count / (len(tokens) * args.samples)
+    log["charts/abs_advantage"] = advantages.abs().sum() / token_count
+
+    optimizer.zero_grad()
+    for rows in _micro_batches(args, len(tokens)):
+        loss, shares = _rl_loss(args, teller, supervised, batch[rows], tokens[rows], advantages[rows], token_count)
+        loss.backward()
+        for name, share in shares.items():
+            log[name] = log.get(name, 0) + share.detach()
+
+    grad_norm = _optimizer_step(teller, optimizer, args.max_grad_norm)
+    return log | {"charts/grad_norm": grad_norm, "tokens": token_count}
+
+
+# The phases. `run.steps` counts a phase's updates, and saves and restores what it is given, so that the run can resume
+
+
+def _set_lr(args: Args, optimizer: optim.Optimizer, peak: float, step: int, updates: int) -> float:
+    lr = peak
+    if args.anneal_lr:
+        warm_up = (step + 1) / (0.05 * updates)
+        lr *= min(warm_up, 1 - step / updates)
+    optimizer.param_groups[0]["lr"] = lr
+    return lr
+
+
+def _evaluate(args: Args, agents: _Agents, games: list[Example]) -> Evaluation:
+    return evaluate(agents.teller, agents.supervised, agents.judge, agents.partner, games, args, args.temperature)
+
+
+def _evaluate_held_out(args: Args, data: Games, agents: _Agents) -> dict[str, Evaluation]:
+    evaluations = {}
+    for split, games in data.held_out.items():
+        evaluations[split] = _evaluate(args, agents, games)
+        evaluations[split].scores |= yardsticks(agents.drawers, games)
+    return evaluations
+
+
+def _train_drawer(args: Args, run: Run, data: Games, agents: _Agents, half: str, epochs: float) -> None:
+    """Imitate the half's human Drawers. drawer_a.pt or drawer_b.pt is the best on the human validation scripts."""
+    name = f"drawer_{half}"
+    drawer = agents.drawers[name].train()
+    trained = {"drawer_a": agents.drawers["drawer_a"], name: drawer}  # so drawer_b.pt holds both
+
+    rounds = Rounds(data.halves[half], drawer.ids, run.device)
+    batches = Batches(len(rounds), args.drawer_batch_size, epochs, args.seed, name)
+    optimizer = optim.Adam(drawer.parameters(), fused=True)
+    for step in run.steps(name, batches, **{name: drawer}, optimizer=optimizer):
+        lr = _set_lr(args, optimizer, args.drawer_lr, step, batches.updates)
+        words, canvas, added = rounds.batch(batches[step])
+        log = _drawer_update(args, drawer, optimizer, words, canvas, added)
+        run.log({**log, "charts/learning_rate": lr})
+        if run.validation_due:
+            evaluation = drawer_quality(drawer, data.held_out["valid"])
+            run.validate(evaluation, {name: evaluation.scores["similarity"]}, **trained)
+
+    # From here on, the Drawer is frozen at its best.
+    if batches.updates:
+        run.load(f"{name}.pt", **{name: drawer})
+    drawer.eval()
+
+
+def _train_supervised(
+    args: Args, run: Run, data: Games, agents: _Agents, monologues: Monologues, init: Checkpoint | None
+) -> None:
+    """Imitate the half's human Tellers. xe.pt has the judge's best validation score, and the starting one competes."""
+    teller = agents.teller.train()
+    if args.xe_epochs:
+        teller.rescale(1)  # one from --init may have been sharpened for RL
+
+    # Checkpoints also hold the supervised Teller, which is this one, unless --init brings it and this phase is skipped.
+    supervised = teller
+    if init and "supervised" in init.states and not args.xe_epochs:
+        supervised = agents.supervised
+
+    def validate() -> None:
+        evaluation = evaluate(teller, supervised, agents.judge, agents.partner, data.held_out["valid"], args)
+        score = evaluation.scores["similarity"]
+        keep_best = {"xe": score, "best": score}
+        run.validate(evaluation, keep_best, generator=teller, supervised=supervised, **agents.drawers)
+
+    if not run.has_checkpoint("xe"):
+        validate()
+    batches = Batches(len(monologues), args.batch_size, args.xe_epochs, args.seed, "xe")
+    optimizer = optim.Adam(teller.parameters(), fused=True)
+    for step in run.steps("xe", batches, generator=teller, optimizer=optimizer):
+        lr = _set_lr(args, optimizer, args.xe_lr, step, batches.updates)
+        log = _supervised_update(args, teller, optimizer, monologues.batch(batches[step]))
+        run.log({**log, "charts/learning_rate": lr})
+        if run.validation_due:
+            validate()
+
+
+def _train_rl(args: Args, run: Run, data: Games, agents: _Agents) -> None:
+    """REINFORCE with the partner. best.pt has the judge's best validation score, and xe.pt competes."""
+    scenes = target_scenes(data.halves[args.half])
+    batches = Batches(len(scenes), args.batch_size, args.rl_epochs, args.seed, "rl", updates=args.rl_steps)
+    teller = agents.teller.eval()  # no dropout, so the Teller that scores a monologue is the one that sampled it
+    if batches.updates:
+        teller.rescale(args.output_scale)
+
+    optimizer = optim.Adam(teller.parameters(), fused=True)
+    for step in run.steps("rl", batches, generator=teller, optimizer=optimizer):
+        lr = _set_lr(args, optimizer, args.lr, step, batches.updates)
+        batch = send_targets(scenes[batches[step]], run.device)
+        log = _rl_update(args, teller, optimizer, batch, agents.partner, agents.supervised)
+        run.log({**log, "charts/learning_rate": lr})
+        if run.validation_due:
+            evaluation = _evaluate(args, agents, data.held_out["valid"])
+            keep_best = {"best": evaluation.scores["similarity"]}
+            run.validate(evaluation, keep_best, generator=teller, supervised=agents.supervised, **agents.drawers)
+
+
+# Putting it together
 
 
 def _check(args: Args) -> None:
-    positive = """min_count message_length max_messages max_length eval_every eval_limit batch_size drawer_width
-        drawer_batch_size drawer_lr width embed_width tag_width columns rows xe_lr lr samples output_scale
-        max_grad_norm"""
-    check_numbers(args, positive, below_one="dropout drawer_dropout label_smoothing", at_most_one="gamma")
-    if args.baseline == "loo":
-        refuse_idle(args, "baseline_value", "to --baseline loo")
-    if args.baseline == "loo" and args.samples < 2:
-        raise InputError("--baseline loo compares samples. Raise --samples, or use --baseline constant")
+    """Refuse flags that do not go together."""
+    if args.rl_steps is not None:
+        refuse_unused(args, "rl_epochs", because="beside --rl-steps")
+    if args.data is None and args.predict is None:
+        refuse_unused(args, "fields", because="without --data or --predict")
+    if args.baseline != "constant":
+        refuse_unused(args, "baseline_value", because=f"to --baseline {args.baseline}")
+        if args.samples < 2:
+            raise InputError(
+                f"--baseline {args.baseline} compares samples. Raise --samples, or use --baseline constant"
+            )
     if args.message_length < 2:
         raise InputError("--message-length must be 2 or more: a word, and the message's end")
     if args.predict and (not args.init or args.data or args.track):
         raise InputError("--predict needs --init, a trained model, and goes without --data and --track")
 
 
-def _anneal(args: Args, optimizer: optim.Optimizer, lr: float, step: int, updates: int) -> dict[str, float]:
-    lr *= min((step + 1) / (0.05 * updates), 1 - step / updates) if args.anneal_lr else 1
-    optimizer.param_groups[0]["lr"] = lr
-    return {"charts/learning_rate": lr}
+def _drawer_epochs(args: Args, init: Checkpoint | None, half: str) -> float:
+    is_held = init and f"drawer_{half}" in init.states
+    if args.drawer_epochs is None:
+        return 0 if is_held else 6
+    if args.drawer_epochs == 0 and not is_held:
+        raise InputError("--drawer-epochs 0 leaves a Drawer untrained. Raise it, or take both Drawers from --init")
+    return args.drawer_epochs
 
 
-def _step(network: nn.Module, optimizer: optim.Optimizer, loss: Tensor, max_norm: float = torch.inf) -> Tensors:
-    optimizer.zero_grad()
-    loss.backward()
-    ranks.average_gradients(network)
-    norm = nn.utils.clip_grad_norm_(network.parameters(), max_norm)
-    optimizer.step()
-    return {"charts/grad_norm": norm}
+def _predict(args: Args, run: Run, init: Checkpoint, path: Path, art: ClipArt) -> None:
+    require_teller(init)
+    args = replace(args, **inherited_limits(args, init))
+    agents = _agents(args, init.model, init, run.device)
+    scenes = read_scenes(path, args.fields)
+    write_predictions(agents.teller, agents.supervised, agents.judge, agents.partner, scenes, args, art, run.dir)
 
 
-def _drawer_update(
-    args: Args, drawer: Drawer, optimizer: optim.Optimizer, words: Tensor, canvas: Tensor, added: Tensor
-) -> Tensors:
-    """Learn which pieces the person added after this message, and how."""
-    outputs, new = drawer(drawer.read(words), canvas), added[..., PRESENT]  # [B, 58]
-    how = args.position_weight * (outputs["position"] - unit_positions(added)).square().sum(2)
-    for name, field in {"subtype": SUBTYPE, "depth": DEPTH, "flip": FLIP}.items():
-        how = how + cross_entropy(
-            outputs[name].flatten(0, 1), added[..., field].long().flatten(), reduction="none"
-        ).view_as(new)
-    which = binary_cross_entropy_with_logits(outputs["add"], new, weight=1 + 2 * new, reduction="none")
-    loss = (which + how * new).sum(1).mean()
-    return {"losses/drawer_loss": loss, "tokens": (words != PAD).sum()} | _step(drawer, optimizer, loss)
-
-
-def _supervised_update(args: Args, teller: Teller, optimizer: optim.Optimizer, batch: Monologue) -> Tensors:
-    tokens, count = batch.tokens, (batch.tokens != PAD).sum()
-    inputs = tokens.masked_fill(torch.rand_like(batch.rarity) < batch.rarity, UNKNOWN)
-    scored, states = teacher_force_with(teller.with_states, teller.encode(batch.scenes), tokens, inputs)
-    nll = -scored.log_prob().sum()
-    word_loss = (1 - args.label_smoothing) * nll - args.label_smoothing * scored.mean_log_prob().sum()
-
-    # The auxiliary loss reads the state at the start of every message, and where the dialogue ends.
-    opens = pad(message_ends(tokens[:, 0], args.message_length), (1, -1), value=True) & (tokens[:, 0] != PAD)  # [B, T]
-    places = opens.argsort(dim=1, descending=True, stable=True)[:, : batch.undrawn.shape[1], None]
-    logits = teller.undrawn(states[:, 0].take_along_dim(places, 1))  # [B, messages + 1, 58 * 2]
-    labels = batch.undrawn.masked_fill(~opens[..., None].gather(1, places), IGNORED)
-    aux_loss = cross_entropy(logits.view(-1, 2), labels.flatten(), reduction="sum")
-    log = {"losses/xe_loss": nll / count, "losses/aux_loss": aux_loss / len(tokens), "tokens": count}
-    return log | _step(teller, optimizer, (word_loss + args.aux_weight * aux_loss) / len(tokens))
-
-
-def _token_rewards(args: Args, similarities: Tensor, ends: Tensor) -> Tensor:
-    """The similarity before and after each message [B, K, M + 1] -> rewards [B, K, T], on the messages' last tokens."""
-    gains = similarities.diff(dim=2)
-    earned = torch.where(gains > 0, gains, -args.uninformative_penalty) - args.utterance_penalty
-    return earned.gather(2, (ends.cumsum(2) - 1).clamp(min=0)) * ends
-
-
-def _returns(rewards: Tensor, gamma: float) -> Tensor:
-    """G[t] = r[t] + gamma * G[t + 1], as one product."""
-    times = torch.arange(rewards.shape[-1], device=rewards.device)
-    return rewards @ (gamma ** (times[:, None] - times).clamp(min=0)).tril().to(rewards.dtype)
-
-
-def _advantages(args: Args, rewards: Tensor) -> Tensor:
-    returns = _returns(rewards, args.gamma)
-    if args.baseline == "constant":
-        return returns - args.baseline_value
-    # What a sample has earned already is no longer to be had, so the baseline is the others' outcome less that.
-    outcomes = rewards.cumsum(2) - rewards + returns
-    return outcomes - (outcomes.sum(1, keepdim=True) - outcomes) / (args.samples - 1)
-
-
-def _rl_update(
-    args: Args, teller: Teller, optimizer: optim.Optimizer, scenes: Tensor, drawer: Drawer, supervised: Teller
-) -> Tensors:
-    # Tell all the monologues, and then draw them all. Only text passes from one agent to the other.
-    memory = teller.encode(scenes)
-    tokens, ends, dialogues = as_messages(
-        teller, sample(teller, memory, args.samples, args.max_length), args.max_messages
-    )
-    canvases = drawer.play(dialogues).view(len(scenes), args.samples, -1, PIECES, 6)
-    similarities = scene_similarity(canvases, scenes[:, None, None])  # [B, K, M + 1]
-    rewards, real = _token_rewards(args, similarities, ends), tokens != PAD  # [B, K, T]
-    advantages, count = _advantages(args, rewards) * real, ranks.average(real.sum())
-
-    # Score the samples in one pass, and learn.
-    scored = teacher_force(teller, memory, tokens)
-    log_prob = scored.log_prob()
-    loss = policy_loss = -(advantages * log_prob).sum() / count
-    log = {"charts/similarity": similarities[..., -1].mean(), "charts/episodic_return": rewards.sum(2).mean()}
-    if args.kl_coef:
-        with torch.no_grad():
-            reference = teacher_force(supervised, supervised.encode(scenes), tokens)
-        log["losses/kl_to_start"] = scored.kl(reference).sum() / count
-        loss = loss + args.kl_coef * log["losses/kl_to_start"]
-    log |= {"charts/episodic_length": count / len(dialogues), "charts/messages": ends.sum() / len(dialogues)}
-    log |= {"losses/policy_loss": policy_loss, "losses/entropy": -log_prob.sum() / count}
-    log |= {"charts/abs_advantage": advantages.abs().sum() / count, "tokens": count}
-    return log | _step(teller, optimizer, loss, args.max_grad_norm)
-
-
-def main(args: Args) -> None:
-    # Plumbing: check the flags, load the data, build the agents, open the run folder.
+def main(args: Args) -> Results | None:
+    """Train, and return what results.json holds."""
+    args = check_args(args, _SCRIPT)
     _check(args)
-    run, art = Run(args, Path(__file__).stem, metric="similarity"), load_clip_art(args.clip_art)
+    art = load_clip_art(args.clip_art)
+    run = Run(args, _SCRIPT, metric="similarity")
     if run.finished:
-        return
+        return run.results
     init = Checkpoint.load(Path(args.init), "--init", task="codraw") if args.init else None
     args = replace(args, **inherited_settings(args, init))
-    other = "b" if args.half == "a" else "a"
     if args.predict and init:
-        require_teller(init)
-        teller, supervised, drawers = build_agents(args, init.model, init, run.device)
-        judge, partner = drawers[f"drawer_{other}"], drawers[f"drawer_{args.half}"]
-        return write_predictions(
-            teller, supervised, judge, partner, read_scenes(Path(args.predict)), args, art, run.dir
-        )
-    data = load_games(args.data, args.eval_limit)
-    description, valid = describe(args, data, init), data.held_out["valid"]
-    teller, supervised, drawers = build_agents(args, description, init, run.device)
-    judge, partner = drawers[f"drawer_{other}"], drawers[f"drawer_{args.half}"]
-    monologues = Monologues(data.halves[args.half], teller.vocabulary.words, args, run.device)
+        _predict(args, run, init, Path(args.predict), art)
+        return None
 
-    def epochs(given: float | None, network: str, default: float) -> float:
-        return given if given is not None else 0 if init and network in init.states else default
+    # By default, a network that --init holds is not trained again.
+    drawer_epochs = {half: _drawer_epochs(args, init, half) for half in ("a", "b")}
+    has_teller = init and "generator" in init.states
+    args = fill_in(args, drawer_epochs=max(drawer_epochs.values()), xe_epochs=0 if has_teller else 14)
 
-    if args.drawer_epochs == 0 and not (init and drawers.keys() <= init.states.keys()):
-        raise InputError("--drawer-epochs 0 leaves a Drawer untrained. Raise it, or take both Drawers from --init")
-    run.open(description, data.fingerprint)
+    # Load the data, build the agents, and open the run folder.
+    data = load_games(args.data, args.eval_limit, args.fields, init.model if init else run.stored_model)
+    description = describe(args, data, init)
+    agents = _agents(args, description, init, run.device)
+    monologues = Monologues(data.halves[args.half], agents.teller.vocabulary.words, args, run.device)
+    run.open(description | class_of(agents.teller), data.fingerprint, args)
 
-    # Algorithm, phase 1: a Drawer imitates each half's people, and is frozen.
-    trained: dict[str, nn.Module] = {}
-    for (name, drawer), games in zip(drawers.items(), data.halves.values(), strict=True):
-        trained[name] = drawer
-        rounds, optimizer = Rounds(games, drawer.ids, run.device), optim.Adam(drawer.train().parameters(), fused=True)
-        batches = Batches(
-            len(rounds), args.drawer_batch_size, epochs(args.drawer_epochs, name, _DRAWER_EPOCHS), args.seed, name
-        )
-        for step in run.steps(name, batches, **{name: drawer}, optimizer=optimizer):
-            rate = _anneal(args, optimizer, args.drawer_lr, step, batches.updates)
-            run.log({**_drawer_update(args, drawer, optimizer, *rounds.batch(batches[step])), **rate})
-            if run.validation_due:
-                run.validate(drawer_quality(drawer, valid), **trained)
-        if batches.updates:
-            run.load(f"{name}.pt", **{name: drawer})
-        drawer.eval()
+    # Phase 1: a Drawer for each half.
+    _train_drawer(args, run, data, agents, "a", drawer_epochs["a"])
+    _train_drawer(args, run, data, agents, "b", drawer_epochs["b"])
 
-    # Algorithm, phase 2: the Teller imitates its half's people. While it does, it is its own supervised Teller.
-    batches = Batches(
-        len(monologues), args.batch_size, epochs(args.xe_epochs, "generator", _XE_EPOCHS), args.seed, "xe"
-    )
-    if batches.updates:
-        teller.rescale(1)  # one from --init may have been sharpened for RL
-    reference = supervised if init and "supervised" in init.states and not batches.updates else teller
-    saved: dict[str, nn.Module] = {"generator": teller, "supervised": reference, **drawers}
-    run.validate_start(lambda: evaluate(teller, reference, judge, partner, valid, args), **saved)
-    optimizer = optim.Adam(teller.train().parameters(), fused=True)
-    for step in run.steps("xe", batches, generator=teller, optimizer=optimizer):
-        rate = _anneal(args, optimizer, args.xe_lr, step, batches.updates)
-        run.log({**_supervised_update(args, teller, optimizer, monologues.batch(batches[step])), **rate})
-        if run.validation_due:
-            run.validate(evaluate(teller, reference, judge, partner, valid, args), **saved)
-    run.load("xe.pt", generator=teller, supervised=supervised)
+    # Phase 2: the Teller's supervised learning.
+    _train_supervised(args, run, data, agents, monologues, init)
+    run.load("xe.pt", generator=agents.teller, supervised=agents.supervised)
+    before = _evaluate_held_out(args, data, agents)
 
-    def report() -> dict[str, Evaluation]:
-        results = {
-            name: evaluate(teller, supervised, judge, partner, games, args, 1.0)
-            for name, games in data.held_out.items()
-        }
-        for name, result in results.items():
-            result.scores |= yardsticks(drawers, data.held_out[name])
-        return results
+    # Phase 3: RL.
+    _train_rl(args, run, data, agents)
+    final = _evaluate_held_out(args, data, agents)
 
-    # Algorithm, phase 3: REINFORCE against the Teller's own Drawer, without dropout.
-    before, saved["supervised"] = report(), supervised
-    teller.eval().rescale(args.output_scale)
-    scenes = stack_scenes([game["target"] for game in data.halves[args.half]], run.device).float()
-    batches = Batches(len(scenes), args.batch_size, args.rl_epochs, args.seed, "rl")
-    optimizer = optim.Adam(teller.parameters(), fused=True)
-    for step in run.steps("rl", batches, generator=teller, optimizer=optimizer):
-        rate = _anneal(args, optimizer, args.lr, step, batches.updates)
-        run.log(
-            {
-                **_rl_update(args, teller, optimizer, take(scenes, batches[step], run.device), partner, supervised),
-                **rate,
-            }
-        )
-        if run.validation_due:
-            run.validate(evaluate(teller, supervised, judge, partner, valid, args, 1.0), **saved)
-
-    run.load("best.pt", generator=teller)
-    after = report()
+    # Report the best Teller.
+    run.load("best.pt", generator=agents.teller)
+    after = _evaluate_held_out(args, data, agents)
     stages = {"Before RL": before["test"], "After RL": after["test"]}
-    run.write_page("games", games_page(judge, data.held_out["test"], art, stages))
-    run.finish(before, after)
+    run.write_page("games", games_page(agents.judge, data.held_out["test"], art, stages))
+    return run.finish(before, after, final)
 
 
 if __name__ == "__main__":

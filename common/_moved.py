@@ -22,7 +22,7 @@ _MOVED = {
     "data.feature_files": ["captions.feature_files"],
     "data.features": ["captions.features"],
     "data.game_files": ["codraw.files"],
-    "data.games": ["codraw.data"],
+    "data.games": ["codraw.data", "codraw._released"],
     "data.pair_files": ["pairs.files"],
     "data.pairs": ["pairs.data"],
     "data.passages": ["questions.passages"],

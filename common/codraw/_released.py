@@ -7,6 +7,7 @@ import torch
 
 from common.checkpoint import Checkpoint
 from common.codraw import build, evaluation
+from common.codraw import data as today
 from common.codraw.data import Games
 from common.codraw.drawer import Drawer
 from common.codraw.files import read_scenes
@@ -19,6 +20,11 @@ from common.report import Evaluation
 
 class _Flags(build.ArchitectureFlags, build.AgentFlags, evaluation.PlayFlags, Protocol):
     predict: str | None
+
+
+def load_games(data: str | None, eval_limit: int | None) -> Games:
+    """Messages are split into words as for a checkpoint that stores no rule."""
+    return today.load_games(data, eval_limit, description={})
 
 
 def describe(args: _Flags, games: Games | None, init: Checkpoint | None) -> dict[str, Any]:

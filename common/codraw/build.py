@@ -72,7 +72,14 @@ def describe(args: ArchitectureFlags, games: Games, init: Checkpoint | None) -> 
         "drawer_width": args.drawer_width,
         "drawer_attention": args.drawer_attention,
     }
-    return {"task": "codraw", "words": words, "architecture": architecture}
+    return {"task": "codraw", "words": words, "architecture": architecture, "splitting": games.splitting}
+
+
+def class_of(teller: Teller) -> dict[str, str]:
+    """What a checkpoint records of a Teller whose class is the user's own: its name, and no code."""
+    if type(teller) is Teller:
+        return {}
+    return {"generator_class": type(teller).__name__}
 
 
 def build_teller(
@@ -100,6 +107,8 @@ def build_agents(
     generator_class: type[Teller] = Teller,
 ) -> tuple[Teller, Teller, dict[str, Drawer]]:
     """The Teller, a second one to hold its supervised weights, and the Drawers `drawer_a` and `drawer_b`."""
+    if init and "generator" in init.states:
+        init.require_class(generator_class)
     teller = build_teller(description, args.dropout, args.message_length, generator_class)
     supervised = build_teller(description, args.dropout, args.message_length, generator_class)
     sizes = description["architecture"]

@@ -1,10 +1,11 @@
 """From CoDraw games to what the Drawers and the Teller learn from."""
 
 import hashlib
-from dataclasses import dataclass
+import unicodedata
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from common.codraw.scenes import PRESENT, count_pieces, parse_scene
 from common.codraw.toy import toy_games
 from common.data.placement import keep, send, take
 from common.data.splits import Example, by_split_field, complete_splits
-from common.data.text import Vocabulary
+from common.data.text import Vocabulary, choose_splitting, space_characters
 from common.errors import InputError
 from common.padding import END, FIRST_WORD, UNKNOWN, pad_rows
 
@@ -25,6 +26,7 @@ BREAK = FIRST_WORD  # ends a message: every Teller's first word is a line break.
 IGNORED = -100  # the label that `cross_entropy` leaves out
 _EMPTY = parse_scene("")
 _HOST = torch.device("cpu")
+_FIRST_SPLITTING = {"rules": 1, "characters": True}  # of the checkpoints that store none
 
 
 def stack_scenes(scenes: list[np.ndarray], device: torch.device) -> Tensor:
@@ -34,6 +36,22 @@ def stack_scenes(scenes: list[np.ndarray], device: torch.device) -> Tensor:
 def target_scenes(games: list[Example]) -> Tensor:
     """The scenes that the games' Tellers saw [N, 58, 6], on the host."""
     return stack_scenes([game["target"] for game in games], _HOST).float()
+
+
+@dataclass
+class Targets:
+    """A batch of scenes for the Teller to describe."""
+
+    scenes: Tensor  # [B, 58, 6]
+    most_pieces: int  # in any of them
+
+    def __getitem__(self, rows: slice) -> "Targets":
+        return Targets(self.scenes[rows], self.most_pieces)
+
+
+def send_targets(scenes: Tensor, device: torch.device) -> Targets:
+    """Their pieces are counted while they are still on the host."""
+    return Targets(send(scenes, device), count_pieces(scenes))
 
 
 def script(game: Example) -> list[str]:
@@ -121,6 +139,9 @@ class Monologue:
     undrawn: Tensor  # [B, messages + 1, 58]: before each message, 1 or 0 for the target's pieces, and else IGNORED
     most_pieces: int | None = None  # in any of the scenes
 
+    def __getitem__(self, rows: slice) -> "Monologue":
+        return Monologue(self.scenes[rows], self.tokens[rows], self.rarity[rows], self.undrawn[rows], self.most_pieces)
+
 
 class _LengthFlags(Protocol):
     message_length: int
@@ -199,6 +220,7 @@ class Games:
     halves: dict[str, list[Example]]  # "a" and "b": no agent learns from both
     held_out: dict[str, list[Example]]
     fingerprint: str
+    splitting: dict[str, Any] = field(default_factory=_FIRST_SPLITTING.copy)  # the arguments of `space_characters`
 
 
 def _fingerprint(games: list[Example]) -> str:
@@ -213,14 +235,36 @@ def _fingerprint(games: list[Example]) -> str:
     return digest.hexdigest()
 
 
-def load_games(data: str | None, eval_limit: int | None) -> Games:
+def _split_into_words(games: list[Example], train: list[Example], description: dict[str, Any] | None) -> dict[str, Any]:
+    """Put spaces between the words of every message, all by one rule, which is returned."""
+    if description is None:
+        splitting = choose_splitting(turn["text"] for game in train for turn in game["rounds"] if turn["message"])
+    else:
+        splitting = description.get("splitting", _FIRST_SPLITTING)
+    for game in games:
+        for turn in game["rounds"]:
+            text = unicodedata.normalize("NFC", turn["text"])
+            turn["message"] = " ".join(space_characters(text, **splitting).split())
+
+    if splitting["characters"]:
+        print("Messages are split at spaces, with a token for each character of a script without spaces")
+    else:
+        print("Messages are split at spaces")
+    return splitting
+
+
+def load_games(
+    data: str | None, eval_limit: int | None, fields: tuple[str, ...] = (), description: dict[str, Any] | None = None
+) -> Games:
+    """With the `description` of trained agents, messages are split into words as they were for them."""
     if data is None:
         print("No --data: training on a generated toy task")
         path = Path("toy")
         games = games_in(toy_games(), path)
     else:
         path = Path(data)
-        games = read_games(path)
+        games = read_games(path, fields)
+    fingerprint = _fingerprint(games)
 
     held_out = complete_splits(by_split_field(games, path))
     train = held_out.pop("train")
@@ -235,5 +279,6 @@ def load_games(data: str | None, eval_limit: int | None) -> Games:
     counts = ", ".join(f"{name} {len(part):,}" for name, part in (halves | held_out).items())
     print(f"Games: {counts}. {repeated:,} held-out scenes are also training scenes")
 
+    splitting = _split_into_words(games, train, description)
     evaluated = {name: split[:eval_limit] for name, split in held_out.items()}
-    return Games(halves, evaluated, _fingerprint(games))
+    return Games(halves, evaluated, fingerprint, splitting)

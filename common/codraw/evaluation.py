@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from common import ranks
-from common.codraw.data import BREAK, last_canvas, script, stack_scenes, target_scenes
+from common.codraw.data import BREAK, Targets, last_canvas, script, send_targets, stack_scenes, target_scenes
 from common.codraw.drawer import Drawer
 from common.codraw.page import ClipArt, Play, scene_page
-from common.codraw.scenes import count_pieces, format_scene
+from common.codraw.scenes import format_scene
 from common.codraw.similarity import scene_similarity
 from common.codraw.teller import Teller, message_ends
-from common.data.placement import send
 from common.data.splits import Example, stable_hash
 from common.decoding import greedy, sample
 from common.metrics.habits import word_habits
@@ -64,10 +63,10 @@ def as_messages(teller: Teller, tokens: Tensor, max_messages: int) -> tuple[Tens
 
 
 def tell(
-    teller: Teller, scenes: Tensor, max_length: int, max_messages: int, temperature: float | None = None
+    teller: Teller, batch: Targets, max_length: int, max_messages: int, temperature: float | None = None
 ) -> tuple[Tensor, list[Dialogue]]:
-    """Scenes on the host -> a monologue for each, as tokens [B, 1, T] and as text. Without a temperature, greedily."""
-    memory = teller.encode(send(scenes, teller.output_scale.device), count_pieces(scenes))
+    """A monologue for each scene, as tokens [B, 1, T] and as text. Without a temperature, greedily."""
+    memory = teller.encode(batch.scenes, batch.most_pieces)
     if temperature is None:
         tokens = greedy(teller, memory, max_length)
     else:
@@ -84,9 +83,9 @@ def _tell_all(
     def tell_some(index: Tensor) -> tuple[list[Dialogue], Tensor]:
         # Every evaluation draws the same random numbers. Training is not affected, as each update has its own seed.
         torch.manual_seed(stable_hash(args.seed, "evaluation", int(index[0])))
-        scenes = targets[index]
-        tokens, dialogues = tell(teller, scenes, args.max_length, args.max_messages, temperature)
-        memory = supervised.encode(send(scenes, tokens.device), count_pieces(scenes))
+        batch = send_targets(targets[index], teller.output_scale.device)
+        tokens, dialogues = tell(teller, batch, args.max_length, args.max_messages, temperature)
+        memory = supervised.encode(batch.scenes, batch.most_pieces)
         log_prob = teacher_force(supervised, memory, tokens).log_prob()
         sums = torch.stack([log_prob.sum(), (tokens != PAD).sum(), (tokens == END).sum()])
         return dialogues, sums.cpu()

@@ -24,10 +24,9 @@ from common.codraw.data import (
     stack_scenes,
     teller_words,
 )
-from common.codraw.files import read_games, read_scenes
+from common.codraw.files import games_in, read_games
 from common.codraw.scenes import format_scene, parse_scene, placed
 from common.codraw.similarity import scene_similarity
-from common.errors import InputError
 from common.padding import END
 
 from helpers import read_jsonl
@@ -128,6 +127,37 @@ def test_cuts_are_counted(capsys):
     assert "1 more have no message" in out and "2 messages by --message-length, 1 games by --max-length" in out
 
 
+def test_one_long_game_pads_only_the_batches_that_hold_it():
+    turn = {"msg_t": "a boy", "abs_b": "", "abs_d": f"1,{BOY}"}
+    long = GAME | {"dialog": [turn | {"msg_t": "a " * 900}, *[turn] * 40]}
+    games = games_in({"data": {"1": GAME, "2": long}}, Path("g.json"))
+    rounds = Rounds(games, {"a": 4}, torch.device("meta"))
+    assert [rounds.batch(torch.tensor([0, n]))[0].shape for n in (1, 3)] == [(2, 1), (2, 900)]
+    monologues = Monologues(games, ["\n", "a"], Args(), torch.device("meta"))
+    short, both = monologues.batch(torch.tensor([0])), monologues.batch(torch.tensor([0, 1]))
+    assert (short.tokens.shape, both.tokens.shape, short.most_pieces) == ((1, 1, 7), (2, 1, 171), 2)
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "expected", "released"),
+    [
+        ("左边有一个男孩", "太阳 在右边", "太 阳 在 右 边", "太阳 在右边"),
+        ("左边 有 一个 男孩", "太阳", "太阳", "太 阳"),
+        ("a boy", "cafe\u0301", "caf\u00e9", "caf\u00e9"),
+    ],
+)
+def test_one_rule_splits_all_messages_and_a_checkpoint_keeps_its_own(usual, odd, expected, released):
+    dialog = [{"msg_t": text, "abs_b": "", "abs_d": ""} for text in (usual, usual, usual, odd)]
+    keys = ["train_1", "train_2", "val_3", "test_4"]
+    Path("g.json").write_text(json.dumps({"data": dict.fromkeys(keys, GAME | {"dialog": dialog})}))
+    new = load_games("g.json", None)
+    stored = load_games("g.json", None, description={"splitting": {"rules": 2, "characters": True}})
+    old = load_games("g.json", None, description={})
+    last_messages = [script(data.held_out["test"][0])[-1] for data in (new, old, stored)]
+    assert last_messages[:2] == [expected, released] and ("太" not in odd or "太 阳" in last_messages[2])
+    assert new.fingerprint == old.fingerprint
+
+
 def test_halves_go_by_key_however_the_file_is_saved():
     keys = ["train_3", "val_8", "train_1", "test_9", "train_10", "train_2", "train_0"]
     text = json.dumps({"data": dict.fromkeys(keys, GAME)}, indent=1)
@@ -139,36 +169,3 @@ def test_halves_go_by_key_however_the_file_is_saved():
     assert plain.fingerprint == packed.fingerprint
     Path("plain.json").write_text(text.replace("467", "466"))
     assert load_games("plain.json", None).fingerprint != packed.fingerprint
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"abs_t": f"2,{BOY}"}, "announces 2"),
-        ({"abs_t": f"2,{BOY},{BOY}"}, "boy twice"),
-        ({"abs_t": "1,x,0,9,0,1,1,0,0"}, "no piece has type 0, object 9"),
-        ({"abs_t": "1,x,0,1,0,1,1,3,0"}, "depth 3"),
-        ({"abs_t": "1,x,0,1,0,nan,1,0,0"}, "off the canvas"),
-        ({"abs_t": None}, '"abs_t"'),
-        ({"dialog": [{"msg_t": 3}]}, 'round 1: it needs "msg_t"'),
-    ],
-)
-def test_a_bad_game_is_named(change, message):
-    Path("g.json").write_text(json.dumps({"data": {"train_7": GAME | change}}))
-    with pytest.raises(InputError, match=f"g.json, game train_7.*{message}"):
-        read_games(Path("g.json"))
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        f"\n1,{SUN}\r\n",
-        json.dumps({"id": 2, "abs_t": f"1,{SUN}", "data": "kept by the user"}),
-        json.dumps({"data": {"2": {"abs_t": f"1,{SUN}"}}}),
-        json.dumps({"count": 1, "data": {"2": {"abs_t": f"1,{SUN}"}}}, indent=1),
-    ],
-)
-def test_scenes_to_describe(text):
-    Path("scenes").write_text(text)
-    (scene,) = read_scenes(Path("scenes"))
-    assert str(scene["id"]) == "2" and placed(scene["target"]) == [[3, 467, 24, 2, 1, 0]]

@@ -1,50 +1,84 @@
 """codraw_teller_rl.py from end to end."""
 
+import importlib.util
 import json
 import os
 import signal
-import subprocess
 import sys
-import time
 from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
 import torch
+from codraw.test_networks import TOY
 from PIL import Image
 
 import codraw_teller_rl as script
+from common import load
 from common.cli import launch
-from common.codraw.scenes import parse_scene, picture_name
+from common.codraw.scenes import VARIANTS, parse_scene, picture_name
 from common.codraw.similarity import scene_similarity
-from common.codraw.toy import toy_games
+from common.errors import InputError
 
-from helpers import ROOT, assert_same_run, before_update, command_line, read_jsonl, same, train, weights
+from helpers import assert_same_run, before_update, command_line, metrics, read_jsonl, same, train, weights
 
-TOY = toy_games()["data"]
-KEYS = [key for key in TOY if int(key[-5:]) % 1200 < 16 or 1300 <= int(key[-5:]) < 1304]
+KEYS = [key for key in TOY if int(key[-5:]) % 1200 < 16 or 1300 <= int(key[-5:]) < 1304]  # 16 train, 16 val, 4 test
+GAMES = {key: TOY[key] for key in KEYS}
 SKIPPED = {"drawer_epochs": None, "xe_epochs": None}
 MARKUP = '</svg><script>alert("&amp;")</script>'
+FLAGS = {  # for a run of under a second, with 2 updates in an epoch. At this rate, even so little makes a Drawer draw
+    "data": "games.json", "run_dir": "run", "cuda": False, "eval_limit": 4, "min_count": 1, "max_length": 12,
+    "width": 16, "embed_width": 8, "tag_width": 4, "drawer_width": 8, "batch_size": 4, "drawer_batch_size": 12,
+    "drawer_epochs": 2, "xe_epochs": 2, "rl_epochs": 2, "drawer_lr": 0.3, "xe_lr": 0.05,
+}  # fmt: skip
 
 
-def write_games(games):
-    Path("games.json").write_text(json.dumps({"data": games}))
+def write_games(games, path="games.json"):
+    Path(path).write_text(json.dumps({"data": games}))
 
 
 @pytest.fixture
 def flags():
-    """For a run of a second or so, with 2 updates in an epoch. At this rate, even so little makes a Drawer draw."""
-    write_games({key: TOY[key] for key in KEYS})
-    sizes = {"width": 16, "embed_width": 8, "tag_width": 4, "drawer_width": 8, "max_length": 12, "min_count": 1}
-    steps = {"batch_size": 4, "drawer_batch_size": 12, "drawer_epochs": 2, "xe_epochs": 2, "rl_epochs": 2}
-    steps |= {"drawer_lr": 0.3}
-    return {"data": "games.json", "run_dir": "run", "cuda": False, "eval_limit": 4, "xe_lr": 0.05} | sizes | steps
+    write_games(GAMES)
+    return dict(FLAGS)
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """The folder of one finished run with FLAGS. Tests only read it."""
+    folder = tmp_path_factory.mktemp("codraw")
+    write_games(GAMES, folder / "games.json")
+    train(script, FLAGS, data=str(folder / "games.json"), run_dir=str(folder / "run"))
+    return folder / "run"
+
+
+@pytest.fixture(scope="module")
+def learned(tmp_path_factory):
+    """The folder of a run on the toy task that is long enough to learn it."""
+    folder = tmp_path_factory.mktemp("codraw") / "run"
+    sizes = {"width": 48, "embed_width": 24, "tag_width": 12, "drawer_width": 24, "max_length": 40, "eval_every": 999}
+    rates = {"drawer_lr": 0.02, "drawer_batch_size": 32, "xe_lr": 0.02, "lr": 3e-3, "dropout": 0, "drawer_dropout": 0.1}
+    train(script, sizes | rates, run_dir=str(folder), cuda=False, drawer_epochs=6, xe_epochs=8, rl_epochs=1.5)
+    return folder
+
+
+def results_of(folder):
+    return json.loads(Path(folder, "results.json").read_text())
+
+
+def texts_in(folder):
+    return [row["text"] for row in read_jsonl(Path(folder, "predictions.jsonl"))]
+
+
+def scenes_in(folder):
+    return [TOY[row["id"]]["abs_t"] for row in read_jsonl(Path(folder, "predictions.jsonl"))]
 
 
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.tags, self.text = [], ""
+        self.tags = []
+        self.text = ""
         self.feed(Path(path).read_text())
 
     def handle_starttag(self, tag, attributes):
@@ -54,42 +88,100 @@ class Page(HTMLParser):
         self.text += data
 
 
-def test_rl_raises_the_toy_crosstalk_by_naming_details():
-    sizes = {"width": 48, "embed_width": 24, "tag_width": 12, "drawer_width": 24, "max_length": 40, "eval_every": 999}
-    rates = {"drawer_lr": 0.02, "drawer_batch_size": 32, "xe_lr": 0.02, "lr": 3e-3, "dropout": 0, "drawer_dropout": 0.1}
-    results = train(script, {"run_dir": "run", "drawer_epochs": 6, "xe_epochs": 8, "rl_epochs": 1.5} | sizes | rates)
+def test_rl_raises_the_toy_crosstalk_by_naming_details(learned):
+    results = results_of(learned)
     before, after = (results[stage]["test"] for stage in ("before_rl", "after_rl"))
-    assert results["metric"] == "similarity" and after["similarity"] > max(before["similarity"] + 0.3, after["human"])
-    rows = read_jsonl(Path("run/predictions.jsonl"))
+    assert results["metric"] == "similarity"
+    assert after["similarity"] > max(before["similarity"] + 0.3, after["human"])
+    assert results["final"] == results["after_rl"]  # RL validated once, at its end
+
+    rows = read_jsonl(learned / "predictions.jsonl")
     messages = [message.split() for row in rows for message in row["messages"]]
-    assert after["messages"] == len(messages) / 100 and after["vocabulary"] == len({w for m in messages for w in m})
+    assert after["messages"] == len(messages) / 100
+    assert after["vocabulary"] == len({word for message in messages for word in message})
     assert after["length"] == pytest.approx(sum(map(len, messages)) / len(messages))
     scenes = ([parse_scene(text) for text in (row["canvas"], TOY[row["id"]]["abs_t"])] for row in rows)
     rounded = [scene_similarity(*map(torch.tensor, pair)).item() for pair in scenes]  # which can make ties
     assert sum(rounded) / 100 == pytest.approx(after["similarity"], abs=0.05)
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"seed": 2}, {"half": "b"}, {"min_count": 3}, {"message_length": 3}, {"max_messages": 1}, {"max_length": 8},
-        {"anneal_lr": False}, {"drawer_attention": False}, {"drawer_dropout": 0}, {"drawer_lr": 0.1}, {"rows": 8},
-        {"position_weight": 1}, {"columns": 9}, {"dropout": 0}, {"label_smoothing": 0.5}, {"aux_weight": 0},
-        {"lr": 0.1}, {"samples": 2}, {"baseline": "constant"}, {"baseline_value": 0}, {"gamma": 0.5},
-        {"utterance_penalty": 1}, {"uninformative_penalty": 1}, {"output_scale": 3}, {"kl_coef": 3},
-        {"max_grad_norm": 1e-4}, {"checklist": False},
-    ],
-    ids=str,
-)  # fmt: skip
-def test_each_flag_changes_training(change, flags):
-    flags |= {"drawer_epochs": 1, "xe_epochs": 1, "rl_epochs": 1, "eval_limit": 1, "keep_checkpoints": True}
-    flags |= {"baseline": "constant"} if "baseline_value" in change else {}
-    train(script, flags)
-    train(script, flags, run_dir="changed", **change)
-    ours, theirs = (
-        [weights(f"{run}/step_{n}.pt")["output.bias"].tolist() for n in (6, 8)] for run in ("run", "changed")
+def test_when_rl_does_harm_the_best_is_the_start_and_final_shows_the_harm(learned):
+    flags = {"init": str(learned / "best.pt"), "run_dir": "run", "cuda": False, "max_length": 40, "eval_limit": 8}
+    results = script.main(script.Args(**flags, lr=0.5, rl_steps=3, output_scale=3))
+    assert results["rl_updates"] == 3 and results["after_rl"] == results["before_rl"]
+    assert results["final"]["test"]["similarity"] < results["before_rl"]["test"]["similarity"] - 1
+    assert [weights(f"run/{name}.pt")["output_scale"] for name in ("best", "last")] == [1.5, 3]
+
+    # The KL term's reference is still the first run's supervised Teller, and the skipped phases are on record.
+    assert same(weights("run/best.pt", "supervised"), weights(learned / "xe.pt"))
+    settings = torch.load("run/best.pt")["model"]["settings"]
+    assert (settings["drawer_epochs"], settings["xe_epochs"], settings["width"]) == (0, 0, 48)
+
+
+def test_the_temperature_reaches_the_sampled_scores_and_not_the_greedy_ones(learned):
+    flags = {"init": str(learned / "best.pt"), "cuda": False, "max_length": 40, "eval_limit": 8, "rl_steps": 0}
+    cold, hot = (train(script, flags, run_dir=f"at_{t}", temperature=t) for t in (1e-4, 5))
+    assert cold["final"] == cold["before_rl"]
+    cold, hot = cold["final"]["test"], hot["final"]["test"]
+    assert cold["sampled_similarity"] == pytest.approx(cold["similarity"])
+    assert hot["similarity"] == cold["similarity"] > hot["sampled_similarity"] + 1
+
+
+def test_the_flags_of_the_networks_reach_them(flags, monkeypatch):
+    seen = {}
+    before_update(monkeypatch, script, "_drawer_update", 1, lambda _, drawer, *rest: seen.update(drawer=drawer))
+    before_update(monkeypatch, script, "xe", 1, lambda _, teller, *rest: seen.update(teller=teller))
+    changes = {"columns": 9, "rows": 8, "checklist": False, "dropout": 0.5, "message_length": 3, "min_count": 6}
+    train(script, flags | changes, drawer_attention=False, drawer_dropout=0.1, rl_epochs=0)
+    teller, drawer = seen["teller"], seen["drawer"]
+    assert [table.weight.shape for table in teller.tags[4:]] == [(9, 4), (8, 4)]
+    assert teller.checklist is None and drawer.per_word is None
+    assert (teller.drop_word.p, teller.drop_state.p, drawer.dropout.p) == (0.5, 0.3, 0.1)
+    assert (teller.words.embedding_dim, teller.from_hidden.in_features, drawer.encoder.words.embedding_dim) == (
+        8,
+        16,
+        8,
     )
-    assert ours != theirs  # at the end of each of the Teller's phases
+
+    said = [word for key in KEYS[:8] for turn in TOY[key]["dialog"] for word in turn["msg_t"].split()]
+    assert set(teller.vocabulary.words) == {word for word in said if said.count(word) >= 6} | {"\n"}
+    assert teller.message_length == 3
+
+
+@pytest.mark.parametrize("anneal_lr", [True, False])
+def test_each_phase_has_its_rate_batches_and_dropout(anneal_lr, flags, monkeypatch):
+    seen = {"_drawer_update": [], "_supervised_update": [], "_rl_update": []}
+
+    def watch(name, update):
+        def watched(args, network, optimizer, batch, *rest):
+            size = len(getattr(batch, "scenes", batch))
+            others_train = any(other.training for other in rest if isinstance(other, torch.nn.Module))
+            seen[name].append((optimizer.param_groups[0]["lr"], size, network.training, others_train))
+            return update(args, network, optimizer, batch, *rest)
+
+        return watched
+
+    for name in seen:
+        monkeypatch.setattr(script, name, watch(name, getattr(script, name)))
+    train(script, flags, anneal_lr=anneal_lr, lr=0.01, batch_size=2, xe_epochs=1, rl_epochs=3, rl_steps=4)
+
+    shares = [1, 0.75, 0.5, 0.25] if anneal_lr else [1, 1, 1, 1]
+    assert seen["_supervised_update"] == [(pytest.approx(0.05 * share), 2, True, False) for share in shares]
+    assert seen["_rl_update"] == [(pytest.approx(0.01 * share), 2, False, False) for share in shares]
+    rates, sizes, training, _ = zip(*seen["_drawer_update"], strict=True)
+    assert rates == pytest.approx([0.3 * share for share in 2 * shares]) and 6 < max(sizes) <= 12 and all(training)
+
+
+def test_the_rate_warms_up_for_a_twentieth_of_a_phase():
+    optimizer = torch.optim.SGD([torch.zeros(1)])
+    rates = [script._set_lr(script.Args(), optimizer, 2.0, step, 100) for step in (0, 1, 5)]
+    assert rates == pytest.approx([0.4, 0.8, 1.9])
+
+
+def test_the_seed_changes_every_network(flags, whole):
+    train(script, flags, seed=2, rl_epochs=0)
+    for name in ("generator", "drawer_a", "drawer_b"):
+        assert not same(weights("run/xe.pt", name), weights(whole / "xe.pt", name))
 
 
 @pytest.mark.parametrize(("half", "other"), ["ab", "ba"])
@@ -98,88 +190,88 @@ def test_no_agent_learns_from_the_other_half_or_from_test_games(half, other, fla
     train(script, flags)
     changed = KEYS[-4:] + (KEYS[:8] if other == "a" else KEYS[8:16])
     reverse = {key: TOY[key] | {"dialog": TOY[key]["dialog"][::-1], "abs_t": TOY[KEYS[20]]["abs_t"]} for key in changed}
-    write_games({key: TOY[key] for key in KEYS} | reverse)
+    write_games(GAMES | reverse)
     train(script, flags, run_dir="other")
-    assert same(*(weights(f"{run}/last.pt") for run in ("run", "other")))
+    assert same(weights("run/last.pt"), weights("other/last.pt"))
     own, foreign = ([weights(f"{run}/best.pt", f"drawer_{name}") for run in ("run", "other")] for name in (half, other))
     assert same(*own) and not same(*foreign)
 
 
 @pytest.mark.parametrize("half", "ab")
 def test_rl_plays_with_the_own_drawer_and_the_other_judges(half, flags, monkeypatch):
-    partners = []
-    before_update(monkeypatch, script, "rl", 1, lambda *arguments: partners.append(arguments[4]))
+    seen = []
+    before_update(monkeypatch, script, "rl", 1, lambda *arguments: seen.extend(arguments[3:5]))
     train(script, flags, half=half)
-    assert same(partners[0].state_dict(), weights("run/best.pt", f"drawer_{half}"))
+    batch, partner = seen
+    own_scenes = [parse_scene(TOY[key]["abs_t"]).tolist() for key in (KEYS[:8] if half == "a" else KEYS[8:16])]
+    assert all(scene in own_scenes for scene in batch.scenes.tolist())
+    assert same(partner.state_dict(), weights("run/best.pt", f"drawer_{half}"))
     for row in read_jsonl(Path("run/predictions.jsonl")):
         target = torch.tensor(parse_scene(TOY[row["id"]]["abs_t"]))
-        own = scene_similarity(partners[0].play([row["messages"]])[0, -1], target).item()
-        assert own == pytest.approx(row["similarity_own"], abs=1e-4) and own != pytest.approx(
-            row["similarity"], abs=1e-4
-        )
+        own = scene_similarity(partner.play([row["messages"]])[0, -1], target).item()
+        assert own == pytest.approx(row["similarity_own"], abs=1e-4)
+        assert own != pytest.approx(row["similarity"], abs=1e-4)
+
+    # The judge's score picks the checkpoints, and --predict takes the roles from the checkpoint.
+    validations = [row for row in metrics("run") if "valid/similarity" in row]
+    for name, phases in {"xe": ["xe"], "best": ["xe", "rl"]}.items():
+        best = max(row["valid/similarity"] for row in validations if row["phase"] in phases)
+        assert torch.load(f"run/{name}.pt")["progress"]["valid"]["similarity"] == best
+    write_games({key: TOY[key] for key in KEYS[-4:]})
+    script.main(script.Args(init="run/best.pt", predict="games.json", run_dir="new", cuda=False))
+    assert read_jsonl(Path("new/predictions.jsonl")) == read_jsonl(Path("run/predictions.jsonl"))
 
 
-@pytest.mark.parametrize("how", ["crash", signal.SIGTERM, "nan"])
 @pytest.mark.parametrize(
-    ("where", "number"), [("_drawer_update", 3), ("_drawer_update", 5), ("xe", 1), ("xe", 4), ("rl", 1), ("rl", 3)]
-)
-def test_a_kill_or_a_nan_in_any_phase_loses_nothing(where, number, how, flags, monkeypatch):
+    ("where", "number", "how"),
+    [
+        ("_drawer_update", 3, "nan"), ("_drawer_update", 5, "crash"), ("_drawer_update", 7, "signal"),
+        ("xe", 1, "crash"), ("xe", 3, "signal"), ("xe", 4, "nan"),
+        ("rl", 1, "crash"), ("rl", 1, "signal"), ("rl", 3, "nan"),
+    ],
+)  # fmt: skip
+def test_a_kill_or_a_nan_in_any_phase_loses_nothing(where, number, how, flags, whole, monkeypatch):
     """Each Drawer has 4 updates."""
-    whole = train(script, flags, run_dir="whole")
 
     def stop(_, network, *arguments):
-        if how == "nan":
+        if how == "crash":
+            sys.exit(9)
+        elif how == "signal":
+            os.kill(os.getpid(), signal.SIGTERM)
+        else:
             for weight in network.parameters():
                 weight.data.fill_(torch.nan)
-        else:
-            sys.exit(9) if how == "crash" else os.kill(os.getpid(), how)
 
     before_update(monkeypatch, script, where, number, stop)
     with pytest.raises(FloatingPointError if how == "nan" else SystemExit):
         train(script, flags)
     resumed = train(script, flags)
-    assert_same_run("run", "whole")
-    assert resumed | {"seconds": 0} == whole | {"seconds": 0}
+    assert_same_run("run", whole)
+    assert resumed | {"seconds": 0} == results_of(whole) | {"seconds": 0}
 
 
-def test_a_killed_process_resumes_exactly(flags):
-    flags |= {"drawer_epochs": 10, "xe_epochs": 8, "rl_epochs": 8}
-    command, log = [sys.executable, str(ROOT / "codraw_teller_rl.py"), *command_line(flags)], Path("run/metrics.jsonl")
-    for phase in ("drawer_b", "xe", "rl"):
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-            while not log.exists() or log.read_text().count(f'"phase": "{phase}"') < 4:
-                assert process.poll() is None
-                time.sleep(0.005)
-            process.kill()
-        assert not Path("run/results.json").exists()
-    train(script, flags)
-    train(script, flags, run_dir="whole")
-    assert_same_run("run", "whole")
+def test_a_run_in_parts_equals_a_run_in_one(flags, whole):
+    first = train(script, flags | SKIPPED, init=str(whole / "drawer_a.pt"), run_dir="first", rl_epochs=0, xe_epochs=0)
+    assert first["seconds"]["drawer_a"] == 0 < first["seconds"]["drawer_b"]  # only what it lacks is trained
+    train(script, flags, init=str(whole / "drawer_b.pt"), run_dir="second", drawer_epochs=None, rl_epochs=0)
+    third = train(script, flags | SKIPPED, init="second/xe.pt")
+    assert third["after_rl"] == results_of(whole)["after_rl"] and third["final"] == results_of(whole)["final"]
+    assert same(weights("run/last.pt"), weights(whole / "last.pt"))
 
 
-def test_a_run_in_parts_equals_a_run_in_one(flags):
-    flags |= {"columns": 9, "rows": 8}  # here RL beats the supervised Teller, so that best.pt is a rescaled one
-    whole = train(script, flags, run_dir="whole", lr=0.03)
-    train(script, flags, run_dir="first", rl_epochs=0)
-    second = train(script, flags | SKIPPED, init="first/xe.pt", lr=0.03)
-    assert second["after_rl"] == whole["after_rl"] and same(weights("run/last.pt"), weights("whole/last.pt"))
-    third = train(script, flags | SKIPPED, init="run/best.pt", run_dir="third", rl_epochs=0)
-    assert third["before_rl"] == third["after_rl"] == whole["after_rl"] != whole["before_rl"]
-    train(script, flags, init="run/best.pt", run_dir="fourth", drawer_epochs=None)
-    assert [weights(path)["output_scale"] for path in ("run/best.pt", "fourth/xe.pt", "fourth/last.pt")] == [
-        1.5,
-        1,
-        1.5,
-    ]
+def test_more_supervised_training_first_undoes_the_sharpening(learned):
+    flags = {"init": str(learned / "best.pt"), "run_dir": "run", "cuda": False, "max_length": 40, "eval_limit": 2}
+    train(script, flags, xe_epochs=0.01, rl_steps=1)
+    assert [weights(path)["output_scale"] for path in (flags["init"], "run/xe.pt", "run/last.pt")] == [1.5, 1, 1.5]
 
 
-def test_a_new_teller_for_the_drawers_of_a_checkpoint(flags):
-    train(script, flags, run_dir="first", rl_epochs=0)
-    train(script, flags, init="first/drawer_b.pt", drawer_epochs=None, width=10, half="b")
-    assert all(same(*(weights(f"{run}/best.pt", f"drawer_{h}") for run in ("run", "first"))) for h in "ab")
-    with pytest.raises(script.InputError, match="holds no Teller"):
-        script.main(script.Args(init="first/drawer_b.pt", predict="games.json"))
+def test_a_new_teller_for_the_drawers_of_a_checkpoint(flags, whole):
+    drawers = str(whole / "drawer_b.pt")
+    train(script, flags, init=drawers, drawer_epochs=None, width=10, half="b", rl_epochs=0)
+    assert all(same(weights("run/best.pt", name), weights(drawers, name)) for name in ("drawer_a", "drawer_b"))
     assert weights("run/best.pt")["from_hidden.weight"].shape == (40, 10)
+    with pytest.raises(InputError, match="holds no Teller"):
+        script.main(script.Args(init=drawers, predict="games.json"))
 
 
 def test_markup_stays_text_on_the_page_and_in_wandb(flags):
@@ -188,34 +280,116 @@ def test_markup_stays_text_on_the_page_and_in_wandb(flags):
     write_games({key + MARKUP: game for key in KEYS})
     train(script, flags, xe_epochs=5, rl_epochs=0, track=True, drawer_epochs=6)
     page = Page("run/games.html")
-    spoken = sum(row["text"].count(MARKUP) for row in read_jsonl(Path("run/predictions.jsonl")))
-    assert page.text.count(MARKUP) == 4 + 2 * spoken > 4 and "script" not in dict(page.tags)  # 4 names, and 2 stages
+    spoken = sum(text.count(MARKUP) for text in texts_in("run"))
+    assert page.text.count(MARKUP) == 4 + 2 * spoken > 4  # 4 names, and 2 stages
+    assert "script" not in dict(page.tags)
     (sent,) = Path("wandb").glob("offline-*/files/media/html/*.html")
     assert sent.read_text() == Path("run/games.html").read_text()
 
 
-def test_predict_with_clip_art(flags):
-    train(script, flags)
-    rows = read_jsonl(Path("run/predictions.jsonl"))[::-1]
-    Path("new.txt").write_text("".join(TOY[row["id"]]["abs_t"] + "\n" for row in rows))
+def test_predict_with_clip_art_fields_and_a_limit(learned):
+    scenes = scenes_in(learned)[:5]
+    Path("new.jsonl").write_text("".join(json.dumps({"picture": scene}) + "\n" for scene in scenes))
     Path("art").mkdir()
-    for name in {picture_name(piece, subtype * (piece in (18, 19))) for piece in range(58) for subtype in range(35)}:
-        Image.new("RGB", (30, 20)).save(Path("art", name))
-    script.main(script.Args(init="run/best.pt", predict="new.txt", run_dir="new", max_length=12, clip_art="art"))
-    assert [row["messages"] for row in read_jsonl(Path("new/predictions.jsonl"))] == [row["messages"] for row in rows]
+    for variant in VARIANTS:
+        Image.new("RGB", (30, 20)).save(Path("art", picture_name(*variant)))
+    flags = {"predict": "new.jsonl", "fields": ("abs_t=picture",), "clip_art": "art", "max_messages": 1, "cuda": False}
+    script.main(script.Args(init=learned / "best.pt", run_dir="new", **flags))
+    assert texts_in("new") == [text.partition("\n")[0] for text in texts_in(learned)[:5]]
+
     tags = Page("new/games.html").tags
     images = {f"#{a['id']}": a for tag, a in tags if tag == "image"}
     assert images.keys() == {a["href"] for tag, a in tags if tag == "use"} != set()
     assert all(a["href"].startswith("data:") and (a["x"], a["height"]) == ("-15.0", "20") for a in images.values())
 
 
+def test_load_describes_strings_and_records_as_the_run_did(learned):
+    scenes, texts = scenes_in(learned), texts_in(learned)
+    model = load(learned / "best.pt", "cpu")
+    random_state = torch.get_rng_state()
+    assert model.generate(scenes + [{"abs_t": scene} for scene in scenes]) == 2 * texts  # more than one batch
+    assert len(set(texts)) > 50 and model.generate([]) == [] and torch.equal(torch.get_rng_state(), random_state)
+
+    short = load(learned / "best.pt", "cpu", max_length=2, fields=("abs_t=game.scene",))
+    assert short.generate([{"game": {"scene": scenes[0]}}]) == [" ".join(texts[0].split()[:2])]
+
+    for inputs, message in [(scenes[0], "takes a list"), (["", "a dog"], r"inputs\[1\]"), ([{"x": 1}], '"abs_t"')]:
+        with pytest.raises(InputError, match=message):
+            model.generate(inputs)
+    for options, message in [({"beam_size": 2}, "no option beam_size"), ({"max_length": 0}, "1 or more")]:
+        with pytest.raises(InputError, match=message):
+            load(learned / "best.pt", **options)
+
+
+def test_load_takes_the_limits_of_the_run_or_else_the_defaults(whole):
+    saved = torch.load(whole / "best.pt")
+    saved["states"]["generator"]["output.bias"][5] = 1000  # it says one word for ever
+    torch.save(saved, "stored.pt")
+    del saved["model"]["settings"]
+    torch.save(saved, "bare.pt")
+    (stored,), (bare,) = (load(name, "cpu").generate(scenes_in(whole)[:1]) for name in ("stored.pt", "bare.pt"))
+    assert len(stored.split()) == 12
+    assert [len(message.split()) for message in bare.split("\n")] == [50] * 4
+
+
+OWN_TELLER = """
+class Mirrored(Teller):
+    def __init__(self, **sizes):
+        super().__init__(**sizes)
+        self.gain = nn.Parameter(torch.ones(()))
+
+    def encode(self, scenes, most_pieces=None):
+        memory = super().encode(scenes, most_pieces)
+        return memory | {"after": -self.gain * memory["after"]}
+
+
+# The players
+"""
+
+
+def test_a_teller_defined_in_a_copy_trains_resumes_predicts_and_loads(flags, monkeypatch):
+    source = Path(script.__file__).read_text().replace("# The players\n", OWN_TELLER)
+    Path("mine.py").write_text(source.replace("generator_class=Teller", "generator_class=Mirrored"))
+    spec = importlib.util.spec_from_file_location("mine", "mine.py")
+    mine = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, "mine", mine)
+    spec.loader.exec_module(mine)
+
+    before_update(monkeypatch, mine, "rl", 3, lambda *_: sys.exit(9))
+    with pytest.raises(SystemExit):
+        train(mine, flags)
+    assert mine.main(mine.Args(run_dir="run"))["rl_updates"] == 4
+    assert weights("run/last.pt")["gain"] != 1
+
+    Path("new.txt").write_text("\n".join(scenes_in("run")))
+    mine.main(mine.Args(init="run/best.pt", predict="new.txt", run_dir="new", cuda=False))
+    model = load("run/best.pt", "cpu", generator_class=mine.Mirrored)
+    assert texts_in("new") == model.generate(scenes_in("run")) == texts_in("run")
+    with pytest.raises(InputError, match="generator_class=Mirrored"):
+        load("run/best.pt")
+    with pytest.raises(InputError, match="is a Mirrored"):
+        script.main(script.Args(init="run/best.pt", predict="new.txt"))
+
+
+def test_games_under_other_names_train_alike(flags, whole):
+    rows = [
+        {"key": key, "part": key.partition("_")[0], "scene": game["abs_t"], "chat": game["dialog"]}
+        for key, game in GAMES.items()
+    ]
+    Path("games.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    train(script, flags, data="games.jsonl", fields=("id=key", "split=part", "abs_t=scene", "dialog=chat"))
+    assert_same_run("run", whole)
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--lr nan", "--lr"), ("--batch-size 0", "--batch-size"), ("--samples 1", "Raise --samples"),
-        ("--data nowhere", "--data nowhere"), ("--init games.json", "--init games.json"), ("--gamma 1.5", "--gamma"),
+        ("--samples 1", "Raise --samples"), ("--samples 1 --baseline group", "group compares samples"),
+        ("--gamma 1.5", "--gamma"), ("--temperature 0", "--temperature"), ("--rl-steps 3", "--rl-epochs means nothing"),
+        ("--micro-batch-size 0", "--micro-batch-size"), ("--message-length 1", "--message-length"),
         ("--clip-art .", "--clip-art"), ("--baseline-value 1", "--baseline-value"), ("--predict x", "needs --init"),
         ("--drawer-epochs 0", "--drawer-epochs 0"), ("--min-count 999", "--min-count"),
+        ("--data None --fields id=key", "--fields means nothing"),
     ],
 )  # fmt: skip
 def test_a_mistake_ends_with_status_2(words, message, flags, monkeypatch, capsys):

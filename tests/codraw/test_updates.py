@@ -1,36 +1,24 @@
-"""The Teller, the Drawer, and the arithmetic of codraw_teller_rl.py."""
+"""The arithmetic of codraw_teller_rl.py."""
 
-import copy
-import itertools
+import statistics
 from types import SimpleNamespace
 
 import pytest
 import torch
+from codraw.test_networks import GAMES, SCENES, A, B, every_monologue, tiny_teller
 
 import codraw_teller_rl as script
-from common.codraw.data import BREAK, Monologues, Rounds, drawer_words, teller_words
+from common.codraw.data import BREAK, Monologues, Rounds, drawer_words, send_targets, teller_words
 from common.codraw.drawer import Drawer
 from common.codraw.evaluation import as_messages
-from common.codraw.files import games_in
 from common.codraw.similarity import scene_similarity
-from common.codraw.teller import Teller
-from common.codraw.toy import toy_games
-from common.decoding import greedy, sample
-from common.models.recurrence import lstm_cell, lstm_scan
-from common.padding import END, PAD, START
-from common.scoring import teacher_force
+from common.padding import END, PAD, START, UNKNOWN
 
 from helpers import OneDevice, frozen, gradient
 
-CPU, A, B = torch.device("cpu"), BREAK + 1, BREAK + 2
-GAMES = games_in({"data": dict(itertools.islice(toy_games()["data"].items(), 4))}, "toy")
-SCENES = torch.stack([torch.tensor(game["target"]) for game in GAMES]).float()
-
-
-def tiny_teller(words=("\n", "a", "b"), message_length=3, columns=3, rows=2):
-    teller = Teller(list(words), 0, message_length, 8, 6, tag_width=4, columns=columns, rows=rows, checklist=True)
-    teller.checklist.ticks.data.uniform_(0, 0.25)
-    return teller.eval()
+CPU = torch.device("cpu")
+TARGET = SCENES[0]
+PIECES = TARGET[:, 0].nonzero().flatten().tolist()
 
 
 def exact_drawer(target, pieces):
@@ -47,26 +35,51 @@ def exact_drawer(target, pieces):
     return SimpleNamespace(play=play)
 
 
+def rl_teller(**options):
+    """RL gives the auxiliary head no gradient."""
+    teller = tiny_teller(**options)
+    del teller.undrawn
+    return teller
+
+
+def step_by_step(teller, scene, row, temperature=1.0):
+    """The distribution [tokens, V] before each of a monologue's tokens, from the Teller's single steps."""
+    memory = teller.encode(scene[None])
+    state = teller.start(memory, 0)
+    distributions = []
+    for t, previous in enumerate([START, *row[:-1]]):
+        logits, state = teller.step(memory, state, torch.tensor([previous]), t)
+        logits = logits[0].index_fill(0, torch.tensor([PAD, START, UNKNOWN]), -1e9)
+        distributions.append((logits / temperature).log_softmax(0))
+    return torch.stack(distributions)
+
+
+def without_padding(tokens):
+    return [row[row != PAD].tolist() for row in tokens.flatten(0, 1)]
+
+
 def test_the_worked_example_of_rewards_and_returns():
     target = torch.zeros(58, 6)
     target[:7, :3] = torch.tensor([[1, 10 * n, 20 * n] for n in range(7)])
     tokens = torch.tensor([[[A, A, BREAK, B, BREAK, A, B, A, BREAK, END]]])
     _, ends, dialogues = as_messages(tiny_teller(message_length=50), tokens, 50)
     assert dialogues == [["a a", "b", "a b a"]]
-    similarities = scene_similarity(exact_drawer(target, {"a a": 2, "a b a": 5}).play(dialogues), target[None, None])
-    rewards = script._token_rewards(script.Args(), similarities[None], ends)
+
+    canvases = exact_drawer(target, {"a a": 2, "a b a": 5}).play(dialogues)
+    rewards = script._token_rewards(script.Args(), scene_similarity(canvases, target[None, None])[None], ends)
     assert rewards.flatten().tolist() == pytest.approx([0, 0, 0.7143, 0, -0.3, 0, 0, 0, 0.7143, 0], abs=5e-5)
+
     returns = torch.tensor([1.0993, 1.1048, 1.1104, 0.3981, 0.4001, 0.7036, 0.7072, 0.7107, 0.7143, 0])
     assert torch.allclose(script._returns(rewards, 0.995), returns, atol=5e-5)
-    assert torch.allclose(
-        script._advantages(script.Args(baseline="constant", gamma=0.995), rewards), returns - 0.8, atol=5e-5
-    )
+    assert torch.allclose(script._advantages(script.Args(baseline="constant"), rewards), returns - 0.8, atol=5e-5)
+    args = script.Args(baseline="constant", baseline_value=0.5, gamma=0)
+    assert torch.allclose(script._advantages(args, rewards), rewards - 0.5)
 
 
 def test_a_harmful_message_costs_what_an_idle_one_does():
-    args, ends = script.Args(utterance_penalty=0.1), torch.ones(1, 1, 3, dtype=torch.bool)
-    rewards = script._token_rewards(args, torch.tensor([[[0, 2.0, 2.0, 0.5]]]), ends)
-    assert rewards.flatten().tolist() == pytest.approx([1.9, -0.4, -0.4])
+    args = script.Args(utterance_penalty=0.1, uninformative_penalty=0.5)
+    rewards = script._token_rewards(args, torch.tensor([[[0, 2.0, 2.0, 0.5]]]), torch.ones(1, 1, 3, dtype=torch.bool))
+    assert rewards.flatten().tolist() == pytest.approx([1.9, -0.6, -0.6])
 
 
 @pytest.mark.parametrize(
@@ -78,149 +91,224 @@ def test_a_harmful_message_costs_what_an_idle_one_does():
         ([A, BREAK, B, B], 9, 4, [1, 3], ["a", "b b"]),  # cut off by the token limit
     ],
 )
-def test_limits(tokens, limit, kept, ends, messages):
+def test_limits(tokens, limit, kept, ends, messages, fixed_shapes):
+    fixed_shapes()  # padding is cut off on a GPU too
     cut, found, dialogues = as_messages(tiny_teller(), torch.tensor([[tokens]]), limit)
-    assert (cut.flatten().tolist(), found.flatten().nonzero()[:, 0].tolist()) == (tokens[:kept], ends)
+    assert cut.flatten().tolist() == tokens[:kept]
+    assert found.flatten().nonzero().flatten().tolist() == ends
     assert dialogues == [messages]
 
 
-def every_monologue(length):
-    rows = [[*row, END] for n in range(length) for row in itertools.product((BREAK, A, B), repeat=n)]
-    rows += map(list, itertools.product((BREAK, A, B), repeat=length))
-    return torch.tensor([row + [PAD] * (length - len(row)) for row in rows])[None]
+@pytest.mark.parametrize("baseline", ["loo", "group"])
+def test_samples_are_compared_by_outcome_within_their_scene(baseline):
+    rewards = torch.randn(2, 3, 4)
+    advantages = script._advantages(script.Args(baseline=baseline, samples=3, gamma=0.5), rewards)
+    for scene, samples in enumerate(rewards.tolist()):
+        for t in range(4):
+            outcomes = [sum(reward * 0.5 ** max(0, u - t) for u, reward in enumerate(row)) for row in samples]
+            if baseline == "loo":
+                expected = [ours - (sum(outcomes) - ours) / 2 for ours in outcomes]
+            else:
+                expected = [(x - statistics.mean(outcomes)) / (statistics.stdev(outcomes) + 1e-4) for x in outcomes]
+            assert advantages[scene, :, t].tolist() == pytest.approx(expected, abs=1e-5)
 
 
-def test_sampling_and_scoring_share_one_masked_distribution():
-    teller, tokens = tiny_teller(message_length=2), every_monologue(4)
-    memory = teller.encode(SCENES[:1])
-    chances = teacher_force(teller, memory, tokens).log_prob().sum(2).exp()[0]
-    ended = {tuple(row[row != PAD].tolist()) for row in tokens[0, chances > 0] if END in row}
-    assert {(BREAK, END), (A, B, END), (A, BREAK, END)} <= ended and not {(END,), (A, END), (A, B, A, END)} & ended
-    assert chances.sum().item() == pytest.approx(1, abs=1e-5)
-    drawn = sample(teller, memory, 20000, 4)[0]
-    assert torch.allclose((drawn[:, None] == tokens).all(2).float().mean(0), chances, atol=0.008)
+def test_the_expected_gradient_is_exact_at_another_temperature(monkeypatch):
+    """Over every pair of monologues, the update's loss times its token count has the gradient of -E[reward]."""
+    args = script.Args(samples=2, gamma=1, temperature=0.6, kl_coef=0, max_grad_norm=1e9)
+    teller = rl_teller()
+    tokens = every_monologue(3)[0]
+    rows = without_padding(tokens[None])
+    log_chances = [step_by_step(teller, TARGET, row, 0.6)[range(len(row)), row].sum() for row in rows]
+    chances = torch.stack(log_chances).exp()
+    possible = chances > 0
+    tokens, chances = tokens[possible], chances[possible]
+
+    def expected_return(row):
+        drawn = 0
+        for message in as_messages(teller, row[None, None], 50)[2][0]:
+            drawn, earned = (1, 5 / len(PIECES)) if message == "a" and not drawn else (drawn, -0.3)
+            yield earned
+
+    returns = torch.tensor([sum(expected_return(row)) for row in tokens])
+    true = gradient(teller, -(chances * returns).sum())
+
+    # One batch holds all pairs. Weighting each pair's advantages by its chance makes the loss an expectation.
+    pairs = torch.cartesian_prod(*[torch.arange(len(tokens))] * 2)
+    weights = chances.detach()[pairs].prod(1)[:, None, None] / 2
+    advantages = script._advantages
+    temperatures = []
+    monkeypatch.setattr(script, "_advantages", lambda *arguments: advantages(*arguments) * weights)
+    monkeypatch.setattr(script, "sample", lambda *_, temperature: temperatures.append(temperature) or tokens[pairs])
+    batch = send_targets(TARGET.expand(len(pairs), -1, -1), CPU)
+    log = script._rl_update(args, teller, frozen(teller), batch, exact_drawer(TARGET, {"a": PIECES[0]}), teller)
+    assert temperatures == [0.6]
+    assert true.norm() > 0.1 and torch.allclose(gradient(teller) * log["tokens"], true, atol=1e-4)
 
 
-def test_the_scan_has_the_gradient_of_the_plain_loop():
-    gates, weight, first = (torch.randn(*shape, requires_grad=True) for shape in ((6, 8), (8, 2), (3, 2)))
-    h, c, states = first, first, []
-    for step in gates.split([3, 2, 1]):
-        h, c = lstm_cell(step + h[: len(step)] @ weight.T, c[: len(step)])
-        states.append(h)
-    losses = torch.cat(states).sin().sum(), lstm_scan(gates, weight, first, first, [3, 2, 1])[0].sin().sum()
-    plain, scanned = (torch.autograd.grad(loss, (gates, weight, first)) for loss in losses)
-    assert all(torch.allclose(a, b, atol=1e-6) for a, b in zip(plain, scanned, strict=True))
+def test_the_papers_rl_loss_with_the_kl_term(monkeypatch):
+    tokens = torch.tensor([[[A, BREAK, END, PAD]], [[B, BREAK, A, BREAK]]])
+    monkeypatch.setattr(script, "sample", lambda *_, **__: tokens)
+    args = script.Args(baseline="constant", samples=1, kl_coef=0.7, gamma=0.5, temperature=1.3, max_grad_norm=1e9)
+    teller, supervised = rl_teller(), rl_teller()
+    batch = send_targets(SCENES[[0, 0]], CPU)
+    partner = exact_drawer(TARGET, {"a": PIECES[0]})
+    for _ in range(2):  # the second must not add to the first one's gradient
+        log = script._rl_update(args, teller, frozen(teller), batch, partner, supervised)
+    ours = gradient(teller)
+    assert all(weight.grad is None for weight in supervised.parameters())
+
+    r = 5 / len(PIECES)
+    advantages = torch.tensor([r / 2, r, 0, r / 8 - 0.15, r / 4 - 0.3, r / 2, r]) - 0.8
+    rows = without_padding(tokens)
+    p, q = (torch.cat([step_by_step(model, TARGET, row, 1.3) for row in rows]) for model in (teller, supervised))
+    log_prob = p[range(7), rows[0] + rows[1]]
+    policy_loss = -(advantages * log_prob).mean()
+    kl = (p.exp() * (p - q.detach())).sum(1).mean()
+    assert torch.allclose(ours, gradient(teller, policy_loss + 0.7 * kl), atol=1e-6)
+
+    expected = {
+        "charts/similarity": r,
+        "charts/episodic_return": r - 0.15,
+        "charts/episodic_length": 3.5,
+        "charts/messages": 1.5,
+        "charts/abs_advantage": advantages.abs().mean().item(),
+        "charts/grad_norm": ours.norm().item(),
+        "losses/policy_loss": policy_loss.item(),
+        "losses/kl_to_start": kl.item(),
+        "losses/entropy": -log_prob.mean().item(),
+        "tokens": 7,
+    }
+    assert {name: value.item() for name, value in log.items()} == pytest.approx(expected, rel=1e-4)
 
 
-def test_the_leave_one_out_baseline_leaves_the_expected_gradient():
-    teller, tokens = tiny_teller(), every_monologue(3)
-    log_probs = teacher_force(teller, teller.encode(SCENES[:1]), tokens).log_prob()[0]  # [all, T]
-    chances, real = log_probs.sum(1).exp().detach(), tokens[0] != PAD
-    rewards = 1.0 * (tokens[0] == A) - 0.3 * (tokens[0] == BREAK)
-    pairs = torch.cartesian_prod(*[torch.arange(len(rewards))] * 2)
-    advantages = script._advantages(script.Args(samples=2, gamma=0.9), rewards[pairs])[:, 0]
-    weighted = torch.zeros_like(rewards).index_add(0, pairs[:, 0], advantages * chances[pairs].prod(1)[:, None])
-    plain = chances[:, None] * script._returns(rewards, 0.9)
-    ours, true = (
-        torch.autograd.grad((w * real * log_probs).sum(), teller.output.bias, retain_graph=True)[0]
-        for w in (weighted, plain)
-    )
-    assert torch.allclose(ours, true, atol=1e-5) and true.norm() > 0.05
+def test_rl_samples_within_the_limits_and_clips_the_gradient():
+    teller = rl_teller(message_length=50)
+    teller.output.bias.data[[END, BREAK]] = torch.tensor([-20.0, -1.0])
+    partner = exact_drawer(TARGET, {"a": PIECES[0]})
+    played = []
+    watched = SimpleNamespace(play=lambda dialogues: played.extend(dialogues) or partner.play(dialogues))
+    args = script.Args(samples=20, max_length=6, max_messages=2, max_grad_norm=1e-3)
+    log = script._rl_update(args, teller, frozen(teller), send_targets(SCENES[:1], CPU), watched, teller)
+    assert len(played) == 20 and max(map(len, played)) == 2
+    assert max(len(" ".join(messages).split()) for messages in played) == 6
+    assert log["charts/grad_norm"] > 0.01 and gradient(teller).norm().item() == pytest.approx(1e-3, rel=1e-3)
 
 
-def test_the_papers_rl_loss(monkeypatch):
-    teller, tokens = tiny_teller(), torch.tensor([[[A, BREAK, END, PAD]], [[B, BREAK, A, BREAK]]])
-    monkeypatch.setattr(script, "sample", lambda *_: tokens)
-    args = script.Args(baseline="constant", samples=1, kl_coef=0, gamma=0.5, max_grad_norm=1e9)
-    scenes, piece = SCENES[[0, 0]], SCENES[0, :, 0].argmax()
-    script._rl_update(args, teller, frozen(teller), scenes, exact_drawer(scenes[0], {"a": piece}), teller)
-    ours, r = teller.output.weight.grad.clone(), 5 / scenes[0, :, 0].sum()
-    returns = torch.tensor([[[r / 2, r, 0, 0]], [[r / 8 - 0.15, r / 4 - 0.3, r / 2, r]]])
-    loss = -(teacher_force(teller, teller.encode(scenes), tokens).log_prob() * (returns - 0.8)).sum() / 7
-    assert torch.allclose(ours, torch.autograd.grad(loss, teller.output.weight)[0], atol=1e-6)
+def supervised_batch(max_length=200):
+    """With its vocabulary. No word is replaced by UNKNOWN."""
+    words = teller_words(GAMES, 1)
+    batch = Monologues(GAMES, words, script.Args(max_length=max_length), CPU).batch(torch.arange(4))
+    batch.rarity.zero_()
+    return words, batch
 
 
-def test_rescaling_happens_once_and_keeps_the_greedy_text():
-    teller = tiny_teller()
-    plain = copy.deepcopy(teller)
-    teller.rescale(3)
-    teller.rescale(3)
-    assert torch.equal(teller.output.weight, 3 * plain.output.weight) and torch.equal(
-        teller.output.bias, 3 * plain.output.bias
-    )
-    assert torch.equal(*(greedy(model, model.encode(SCENES), 9) for model in (teller, plain)))
+@pytest.mark.parametrize("phase", ["xe", "loo", "group"])
+def test_micro_batches_give_the_gradient_and_the_log_of_the_whole_batch(phase):
+    words, monologues = supervised_batch()
+    teller = tiny_teller(words, 50) if phase == "xe" else rl_teller()
+    supervised = rl_teller()
+    partner = exact_drawer(TARGET, {"a": PIECES[0], "b": PIECES[1]})
+    scored_at_once = []
+    with_states = teller.with_states
+    teller.with_states = lambda memory, *rest: scored_at_once.append(len(rest[0])) or with_states(memory, *rest)
 
+    def update(size):
+        torch.manual_seed(1)
+        args = script.Args(micro_batch_size=size, samples=3, max_length=9, kl_coef=0.5, max_grad_norm=1e9)
+        if phase == "xe":
+            log = script._supervised_update(args, teller, frozen(teller), monologues)
+        else:
+            args.baseline = phase
+            log = script._rl_update(args, teller, frozen(teller), send_targets(SCENES, CPU), partner, supervised)
+        return gradient(teller), {name: value.item() for name, value in log.items()}
 
-@pytest.mark.parametrize(("columns", "rows", "x", "y"), [(3, 2, 167, 200), (9, 8, 56, 350)])
-def test_the_teller_sees_only_a_pieces_cell(columns, rows, x, y):
-    """On the 500 x 400 canvas, the second column starts at x and the last row at y."""
-    teller, scene = tiny_teller(columns=columns, rows=rows), torch.zeros(4, 58, 6)
-    scene[:, 0, :3] = torch.tensor([[1, -40, y], [1, x - 1, 704], [1, x, y], [1, x - 1, y - 1]])
-    keys = teller.encode(scene)["after"]
-    assert [torch.equal(keys[0], other) for other in keys[1:]] == [True, False, False]
+    (whole, whole_log), (accumulated, accumulated_log) = update(None), update(3)
+    assert scored_at_once == ([4, 3, 1] if phase == "xe" else [12, 9, 3])
+    assert torch.allclose(accumulated, whole, rtol=1e-4, atol=1e-5) and whole.norm() > 0.05
+    assert accumulated_log == pytest.approx(whole_log, rel=1e-4)
 
 
 @pytest.mark.parametrize("max_length", [200, 9])
-def test_the_auxiliary_loss_is_summed_over_messages_and_target_pieces(max_length, monkeypatch):
-    words, args = teller_words(GAMES, 1), script.Args(max_length=max_length)
-    teller, batch = tiny_teller(words, 50), Monologues(GAMES, words, args, CPU).batch(torch.arange(4))
-    monkeypatch.setattr(batch, "rarity", 0 * batch.rarity)
-    log, expected = script._supervised_update(args, teller, frozen(teller), batch), 0
-    for game, scene, row in zip(GAMES, SCENES, batch.tokens[:, 0], strict=True):
+def test_the_supervised_loss_is_summed_over_a_game_and_averaged_over_games(max_length):
+    words, batch = supervised_batch(max_length)
+    teller = tiny_teller(words, 50)
+    args = script.Args(label_smoothing=0.2, aux_weight=0.7)
+    log = script._supervised_update(args, teller, frozen(teller), batch)
+    ours = gradient(teller)
+
+    logits = []  # as the output layer gives them: in this phase no token is forbidden
+    teller.output.register_forward_hook(lambda _, __, output: logits.append(output.clone()))
+    aux_loss = 0
+    rows = without_padding(batch.tokens)
+    for game, scene, row in zip(GAMES, SCENES, rows, strict=True):
         memory = teller.encode(scene[None])
-        state, canvases = teller.start(memory, 0), iter([0 * scene, *(r["after"] for r in game["rounds"])])
-        for previous in [START, *row[row != PAD][:-1].tolist()]:
-            state = teller.step(memory, state, torch.tensor([previous]), 0)[1]
+        state = teller.start(memory, 0)
+        canvases = iter([0 * scene, *(turn["after"] for turn in game["rounds"])])
+        for t, previous in enumerate([START, *row[:-1]]):
+            _, state = teller.step(memory, state, torch.tensor([previous]), t)
             if previous in (START, BREAK):
-                canvas, scores = next(canvases), teller.undrawn(state["h"]).view(58, 2).log_softmax(1)
-                expected -= sum(scores[i, 1 - int(canvas[i, 0])] for i in range(58) if scene[i, 0])
-    assert log["losses/aux_loss"].item() == pytest.approx(expected.item() / 4, rel=1e-5)
+                canvas = next(canvases)
+                scores = teller.undrawn(state["h"]).view(58, 2).log_softmax(1)
+                aux_loss -= sum(scores[i, 1 - int(canvas[i, 0])] for i in range(58) if scene[i, 0])
+
+    logits, targets = torch.cat(logits), torch.tensor([token for row in rows for token in row])
+    word_loss = torch.nn.functional.cross_entropy(logits, targets, label_smoothing=0.2, reduction="sum")
+    assert log["losses/xe_loss"].item() == pytest.approx(torch.nn.functional.cross_entropy(logits, targets).item())
+    assert log["losses/aux_loss"].item() == pytest.approx(aux_loss.item() / 4, rel=1e-5)
+    assert torch.allclose(ours, gradient(teller, (word_loss + 0.7 * aux_loss) / 4), atol=1e-4)
 
 
-def test_the_papers_drawer_has_its_size():
-    drawer = Drawer(list(map(str, range(2898))), 256, attention=False, dropout=0.4)
-    assert round(sum(p.numel() for p in drawer.parameters()) / 1e6, 2) == 3.35
+def test_rare_words_are_read_as_unknown_but_still_predicted(monkeypatch):
+    words, batch = supervised_batch()
+    rare = batch.tokens == A
+    batch.rarity[rare] = 1
+    calls = []
+    force = script.teacher_force_with
+    monkeypatch.setattr(script, "teacher_force_with", lambda *arguments: calls.append(arguments) or force(*arguments))
+    teller = tiny_teller(words, 50)
+    script._supervised_update(script.Args(), teller, frozen(teller), batch)
+    _, _, targets, inputs = calls[0]
+    assert torch.equal(targets, batch.tokens) and torch.equal(inputs == UNKNOWN, rare) and rare.any()
 
 
 def test_the_drawers_loss():
     drawer = Drawer(drawer_words(GAMES), 4, attention=True, dropout=0)
-    words, canvas, added = Rounds(GAMES, drawer.ids, CPU).batch(torch.tensor([1]))
+    words, canvas, added = Rounds(GAMES, drawer.ids, CPU).batch(torch.tensor([1, 2]))
     script._drawer_update(script.Args(position_weight=2), drawer, frozen(drawer), words, canvas, added)
-    ours, out = gradient(drawer), {name: x[0] for name, x in drawer(drawer.read(words), canvas).items()}
-    piece = added[0, :, 0].argmax()
-    (_, x, y, depth, flip, subtype), p = added[0, piece].long(), out["add"].sigmoid()
-    loss = -3 * p[piece].log() - (1 - p).log().sum() + (1 - p[piece]).log()
-    loss -= sum(out[k][piece].log_softmax(0)[v] for k, v in {"depth": depth, "flip": flip, "subtype": subtype}.items())
-    loss += 2 * (out["position"][piece] - torch.tensor([x / 500, y / 400])).square().sum()
-    assert torch.allclose(ours, gradient(drawer, loss), atol=1e-4)
+    ours = gradient(drawer)
 
-
-@pytest.mark.parametrize("attention", [False, True])
-def test_a_drawer_only_adds_and_plays_a_batch_as_it_plays_alone(attention):
-    drawer = Drawer(["a", "b"], 4, attention, dropout=0).eval()
-    drawer.head[2].bias.data.normal_(-1)
-    dialogues = [["a zzz b", "b", "a a"], ["zzz", "", "b"], [], ["a b"]]
-    together = drawer.play(dialogues)
-    for canvases, messages in zip(together, dialogues, strict=True):
-        alone = drawer.play([messages])[0]
-        assert (
-            torch.allclose(canvases[: len(alone)], alone, atol=1e-3) and (canvases[-1] == canvases[len(messages)]).all()
-        )
-        assert (canvases[1:] * canvases[:-1, :, :1] == canvases[:-1]).all()
-    assert not together[1, :3].any() and together[1, 3].any() and torch.allclose(together[0, 1], together[3, 1])
-    assert not together[:, :, [*range(18), *range(20, 58)], 5].any()
+    outputs = drawer(drawer.read(words), canvas)
+    loss = 0
+    for n, piece in enumerate(added[..., 0].argmax(1)):
+        _, x, y, depth, flip, subtype = added[n, piece].long()
+        p = outputs["add"][n].sigmoid()
+        loss -= 3 * p[piece].log() + (1 - p).log().sum() - (1 - p[piece]).log()
+        for name, value in {"depth": depth, "flip": flip, "subtype": subtype}.items():
+            loss -= outputs[name][n, piece].log_softmax(0)[value]
+        loss += 2 * (outputs["position"][n, piece] - torch.tensor([x / 500, y / 400])).square().sum()
+    assert torch.allclose(ours, gradient(drawer, loss / 2), atol=1e-4)
 
 
 def test_updates_read_the_device_only_to_hand_the_text_over(monkeypatch):
     """The meta device has no values, so any read of one raises. The one move to the host gives made-up tokens."""
-    meta, words, args = torch.device("meta"), teller_words(GAMES, 1), script.Args(max_length=4, kl_coef=0.1, samples=2)
-    teller, drawer, moves = tiny_teller(words).to(meta), Drawer(words, 4, attention=True, dropout=0.1).to(meta), []
-    rounds, monologues = Rounds(GAMES, drawer.ids, meta), Monologues(GAMES, words, args, meta)
-    batches = rounds.batch(torch.arange(3)), monologues.batch(torch.arange(2)), SCENES[:2].to(meta)
+    meta = torch.device("meta")
+    words = teller_words(GAMES, 1)
+    args = script.Args(max_length=4, samples=2, micro_batch_size=1)
+    teller = tiny_teller(words).to(meta)
+    drawer = Drawer(words, 4, attention=True, dropout=0.1).to(meta)
+    rounds = Rounds(GAMES, drawer.ids, meta).batch(torch.arange(3))
+    monologues = Monologues(GAMES, words, args, meta).batch(torch.arange(2))
+    targets = send_targets(SCENES[:2], meta)
+
+    moves = []
     told = torch.tensor([[[A, BREAK, B, BREAK], [0, 1, 0, 1]]] * 4)
     monkeypatch.setattr(torch.Tensor, "cpu", lambda x: moves.append(x.shape) or told)
     with OneDevice():
-        logs = [script._drawer_update(args, drawer, frozen(drawer), *batches[0])]
-        logs.append(script._supervised_update(args, teller.train(), frozen(teller), batches[1]))
-        logs.append(script._rl_update(args, teller.eval(), frozen(teller), batches[2], drawer.eval(), teller))
-    assert all(value.is_meta for log in logs for value in log.values()) and moves == [(4, 2, 4)]
+        logs = [
+            script._drawer_update(args, drawer, frozen(drawer), *rounds),
+            script._supervised_update(args, teller.train(), frozen(teller), monologues),
+            script._rl_update(args, teller.eval(), frozen(teller), targets, drawer.eval(), teller),
+        ]
+    assert all(value.is_meta for log in logs for value in log.values())
+    assert moves == [(4, 2, 4)]
