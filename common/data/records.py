@@ -205,6 +205,14 @@ def possible_headers(text: str, path: Path) -> list[Header]:
     return headers
 
 
+def numbered_header(text: str) -> Header:
+    """For a table without one: its columns are called 1, 2 and so on."""
+    first = text.strip("\n").partition("\n")[0]
+    delimiter = "\t" if "\t" in first else max(",;|", key=first.count)
+    width = len(next(_rows(text.strip("\n"), delimiter)))
+    return Header(0, delimiter, [str(n + 1) for n in range(width)])
+
+
 def table_records(text: str, path: Path, header: Header) -> list[Record]:
     names: list[str] = []
     for position, name in enumerate(header.names, 1):
@@ -213,6 +221,8 @@ def table_records(text: str, path: Path, header: Header) -> list[Record]:
         names.append(name)
     width = max((position for position, name in enumerate(names, 1) if name), default=0)
     body = "".join(text.split("\n", header.line)[header.line :])
+    if header.line > 1:
+        print(f"{path}: taking line {header.line} as the header, and passing over the lines above it")
 
     stray_quote = _line_of_stray_quote(body, header)
     advice = f"Quote a text that holds {header.delimiter!r} or '\"', and double the quotes inside it"
@@ -236,13 +246,14 @@ def table_records(text: str, path: Path, header: Header) -> list[Record]:
                 where += f" has {len(cells)} of {width} columns"
             if header.line + csv_rows.line_num > line:
                 long_rows.append(line)
-            if any(cells) and list(map(plain_name, cells)) != header.names:  # joined files repeat the header
+            repeats_header = header.line and list(map(plain_name, cells)) == header.names  # as joined files do
+            if any(cells) and not repeats_header:
                 records.append(Record(dict(zip(names, cells, strict=False)), where, len(records) + 1, in_table=True))
             line = header.line + csv_rows.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: {error}. {advice}") from error
     if not records:
-        raise InputError(f"{path}: not a format that seqrl reads, or a table with no rows. See docs/data.md")
+        raise InputError(f"{path}: it holds no examples below its header")
     if long_rows:
         print(f"{path}: {len(long_rows):,} rows have a quoted text of several lines, first at line {long_rows[0]}")
     return records

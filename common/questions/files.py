@@ -2,8 +2,9 @@
 
 import re
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
+from common.data.fields import first_item
 from common.data.reader import Reader
 from common.data.records import Record, Row, as_records, is_array_of_objects, parallel_records
 from common.data.splits import Example, Splits
@@ -97,26 +98,21 @@ def _supporting_sentences(record: Record) -> list[str | None]:
     return [sentences.get((title, n)) for title, n in facts]
 
 
-def _first(value: Any) -> Any:
-    if isinstance(value, list) and value:
-        return value[0]
-    return value
-
-
 def _first_answer(record: Record) -> Row | None:
     """The `answer`, and its `answer_start` if the record has one. None for a question that has no answer."""
     column = record.columns.get("answer", ["answer"])[0]
     if column == "answers" and column not in record.values:
         column = "answer"
-    answer = _first(record.get(column))
+    answer = first_item(record.get(column))
 
     found = {}
     if isinstance(answer, dict):  # SQuAD's first answer, or Hugging Face's parallel lists
-        found["answer_start"] = _first(answer.get("answer_start"))
-        answer = _first(answer["text"])
+        found["answer_start"] = first_item(answer.get("answer_start"))
+        answer = first_item(answer["text"])
     elif record.in_table or "answer_start" in record.columns or "." in column:
         beside = re.sub(r"[^.]+$", "answer_start", column)  # answers.text has answers.answer_start
-        start = str(_first(record.get(record.columns.get("answer_start", [beside])[0])))
+        start = str(first_item(record.get(record.columns.get("answer_start", [beside])[0])))
+        start = start.removesuffix(".0")  # pandas writes a column with gaps as floats
         if start.isdecimal():
             found["answer_start"] = int(start)
 

@@ -162,8 +162,8 @@ def test_a_cell_may_hold_a_whole_article():
 
 
 def test_the_refusal_lists_the_columns_and_shows_fields_that_work(task):
-    text = "Title\nrow,Left Side,right\n1,a,x\n2,b,y\n"
-    with pytest.raises(InputError, match="Its columns are row, left_side, right") as error:
+    text = "Title\nrow,Left (DE),right\n1,a,x\n2,b,y\n"
+    with pytest.raises(InputError, match=r"Its columns are row, left_\(de\), right") as error:
         task.table(text)
     fields = shlex.split(str(error.value).partition("--fields")[2])
     assert task.table(text, *fields) == [("a", "x"), ("b", "y")]

@@ -33,7 +33,7 @@ def test_the_forms_of_an_answer(columns, answer, start):
 
 
 def test_a_tables_cells_get_their_meaning():
-    text = "context,question,answer,at,tags,is_impossible,key\na b,q,b,2,['X' 'Y'],False,k\na,r,a,0,['X'],True,l\n"
+    text = "context,question,answer,at,tags,is_impossible,key\na b,q,b,2.0,['X' 'Y'],False,k\na,r,a,0,['X'],True,l\n"
     [example] = read(text, "answer_start=at", "id=key", name="a.csv")
     assert (example["answer_start"], example["tags"], example["id"]) == (2, ["X", "Y"], "k")
 
