@@ -17,17 +17,16 @@ _FLAGS = ("is_rejected", "is_precanned")  # VizWiz: spam, and the stock sentence
 class _CaptionReader(Reader):
     usual_columns: ClassVar = {
         "id": (
-            *("image", "image_name", "file_name", "filename", "file", "photo", "image_id", "id"),
+            "image", "image_name", "file_name", "filename", "file", "photo", "image_id", "id",
             "image_path|img|img_id|img_path|path|video_id",
         ),
         "refs": (
-            *("refs", "caption", "text", "description", "captions", r"sentences[._]raw"),
-            "sentences?|references?|ref|raw",
-            "comment",
+            "refs", "caption", "text", "description", "captions", r"sentences[._]raw",
+            "sentences?|references?|ref|raw", "comment",
         ),
         "file_name": (),
         "split": ("split",),
-    }
+    }  # fmt: skip
     usual_files = r"^(captions|dataset_|flickr8k\.token).*\.(jsonl?|csv|tsv|txt|token)(\.gz)?$|\.(csv|jsonl)(\.gz)?$"
     input_field = "id"
     output_field = "refs"

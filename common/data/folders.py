@@ -20,13 +20,13 @@ def _series(file: Path) -> str:
     return re.sub(r"[-_.]?(part|shard)?[-_]?\d+(?=\.)", "", name)
 
 
-def find_files(path: Path, usual: str) -> dict[str | None, list[Path]]:
+def find_files(path: Path, usual: str, flag: str) -> dict[str | None, list[Path]]:
     """The shards of each split, or under None those whose names give no split.
 
     Folders often hold other files too. The pattern `usual` matches the names that the task's data mostly has.
     """
     if not path.exists():
-        raise InputError(f"{path}: no such file or folder")
+        raise InputError(f"{flag} {path}: no such file or folder")
     if not path.is_dir():
         return {None: [path]}
 
@@ -54,10 +54,10 @@ def find_files(path: Path, usual: str) -> dict[str | None, list[Path]]:
     likely = [file for file in files if is_usual(file) or is_named_plainly(file) or not is_text(file)]
     for inner in (path / "data", path / "annotations"):
         if inner.is_dir() and not likely:
-            return find_files(inner, usual)
+            return find_files(inner, usual, flag)
     if not files:
         names = ", ".join(entry.name for entry in entries[:6]) or "no file"
-        raise InputError(f"{path}: found no train.jsonl or its like, but {names}. Name the file to read")
+        raise InputError(f"{flag} {path}: found no train.jsonl or its like, but {names}. Name the file to read")
 
     # Of the files that could be a split, take those that are named best.
     found: dict[str | None, list[Path]] = {}
@@ -73,7 +73,7 @@ def find_files(path: Path, usual: str) -> dict[str | None, list[Path]]:
         for other in others:
             in_one_split_folder = first.parent == other.parent != path and first.suffix == other.suffix
             if _series(first) != _series(other) and not in_one_split_folder:
-                raise InputError(f"{path}: it holds both {first} and {other}. Name one, or move one out")
+                raise InputError(f"{flag} {path}: it holds both {first} and {other}. Name one, or move one out")
 
     taken = {file for shards in found.values() for file in shards}
     for file in files:

@@ -45,8 +45,8 @@ class Reader(Fields):
     def read_splits(self, path: Path) -> Splits:
         """The splits that a file or folder holds, which need not be all three."""
         splits: Splits = {}
-        for named, files in find_files(path, self.usual_files).items():
-            # The outputs of a test set are often withheld.
+        for named, files in find_files(path, self.usual_files, "--data").items():
+            # A test set's outputs are often withheld, so only training data must have every column.
             for_training = named in (None, "train")
             records = self._read(files, path, need_output=for_training, strict=for_training)
             if not records:
@@ -65,9 +65,10 @@ class Reader(Fields):
 
     def read_examples(self, path: Path) -> list[Example]:
         """All the examples of a file, or of a folder of shards."""
-        found = find_files(path, self.usual_files)
+        flag = "--eval-files" if self.need_output else "--predict"
+        found = find_files(path, self.usual_files, flag)
         if len(found) > 1:
-            raise InputError(f"{path}: it holds several splits. Name the file or folder of one")
+            raise InputError(f"{flag} {path}: it holds several splits. Name the file or folder of one")
         [files] = found.values()
         records = self._read(files, path, self.need_output, strict=False)
         marks = {split_named(record.split) or "" for record in records} - {""}
@@ -133,7 +134,7 @@ class Reader(Fields):
         return as_records(enumerate(rows, 1), path)
 
     def _header_score(self, header: Header) -> tuple[int, int]:
-        """The header names the input and the output. Failing that, it is the first of the widest rows of short texts."""
+        """The header names the input and the output. Failing that, it is the widest row of short texts."""
         short_names = 0
         if all(len(name) <= 30 for name in header.names):
             short_names = len(set(header.names) - {""})

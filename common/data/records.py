@@ -129,7 +129,8 @@ def json_records(text: str, path: Path, unpack: Callable[[Row, Path], list[Recor
         return as_records(parse_json_lines(text, path), path)
     document = parse_json(text, path)
     if isinstance(document, list):
-        return as_records(enumerate(document, 1), path, "record")
+        rows = [{"text": row} if isinstance(row, str) else row for row in document]
+        return as_records(enumerate(rows, 1), path, "record")
     if not isinstance(document, dict):
         raise InputError(f"{path}: expected a JSON array or object")
 

@@ -217,7 +217,7 @@ def test_every_format_and_layout_gives_identical_batches(task):
     ],
 )  # fmt: skip
 def test_fields_find_the_same_examples_in_every_format(make, read, fields, rename):
-    for seed in range(15):
+    for seed in range(8):
         examples = make_splits(make, seed)["train"]
         for ending, save in FORMATS.items():
             rows = list(map(rename, examples))

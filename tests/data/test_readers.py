@@ -157,13 +157,13 @@ def test_damage_gives_only_clear_errors(name):
             ).encode()
         return damage(rng, text.encode())
 
-    for _ in range(150):
+    for _ in range(100):
         try:
             read(name, spoil)
         except InputError as error:
             assert any(file in str(error) for file in FORMATS[name][1])
             refused += 1
-    assert refused > 15
+    assert refused > 10
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])

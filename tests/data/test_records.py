@@ -190,6 +190,7 @@ def test_inputs_to_predict(read, name):
         return [example[name] for example in read(Path(file), False, fields)]
 
     assert inputs("a.json", json.dumps([{"text": "a"}, {"text": "b"}], indent=1)) == ["a", "b"]
+    assert inputs("a.json", '["a", "b"]') == ["a", "b"]
     assert inputs("a.csv", "text\na\nb\n") == inputs("a.txt", "n,text\n1,a\n2,b\n") == ["a", "b"]
     assert inputs("a.txt", "a\rb\n\nc\n") == ["a b", "", "c"]
     for first in ("text", "[Applause] text", "select id, text, source from t"):
@@ -199,6 +200,13 @@ def test_inputs_to_predict(read, name):
     fields = [f"{name}=body", "split=part"]
     assert inputs("a.csv", "body\na\n", *fields) == inputs("a.jsonl", json.dumps({name: "a"}), *fields) == ["a"]
     assert inputs("a.txt", "a\n", *fields) == ["a"]
+
+
+def test_a_missing_file_is_named_with_its_flag():
+    readers = {"--data": read_pairs, "--eval-files": read_pair_file, "--predict": lambda x: read_pair_file(x, False)}
+    for flag, read in readers.items():
+        with pytest.raises(InputError, match=f"^{flag} nowhere: no such file or folder"):
+            read(Path("nowhere"))
 
 
 def test_parquet_problems_are_named(monkeypatch):
