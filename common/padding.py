@@ -15,7 +15,7 @@ FIRST_WORD = 4
 
 
 def reads_are_free(tensor: Tensor) -> bool:
-    """On a CPU shapes may follow values, to drop padding. Elsewhere a read stalls the device, so they stay fixed."""
+    """On a CPU, shapes may depend on values, to drop padding. A GPU stalls at each read, so its shapes are fixed."""
     return tensor.device.type == "cpu"
 
 
@@ -38,9 +38,12 @@ def known(ids: Tensor, vocab_size: int) -> Tensor:
     return ids.masked_fill(ids >= vocab_size, UNKNOWN)
 
 
-def trim(tokens: Tensor) -> Tensor:
-    """Where it is free to, cut off the last columns if they hold only padding."""
-    return tokens[..., : max(1, int((tokens != PAD).sum(-1).max()))] if reads_are_free(tokens) else tokens
+def trim(tokens: Tensor, wait: bool = False) -> Tensor:
+    """Cut off the last columns if they hold only padding. On a GPU, only if the caller will `wait` for the length."""
+    if tokens.is_meta or not (wait or reads_are_free(tokens)):
+        return tokens
+    longest = int((tokens != PAD).sum(-1).max())
+    return tokens[..., : max(1, longest)]
 
 
 class Packing:
@@ -51,17 +54,22 @@ class Packing:
 
     def __init__(self, mask: Tensor) -> None:
         self._shape = mask.T.shape
-        dropping = reads_are_free(mask) and not mask.all()
-        self._index = mask.T.flatten().nonzero()[:, 0] if dropping else None
-        self.rows: list[int] = mask.sum(0).tolist() if dropping else [len(mask)] * mask.shape[1]
+        self._index: Tensor | None = None  # the places that are kept, if not all are
+        self.rows: list[int] = [len(mask)] * mask.shape[1]
+        if reads_are_free(mask) and not mask.all():
+            self._index = mask.T.flatten().nonzero()[:, 0]
+            self.rows = mask.sum(0).tolist()
 
     def pack(self, x: Tensor) -> Tensor:
         x = x.transpose(0, 1).flatten(0, 1)
-        return x if self._index is None else x.index_select(0, self._index)
+        if self._index is not None:
+            x = x.index_select(0, self._index)
+        return x
 
     def unpack(self, x: Tensor) -> Tensor:
         if self._index is not None:
-            x = x.new_zeros(self._shape.numel(), *x.shape[1:]).index_copy_(0, self._index, x)
+            padded = x.new_zeros(self._shape.numel(), *x.shape[1:])
+            x = padded.index_copy_(0, self._index, x)
         return x.unflatten(0, self._shape).transpose(0, 1)
 
 
@@ -79,7 +87,9 @@ class OneStep(Packing):
 
 
 def longest_first(mask: Tensor) -> Tensor:
-    """The order of rows that `Packing` wants."""
-    if reads_are_free(mask):
-        return mask.sum(1).argsort(descending=True, stable=True)[: max(1, int(mask.any(1).sum()))]
-    return torch.arange(len(mask), device=mask.device)
+    """The order of rows that `Packing` needs. On a CPU, empty rows are left out."""
+    if not reads_are_free(mask):
+        return torch.arange(len(mask), device=mask.device)
+    order = mask.sum(1).argsort(descending=True, stable=True)
+    not_empty = int(mask.any(1).sum())
+    return order[: max(1, not_empty)]

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from common import padding
 from common.models.generator import Generator, Tensors, sampling_logits, take_rows
@@ -16,12 +18,14 @@ _Output = TypeVar("_Output")
 
 
 class _WithHead(Protocol):
-    """A generator whose last layer, the projection onto the vocabulary, can be called apart."""
+    """A generator whose last layer, the projection onto the vocabulary, can be called on its own."""
 
     def outputs(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor: ...
 
     @property
     def head(self) -> Callable[[Tensor], Tensor]: ...
+
+    def parameters(self) -> Iterator[nn.Parameter]: ...
 
 
 class _WithAttention(Protocol):
@@ -34,31 +38,48 @@ def _along(
     tokens: Tensor,
     inputs: Tensor | None = None,
 ) -> tuple[_Output, Tensor]:
-    """What the network gives before it reads each token [M, ...], and their places among the flattened tokens [M]."""
+    """The network's output before it reads each token [M, ...], and their places among the flattened tokens [M]."""
     _, k, length = tokens.shape
-    order = padding.longest_first(tokens.flatten(0, 1) != PAD)
-    mask = padding.trim(tokens.flatten(0, 1)[order]) != PAD
-    packing, positions = Packing(mask), torch.arange(mask.shape[1], device=mask.device)
-    previous = pad((tokens if inputs is None else inputs).flatten(0, 1)[order], (1, 0), value=START)[:, : mask.shape[1]]
-    return network(take_rows(memory, order // k), previous, packing), packing.pack(order[:, None] * length + positions)
+    if inputs is None:
+        inputs = tokens
+
+    # One row for each sequence, longest first.
+    sequences = tokens.flatten(0, 1)
+    order = padding.longest_first(sequences != PAD)
+    mask = padding.trim(sequences[order]) != PAD
+    packing = Packing(mask)
+    steps = mask.shape[1]
+
+    previous = pad(inputs.flatten(0, 1)[order], (1, 0), value=START)[:, :steps]
+    output = network(take_rows(memory, order // k), previous, packing)
+    places = order[:, None] * length + torch.arange(steps, device=mask.device)
+    return output, packing.pack(places)
 
 
-def _spread(values: Tensor, where: Tensor, tokens: Tensor) -> Tensor:
-    spread = values.new_zeros(tokens.numel(), *values.shape[1:]).index_copy(0, where, values).unflatten(0, tokens.shape)
-    return spread * (tokens != PAD).view(*tokens.shape, *[1] * (values.ndim - 1))
+def _spread(values: Tensor, places: Tensor, tokens: Tensor) -> Tensor:
+    """Packed values [M, ...] -> [B, K, T, ...], with 0 on padding."""
+    spread = values.new_zeros(tokens.numel(), *values.shape[1:])
+    spread = spread.index_copy(0, places, values).unflatten(0, tokens.shape)
+    mask = tokens != PAD
+    while mask.ndim < spread.ndim:
+        mask = mask[..., None]
+    return spread * mask
 
 
 class _Entropy(torch.autograd.Function):
-    """Of log-probabilities [M, V]. Autograd's own version makes five more arrays of that size."""
+    """The entropy of each row of a log-softmax [M, V]. Autograd's own version makes five more arrays of that size."""
 
     @staticmethod
     def forward(ctx: Any, log_probs: Tensor) -> Tensor:
-        ctx.save_for_backward(terms := log_probs.exp().mul_(log_probs))
+        terms = log_probs.exp().mul_(log_probs)  # p log p
+        ctx.save_for_backward(terms)
         return -terms.sum(1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return ctx.saved_tensors[0] * -gradient[:, None]  # less a multiple of p, which the softmax before it cancels
+        # The derivative is -(p log p + p). The log-softmax's own backward pass cancels any multiple of p.
+        (terms,) = ctx.saved_tensors
+        return terms * -gradient[:, None]
 
 
 @dataclass
@@ -67,13 +88,14 @@ class Scored:
 
     _tokens: Tensor  # [B, K, T]
     _log_probs: Tensor  # [M, V]
-    _where: Tensor  # [M]: each distribution's place among the flattened tokens
+    _places: Tensor  # [M]: each distribution's place among the flattened tokens
 
     def _spread(self, values: Tensor) -> Tensor:
-        return _spread(values, self._where, self._tokens)
+        return _spread(values, self._places, self._tokens)
 
     def log_prob(self) -> Tensor:
-        return self._spread(self._log_probs.gather(1, self._tokens.flatten()[self._where, None])[:, 0])
+        chosen = self._tokens.flatten()[self._places, None]
+        return self._spread(self._log_probs.gather(1, chosen)[:, 0])
 
     def mean_log_prob(self) -> Tensor:
         """The mean over the vocabulary, which is what label smoothing rewards."""
@@ -87,7 +109,9 @@ class Scored:
 
     def kl(self, other: "Scored") -> Tensor:
         """KL(self || other), where `other` is another model on the same tokens."""
-        return self._spread((self._log_probs.exp() * (self._log_probs - other._log_probs)).sum(1))
+        probs = self._log_probs.exp()
+        log_ratios = self._log_probs - other._log_probs
+        return self._spread((probs * log_ratios).sum(1))
 
 
 def teacher_force(
@@ -99,28 +123,73 @@ def teacher_force(
     inputs: Tensor | None = None,
     temperature: float = 1.0,
 ) -> Scored:
-    """Score `tokens` under the distribution that the decoders use.
+    """Score `tokens` under the distribution that `sample` draws from at that temperature.
 
     References may hold UNKNOWN, so they need `forbid=False`. With `inputs`, the model reads those instead of `tokens`.
     """
-    logits, where = _along(model, memory, tokens, inputs)
-    return Scored(tokens, sampling_logits(logits, model, temperature, forbid).log_softmax(-1), where)
+    logits, places = _along(model, memory, tokens, inputs)
+    logits = sampling_logits(logits, model, temperature, forbid)
+    return Scored(tokens, logits.log_softmax(-1), places)
+
+
+class _Relay:
+    """Sends the gradient that gathers on a detached copy of `outputs` back through the model that made them.
+
+    While more slices are to come it holds the gradient, so that the model's backward pass runs only once.
+    """
+
+    def __init__(self, model: _WithHead, outputs: Tensor) -> None:
+        self.holding = True
+        self._model = model
+        self._outputs = outputs
+        self._guard: RemovableHandle | None = None
+
+    def receive(self, copy: Tensor) -> None:
+        if not self.holding:
+            self.send(copy)
+        elif self._guard is None:
+            self._guard = register_optimizer_step_pre_hook(self._refuse_step)
+
+    def send(self, copy: Tensor) -> None:
+        if self._guard is not None:
+            self._guard.remove()
+        gradient = copy.grad
+        copy.grad = None
+        if gradient is not None:
+            self._outputs.backward(gradient, retain_graph=True)  # a slice may still bring more
+
+    def _refuse_step(self, optimizer: Optimizer, *_: object) -> None:
+        stepped = {weight for group in optimizer.param_groups for weight in group["params"]}
+        if not stepped.isdisjoint(self._model.parameters()):
+            raise RuntimeError(
+                "The optimiser stepped in the middle of teacher_force_in_slices, so most of the model has no gradient "
+                "yet. Finish the loop over the slices first, or call .close() on them"
+            )
 
 
 def teacher_force_in_slices(
     model: _WithHead, memory: Tensors, tokens: Tensor, size: int, *, forbid: bool = True, temperature: float = 1.0
 ) -> Iterator[Scored]:
-    """The same, but only `size` tokens at a time are projected onto the vocabulary; the others score 0 meanwhile.
+    """`teacher_force`, but only `size` tokens at a time are projected onto the vocabulary; the others score 0.
 
-    Call `backward` on each slice's loss. After the last, their joined gradients go once through the rest of the model.
+    To save memory, call `backward` on each slice's loss before taking the next slice. The slices' gradients go through
+    the rest of the model together, with the last slice's or when the loop is left. Any later one goes through at once.
     """
-    outputs, where = _along(model.outputs, memory, tokens)
-    cuts = [part.requires_grad_() for part in outputs.detach().split(size)]
-    for cut, places in zip(cuts, where.split(size), strict=True):
-        logits = model.head(cut)
-        yield Scored(tokens, sampling_logits(logits, model, temperature, forbid).log_softmax(-1), places)
+    outputs, places = _along(model.outputs, memory, tokens)
+    relay = _Relay(model, outputs)
+    copy = outputs.detach()
     if outputs.requires_grad:
-        outputs.backward(torch.cat([cut.grad for cut in cuts if cut.grad is not None]))
+        copy.requires_grad_().register_post_accumulate_grad_hook(relay.receive)
+
+    try:
+        for first in range(0, len(copy), size):
+            part = slice(first, first + size)
+            logits = sampling_logits(model.head(copy[part]), model, temperature, forbid)
+            relay.holding = part.stop < len(copy)
+            yield Scored(tokens, logits.log_softmax(-1), places[part])
+    finally:
+        relay.holding = False
+        relay.send(copy)
 
 
 def teacher_force_with(
@@ -130,11 +199,10 @@ def teacher_force_with(
     inputs: Tensor | None = None,
     temperature: float = 1.0,
 ) -> tuple[Scored, Tensor]:
-    """`teacher_force` for references, by a method that gives something more for every step, here [B, K, T, ...]."""
-    (logits, more), where = _along(method, memory, targets, inputs)
-    return Scored(targets, sampling_logits(logits, method, temperature, forbid=False).log_softmax(-1), where), _spread(
-        more, where, targets
-    )
+    """`teacher_force` for references, by a method that also gives something else for every step: [B, K, T, ...]."""
+    (logits, extra), places = _along(method, memory, targets, inputs)
+    logits = sampling_logits(logits, None, temperature, forbid=False)
+    return Scored(targets, logits.log_softmax(-1), places), _spread(extra, places, targets)
 
 
 def teacher_force_with_attention(
@@ -146,5 +214,5 @@ def teacher_force_with_attention(
 
 def state_values(critic: Generator, memory: Tensors, tokens: Tensor) -> Tensor:
     """The critic's value before each token, [B, K, T], with 0 on padding."""
-    values, where = _along(critic, memory, tokens)
-    return _spread(values[:, 0], where, tokens)
+    values, places = _along(critic, memory, tokens)
+    return _spread(values[:, 0], places, tokens)

@@ -15,12 +15,16 @@ class _Attention(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         inner = max(1, width // 4)
-        self.key, self.query = nn.Linear(width, inner), nn.Linear(width, inner, bias=False)
+        self.key = nn.Linear(width, inner)
+        self.query = nn.Linear(width, inner, bias=False)
         self.score = nn.Linear(inner, 1, bias=False)
 
     def forward(self, h: Tensor, values: Tensor, real: Tensor | None = None, keys: Tensor | None = None) -> Tensor:
-        keys = self.key(values) if keys is None else keys
-        scores = self.score((keys + self.query(h)[:, None]).tanh())  # [N, R, 1]
+        """The state h [N, D] reads values [N, R, D], of which `real` [N, R] count -> [N, D]."""
+        if keys is None:
+            keys = self.key(values)
+        query = self.query(h)[:, None]
+        scores = self.score((keys + query).tanh())  # [N, R, 1]
         if real is not None:
             scores = scores.masked_fill(~real[..., None], -torch.inf)
         return (scores.softmax(1) * values).sum(1)
@@ -35,8 +39,10 @@ class _ReviewCell(nn.Module):
         self.gates = nn.Linear(context_width + sources * width, 4 * width)
 
     def forward(self, context: Tensor, h: Tensor, c: Tensor, sources: list[Regions]) -> tuple[Tensor, Tensor]:
-        read = [attend(h, x, real) for attend, (x, real) in zip(self.attentions, sources, strict=True)]
-        return lstm_cell(self.gates(torch.cat([context, *read], 1)), c)
+        inputs = [context]
+        for attention, (regions, real) in zip(self.attentions, sources, strict=True):
+            inputs.append(attention(h, regions, real))
+        return lstm_cell(self.gates(torch.cat(inputs, 1)), c)
 
 
 class ReviewNet(Recurrent):
@@ -53,23 +59,34 @@ class ReviewNet(Recurrent):
         self.projections = nn.ModuleList(region_projection(d, width, dropout) for d in feature_widths)
         self.review = nn.ModuleList(_ReviewCell(width, width, len(feature_widths)) for _ in range(review_steps))
         self.top_words = nn.Linear(width, min(top_words, vocab_size - FIRST_WORD))
-        self.words, self.attention = TiedWords(vocab_size, width), _Attention(width)
-        self.from_input, self.from_hidden = nn.Linear(width, 4 * width), nn.Linear(2 * width, 4 * width, bias=False)
-        self.norm, self.dropout = nn.LayerNorm(width), Dropout(dropout)
+        self.words = TiedWords(vocab_size, width)
+        self.attention = _Attention(width)
+        self.from_input = nn.Linear(width, 4 * width)
+        self.from_hidden = nn.Linear(2 * width, 4 * width, bias=False)  # reads the state, and what it attended to
+        self.norm = nn.LayerNorm(width)
+        self.dropout = Dropout(dropout)
 
     def _read(self, inputs: list[Regions]) -> tuple[list[Tensor], list[Regions]]:
         """Each source's summary and regions, at the model's width."""
         summaries = [summary([source]) for summary, source in zip(self.summaries, inputs, strict=True)]
-        return summaries, [(project(x), real) for project, (x, real) in zip(self.projections, inputs, strict=True)]
+        sources = []
+        for projection, (regions, real) in zip(self.projections, inputs, strict=True):
+            sources.append((projection(regions), real))
+        return summaries, sources
 
     def _review(self, hs: list[Tensor], cs: list[Tensor], sources: list[Regions], top_words: list[Tensor]) -> Tensors:
-        h, c, steps = torch.stack(hs).mean(0), torch.stack(cs).mean(0), []
+        """The memory, from each source's state and regions. `top_words` are the scores of any earlier heads."""
+        h = torch.stack(hs).mean(0)
+        c = torch.stack(cs).mean(0)
+        steps = []
         for cell in self.review:
             h, c = cell(h, h, c, sources)
             steps.append(h)
         thoughts = torch.stack(steps, 1)  # [B, steps, width]
+
         scores = torch.stack([*top_words, self.top_words(thoughts).amax(1)], 1)
-        return {"h": h, "c": c, "thoughts": thoughts, "keys": self.attention.key(thoughts), "top_words": scores}
+        keys = self.attention.key(thoughts)
+        return {"h": h, "c": c, "thoughts": thoughts, "keys": keys, "top_words": scores}
 
     def encode(self, inputs: list[Regions]) -> Tensors:
         summaries, sources = self._read(inputs)
@@ -79,13 +96,17 @@ class ReviewNet(Recurrent):
         return {"h": memory["h"], "c": memory["c"]}
 
     def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor, rows: list[int]) -> tuple[Tensor, Tensors]:
-        h, c, hidden = state["h"], state["c"], []
-        for gates in self.from_input(self.dropout(self.words.embed(previous))).split(rows):
+        words = self.dropout(self.words.embed(previous))
+        h = state["h"]
+        c = state["c"]
+        steps = []
+        for gates in self.from_input(words).split(rows):
             n = len(gates)
             read = self.attention(h[:n], memory["thoughts"][:n], keys=memory["keys"][:n])
             h, c = lstm_cell(gates + self.from_hidden(torch.cat([h[:n], read], 1)), c[:n])
-            hidden.append(h)
-        return self.words.logits(self.dropout(self.norm(torch.cat(hidden)))), {"h": h, "c": c}
+            steps.append(h)
+        output = self.norm(torch.cat(steps))
+        return self.words.logits(self.dropout(output)), {"h": h, "c": c}
 
 
 class Fusion(ReviewNet):
@@ -108,12 +129,23 @@ class Fusion(ReviewNet):
 
     def encode(self, inputs: list[Regions]) -> Tensors:
         hs, sources = self._read(inputs)
-        cs, steps = list(hs), []
+        cs = list(hs)
+
+        # Stage I. `fuse` holds one cell for each step and source.
+        steps = []
         for first in range(0, len(self.fuse), len(sources)):
             joined = torch.cat(hs, 1)
             for m, source in enumerate(sources):
-                hs[m], cs[m] = self.fuse[first + m](joined, hs[m], cs[m], [source])
+                cell = self.fuse[first + m]
+                hs[m], cs[m] = cell(joined, hs[m], cs[m], [source])
             steps.append(torch.stack(hs))
-        thoughts = torch.stack(steps, 2).unbind()  # for each source, [B, steps, width]
-        top_words = [head(x).amax(1) for head, x in zip(self.source_top_words, thoughts, strict=True)]
-        return self._review(hs, cs, [(x, torch.ones_like(x[..., 0], dtype=torch.bool)) for x in thoughts], top_words)
+        by_source = torch.stack(steps, 2).unbind()  # each is [B, steps, width]
+
+        # Stage II reviews each source's thought vectors in place of its regions.
+        top_words = []
+        reviewed = []
+        for head, thoughts in zip(self.source_top_words, by_source, strict=True):
+            top_words.append(head(thoughts).amax(1))
+            all_real = torch.ones_like(thoughts[..., 0], dtype=torch.bool)
+            reviewed.append((thoughts, all_real))
+        return self._review(hs, cs, reviewed, top_words)

@@ -5,7 +5,7 @@ from abc import abstractmethod
 import torch
 from torch import Tensor, nn
 
-from common.models.generator import Dropout, Generator, Position, Regions, Tensors, TiedWords
+from common.models.generator import Dropout, Generator, Position, Regions, Tensors, TiedWords, take_rows
 from common.models.recurrence import lstm_scan
 from common.padding import Packing
 
@@ -16,12 +16,17 @@ class Summary(nn.Module):
     def __init__(self, feature_widths: list[int], width: int, dropout: float) -> None:
         super().__init__()
         self.linear = nn.Linear(2 * sum(feature_widths), width)
-        self.norm, self.dropout = nn.LayerNorm(width), Dropout(dropout)
+        self.norm = nn.LayerNorm(width)
+        self.dropout = Dropout(dropout)
 
     def forward(self, sources: list[Regions]) -> Tensor:
-        parts = [part for x, real in sources for part in (x[:, 0], (x * real[..., None]).sum(1) / real.sum(1)[:, None])]
-        parts = [nn.functional.layer_norm(part, part.shape[1:]) for part in parts]
-        return self.norm(self.linear(self.dropout(torch.cat(parts, 1))))
+        parts = []
+        for regions, real in sources:
+            mean = (regions * real[..., None]).sum(1) / real.sum(1, keepdim=True)
+            parts += [regions[:, 0], mean]
+        normalised = [nn.functional.layer_norm(part, part.shape[1:]) for part in parts]
+        joined = self.dropout(torch.cat(normalised, 1))
+        return self.norm(self.linear(joined))
 
 
 class Recurrent(Generator):
@@ -35,7 +40,9 @@ class Recurrent(Generator):
         return self._unroll(memory, state, previous, [len(previous)])
 
     def forward(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor:
-        return self._unroll(memory, self.start(memory, previous.shape[1]), packing.pack(previous), packing.rows)[0]
+        state = self.start(memory, previous.shape[1])
+        logits, _ = self._unroll(memory, state, packing.pack(previous), packing.rows)
+        return logits
 
 
 class ShowTell(Recurrent):
@@ -43,26 +50,32 @@ class ShowTell(Recurrent):
 
     def __init__(self, vocab_size: int, feature_widths: list[int], dropout: float, width: int) -> None:
         super().__init__()
-        self.summary, self.words = Summary(feature_widths, width, dropout), TiedWords(vocab_size, width)
+        self.summary = Summary(feature_widths, width, dropout)
+        self.words = TiedWords(vocab_size, width)
         nn.init.zeros_(self.words.bias)  # the image reaches the output directly, so Zipf's law is not needed
-        self.from_input, self.from_hidden = nn.Linear(width, 4 * width), nn.Linear(width, 4 * width, bias=False)
-        self.from_image, self.query = nn.Linear(width, 6 * width), nn.Linear(width, width)
-        self.norm, self.dropout = nn.LayerNorm(width), Dropout(dropout)
+        self.from_input = nn.Linear(width, 4 * width)
+        self.from_hidden = nn.Linear(width, 4 * width, bias=False)
+        self.from_image = nn.Linear(width, 6 * width)  # the scale, the shift and the four gates
+        self.query = nn.Linear(width, width)
+        self.norm = nn.LayerNorm(width)
+        self.dropout = Dropout(dropout)
 
     def encode(self, inputs: list[Regions]) -> Tensors:
         image = self.summary(inputs)
-        scale, shift, gates = self.from_image(image).tensor_split([image.shape[1], 2 * image.shape[1]], 1)
+        width = image.shape[1]
+        scale, shift, gates = self.from_image(image).tensor_split([width, 2 * width], 1)
         return {"gates": 0.5 * gates, "scale": scale, "shift": 0.1 * shift}  # small at first, beside the words
 
     def start(self, memory: Tensors, max_length: int) -> Tensors:
-        return {name: torch.zeros_like(memory["scale"]) for name in "hc"}
+        zeros = torch.zeros_like(memory["scale"])
+        return {"h": zeros, "c": zeros}
 
     def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor, rows: list[int]) -> tuple[Tensor, Tensors]:
-        gates, scale, shift = memory["gates"], memory["scale"], memory["shift"]
-        if len(rows) > 1:
+        if len(rows) > 1:  # give each token its own row of the memory
             index = torch.cat([torch.arange(n, device=previous.device) for n in rows])
-            gates, scale, shift = (x.index_select(0, index) for x in (gates, scale, shift))
-        gates = self.from_input(self.words.embed(previous)).add_(gates)
-        hidden, c = lstm_scan(gates, self.from_hidden.weight, state["h"], state["c"], rows)
-        output = self.norm(hidden + self.query(hidden) * scale + shift)
-        return self.words.logits(self.dropout(output)), {"h": hidden, "c": c}
+            memory = take_rows(memory, index)
+
+        gates = self.from_input(self.words.embed(previous)).add_(memory["gates"])
+        h, c = lstm_scan(gates, self.from_hidden.weight, state["h"], state["c"], rows)
+        output = self.norm(h + self.query(h) * memory["scale"] + memory["shift"])
+        return self.words.logits(self.dropout(output)), {"h": h, "c": c}

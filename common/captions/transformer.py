@@ -8,15 +8,22 @@ from common.models.generator import Dropout, Generator, Position, Regions, Tenso
 from common.padding import OneStep, Packing
 
 
+def _split_heads(x: Tensor, heads: int) -> Tensor:
+    """[N, T, D] -> [N, heads, T, D / heads]"""
+    return x.unflatten(2, (heads, -1)).transpose(1, 2)
+
+
 def _attend(q: Tensor, k: Tensor, v: Tensor, heads: int, real: Tensor | None = None, causal: bool = False) -> Tensor:
     """Queries [N, T, D] over keys and values [N, S, D], of which `real` [N, S] count -> [N, T, D]."""
-    q, k, v = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (q, k, v))
+    q, k, v = (_split_heads(x, heads) for x in (q, k, v))
     mask = None if real is None else real[:, None, None]
-    return scaled_dot_product_attention(q, k, v, mask, is_causal=causal).transpose(1, 2).flatten(2)
+    read = scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
+    return read.transpose(1, 2).flatten(2)
 
 
 def _sinusoids(positions: Tensor, width: int) -> Tensor:
-    angles = positions[:, None] * 1e4 ** -(torch.arange(0, width, 2, device=positions.device) / width)
+    exponents = torch.arange(0, width, 2, device=positions.device) / width
+    angles = positions[:, None] * 1e4**-exponents
     return torch.cat([angles.sin(), angles.cos()], 1)[:, :width]
 
 
@@ -25,7 +32,9 @@ class _Residual(nn.Module):
 
     def __init__(self, inner: int, width: int, dropout: float) -> None:
         super().__init__()
-        self.linear, self.dropout, self.norm = nn.Linear(inner, width), Dropout(dropout), nn.LayerNorm(width)
+        self.linear = nn.Linear(inner, width)
+        self.dropout = Dropout(dropout)
+        self.norm = nn.LayerNorm(width)
 
     def forward(self, x: Tensor, update: Tensor) -> Tensor:
         return self.norm(x + self.dropout(self.linear(update)))
@@ -37,8 +46,10 @@ class _Layer(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
-        self.qkv, self.after_self = nn.Linear(width, 3 * width), _Residual(width, width, dropout)
-        self.expand, self.after_expand = nn.Linear(width, 4 * width), _Residual(4 * width, width, dropout)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.after_self = _Residual(width, width, dropout)
+        self.expand = nn.Linear(width, 4 * width)
+        self.after_expand = _Residual(4 * width, width, dropout)
 
     def feed_forward(self, x: Tensor) -> Tensor:
         return self.after_expand(x, self.expand(x).relu())
@@ -48,46 +59,69 @@ class _EncoderLayer(_Layer):
     def __init__(self, width: int, heads: int, dropout: float, slots: int) -> None:
         super().__init__(width, heads, dropout)
         self.slots = nn.Parameter(torch.randn(2, slots, width) * 0.1) if slots else None  # learned keys and values
-        for weight in [*self.after_self.linear.parameters(), *self.after_expand.linear.parameters()]:
-            nn.init.zeros_(weight)  # the layer starts as the identity, so the decoder sees the image from the start
+
+        # The layer starts as the identity, so that the decoder sees the image from the first update.
+        for block in (self.after_self, self.after_expand):
+            nn.init.zeros_(block.linear.weight)
+            nn.init.zeros_(block.linear.bias)
 
     def forward(self, x: Tensor, real: Tensor) -> Tensor:
         q, k, v = self.qkv(x).chunk(3, -1)
         if self.slots is not None:
             slot_k, slot_v = self.slots[:, None].expand(-1, len(x), -1, -1)
-            k, v = torch.cat([k, slot_k], 1), torch.cat([v, slot_v], 1)
+            k = torch.cat([k, slot_k], 1)
+            v = torch.cat([v, slot_v], 1)
             real = pad(real, (0, slot_k.shape[1]), value=True)
-        return self.feed_forward(self.after_self(x, _attend(q, k, v, self.heads, real)))
+        x = self.after_self(x, _attend(q, k, v, self.heads, real))
+        return self.feed_forward(x)
 
 
 class _DecoderLayer(_Layer):
     def __init__(self, width: int, heads: int, dropout: float, gates: int) -> None:
         super().__init__(width, heads, dropout)
-        self.cross_q, self.cross_kv = nn.Linear(width, width), nn.Linear(width, 2 * width)
+        self.cross_q = nn.Linear(width, width)
+        self.cross_kv = nn.Linear(width, 2 * width)
         self.after_cross = _Residual(width, width, dropout)
         self.gates = nn.ModuleList(nn.Linear(2 * width, width) for _ in range(gates))
 
-    def forward(
-        self, x: Tensor, packing: Packing, image: Tensor, real: Tensor, cache: Tensor | None, position: Position
-    ) -> Tensor:
-        """x [M, D] is packed. image [N, levels, R, 2D] and cache [N, max_length, 2D] hold keys, then values."""
+    def _read_words(self, x: Tensor, packing: Packing, cache: Tensor | None, position: Position) -> Tensor:
         q, kv = packing.unpack(self.qkv(x)).tensor_split([x.shape[1]], -1)
         filled = None
-        if cache is not None and isinstance(position, Tensor):  # the whole cache, whatever the step
+        if cache is not None and isinstance(position, Tensor):  # compiled: read the whole cache, and mask it
             filled = (torch.arange(cache.shape[1], device=x.device) <= position)[None]
             kv = cache.index_copy_(1, position[None], kv.to(cache.dtype))
         elif cache is not None:
             cache[:, position] = kv[:, 0]
             kv = cache[:, : position + 1]
+
         k, v = kv.chunk(2, -1)
-        x = self.after_self(x, packing.pack(_attend(q, k, v, self.heads, filled, causal=cache is None)))
+        read = _attend(q, k, v, self.heads, filled, causal=cache is None)
+        return self.after_self(x, packing.pack(read))
+
+    def _read_image(self, x: Tensor, packing: Packing, image: Tensor, real: Tensor) -> Tensor:
         q = packing.unpack(self.cross_q(x))
         levels = [level.chunk(2, -1) for level in image.unbind(1)]
-        reads = [self.after_cross(x, packing.pack(_attend(q, k, v, self.heads, real))) for k, v in levels]
+        reads = []
+        for k, v in levels:
+            read = _attend(q, k, v, self.heads, real)
+            reads.append(self.after_cross(x, packing.pack(read)))
         if not self.gates:
-            return self.feed_forward(reads[0])
-        gated = [gate(torch.cat([x, read], 1)).sigmoid() * read for gate, read in zip(self.gates, reads, strict=True)]
-        return self.feed_forward(torch.stack(gated).sum(0) / len(gated) ** 0.5)
+            return reads[0]
+
+        # Meshed: a gate weighs what was read from each of the encoder's layers.
+        gated = []
+        for gate, read in zip(self.gates, reads, strict=True):
+            weight = gate(torch.cat([x, read], 1)).sigmoid()
+            gated.append(weight * read)
+        return torch.stack(gated).sum(0) / len(gated) ** 0.5
+
+    def forward(
+        self, x: Tensor, packing: Packing, image: Tensor, real: Tensor, cache: Tensor | None, position: Position
+    ) -> Tensor:
+        """x [M, D] is packed. image [N, levels, R, 2D] and cache [N, max_length, 2D] hold keys, then values."""
+        x = self._read_words(x, packing, cache, position)
+        x = self._read_image(x, packing, image, real)
+        return self.feed_forward(x)
 
 
 class Transformer(Generator):
@@ -97,21 +131,31 @@ class Transformer(Generator):
         self, vocab_size: int, feature_widths: list[int], dropout: float, width: int, layers: int, heads: int
     ) -> None:
         super().__init__()
-        self.width, self.levels = width, 1  # the decoder reads the last `levels` layers of the encoder
+        self.width = width
+        self.levels = 1  # the decoder reads the last `levels` layers of the encoder
         self.projections = nn.ModuleList(region_projection(d, width, dropout) for d in feature_widths)
         self.encoder = nn.ModuleList(_EncoderLayer(width, heads, dropout, slots=0) for _ in range(layers))
         self.decoder = nn.ModuleList(_DecoderLayer(width, heads, dropout, gates=0) for _ in range(layers))
-        self.words, self.dropout = TiedWords(vocab_size, width), Dropout(dropout)
+        self.words = TiedWords(vocab_size, width)
+        self.dropout = Dropout(dropout)
 
     def encode(self, inputs: list[Regions]) -> Tensors:
-        x = torch.cat([project(x) for project, (x, _) in zip(self.projections, inputs, strict=True)], 1)
-        real, outputs = torch.cat([real for _, real in inputs], 1), []
+        features, masks = zip(*inputs, strict=True)
+        projected = [projection(x) for projection, x in zip(self.projections, features, strict=True)]
+        x = torch.cat(projected, 1)
+        real = torch.cat(masks, 1)
+
+        outputs = []
         for layer in self.encoder:
             x = layer(x, real)
             outputs.append(x)
         levels = torch.stack(outputs[-self.levels :], 1)  # [B, levels, R, D]
-        keys = {f"image{i}": layer.get_submodule("cross_kv")(levels) for i, layer in enumerate(self.decoder)}
-        return {"real": real, **keys}
+
+        # Each decoder layer's keys and values of the image.
+        memory = {"real": real}
+        for i, layer in enumerate(self.decoder):
+            memory[f"image{i}"] = layer.get_submodule("cross_kv")(levels)
+        return memory
 
     def start(self, memory: Tensors, max_length: int) -> Tensors:
         shape = (len(memory["real"]), max_length, 2 * self.width)
@@ -120,16 +164,20 @@ class Transformer(Generator):
     def _decode(
         self, memory: Tensors, state: Tensors, previous: Tensor, packing: Packing, position: Position
     ) -> Tensor:
+        """Previous tokens [N, T], the first of them at `position` -> packed logits [M, V]."""
         positions = position + torch.arange(previous.shape[1], device=previous.device)
-        x = self.dropout(packing.pack(self.words.embed(previous) + _sinusoids(positions, self.width)))
+        x = self.words.embed(previous) + _sinusoids(positions, self.width)
+        x = self.dropout(packing.pack(x))
         for i, layer in enumerate(self.decoder):
-            x = layer(x, packing, memory[f"image{i}"], memory["real"], state.get(f"cache{i}"), position)
+            cache = state.get(f"cache{i}")
+            x = layer(x, packing, memory[f"image{i}"], memory["real"], cache, position)
         return self.words.logits(x)
 
     def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: Position) -> tuple[Tensor, Tensors]:
         if isinstance(position, Tensor):  # a CUDA graph must not write to its inputs
             state = {name: cache.clone() for name, cache in state.items()}
-        return self._decode(memory, state, previous[:, None], OneStep(previous), position), state
+        logits = self._decode(memory, state, previous[:, None], OneStep(previous), position)
+        return logits, state
 
     def forward(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor:
         return self._decode(memory, {}, previous, packing, 0)

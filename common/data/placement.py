@@ -8,11 +8,17 @@ _HOST_ROOM = 2**29
 
 def room(device: torch.device) -> int:
     """The bytes that one table may take."""
-    return torch.cuda.mem_get_info(device)[0] // 8 if device.type == "cuda" else _HOST_ROOM
+    if device.type != "cuda":
+        return _HOST_ROOM
+    free, _ = torch.cuda.mem_get_info(device)
+    return free // 8
 
 
 def keep(table: Tensor, device: torch.device) -> Tensor:
-    return table.to(device) if table.nbytes <= room(device) else table
+    """The table on the device, if there is room for it."""
+    if table.nbytes > room(device):
+        return table
+    return table.to(device)
 
 
 def pinned(x: Tensor, device: torch.device) -> Tensor:
@@ -29,4 +35,5 @@ def send(x: Tensor, device: torch.device) -> Tensor:
 
 def take(table: Tensor, index: Tensor, device: torch.device) -> Tensor:
     """Rows of a table, wherever `keep` left it, on the device."""
-    return send(table.index_select(0, send(index, table.device)), device)
+    rows = table.index_select(0, send(index, table.device))
+    return send(rows, device)

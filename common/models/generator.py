@@ -1,9 +1,11 @@
 """What every text generator offers, and all that decoding and scoring ask of one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,15 +17,23 @@ Regions = tuple[Tensor, Tensor]  # an image source's vectors [B, R, D], and whic
 Position = int | Tensor  # a compiled step gets a tensor, so that every step is the same graph
 NEVER = -1e9  # finite, so that probability times log-probability is 0 and not NaN
 
+_Model = TypeVar("_Model")
+_Value = TypeVar("_Value")
+_rollout_cache: ContextVar[dict[object, Any] | None] = ContextVar("rollout_cache", default=None)
+
 
 def forbid_specials(logits: Tensor, model: object = None) -> Tensor:
-    """Take out the tokens that are never generated. The decoders and the scorer share this distribution.
+    """Take out the tokens that are never generated, in place.
 
     A model forbids more by having `never` [V], which is added to its logits.
     """
-    bias = logits.new_zeros(logits.shape[-1]) + getattr(model, "never", 0)
-    bias[PAD] = bias[START] = bias[UNKNOWN] = NEVER
-    return logits.add_(bias)
+    never = getattr(model, "never", None)
+    with torch.no_grad():  # these tokens get no probability and so no gradient: autograd need not copy the logits
+        if never is not None:
+            logits.add_(never)
+        logits[..., PAD : START + 1].fill_(NEVER)
+        logits[..., UNKNOWN].fill_(NEVER)
+    return logits
 
 
 def sampling_logits(logits: Tensor, model: object, temperature: float, forbid: bool = True) -> Tensor:
@@ -47,6 +57,36 @@ def frozen(network: nn.Module) -> Iterator[None]:
     with torch.no_grad():
         yield
     network.train(training)
+
+
+@contextmanager
+def rollout() -> Iterator[None]:
+    """The decoders run in this: without gradients, and computing only once what depends on the weights alone."""
+    outer = _rollout_cache.set({})
+    # This changes no type. But on any device, autocast keeps the weights it has cast until its outermost context ends.
+    keep_casts = torch.autocast("cpu", enabled=torch.is_autocast_enabled("cpu"))
+    try:
+        with torch.no_grad(), keep_casts:
+            yield
+    finally:
+        _rollout_cache.reset(outer)
+
+
+def once_per_rollout(method: Callable[[_Model], _Value]) -> Callable[[_Model], _Value]:
+    """For a method whose result depends only on the weights: all steps of one rollout share it."""
+
+    @wraps(method)
+    def cached(model: _Model) -> _Value:
+        if torch.compiler.is_compiling():
+            return method(model)
+        cache = _rollout_cache.get()
+        if cache is None:
+            return method(model)
+        if (model, method) not in cache:
+            cache[model, method] = method(model)
+        return cache[model, method]
+
+    return cached
 
 
 class Generator(nn.Module, ABC):
@@ -74,7 +114,8 @@ class Dropout(nn.Dropout):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.training and self.p > 0 and x.device.type == "cpu":
-            return x * torch.rand_like(x).ge_(self.p).div_(1 - self.p)
+            kept = torch.rand_like(x).ge_(self.p)
+            return x * kept.div_(1 - self.p)
         return super().forward(x)
 
 
@@ -84,9 +125,11 @@ class TiedWords(nn.Module):
     def __init__(self, vocab_size: int, width: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.randn(vocab_size, width) * 0.5 * width**-0.5)
-        # Ids go by frequency, so start at Zipf's law. Otherwise the layers first learn that, and drown out the input.
+
+        # Ids go by frequency, so the bias starts at Zipf's law. Otherwise the layers learn that and ignore the input.
         ranks = torch.arange(vocab_size) - END
-        self.bias = nn.Parameter(torch.where(ranks < 0, -10, -1.2 * ranks.clamp(min=1).log()))
+        zipf = -1.2 * ranks.clamp(min=1).log()
+        self.bias = nn.Parameter(torch.where(ranks < 0, -10, zipf))
 
     def embed(self, tokens: Tensor) -> Tensor:
         return nn.functional.embedding(tokens, self.weight) * self.weight.shape[1] ** 0.5
@@ -97,5 +140,10 @@ class TiedWords(nn.Module):
 
 def region_projection(feature_width: int, width: int, dropout: float) -> nn.Module:
     """Brings a source's regions, whatever their scale, to the model's width."""
-    norm = nn.LayerNorm(feature_width, elementwise_affine=False)
-    return nn.Sequential(norm, nn.Linear(feature_width, width), nn.ReLU(), nn.LayerNorm(width), Dropout(dropout))
+    return nn.Sequential(
+        nn.LayerNorm(feature_width, elementwise_affine=False),
+        nn.Linear(feature_width, width),
+        nn.ReLU(),
+        nn.LayerNorm(width),
+        Dropout(dropout),
+    )

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import wraps
 from types import MethodType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,14 +13,22 @@ from common.errors import InputError
 from common.models.generator import Generator
 from common.models.hugging_face import Pretrained
 
-_HEAVY = ("encode", "step", "forward", "outputs", "head", "with_attention", "with_states")
+# The methods and layers that decoding and scoring call from outside. Not every generator has all of them.
+_ENTRY_POINTS = ("encode", "step", "forward", "outputs", "head", "with_attention", "with_states")
+
+
+class _SpeedFlags(Protocol):
+    bf16: bool
+    compile: bool
 
 
 def _as_float(result: Any) -> Any:
     """Logits leave in float32. The memory and the state, which only the model reads, stay as they are."""
     if isinstance(result, tuple):
         return tuple(map(_as_float, result))
-    return result.float() if isinstance(result, Tensor) else result
+    if isinstance(result, Tensor):
+        return result.float()
+    return result
 
 
 def _in_bf16(method: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
@@ -45,22 +53,32 @@ def _compiled(method: Callable[..., Any], device: torch.device) -> Callable[...,
 
 
 def _wrap(owner: nn.Module, name: str, wrapper: Callable[..., Any], device: torch.device) -> None:
-    """It stays a bound method, which `copy.deepcopy` binds to the copy."""
-    setattr(owner, name, MethodType(wrapper(getattr(owner, name).__func__, device), owner))
+    """Wrap a method of `owner`. It stays a bound method, which `copy.deepcopy` binds to the copy."""
+    function = getattr(owner, name).__func__
+    setattr(owner, name, MethodType(wrapper(function, device), owner))
 
 
-def speed_up(args: Any, *generators: Generator) -> None:
+def _use_bf16(model: Generator, device: torch.device) -> None:
+    for name in _ENTRY_POINTS:
+        part = getattr(model, name, None)
+        if isinstance(part, nn.Module):
+            _wrap(part, "forward", _in_bf16, device)
+        elif part is not None:
+            _wrap(model, name, _in_bf16, device)
+
+
+def _compile_step(model: Generator, device: torch.device) -> None:
+    if isinstance(model, Pretrained):
+        raise InputError("--compile needs fixed shapes, and a pretrained model's cache grows. Leave the flag out")
+    _wrap(model, "step", _compiled, device)
+    model.fixed_shapes = True
+
+
+def speed_up(args: _SpeedFlags, *generators: Generator) -> None:
+    """Apply --bf16 and --compile to generators that are already on their device."""
     for model in generators:
         device = next(model.parameters()).device
-        for name in _HEAVY if getattr(args, "bf16", False) else ():
-            if isinstance(part := getattr(model, name, None), nn.Module):
-                _wrap(part, "forward", _in_bf16, device)
-            elif part:
-                _wrap(model, name, _in_bf16, device)
-        if getattr(args, "compile", False):
-            if isinstance(model, Pretrained):
-                raise InputError(
-                    "--compile needs fixed shapes, and a pretrained model's cache grows. Leave the flag out"
-                )
-            _wrap(model, "step", _compiled, device)
-            model.fixed_shapes = True
+        if args.bf16:
+            _use_bf16(model, device)
+        if args.compile:
+            _compile_step(model, device)

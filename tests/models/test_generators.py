@@ -107,7 +107,7 @@ def test_bf16_keeps_log_probabilities_in_float32(name):
     model, inputs = GENERATORS[name]()
     memory, tokens = drawn(model, inputs)
     exact = teacher_force(model, memory, tokens).log_prob()
-    speed_up(SimpleNamespace(bf16=True), model)
+    speed_up(SimpleNamespace(bf16=True, compile=False), model)
     twin = copy.deepcopy(model)  # it must use its own weights
     memory, _ = drawn(twin, inputs)
     rough = teacher_force(twin, memory, tokens).log_prob()
@@ -120,11 +120,11 @@ def test_the_step_compiles_as_one_graph_for_all_positions(name, monkeypatch):
     model, inputs = GENERATORS[name]()
     if isinstance(model, Pretrained):
         with pytest.raises(a2c_seq2seq.InputError, match="--compile"):
-            speed_up(SimpleNamespace(compile=True), model)
+            speed_up(SimpleNamespace(bf16=False, compile=True), model)
         return
     expected, graphs = drawn(model, inputs)[1], []
     torch.compiler.reset()
     counting = partial(torch.compile, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph.forward)
     monkeypatch.setattr(torch, "compile", counting)
-    speed_up(SimpleNamespace(compile=True), model)
+    speed_up(SimpleNamespace(bf16=False, compile=True), model)
     assert torch.equal(drawn(model, inputs)[1], expected) and len(graphs) == 1
