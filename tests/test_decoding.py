@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from common.decoding import beam_search, greedy, mix_in_samples, sample
-from common.models.generator import Dropout
+from common.models.generator import Dropout, Generator
 from common.padding import END, FIRST_WORD, PAD, START, UNKNOWN
 from common.scoring import teacher_force
 
@@ -113,6 +113,18 @@ def test_scheduled_sampling_replaces_its_share_of_inputs():
     assert (mixed[..., :-1] == 5).float().mean() == pytest.approx(0.25, abs=0.03)
     plain, noisy = (teacher_force(model, memory, targets, inputs=x).log_prob()[..., 1] for x in (None, mixed))
     assert torch.equal((plain - noisy).abs() > 1e-4, mixed[..., 0] == 5)
+
+
+def test_a_generator_needs_no_teacher_forcing_of_its_own(monkeypatch):
+    model = tiny_model()
+    memory = model.encode(tiny_features())
+    tokens = sample(model, memory, 4, 6)
+    expected = teacher_force(model, memory, tokens).log_prob()
+    monkeypatch.setattr(type(model), "forward", Generator.forward)
+    stepped = teacher_force(model, memory, tokens).log_prob()
+    torch.testing.assert_close(stepped, expected)
+    gradients = [torch.autograd.grad(x.sum(), model.parameters(), retain_graph=True) for x in (stepped, expected)]
+    torch.testing.assert_close(*gradients)
 
 
 def test_dropout_keeps_the_mean():

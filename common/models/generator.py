@@ -104,9 +104,18 @@ class Generator(nn.Module, ABC):
     def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: Position) -> tuple[Tensor, Tensors]:
         """One cached step: previous tokens [N] -> logits [N, V] and the new state. It may overwrite `state`."""
 
-    @abstractmethod
     def forward(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor:
-        """Teacher forcing: previous tokens [N, T] -> logits [M, V] at the positions that `packing` keeps."""
+        """Teacher forcing: previous tokens [N, T] -> logits [M, V] at the positions that `packing` keeps.
+
+        This one takes a step for each position. Override it if the model can do better on whole sequences.
+        """
+        step = type(self).step  # not the one that --compile has made for decoding
+        state = self.start(memory, previous.shape[1])
+        steps = []
+        for position, tokens in enumerate(previous.unbind(1)):
+            logits, state = step(self, memory, state, tokens, position)
+            steps.append(logits)
+        return packing.pack(torch.stack(steps, 1))
 
 
 class Dropout(nn.Dropout):

@@ -17,7 +17,7 @@ from common.models.hugging_face import Pretrained
 _ENTRY_POINTS = ("encode", "step", "forward", "outputs", "head", "with_attention", "with_states")
 
 
-class _SpeedFlags(Protocol):
+class SpeedFlags(Protocol):
     bf16: bool
     compile: bool
 
@@ -74,7 +74,7 @@ def _compile_step(model: Generator, device: torch.device) -> None:
     model.fixed_shapes = True
 
 
-def speed_up(args: _SpeedFlags, *generators: Generator) -> None:
+def speed_up(args: SpeedFlags, *generators: Generator) -> None:
     """Apply --bf16 and --compile to generators that are already on their device."""
     for model in generators:
         device = next(model.parameters()).device
