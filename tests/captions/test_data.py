@@ -142,6 +142,29 @@ def test_vocabulary_references_and_targets(capsys):
     assert "train: 4 images, 10 captions, 8 targets cut" in capsys.readouterr().out
 
 
+def test_an_odd_example_pads_only_its_own_batch():
+    folder = write_captions("jsonl")
+    rows = [{"id": i, "file_name": NAME[i], "refs": ["A dog"]} for i in SPLITS["train"]]
+    rows[2]["refs"] *= 200
+    rows[3]["refs"] = ["dog " * 900]
+    write_jsonl(folder / "train.jsonl", rows)
+    train = load(folder, write_features("npz")).train
+    shapes = [tuple(train.batch(torch.tensor(index)).refs.shape) for index in ([0, 1], [0, 2], [3])]
+    assert shapes == [(2, 1, 3), (2, 200, 3), (1, 1, 901)]
+    assert train.batch(torch.tensor([3])).targets.shape == (1, 1, 20)
+    assert train.refs.ids.numel() == 202 * 3 + 901
+
+
+def test_a_stopped_run_keeps_its_way_of_splitting_words():
+    folder = write_captions("jsonl")
+    write_jsonl(folder / "train.jsonl", [{"id": NAME[i], "refs": ["كلب، قط"]} for i in SPLITS["train"]])
+    args = scst.Args(data=str(folder), features=(str(write_features("npz")),), min_count=1)
+    new = load_captions(args, None, torch.device("cpu"))
+    assert set(new.vocabulary.words) == {"كلب", "،", "قط"}
+    released = {key: value for key, value in new.description.items() if key != "splitting"}
+    assert set(load_captions(args, None, torch.device("cpu"), resumed=released).vocabulary.words) == {"كلب،", "قط"}
+
+
 @pytest.mark.parametrize("layout", CAPTION_LAYOUTS)
 @pytest.mark.parametrize(
     "save",

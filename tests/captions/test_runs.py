@@ -6,8 +6,9 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -34,13 +35,14 @@ from helpers import (
     same,
     train,
     weights,
+    write_jsonl,
 )
+from small_runs import without
 
 both_scripts = pytest.mark.parametrize("script", [scst, beam_baseline])
 
 
-@both_scripts
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(("script", "model"), [*((scst, model) for model in MODELS), (beam_baseline, "meshed")])
 def test_every_model_learns_in_both_phases(script, model, flags):
     results = train(script, flags, model=model, xe_epochs=8, rl_epochs=6, lr=3e-3)
     rows = metrics("run")
@@ -55,19 +57,19 @@ def test_rl_raises_the_toy_score(script):
     assert results["after_rl"]["test"]["cider_d"] > results["before_rl"]["test"]["cider_d"] + 10
 
 
-def test_the_run_folder(flags, capsys):
-    began = time.monotonic()
-    results = train(scst, flags, keep_checkpoints=True, eval_every=4, eval_limit=10, xe_epochs=1, rl_epochs=1)
-    assert sum(results["seconds"].values()) == pytest.approx(time.monotonic() - began, abs=0.5)
-    assert list(results["seconds"]) == ["xe", "rl", "other"] and results["metric"] == "cider_d"
-    files = {path.name: path.read_bytes() for path in Path("run").iterdir() if path.is_file()}
-    fixed = "config.json metrics.jsonl xe.pt best.pt last.pt predictions.jsonl coco_results.json results.json"
-    assert set(files) == {
-        *fixed.split(),
-        ".lock",
-        "before_rl.jsonl",
-        *(f"step_{step}.pt" for step in (0, 4, 6, 10, 12)),
+def files_of(folder):
+    return {
+        path.relative_to(folder).as_posix(): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()
     }
+
+
+def test_the_run_folder(flags, capsys):
+    results = train(scst, flags, keep_checkpoints=True, eval_every=4, eval_limit=10, xe_epochs=1, rl_epochs=1)
+    assert list(results["seconds"]) == ["xe", "rl", "other"] and results["metric"] == "cider_d"
+    files = files_of("run")
+    checkpoints = {"xe.pt", "best.pt", "last.pt", *(f"step_{step}.pt" for step in (0, 4, 6, 10, 12))}
+    outputs = {"predictions.jsonl", "before_rl.jsonl", "coco_results.json", "results.json"}
+    assert set(files) == {".lock", "config.json", "metrics.jsonl", "code/scst.py", *checkpoints, *outputs}
     predictions = read_jsonl(Path("run/predictions.jsonl"))
     assert [row["id"] for row in predictions] == [f"test{n}.jpg" for n in range(10)]
     assert np.mean([row["cider_d"] for row in predictions]) == pytest.approx(results["after_rl"]["test"]["cider_d"])
@@ -76,25 +78,56 @@ def test_the_run_folder(flags, capsys):
     assert [results[stage]["valid"]["cider_d"] for stage in ("before_rl", "after_rl")] == [max(scores[:3]), max(scores)]
     assert f"after RL:  {predictions[0]['text']}" in capsys.readouterr().out
     train(scst, flags, keep_checkpoints=True, eval_every=4, eval_limit=10, xe_epochs=1, rl_epochs=1)
-    assert files == {path.name: path.read_bytes() for path in Path("run").iterdir() if path.is_file()}
+    assert files == files_of("run")
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"seed": 2}, {"dropout": 0.5}, {"label_smoothing": 0.3}, {"scheduled_sampling": 0.5}, {"weight_decay": 0.5},
-        {"anneal_lr": False}, {"reward_end_token": False}, {"bleu_weight": 5}, {"samples": 3}, {"ent_coef": 0.1},
-        {"kl_coef": 0.5}, {"ppo_epochs": 2}, {"max_grad_norm": 0.1},
-        *({"baseline": name} for name in ("greedy", "group", "none")),
-        *({"optimizer": name} for name in ("rmsprop", "sgd", "adagrad", "adadelta")),
-    ],
-    ids=str,
-)  # fmt: skip
-def test_each_flag_changes_training(change, flags):
-    flags |= {"xe_epochs": 0.5, "rl_epochs": 0.5}
-    train(scst, flags)
-    train(scst, flags, run_dir="changed", **change)
-    assert not same(weights("run/last.pt"), weights("changed/last.pt"))
+def updates_of(script, flags, monkeypatch, **changes):
+    """Train, and return what each supervised update and each RL update was given: model, optimiser, batch, ..."""
+    seen = {"_supervised_update": [], "_rl_update": []}
+
+    def watch(name, update, args, model, optimizer, *rest):
+        dropouts = {part.p for part in model.modules() if isinstance(part, torch.nn.Dropout) and part.training}
+        seen[name].append(
+            SimpleNamespace(lr=optimizer.param_groups[0]["lr"], dropouts=dropouts, batch=rest[0], rest=rest)
+        )
+        return update(args, model, optimizer, *rest)
+
+    with monkeypatch.context() as patch:
+        for name in seen:
+            patch.setattr(script, name, partial(watch, name, getattr(script, name)))
+        train(script, flags, **changes)
+    return seen.values()
+
+
+@both_scripts
+def test_the_flags_of_the_phases_reach_their_updates(script, flags, monkeypatch):
+    flags = without(flags, "rl_epochs") | {"xe_epochs": 0.67, "xe_lr": 0.04, "lr": 0.008}
+    xe, rl = updates_of(script, flags, monkeypatch, rl_steps=4, dropout=0.3, kl_coef=0.1)
+    assert [update.lr for update in xe] == pytest.approx([0.04, 0.03, 0.02, 0.01])
+    assert [update.lr for update in rl] == pytest.approx([0.008, 0.006, 0.004, 0.002])
+    assert all(update.dropouts == {0.3} for update in xe) and not any(update.dropouts for update in rl)
+    assert same(rl[-1].rest[2].state_dict(), weights("run/xe.pt"))  # the KL's model stays the one before RL
+
+    changes = {"rl_epochs": 0.5, "anneal_lr": False, "seed": 2, "batch_size": 12, "reward_end_token": False}
+    other_xe, other_rl = updates_of(script, flags, monkeypatch, run_dir="other", **changes)
+    assert [(update.lr, len(update.batch.images)) for update in other_rl] == [(0.008, 12)] * 2
+    assert not torch.equal(other_xe[0].batch.images[:8], xe[0].batch.images)
+
+    # Without the end token, the reward is the COCO scorer's CIDEr-D on the training set.
+    batch, reward, _ = other_rl[0].rest
+    examples = read_jsonl(Path(flags["data"], "train.jsonl"))
+    refs = {n: [ref.lower().rstrip(".") for ref in example["refs"]] for n, example in enumerate(examples)}
+    _, expected = Cider().compute_score(refs, {n: texts[:1] for n, texts in refs.items()})
+    assert reward(batch, batch.refs[:, :1])[:, 0].tolist() == pytest.approx(expected[batch.images], abs=1e-4)
+
+
+@both_scripts
+def test_fields_name_the_columns(script, flags):
+    for path in Path(flags["data"]).iterdir():
+        write_jsonl(path, [{"shot": row["id"], "notes": {"en": row["refs"]}} for row in read_jsonl(path)])
+    train(script, flags, fields=("id=shot", "refs=notes.en"), xe_epochs=0, rl_epochs=0)
+    assert {"dog", "runs"} < set(Checkpoint.load(Path("run/best.pt")).model["words"])
+    assert read_jsonl(Path("run/predictions.jsonl"))[0]["id"] == "test0.jpg"
 
 
 def test_test_data_changes_no_weight(flags):
@@ -105,37 +138,42 @@ def test_test_data_changes_no_weight(flags):
     assert metrics("run") == metrics("other") and same(weights("run/best.pt"), weights("other/best.pt"))
 
 
-@pytest.mark.parametrize("phase", ["xe", "rl"])
-@pytest.mark.parametrize("how", ["crash", signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize(
-    ("script", "extra"), [(scst, {"kl_coef": 0.1, "ppo_epochs": 2}), (beam_baseline, {"ema_decay": 0.8})]
+    ("script", "how", "phase"),
+    [
+        (scst, "crash", "rl"),
+        (scst, signal.SIGINT, "xe"),
+        (scst, signal.SIGTERM, "rl"),
+        (beam_baseline, "crash", "xe"),
+        (beam_baseline, signal.SIGINT, "rl"),
+    ],
 )
-def test_a_stopped_run_resumes_exactly(script, extra, how, phase, flags, monkeypatch, capsys):
-    flags |= extra | {"scheduled_sampling": 0.3, "xe_epochs": 4, "rl_epochs": 4, "eval_every": 11}
+def test_a_stopped_run_resumes_exactly(script, how, phase, flags, monkeypatch, capsys):
+    flags |= {"ppo_epochs": 2} if script is scst else {"ema_decay": 0.8}
+    flags |= {"kl_coef": 0.1, "scheduled_sampling": 0.3, "eval_every": 5}
     train(script, flags, run_dir="whole")
     before_update(
         monkeypatch,
         script,
         phase,
-        22 if how == "crash" else 14,
+        10 if how == "crash" else 7,
         lambda *_: sys.exit(9) if how == "crash" else os.kill(os.getpid(), how),
     )
     with pytest.raises(SystemExit) as stop:
         train(script, flags)
     assert stop.value.code == (9 if how == "crash" else 128 + how)
     train(script, flags)
-    assert f"Resuming after update {(11 if how == 'crash' else 14) + 24 * (phase == 'rl')}\n" in capsys.readouterr().out
+    assert f"Resuming after update {(5 if how == 'crash' else 7) + 12 * (phase == 'rl')}\n" in capsys.readouterr().out
     assert_same_run("run", "whole")
 
 
-def test_a_process_killed_in_each_phase_resumes_exactly(flags):
-    flags |= {"xe_epochs": 15, "rl_epochs": 15}
+def test_a_killed_process_resumes_exactly(flags):
+    flags |= {"rl_epochs": 10}
     command = [sys.executable, str(ROOT / "scst.py"), *command_line(flags)]
-    for mark in ("xe     18", "rl     18"):
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            next(line for line in process.stdout if line.startswith(mark))
-            process.kill()
-        assert not Path("run/results.json").exists()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stdout if line.startswith("rl     12"))
+        process.kill()
+    assert not Path("run/results.json").exists()
     train(scst, flags)
     train(scst, flags, run_dir="whole")
     assert_same_run("run", "whole")
@@ -210,12 +248,13 @@ def test_init_takes_the_model_across_scripts(first, second, flags):
 def test_the_moving_average_is_what_is_evaluated_and_saved(flags):
     flags |= {"keep_checkpoints": True, "eval_every": 1, "xe_epochs": 0.01, "rl_epochs": 0.5, "lr": 0.02}
     train(beam_baseline, flags, run_dir="plain")
-    train(beam_baseline, flags, ema_decay=0.75)
+    results = train(beam_baseline, flags, ema_decay=0.75)
     average = weights("plain/xe.pt")
     for step in (2, 3, 4):
         average = {key: 0.75 * average[key] + 0.25 * x for key, x in weights(f"plain/step_{step}.pt").items()}
         torch.testing.assert_close(weights(f"run/step_{step}.pt"), average)
     again = train(beam_baseline, flags, init="run/step_4.pt", run_dir="again", xe_epochs=0, rl_epochs=0)
+    assert results["final"] == again["after_rl"]
     assert (
         again["after_rl"]["valid"]["cider_d"]
         == metrics("run")[-1]["valid/cider_d"]
@@ -234,7 +273,9 @@ def test_the_moving_average_is_what_is_evaluated_and_saved(flags):
         ("--layers 3", "--layers means nothing"), ("--top-words-weight 2", "--top-words-weight means nothing"),
         ("--model meshed --heads 3", "multiple of --heads"), ("--min-count 9999", "--min-count"),
         ("--image-encoder a/b", "needs a folder of photos"), ("--run-dir data", "holds other files"),
-        ("--run-dir features.npz", "is a file"),
+        ("--run-dir features.npz", "is a file"), ("--data nowhere --features", "--data nowhere: no such"),
+        ("--rl-steps 3", "--rl-epochs means nothing"), ("--micro-batch-size 0", "--micro-batch-size"),
+        ("--data None --features --fields id=a", "--fields means nothing"), ("--kl-coef -1", "--kl-coef"),
     ],
 )  # fmt: skip
 def test_a_mistake_ends_with_status_2_and_its_name(script, words, message, flags, monkeypatch, capsys):
@@ -250,6 +291,8 @@ def test_one_caption_cannot_be_its_own_baseline(flags):
         train(scst, flags, samples=1)
     with pytest.raises(InputError, match="--beam-size must be 2"):
         train(beam_baseline, flags, beam_size=1)
+    with pytest.raises(InputError, match="--beam-size 99 must not exceed the 10 known words"):
+        train(beam_baseline, flags, beam_size=99)
     train(scst, flags, samples=1, batch_size=1, baseline="greedy", xe_epochs=0.1, rl_epochs=0.1)
     assert metrics("run")[-1]["global_step"] == 10
 

@@ -7,42 +7,73 @@ from functools import partial
 import pytest
 import torch
 from test_decoding import all_sequences
+from torch.nn.functional import cross_entropy, pad
 
 import beam_baseline
 import scst
 from common.captions.data import Batch
 from common.decoding import beam_search, greedy, sample
 from common.metrics.cider import CiderD
-from common.padding import END, PAD, Packing
+from common.padding import END, PAD, START, UNKNOWN, Packing
 from common.scoring import teacher_force
 
 from helpers import MODELS, OneDevice, frozen, gradient, tiny_features, tiny_model
 
 both_scripts = pytest.mark.parametrize("script", [scst, beam_baseline])
 REFS = torch.tensor([[[4, END, PAD], [4, 5, END]], [[5, 5, END], [PAD] * 3], [[5, END, PAD], [5, 4, END]]])
-
+UNCLIPPED = {"max_grad_norm": 1e9}
 
 reward = partial(scst._reward, scst.Args(), CiderD(REFS))
 
 
 def make_batch(images=3, device="cpu"):
     features = [(x.to(device), real.to(device)) for x, real in tiny_features(images)]
-    return Batch(torch.arange(images, device=device), features, REFS[:images].to(device), REFS[:images].to(device))
+    refs = REFS[:images].to(device)
+    return Batch(torch.arange(images, device=device), features, refs, refs)
 
 
-@pytest.mark.parametrize("baseline", ["greedy", "loo", "none", "group"])
-def test_expected_gradient_by_enumeration(baseline, monkeypatch):
+def plain_logits(model, batch, tokens):
+    """The logits before each of the tokens, [B, K, T, V], without the scorer."""
+    rows = tokens.flatten(0, 1)
+    memory = {name: x.repeat_interleave(tokens.shape[1], 0) for name, x in model.encode(batch.features).items()}
+    packing = Packing(torch.ones_like(rows, dtype=torch.bool))
+    logits = model(memory, pad(rows, (1, -1), value=START), packing)
+    return packing.unpack(logits).unflatten(0, tokens.shape[:2])
+
+
+def plain_policy(model, batch, tokens, temperature=1.0):
+    """Torch's own distribution of each token."""
+    logits = plain_logits(model, batch, tokens) / temperature
+    return torch.distributions.Categorical(logits=logits.index_fill(-1, torch.tensor([PAD, START, UNKNOWN]), -1e4))
+
+
+def over_caption(values, tokens):
+    return (values * (tokens != PAD)).sum(2)
+
+
+@pytest.mark.parametrize(
+    ("baseline", "temperature"), [("greedy", 1.0), ("loo", 1.0), ("none", 0.6), ("loo", 1.7), ("group", 1.0)]
+)
+def test_expected_gradient_by_enumeration(baseline, temperature, monkeypatch):
     """Run the real update on every possible pair of samples. Only `group` is biased."""
-    model, batch, cider_d, sequences = tiny_model(vocab_size=6), make_batch(1), CiderD(REFS), all_sequences(2, 2)
-    args = scst.Args(baseline=baseline, samples=2, max_length=2, max_grad_norm=1e9, ent_coef=0)
-    p = teacher_force(model, model.encode(batch.features), sequences[None]).log_prob().sum(2).exp()[0]
-    exact = gradient(model, -(p * cider_d(sequences[None], batch.images)[0]).sum())
+    model = tiny_model(vocab_size=6)
+    batch = make_batch(1)
+    captions = all_sequences(2, 2)[None]
+    p = over_caption(plain_policy(model, batch, captions, temperature).log_prob(captions), captions).exp()[0]
+    exact = gradient(model, -(p * reward(batch, captions)[0]).sum())
+    assert p.sum().item() == pytest.approx(1) and exact.norm() > 0.1
+
+    def draw(pair, model, memory, samples, max_length, with_greedy, **options):
+        assert options["temperature"] == temperature
+        return captions[:, [*pair, 3] if with_greedy else pair]  # any fixed caption is an unbiased baseline
+
+    args = scst.Args(baseline=baseline, temperature=temperature, samples=2, max_length=2, ent_coef=0, **UNCLIPPED)
     expected = 0
-    for pair in map(list, itertools.product(range(len(sequences)), repeat=2)):
-        monkeypatch.setattr(scst, "sample", lambda *a, pair=pair, **_: sequences[None, pair + [3] * a[-1]])
+    for first, second in itertools.combinations_with_replacement(range(len(p)), 2):
+        monkeypatch.setattr(scst, "sample", partial(draw, [first, second]))
         scst._rl_update(args, model, frozen(model), batch, reward, None)
-        expected += p[pair].prod().item() * gradient(model)
-    assert exact.norm() > 0.1
+        orders = len({first, second})
+        expected += orders * (p[first] * p[second]).item() * gradient(model)
     assert torch.allclose(expected, exact, atol=1e-5) == (baseline != "group")
 
 
@@ -54,19 +85,33 @@ def test_advantages():
     torch.testing.assert_close(scst._advantages("group", rewards, None)[0], group, atol=1e-4, rtol=0)
 
 
-def test_self_critical_update_with_entropy_and_kl():
-    model, start, batch, cider_d = tiny_model(vocab_size=6), tiny_model(vocab_size=6), make_batch(), CiderD(REFS)
-    args = scst.Args(baseline="greedy", max_length=4, ent_coef=0.3, kl_coef=0.7, max_grad_norm=1e9)
+def test_self_critical_update_with_entropy_and_kl_at_a_temperature():
+    model = tiny_model(vocab_size=6)
+    start = tiny_model(vocab_size=6)
+    batch = make_batch()
+    args = scst.Args(
+        baseline="greedy", samples=4, max_length=4, ent_coef=0.3, kl_coef=0.7, temperature=1.5, **UNCLIPPED
+    )
     torch.manual_seed(1)
-    scst._rl_update(args, model, frozen(model), batch, reward, start)
+    log = scst._rl_update(args, model, frozen(model), batch, reward, start)
     actual = gradient(model)
+    assert all(weight.grad is None for weight in start.parameters())
+
     torch.manual_seed(1)
     memory = model.encode(batch.features)
-    tokens = sample(model, memory, 5, 4)
-    advantage = cider_d(tokens, batch.images) - cider_d(greedy(model, memory, 4), batch.images)
-    scored, anchor = teacher_force(model, memory, tokens), teacher_force(start, start.encode(batch.features), tokens)
-    gain = advantage[..., None] * scored.log_prob() + 0.3 * scored.entropy() - 0.7 * scored.kl(anchor)
-    torch.testing.assert_close(actual, gradient(model, -gain.sum() / 15))
+    tokens = sample(model, memory, 4, 4, temperature=1.5)
+    advantages = reward(batch, tokens) - reward(batch, greedy(model, memory, 4))
+    policy = plain_policy(model, batch, tokens, 1.5)
+    log_prob = over_caption(policy.log_prob(tokens), tokens)
+    entropy = over_caption(policy.entropy(), tokens)
+    kl = over_caption((policy.probs * (policy.logits - plain_policy(start, batch, tokens, 1.5).logits)).sum(3), tokens)
+    torch.testing.assert_close(actual, gradient(model, -(advantages * log_prob + 0.3 * entropy - 0.7 * kl).mean()))
+
+    lengths = (tokens != PAD).sum(2)
+    assert lengths.min() < lengths.max() and log["tokens"] == lengths.sum()
+    torch.testing.assert_close(log["losses/policy_loss"], -(advantages * lengths).mean())  # every ratio is 1
+    torch.testing.assert_close(log["losses/kl_to_start"], kl.sum() / lengths.sum())
+    torch.testing.assert_close(log["charts/episodic_return"], reward(batch, tokens).mean())
 
 
 def test_ppo_starts_at_ratio_one_with_the_plain_gradient_and_then_moves(monkeypatch):
@@ -99,30 +144,126 @@ def test_ppo_clips_only_moves_that_the_advantage_asks_for():
     torch.testing.assert_close(log_ratio.grad, torch.tensor([[[-0.5, -1.1, 0], [0, 1.1, 1.5]]]))
 
 
-def test_beam_update():
-    model, batch, cider_d = tiny_model(vocab_size=6), make_batch(), CiderD(REFS)
-    args = beam_baseline.Args(beam_size=5, max_length=4, max_grad_norm=1e9)
-    beam_baseline._rl_update(args, model, frozen(model), batch, reward, None)
-    actual, memory = gradient(model), model.encode(batch.features)
-    tokens = beam_search(model, memory, 5, 4)
-    rewards, log_prob = cider_d(tokens, batch.images), teacher_force(model, memory, tokens).log_prob()
-    loss = sum(-(rewards[i, k] - rewards[i].mean()) * log_prob[i, k].sum() for i in range(3) for k in range(5)) / 15
-    assert actual.norm() > 0.1
-    torch.testing.assert_close(actual, gradient(model, loss))
+@pytest.mark.parametrize(("baseline", "kl_coef"), [("mean", 0), ("mean", 0.7), ("group", 0)])
+def test_beam_update(baseline, kl_coef):
+    model = tiny_model(vocab_size=6)
+    start = tiny_model(vocab_size=6)
+    batch = make_batch()
+    args = beam_baseline.Args(beam_size=4, max_length=4, baseline=baseline, kl_coef=kl_coef, **UNCLIPPED)
+    log = beam_baseline._rl_update(args, model, frozen(model), batch, reward, start if kl_coef else None)
+    actual = gradient(model)
+    assert actual.norm() > 0.1 and all(weight.grad is None for weight in start.parameters())
+
+    tokens = beam_search(model, model.encode(batch.features), 4, 4)
+    policy = plain_policy(model, batch, tokens)
+    log_prob = over_caption(policy.log_prob(tokens), tokens)
+    kl = over_caption((policy.probs * (policy.logits - plain_policy(start, batch, tokens).logits)).sum(3), tokens)
+    loss = kl_coef * kl.sum()
+    for image, rewards in enumerate(reward(batch, tokens)):
+        scale = rewards.std() + 1e-4 if baseline == "group" else 1
+        loss -= ((rewards - rewards.mean()) / scale * log_prob[image]).sum()
+    torch.testing.assert_close(actual, gradient(model, loss / 12))
+    torch.testing.assert_close(log["charts/beam_probability"], log_prob.exp().sum() / 3)
 
 
 @both_scripts
 def test_supervised_loss_is_torchs_smoothed_cross_entropy(script):
-    model, batch = tiny_model(vocab_size=6), make_batch()
-    script._supervised_update(script.Args(label_smoothing=0.2, max_grad_norm=1e9), model, frozen(model), batch, 0)
-    actual, targets = gradient(model), REFS.flatten(0, 1)
-    memory = {name: x.repeat_interleave(2, 0) for name, x in model.encode(batch.features).items()}
-    packing = Packing(torch.ones(6, 3, dtype=torch.bool))
-    logits = model(memory, torch.nn.functional.pad(targets, (1, -1), value=1), packing)
-    loss = torch.nn.functional.cross_entropy(
-        logits, packing.pack(targets), ignore_index=PAD, label_smoothing=0.2, reduction="sum"
+    model = tiny_model(vocab_size=6)
+    batch = make_batch()
+    script._supervised_update(script.Args(label_smoothing=0.2, **UNCLIPPED), model, frozen(model), batch, 0)
+    actual = gradient(model)
+    logits = plain_logits(model, batch, REFS).flatten(0, 2)
+    loss = cross_entropy(logits, REFS.flatten(), ignore_index=PAD, label_smoothing=0.2, reduction="sum")
+    torch.testing.assert_close(actual, gradient(model, loss / 5))
+
+
+@both_scripts
+def test_scheduled_sampling_rises_with_progress_and_changes_only_what_is_read(script, monkeypatch):
+    model = tiny_model(vocab_size=6)
+    batch = make_batch()
+    mixed = REFS.masked_fill(REFS == 5, 4)
+    chances = []
+    monkeypatch.setattr(script, "mix_in_samples", lambda *given: chances.append(given[-1]) or mixed)
+    args = script.Args(scheduled_sampling=0.4, label_smoothing=0, **UNCLIPPED)
+    script._supervised_update(args, model, frozen(model), batch, 0.25)
+    actual = gradient(model)
+    loss = cross_entropy(
+        plain_logits(model, batch, mixed).flatten(0, 2), REFS.flatten(), ignore_index=PAD, reduction="sum"
     )
     torch.testing.assert_close(actual, gradient(model, loss / 5))
+    assert chances == [0.1]
+
+
+def update(script, phase, model, batch, start=None, optimizer=None, **flags):
+    args = script.Args(max_length=4, **UNCLIPPED, **flags)
+    optimizer = optimizer or frozen(model)
+    if phase == "xe":
+        return script._supervised_update(args, model, optimizer, batch, 0)
+    return script._rl_update(args, model, optimizer, batch, reward, start)
+
+
+@both_scripts
+@pytest.mark.parametrize("phase", ["xe", "rl"])
+def test_the_top_words_loss_is_added_with_its_weight(script, phase):
+    model = tiny_model("review_net", vocab_size=9)
+    batch = make_batch()
+    gradients = []
+    for weight in (0, 3):
+        torch.manual_seed(1)
+        update(script, phase, model, batch, top_words_weight=weight)
+        gradients.append(gradient(model))
+    loss = script._top_words_loss(model.encode(batch.features)["top_words"], REFS) / 5
+    parts = torch.autograd.grad(3 * loss, list(model.parameters()), materialize_grads=True)
+    expected = torch.cat([part.flatten() for part in parts])
+    assert expected.norm() > 0.1
+    torch.testing.assert_close(gradients[1] - gradients[0], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("script", "phase", "flags"),
+    [
+        (scst, "xe", {}),
+        (scst, "rl", {"kl_coef": 0.5, "ent_coef": 0.1, "ppo_epochs": 2}),
+        (beam_baseline, "xe", {}),
+        (beam_baseline, "rl", {"kl_coef": 0.5, "baseline": "group"}),
+    ],
+)
+def test_micro_batches_give_the_gradient_of_the_joined_batch(script, phase, flags, monkeypatch):
+    """They are unequal: 2 images with 3 references, and 1 with 2."""
+    model = tiny_model("review_net", vocab_size=9)
+    start = tiny_model("review_net", vocab_size=9)
+    batch = make_batch()
+    samples = sample(model, model.encode(batch.features), 5, 4)
+
+    def outcome(size):
+        parts = iter(samples.split(size or 3))
+        monkeypatch.setattr(scst, "sample", lambda *_, **__: next(parts))
+        twin = copy.deepcopy(model)
+        encode, sizes = twin.encode, set()
+        twin.encode = lambda features: sizes.add(len(features[0][0])) or encode(features)
+        optimizer = torch.optim.SGD(twin.parameters(), lr=0.02)
+        log = update(script, phase, twin, batch, start, optimizer, micro_batch_size=size, **flags)
+        assert sizes == ({2, 1} if size else {3})
+        return gradient(twin), twin.state_dict(), log["tokens"], log["charts/grad_norm"]
+
+    torch.testing.assert_close(outcome(2), outcome(None), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "kind", "weight_decay"),
+    [
+        (scst, {}, torch.optim.AdamW, 0.1),
+        (scst, {"weight_decay": 0.0}, torch.optim.AdamW, 0),
+        (scst, {"optimizer": "rmsprop"}, torch.optim.RMSprop, 0),
+        (scst, {"optimizer": "sgd", "weight_decay": 0.5}, torch.optim.SGD, 0.5),
+        (scst, {"optimizer": "adagrad"}, torch.optim.Adagrad, 0),
+        (scst, {"optimizer": "adadelta"}, torch.optim.Adadelta, 0),
+        (beam_baseline, {"weight_decay": 0.5}, torch.optim.AdamW, 0.5),
+    ],
+)
+def test_the_optimizer_and_its_weight_decay(script, flags, kind, weight_decay):
+    optimizer = script._optimizer(script._with_defaults(script.Args(**flags)), tiny_model())
+    assert type(optimizer) is kind and optimizer.param_groups[0]["weight_decay"] == weight_decay
 
 
 @both_scripts
@@ -162,31 +303,22 @@ def test_reward_mix_and_end_token(script):
         )
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_updates_never_read_the_device_or_mix_devices(name):
+@pytest.mark.parametrize(("script", "name"), [*((scst, name) for name in MODELS), (beam_baseline, "review_net")])
+def test_updates_never_read_the_device_or_mix_devices(script, name):
     """The meta device has no values, so any read of one raises."""
-    model, batch, cider_d = (
-        tiny_model(name, dropout=0.1).to("meta"),
-        make_batch(device="meta"),
-        CiderD(REFS, torch.device("meta")),
-    )
-    optimizer, shared = (
-        torch.optim.AdamW(model.parameters()),
-        {"max_length": 4, "bleu_weight": 1, "scheduled_sampling": 0.2},
-    )
-    args = scst.Args(baseline="greedy", ent_coef=0.1, kl_coef=0.1, ppo_epochs=2, **shared)
+    model = tiny_model(name, dropout=0.1).to("meta")
+    batch = make_batch(device="meta")
+    flags = {"max_length": 2, "bleu_weight": 1, "scheduled_sampling": 0.2, "kl_coef": 0.1}
+    if script is scst:
+        flags |= {"baseline": "greedy", "temperature": 0.8}
+    if name == "show_tell":
+        flags |= {"ppo_epochs": 2, "micro_batch_size": 2}
+    args = script.Args(**flags)
+    meta_reward = partial(script._reward, args, CiderD(REFS, torch.device("meta")))
     with OneDevice():
         logs = [
-            scst._supervised_update(args, model.train(), optimizer, batch, 0.5),
-            scst._rl_update(args, model.eval(), optimizer, batch, partial(scst._reward, args, cider_d), model),
-            beam_baseline._rl_update(
-                beam_baseline.Args(**shared),
-                model,
-                optimizer,
-                batch,
-                partial(beam_baseline._reward, args, cider_d),
-                model,
-            ),
+            script._supervised_update(args, model.train(), frozen(model), batch, 0.5),
+            script._rl_update(args, model.eval(), frozen(model), batch, meta_reward, model),
         ]
         with pytest.raises(AssertionError, match="mixes"):
             batch.refs[torch.tensor([0])]
