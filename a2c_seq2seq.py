@@ -3,14 +3,17 @@
 (CoaCor: Yao et al., 2019).
 
 After a supervised phase and the critic's pretraining, sample K outputs y for each input x and minimise
-    actor:  -sum_t (reward(y) - V(x, y_<t)) * log p(y_t | x, y_<t) - ent_coef * entropy
+    actor:  -sum_t (reward(y) - V(x, y_<t)) * log p(y_t | x, y_<t) - ent_coef * entropy + kl_coef * KL(p || p before RL)
     critic: mean_t (reward(y) - V(x, y_<t))^2.
 Departures from the papers: by default the other samples correct the critic's error on their input, dropout is off in
 RL, the networks are smaller and modernised, and the retriever learns from all negatives in its batch.
 
     python a2c_seq2seq.py --reward retrieval
+
+Shapes: B inputs, K outputs for each, T tokens. "xe" is the supervised phase, after its cross-entropy loss.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,41 +24,199 @@ from typing import Annotated, Literal
 import torch
 import tyro
 from torch import Tensor, nn, optim
+from torch.nn.functional import pad
 
 from common import ranks
 from common.checkpoint import Checkpoint
-from common.cli import check_numbers, launch, refuse_idle
+from common.cli import (
+    AtMostOne,
+    Auto,
+    BelowOne,
+    Epochs,
+    NonNegative,
+    Positive,
+    RewardFn,
+    check_args,
+    fill_in,
+    launch,
+    refuse_unused,
+)
+from common.data.placement import send
 from common.data.splits import Batches
-from common.data.subwords import is_pretrained
 from common.decoding import sample
 from common.errors import InputError
-from common.files import write_jsonl
 from common.metrics.bleu import bleu_counts, codenn_bleu, sentence_bleu, text_counts
 from common.metrics.retrieval import duplicate_groups, reciprocal_rank
 from common.models.generator import Tensors, frozen
 from common.models.hugging_face import Pretrained
 from common.own_reward import OwnReward
 from common.padding import FIRST_WORD, PAD, trim, without_end
-from common.pairs.build import Networks, build_networks, choose_sizes
-from common.pairs.data import Batch, PairData, Side, Split, load_pairs
-from common.pairs.evaluation import constant_output, evaluate, generate, predict, search_scores, write_outputs
+from common.pairs.build import Actor, Networks, build_networks, choose_sizes
+from common.pairs.data import Batch, PairData, Side, Split, load_pairs, splitting_rules
+from common.pairs.evaluation import constant_output, evaluate, generate, search_scores, write_annotations, write_outputs
+from common.pairs.predict import predict
 from common.pairs.retriever import Retriever
 from common.pairs.seq2seq import Seq2Seq
-from common.report import Evaluation
-from common.run import Run
+from common.report import Evaluation, merge_logs
+from common.run import Results, Run
 from common.scoring import state_values, teacher_force_in_slices
+
+_SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
+_GENERATOR_CLASS = Seq2Seq  # for a model of your own, define a subclass above this line and name it here
 
 
 @dataclass
 class Args:
-    exp_name: str = Path(__file__).stem
+    exp_name: str = _SCRIPT
     """the name of this experiment"""
     seed: int = 1
     """seeds the weights, the batch order and the samples"""
-    torch_deterministic: bool = True
-    """sets `torch.backends.cudnn.deterministic`"""
+
+    # The usual flags
+    data: str | None = None
+    """a file or folder of pairs; without it, a generated toy task"""
+    run_dir: str | None = None
+    """the run's folder, or else a new one under runs/; given alone, it resumes the run that it holds"""
+    init: str | None = None
+    """a checkpoint to start from; the phases whose networks it holds are skipped, unless their epochs are given"""
+    predict: str | None = None
+    """with --init: write an output for each input in this file, and do not train"""
+    reward: Literal["bleu", "retrieval"] = "bleu"
+    """sentence BLEU, or the reciprocal rank of the input when the output is the search query"""
+    reward_fn: RewardFn = None
+    """your own reward in place of the built-in: function(texts, examples) -> a number for each text"""
+    xe_epochs: Epochs[Auto[float]] = None
+    """supervised epochs (default: 6 for bleu, 3 for retrieval, or 0 with --init)"""
+    rl_epochs: Epochs[float] = 1.0
+    """RL epochs"""
+    rl_steps: NonNegative[int | None] = None
+    """RL updates, in place of --rl-epochs"""
+    lr: Annotated[Positive[Auto[float]], tyro.conf.arg(aliases=["--learning-rate"])] = None
+    """the actor's peak learning rate in RL (default: 5e-4 for bleu, 1e-3 for retrieval, 1e-4 with --model)"""
+    batch_size: Positive[int] = 64
+    """inputs in an update"""
+    micro_batch_size: Positive[int | None] = None
+    """accumulate the actor's and the critic's gradients over so many inputs at a time, to save memory"""
+
+    # RL
+    samples: Positive[int] = 4
+    """outputs sampled for each input"""
+    temperature: Positive[float] = 1.0
+    """the logits are divided by this in RL, both to sample and to score the samples"""
+    baseline: Literal["both", "critic", "loo", "group", "none"] = "both"
+    """critic: the paper's; loo: the other samples' mean; both of those; group: standardise over the samples (GRPO)"""
+    kl_coef: NonNegative[float] = 0.0
+    """the weight of the KL penalty to the model before RL"""
+    ent_coef: NonNegative[float] = 0.0
+    """the weight of the entropy bonus"""
+    gamma: Positive[AtMostOne[float]] = 1.0
+    """the discount for each token"""
+    gae_lambda: AtMostOne[float] = 1.0
+    """GAE's lambda; with gamma 1 and lambda 1, the advantage is the reward minus the value"""
+    critic_epochs: Epochs[Auto[float]] = None
+    """epochs of the critic's pretraining (default: 0.1, or 0 if --init holds a critic)"""
+    critic_lr: Positive[float] = 1e-3
+    """the critic's learning rate"""
+
+    # The built-in rewards
+    bleu_variant: Literal["smoothed", "codenn"] = "smoothed"
+    """bleu: add-one smoothing on the model's tokens, or CodeNN's variant on the text"""
+    pool_size: Positive[int] = 50
+    """retrieval: the candidates in a ranking"""
+    retriever_width: Positive[int] = 128
+    """retrieval: the size of the retrievers' word vectors and states"""
+    retriever_epochs: Epochs[Auto[float]] = None
+    """retrieval: epochs for the reward's retriever, and for the judge that checks it (default: 4)"""
+    search_epochs: Epochs[Auto[float]] = None
+    """retrieval: epochs for the retriever that searches the actor's outputs after RL; 0 leaves it out (default: 4)"""
+    retriever_lr: Positive[float] = 5e-3
+    """retrieval: the retrievers' learning rate"""
+    margin: Positive[float] = 0.2
+    """retrieval: the margin of the retrievers' ranking loss"""
+
+    # The supervised phase
+    xe_lr: Positive[Auto[float]] = None
+    """the peak supervised learning rate (default: 4e-3, or 3e-4 with --model)"""
+    dropout: BelowOne[float] = 0.2
+    """dropout in the supervised phase and in the retrievers' training"""
+    label_smoothing: BelowOne[float] = 0.0
+    """the share of each target that is spread over the vocabulary"""
+
+    # The optimiser
+    optimizer: Literal["adam", "rmsprop", "sgd", "adagrad", "adadelta"] = "adam"
+    """the optimiser of the actor and the critic; the default learning rates suit adam"""
+    max_grad_norm: Positive[float] = 5.0
+    """each network's gradient norm is clipped to this"""
+    anneal_lr: bool = True
+    """in each phase, warm the learning rate up and then decay it linearly to 0"""
+    plateau_decay: Positive[AtMostOne[float]] = 1.0
+    """multiply the learning rate by this after each validation that is worse than the one before it"""
+    decay_after: Positive[int] = 1
+    """--plateau-decay starts after so many validations of a phase"""
+    slice_size: Positive[int] = 1024
+    """tokens projected onto the vocabulary at once; fewer take less memory, for the same gradient"""
+
+    # The model
+    model: str | None = None
+    """a Hugging Face encoder-decoder, by name or folder, as the actor; the sizes below then shape only the critic"""
+    prompt: str = "{src}"
+    """what --model reads for an input, such as "translate German to English: {src}" """
+    languages: tuple[str, ...] = ()
+    """for a multilingual --model such as M2M100, NLLB or mBART-50: its codes for the input's and output's language"""
+    width: Positive[int] = 256
+    """the size of the actor's hidden states"""
+    embed_width: Positive[int] = 256
+    """the size of the word vectors"""
+    critic_width: Positive[int] = 128
+    """the size of the critic's hidden states; in all else it has the actor's shape"""
+    layers: Positive[int] = 1
+    """LSTM layers in the encoder, and in the decoder"""
+    brnn: Literal["concat", "sum", "off"] = "concat"
+    """how the encoder's two directions are merged; off reads forward only"""
+    attention: bool = True
+    """Luong's bilinear attention"""
+    input_feeding: bool = False
+    """each decoder step also reads the last step's attentional output"""
+    modern: bool = True
+    """tied word vectors, layer norms and a shortcut around the encoder; without them, the model is the paper's"""
+    init_range: NonNegative[float] = 0.0
+    """start the actor's and critic's weights uniform within plus or minus this; 0 scales each layer to its size"""
+    source_vectors: str | None = None
+    """a word2vec or GloVe text file that gives the input words their starting vectors"""
+    target_vectors: str | None = None
+    """the same for the output words"""
+
+    # Data and evaluation
+    fields: tuple[str, ...] = ()
+    """which column holds what, as NAME=COLUMN, such as src=article refs=summary; dots reach into nested fields"""
+    tokenized: Literal["auto", "yes", "no"] = "auto"
+    """whether spaces already separate the tokens; auto looks at each side's punctuation"""
+    min_count: Positive[int] = 2
+    """words that occur less often in training are unknown"""
+    max_source_length: Positive[Auto[int]] = None
+    """the most tokens in an input (default: enough for 99.9% of the training inputs, and at most 120)"""
+    max_length: Positive[Auto[int]] = None
+    """the most tokens in an output, its end included (default: likewise, and at most 50, or 20 for retrieval)"""
+    eval_files: tuple[str, ...] = ()
+    """more files to evaluate on before and after RL"""
+    eval_every: Positive[int | None] = None
+    """updates between validations, each of which also saves; without it, one epoch"""
+    eval_limit: Positive[int | None] = None
+    """evaluate only the first so many examples of a split"""
+    eval_beam_size: Positive[int] = 1
+    """the beam width in evaluation and prediction; 1 is greedy"""
+    mask_repeats: bool = False
+    """in evaluation and prediction, never write a token twice"""
+    patience: NonNegative[int] = 0
+    """end a phase after so many validations without a new best; 0 never does"""
+    keep_checkpoints: bool = False
+    """also keep the weights of every validation"""
+
+    # Device and tracking
     cuda: bool = True
     """use a GPU if there is one"""
+    torch_deterministic: bool = True
+    """on a GPU, use only kernels that give the same result every time; they are slower"""
     bf16: bool = False
     """run the generator in bfloat16; weights, log-probabilities and rewards stay float32"""
     compile: bool = False
@@ -66,434 +227,631 @@ class Args:
     """the wandb project"""
     wandb_entity: str | None = None
     """the wandb team"""
-    run_dir: str | None = None
-    """the run's folder; the same command with the same folder resumes (default: a new one under runs/)"""
-    init: str | None = None
-    """a checkpoint to start from; the phases whose networks it holds are skipped, unless their epochs are given"""
-    predict: str | None = None
-    """with --init: write an output for each line of this file, and do not train"""
-    keep_checkpoints: bool = False
-    """also keep the weights of every validation"""
-
-    data: str | None = None
-    """a file or folder of pairs (default: a generated toy task)"""
-    tokenized: Literal["auto", "yes", "no"] = "auto"
-    """whether spaces already part the tokens; auto looks at each side's punctuation"""
-    min_count: int = 2
-    """rarer training words are unknown"""
-    max_source_length: int | None = None
-    """the most tokens in an input (default: enough for 99.9% of the training inputs, and at most 120)"""
-    max_length: int | None = None
-    """the most tokens in an output, its end included (default: likewise, and at most 50, or 20 for retrieval)"""
-    eval_files: tuple[str, ...] = ()
-    """more files to evaluate on before and after RL"""
-    eval_every: int | None = None
-    """updates between validations, each of which also saves (default: one epoch)"""
-    eval_limit: int | None = None
-    """evaluate only the first so many examples of a split"""
-    eval_beam_size: int = 1
-    """the beam width in evaluation and prediction; 1 is greedy"""
-    mask_repeats: bool = False
-    """in evaluation and prediction, never write a token twice"""
-    patience: int = 0
-    """end a phase after so many validations without a new best; 0 never does"""
-
-    model: str | None = None
-    """a Hugging Face encoder-decoder, by name or folder, as the actor; the sizes below then shape only the critic"""
-    prompt: str = "{src}"
-    """what that model reads for an input, such as "translate German to English: {src}" """
-    width: int = 256
-    """the size of the actor's hidden states"""
-    embed_width: int = 256
-    """the size of its word vectors"""
-    layers: int = 1
-    """LSTM layers in the encoder, and in the decoder"""
-    brnn: Literal["concat", "sum", "off"] = "concat"
-    """how the encoder's two directions are merged; off reads forward only"""
-    attention: bool = True
-    """Luong's bilinear attention"""
-    input_feeding: bool = False
-    """each decoder step also reads the last step's attentional output"""
-    modern: bool = True
-    """tied word vectors, layer norms and a shortcut around the encoder; without them, the model is the paper's"""
-    init_range: float = 0.0
-    """start the actor's and critic's weights uniform within plus or minus this; 0 scales each layer to its size"""
-    source_vectors: str | None = None
-    """a word2vec or GloVe text file to start the input words from"""
-    target_vectors: str | None = None
-    """the same for the output words"""
-    critic_width: int = 128
-    """the size of the critic's hidden states; in all else it has the actor's shape"""
-
-    batch_size: int = 64
-    """inputs in an update"""
-    slice_size: int = 1024
-    """tokens projected onto the vocabulary at once; fewer take less memory, for the same gradient"""
-    optimizer: Literal["adam", "rmsprop", "sgd", "adagrad", "adadelta"] = "adam"
-    """the optimiser of the actor and the critic; the default rates suit adam"""
-    max_grad_norm: float = 5.0
-    """each network's gradient norm is clipped to this"""
-    anneal_lr: bool = True
-    """in each phase, warm the rate up and then decay it linearly to 0"""
-    plateau_decay: float = 1.0
-    """multiply the rate by this after each validation that is worse than the one before it"""
-    decay_after: int = 1
-    """a phase's first so many validations never do that"""
-    xe_epochs: float | None = None
-    """supervised epochs (default: 6 for bleu, 3 for retrieval)"""
-    xe_lr: float | None = None
-    """the supervised phase's learning rate (default: 4e-3, or 3e-4 for a pretrained actor)"""
-    dropout: float = 0.2
-    """dropout in the supervised phase and in the retrievers' training"""
-    label_smoothing: float = 0.0
-    """the share of each target that is spread over the vocabulary"""
-
-    reward: Literal["bleu", "retrieval"] = "bleu"
-    """sentence BLEU, or the reciprocal rank of the input when the output is the query"""
-    reward_fn: str | None = None
-    """FILE.py:FUNCTION, your own reward in place of the built-in: function(texts, examples) -> a number for each"""
-    bleu_variant: Literal["smoothed", "codenn"] = "smoothed"
-    """bleu: add-one smoothing on the model's tokens, or CodeNN's variant on the text"""
-    pool_size: int = 50
-    """retrieval: the candidates in a ranking"""
-    retriever_width: int = 128
-    """retrieval: the size of the retrievers' word vectors and states"""
-    retriever_epochs: float | None = None
-    """retrieval: epochs for the reward's retriever, and for the judge that checks it (default: 4)"""
-    search_epochs: float | None = None
-    """retrieval: epochs for the retriever that searches by annotations after RL (default: 4); 0 leaves it out"""
-    retriever_lr: float = 5e-3
-    """retrieval: their learning rate"""
-    margin: float = 0.2
-    """retrieval: the margin of their ranking loss"""
-
-    critic_epochs: float | None = None
-    """epochs of the critic's pretraining (default: 0.1)"""
-    critic_lr: float = 1e-3
-    """the critic's learning rate"""
-    rl_epochs: float = 1.0
-    """A2C epochs"""
-    lr: Annotated[float | None, tyro.conf.arg(aliases=["--learning-rate"])] = None
-    """the actor's learning rate in A2C (default: 5e-4 for bleu, 1e-3 for retrieval, 1e-4 for a pretrained actor)"""
-    samples: int = 4
-    """outputs sampled for each input"""
-    baseline: Literal["both", "critic", "loo", "none"] = "both"
-    """the critic, corrected by the other samples; the critic (the paper); the other samples' mean reward; or 0"""
-    gamma: float = 1.0
-    """the discount for each token"""
-    gae_lambda: float = 1.0
-    """GAE's lambda; with gamma 1 and lambda 1, the advantage is the reward minus the value"""
-    ent_coef: float = 0.0
-    """the weight of the entropy bonus"""
 
 
-_Actor = Seq2Seq | Pretrained
-_Reward = Callable[[Batch, Tensor], Tensor]  # a batch and its samples [B, K, T] -> rewards [B, K]
+# The rewards. Each takes a batch and its samples [B, K, T], and gives [B, K]. A sample is words, then END, then PAD
+
+_Reward = Callable[[Batch, Tensor], Tensor]
 
 
-def _check(args: Args) -> None:
-    positive = """min_count max_source_length max_length eval_every eval_limit eval_beam_size width embed_width layers
-        critic_width batch_size slice_size max_grad_norm plateau_decay decay_after xe_lr pool_size retriever_width
-        retriever_lr margin critic_lr lr samples gamma"""
-    check_numbers(args, positive, below_one="dropout label_smoothing", at_most_one="plateau_decay gamma gae_lambda")
-    retrieval = "pool_size retriever_width retriever_epochs search_epochs retriever_lr margin"
-    refuse_idle(args, retrieval if args.reward == "bleu" else "bleu_variant", f"to --reward {args.reward}")
-    if args.reward_fn:
-        refuse_idle(args, "reward bleu_variant", "beside --reward-fn")
-    if args.baseline in ("loo", "none"):
-        refuse_idle(args, "critic_width critic_epochs critic_lr gae_lambda", f"to --baseline {args.baseline}")
-    if args.plateau_decay == 1:
-        refuse_idle(args, "decay_after", "without --plateau-decay")
-    if args.baseline in ("both", "loo") and args.samples < 2:
-        raise InputError(f"--baseline {args.baseline} compares samples. Raise --samples, or use --baseline critic")
-    if args.pool_size < 2 or (args.reward == "retrieval" and args.batch_size < 2):
-        raise InputError("--reward retrieval ranks inputs, so --pool-size and --batch-size must be 2 or more")
-    if args.predict and (not args.init or args.data or args.eval_files or args.track):
-        raise InputError("--predict needs --init, a trained model, and goes without --data, --eval-files and --track")
+def _bleu_reward(variant: str, target: Side, batch: Batch, tokens: Tensor) -> Tensor:
+    """Sentence BLEU from 0 to 1. It counts words, also where the actor writes subwords."""
+    if variant == "smoothed" and not target.subwords:
+        return sentence_bleu(bleu_counts(without_end(tokens), without_end(batch.refs)))
+
+    # The other cases need the text, on the host.
+    inputs, samples, _ = tokens.shape
+    texts = target.decode(tokens.flatten(0, 1))
+    refs = [example["refs"] for example in batch.examples for _ in range(samples)]
+    if variant == "codenn":
+        scores = codenn_bleu(texts, refs)
+    else:
+        counts = text_counts(texts, refs, target.split)
+        scores = sentence_bleu(counts)
+    return send(scores.float().view(inputs, samples), tokens.device)
 
 
-def _optimizer(kind: str, network: nn.Module) -> optim.Optimizer:
-    """Its learning rate is set at every step."""
-    if kind == "adam":
-        return optim.Adam(network.parameters(), betas=(0.9, 0.98), fused=True)
-    kinds = {"rmsprop": optim.RMSprop, "sgd": optim.SGD, "adagrad": optim.Adagrad, "adadelta": optim.Adadelta}
-    return kinds[kind](network.parameters())
+def _own_reward(function: OwnReward, target: Side, batch: Batch, tokens: Tensor) -> Tensor:
+    texts = target.decode(tokens.flatten(0, 1))
+    return function(texts, batch.examples, tokens.device)
 
 
-def _schedule(args: Args, step: int, updates: int, scores: list[float]) -> float:
-    """The share of its rate that a step gets. `scores` are the phase's validations so far; higher is better."""
-    setbacks = sum(new < old for old, new in pairwise(scores[args.decay_after - 1 :]))
-    annealed = min((step + 1) / (0.05 * updates), 1 - step / updates) if args.anneal_lr else 1
-    return annealed * args.plateau_decay**setbacks
+def _retrieval_reward(retriever: Retriever, train: Split, pool_size: int, target: Side) -> _Reward:
+    """With a sample as the query, 1 / the rank of its own input in a pool of random training inputs."""
+    with frozen(retriever):
+        documents = retriever.document.many(train.sources)  # [N, D], encoded once
+    same_input = send(duplicate_groups(train.sources), train.device)  # [N]: equal inputs share a number
+    same_reference = send(duplicate_groups(train.targets.first_rows()), train.device)
+
+    def reward(batch: Batch, tokens: Tensor) -> Tensor:
+        inputs, samples, _ = tokens.shape
+        own = batch.index[:, None, None].expand(inputs, samples, 1)
+
+        # A negative must not share the example's input or reference. So draw more than enough, and keep valid ones.
+        drawn = torch.randint(len(documents), (inputs, samples, 4 * pool_size), device=own.device)
+        is_valid = (same_input[drawn] != same_input[own]) & (same_reference[drawn] != same_reference[own])
+        kept_is_valid, kept = is_valid.float().topk(pool_size - 1)
+        pools = torch.cat([own, drawn.gather(2, kept)], 2)  # [B, K, pool]
+        is_duplicate = pad(kept_is_valid == 0, (1, 0))  # only where too few were valid
+
+        words = target.as_words(tokens.flatten(0, 1))
+        with frozen(retriever):
+            queries = retriever.query(words).view(inputs, samples, 1, -1)
+        cosines = (queries * documents[pools]).sum(3).masked_fill(is_duplicate, -torch.inf)
+        has_words = (words[:, 0] >= FIRST_WORD).view(inputs, samples)
+        return reciprocal_rank(cosines) * has_words
+
+    return reward
 
 
-def _step(args: Args, network: nn.Module, optimizer: optim.Optimizer) -> Tensor:
-    """One optimiser step on the gradient at hand. Returns its norm before clipping."""
-    ranks.average_gradients(network)
-    norm = nn.utils.clip_grad_norm_(network.parameters(), args.max_grad_norm)
-    optimizer.step()
-    optimizer.zero_grad()
-    return norm
+# The advantages and the losses
+
+
+def _gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, gae_lambda: float) -> Tensor:
+    """Advantages [B, K, T]. The reward [B, K] comes with an output's last token, even one cut off by the limit."""
+    next_mask = pad(mask[..., 1:], (0, 1))
+    next_values = pad(values[..., 1:], (0, 1))
+    is_last = mask & ~next_mask
+    deltas = rewards[..., None] * is_last + gamma * next_values - values
+
+    # A[t] = the sum over u >= t of (gamma * lambda)^(u - t) * delta[u]
+    steps = torch.arange(mask.shape[2], device=mask.device)
+    delay = (steps[:, None] - steps).clamp(min=0)  # [T, T]
+    discount = ((gamma * gae_lambda) ** delay).tril()
+    return deltas @ discount
+
+
+def _advantages(args: Args, rewards: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """rewards [B, K] and the critic's values [B, K, T], or zeros without a critic -> advantages [B, K, T]"""
+    if args.baseline == "group":
+        std, mean = torch.std_mean(rewards, 1, keepdim=True)
+        rewards = (rewards - mean) / (std + 1e-4)
+    advantages = _gae(rewards, values, mask, args.gamma, args.gae_lambda)
+
+    # Leave one out: subtract the other samples' mean advantage at their first token. It is independent of this sample.
+    if args.baseline in ("both", "loo"):
+        first = advantages[..., :1]
+        others = (first.sum(1, keepdim=True) - first) / (args.samples - 1)
+        advantages = advantages - others
+    return advantages
+
+
+def _explained_variance(errors: Tensor, returns: Tensor, mask: Tensor) -> Tensor:
+    """1 for a perfect critic, and 0 for one that knows only the mean. All three are [B, K, T], with 0 on padding."""
+
+    def squared_deviations(x: Tensor) -> Tensor:
+        mean = x.sum() / mask.sum()
+        return ((x - mean) * mask).square().sum()
+
+    total = squared_deviations(returns)
+    return torch.where(total > 1e-8, 1 - squared_deviations(errors) / total, 0)
+
+
+def _critic_backward(
+    args: Args, critic: Seq2Seq, batch: Batch, tokens: Tensor, rewards: Tensor, earlier_logs: list[Tensors]
+) -> tuple[Tensor, Tensors]:
+    """Add a micro-batch to the gradient of the critic's loss. Returns the values [B, K, T], and what to log."""
+    mask = tokens != PAD
+    values = state_values(critic, critic.encode(batch.sources), tokens)
+    old_values = values.detach()
+    errors = _gae(rewards, old_values, mask, args.gamma, args.gae_lambda)
+    returns = errors + old_values  # with gamma 1 and lambda 1, the reward at every token
+    squared_error = (values - returns).square().sum()
+
+    # The loss is a mean over all the update's tokens, and later micro-batches are yet to be sampled. So the gradient
+    # is kept as a running mean.
+    token_count = ranks.average(mask.sum())
+    earlier_count = sum(log["tokens"] for log in earlier_logs)
+    total_count = earlier_count + token_count
+    for weight in critic.parameters():
+        if weight.grad is not None:
+            weight.grad *= earlier_count / total_count
+    (squared_error / total_count).backward()
+
+    return old_values, {
+        "losses/value_loss": squared_error.detach() / token_count,
+        "losses/explained_variance": _explained_variance(errors, returns, mask),
+        "tokens": token_count,
+    }
+
+
+def _actor_backward(
+    args: Args,
+    actor: Actor,
+    memory: Tensors,
+    batch: Batch,
+    tokens: Tensor,
+    advantages: Tensor,
+    start_model: Actor | None,
+    share: float,
+) -> Tensors:
+    """Add a micro-batch, which is this `share` of the update, to the gradient of the actor's loss. Returns the log.
+
+    The loss is a sum over tokens and a mean over samples. Dividing by the number of sampled tokens would bias it.
+    """
+    token_count = (tokens != PAD).sum()
+    score = partial(teacher_force_in_slices, tokens=tokens, size=args.slice_size, temperature=args.temperature)
+    if start_model:
+        start_slices = score(start_model, start_model.encode(batch.inputs))
+
+    # Each slice scores some of the tokens, and gives 0 for the rest. So the slices' losses add up to the whole.
+    logs = []
+    for scored in score(actor, memory):
+        log_prob = scored.log_prob()  # [B, K, T]
+        loss = -(advantages * log_prob).sum(2).mean()
+        log = {
+            "losses/policy_loss": loss,
+            "losses/entropy": -log_prob.sum() / token_count,  # estimated from the samples
+        }
+        if args.ent_coef:
+            entropy = scored.entropy().sum(2).mean()
+            loss = loss - args.ent_coef * entropy
+        if start_model:
+            kl = scored.kl(next(start_slices))  # [B, K, T]
+            loss = loss + args.kl_coef * kl.sum(2).mean()
+            log["losses/kl_to_start"] = kl.sum() / token_count
+        (share * loss).backward()
+        logs.append(log)
+    return {name: torch.stack([log[name].detach() for log in logs]).sum() for name in logs[0]}
 
 
 def _ranking_loss(queries: Tensor, documents: Tensor, margin: float) -> Tensor:
     """Each query's cosine with its own document should beat that with any other by the margin. Both are [B, D]."""
-    cosines = queries @ documents.T
-    hinges = (margin - cosines.diagonal()[:, None] + cosines).relu()
-    return (hinges.sum() - hinges.trace()) / max(1, hinges.numel() - len(hinges))
+    cosines = queries @ documents.T  # [B, B]
+    own_cosines = cosines.diagonal()[:, None]
+    hinges = (margin - own_cosines + cosines).relu()
+    negatives = hinges.numel() - len(hinges)  # all but the diagonal
+    return (hinges.sum() - hinges.trace()) / max(1, negatives)
+
+
+# One update of each phase
+
+
+def _optimizer(kind: str, network: nn.Module) -> optim.Optimizer:
+    """Its learning rate is set by the phase."""
+    if kind == "adam":
+        return optim.Adam(network.parameters(), betas=(0.9, 0.98), fused=True)
+    others = {"rmsprop": optim.RMSprop, "sgd": optim.SGD, "adagrad": optim.Adagrad, "adadelta": optim.Adadelta}
+    return others[kind](network.parameters())
+
+
+def _optimizer_step(args: Args, network: nn.Module, optimizer: optim.Optimizer) -> Tensor:
+    """Apply the gradient that has accumulated, and clear it. Returns its norm before clipping."""
+    ranks.average_gradients(network)
+    grad_norm = nn.utils.clip_grad_norm_(network.parameters(), args.max_grad_norm)
+    optimizer.step()
+    optimizer.zero_grad()
+    return grad_norm
+
+
+def _lr_factor(args: Args, step: int, updates: int, scores: list[float]) -> float:
+    """What the peak learning rate is multiplied by. `scores` are the phase's validations so far; higher is better."""
+    factor = 1.0
+    if args.anneal_lr:
+        warm_up = (step + 1) / (0.05 * updates)
+        factor = min(warm_up, 1 - step / updates)
+    setbacks = sum(new < old for old, new in pairwise(scores[args.decay_after - 1 :]))
+    return factor * args.plateau_decay**setbacks
+
+
+def _retriever_update(args: Args, retriever: Retriever, optimizer: optim.Optimizer, batch: Batch) -> Tensors:
+    """The batch's other inputs are the negatives, so it is never split into micro-batches."""
+    is_reference = batch.targets[..., 0] != PAD  # [B, refs]
+    chosen = (torch.rand(is_reference.shape, device=is_reference.device) + is_reference).argmax(1)
+    queries = batch.targets.take_along_dim(chosen[:, None, None], 1)[:, 0]  # a random reference of each input
+
+    loss = _ranking_loss(retriever.query(queries), retriever.document(batch.sources), args.margin)
+    loss.backward()
+    grad_norm = _optimizer_step(args, retriever, optimizer)
+    return {"losses/ranking_loss": loss, "charts/grad_norm": grad_norm, "tokens": (queries != PAD).sum()}
+
+
+def _supervised_update(args: Args, actor: Actor, optimizer: optim.Optimizer, batch: Batch) -> Tensors:
+    """Cross-entropy, as a mean over the references' tokens."""
+    token_count = ranks.average((batch.labels != PAD).sum())
+    nlls = []
+    for micro_batch in batch.split(args.micro_batch_size):
+        memory = actor.encode(micro_batch.inputs)
+        for scored in teacher_force_in_slices(actor, memory, micro_batch.labels, args.slice_size, forbid=False):
+            nll = -scored.log_prob().sum() / token_count
+            loss = nll
+            if args.label_smoothing:
+                uniform_nll = -scored.mean_log_prob().sum() / token_count
+                loss = torch.lerp(nll, uniform_nll, args.label_smoothing)
+            loss.backward()
+            nlls.append(nll.detach())
+
+    grad_norm = _optimizer_step(args, actor, optimizer)
+    return {"losses/xe_loss": torch.stack(nlls).sum(), "charts/grad_norm": grad_norm, "tokens": token_count}
+
+
+def _pretrain_update(
+    args: Args, actor: Actor, critic: Seq2Seq, optimizer: optim.Optimizer, batch: Batch, reward: _Reward
+) -> Tensors:
+    """Only the critic learns."""
+    logs: list[Tensors] = []
+    for micro_batch in batch.split(args.micro_batch_size):
+        with frozen(actor):
+            memory = actor.encode(micro_batch.inputs)
+        tokens = trim(sample(actor, memory, args.samples, args.max_length, temperature=args.temperature))
+        rewards = reward(micro_batch, tokens)
+        _, log = _critic_backward(args, critic, micro_batch, tokens, rewards, logs)
+        logs.append(log)
+
+    grad_norm = _optimizer_step(args, critic, optimizer)
+    return merge_logs(logs) | {"charts/critic_grad_norm": grad_norm}
+
+
+def _rl_update(
+    args: Args,
+    actor: Actor,
+    critic: Seq2Seq | None,
+    optimizers: dict[str, optim.Optimizer],
+    batch: Batch,
+    reward: _Reward,
+    start_model: Actor | None,
+) -> Tensors:
+    """By default the loop runs once: sample, reward, and take one step for each network."""
+    logs = []
+    critic_logs: list[Tensors] = []
+    for micro_batch in batch.split(args.micro_batch_size):
+        # Sample and reward, without gradients.
+        memory = actor.encode(micro_batch.inputs)
+        tokens = trim(sample(actor, memory, args.samples, args.max_length, temperature=args.temperature))
+        rewards = reward(micro_batch, tokens)  # [B, K]
+        mask = tokens != PAD  # [B, K, T]
+
+        # The critic predicts the reward before each token. The advantages use its values from before its own step.
+        values = torch.zeros_like(mask, dtype=torch.float32)
+        if critic:
+            values, critic_log = _critic_backward(args, critic, micro_batch, tokens, rewards, critic_logs)
+            critic_logs.append(critic_log)
+        advantages = _advantages(args, rewards, values, mask)
+
+        # The actor scores its samples in one pass, with gradients.
+        share = len(micro_batch.index) / len(batch.index)
+        actor_log = _actor_backward(args, actor, memory, micro_batch, tokens, advantages, start_model, share)
+
+        token_count = mask.sum()
+        sample_log = {
+            "charts/episodic_return": rewards.mean(),
+            "charts/episodic_length": token_count / rewards.numel(),
+            "charts/reward_std": rewards.std(correction=0),
+            "charts/abs_advantage": (advantages.abs() * mask).sum() / token_count,
+            "tokens": token_count,
+        }
+        logs.append(sample_log | actor_log)
+
+    log = merge_logs(logs)
+    if critic:
+        log |= merge_logs(critic_logs)
+        log["charts/critic_grad_norm"] = _optimizer_step(args, critic, optimizers["critic_optimizer"])
+    log["charts/grad_norm"] = _optimizer_step(args, actor, optimizers["optimizer"])
+    return log
+
+
+# The phases. `run.steps` counts a phase's updates, and saves and restores what it is given, so that the run can resume
+
+_Evaluate = Callable[[Split], Evaluation]
+
+
+def _metric(args: Args) -> str:
+    """The validation score that picks xe.pt."""
+    return "mrr" if args.reward == "retrieval" else "bleu"
+
+
+def _rl_metric(args: Args) -> str:
+    """The one that picks best.pt."""
+    return "reward" if args.reward_fn else _metric(args)
+
+
+def _reward_metric(args: Args) -> str:
+    """The one that is the reward's mean, which --plateau-decay watches in RL."""
+    if args.reward_fn or args.reward == "retrieval":
+        return _rl_metric(args)
+    return "codenn_bleu" if args.bleu_variant == "codenn" else "sentence_bleu"
+
+
+def _uses_critic(args: Args) -> bool:
+    return args.baseline in ("both", "critic")
+
+
+def _retrievers(args: Args, networks: Networks) -> dict[str, Retriever]:
+    """The one that gives the reward, and a judge that is trained apart and only evaluates. Checkpoints hold both."""
+    if args.reward != "retrieval":
+        return {}
+    return {"retriever": networks.retriever, "judge": networks.judge}
+
+
+def _cosines(args: Args, retriever: Retriever, split: Split) -> Tensor:
+    """Each example's first reference searches a pool of the split's sources, with its own in front: [N, pool]."""
+    return search_scores(retriever, split.targets.first_rows(), split.sources, args.pool_size)
+
+
+def _mrr(cosines: Tensor) -> float:
+    return reciprocal_rank(cosines).mean().item()
 
 
 def _train_retriever(
     args: Args, run: Run, phase: str, retriever: Retriever, epochs: float, train: Split, valid: Split
 ) -> None:
-    """Teach it to find each split's `sources` by their references, and keep its best weights."""
-    batches, optimizer = Batches(len(train), args.batch_size, epochs, args.seed, phase), _optimizer("adam", retriever)
+    """Teach it to find sources by their references. It ends with the weights of its best validation."""
+    batches = Batches(len(train), args.batch_size, epochs, args.seed, phase)
+    optimizer = _optimizer("adam", retriever)
     for step in run.steps(phase, batches, retriever=retriever, optimizer=optimizer):
         scores = [row["mrr"] for row in run.history]
-        lr = optimizer.param_groups[0]["lr"] = args.retriever_lr * _schedule(args, step, batches.updates, scores)
-        batch = train.batch(batches[step])
-        choice = torch.rand(batch.targets.shape[:2], device=run.device) + (batch.targets[..., 0] != PAD)
-        queries = batch.targets.take_along_dim(choice.argmax(1)[:, None, None], 1)[:, 0]  # any one reference
-        loss = _ranking_loss(retriever.query(queries), retriever.document(batch.sources), args.margin)
-        loss.backward()
-        log = {"losses/ranking_loss": loss, "charts/grad_norm": _step(args, retriever, optimizer)}
-        run.log({**log, "tokens": (queries != PAD).sum(), "charts/learning_rate": lr})
+        lr = args.retriever_lr * _lr_factor(args, step, batches.updates, scores)
+        optimizer.param_groups[0]["lr"] = lr
+
+        log = _retriever_update(args, retriever, optimizer, train.batch(batches[step]))
+        run.log({**log, "charts/learning_rate": lr})
         if run.validation_due:
-            found = reciprocal_rank(search_scores(retriever, valid.targets[:, 0], valid.sources, args.pool_size))
-            run.validate(Evaluation({"mrr": found.mean().item()}), **{phase: retriever})
+            mrr = _mrr(_cosines(args, retriever, valid))
+            run.validate(Evaluation({"mrr": mrr}), {phase: mrr}, **{phase: retriever})
     if epochs:
         run.load(f"{phase}.pt", **{phase: retriever})
 
 
-def _bleu_reward(variant: str, target: Side, batch: Batch, tokens: Tensor) -> Tensor:
-    """On words, whatever the actor's tokens are."""
-    if variant == "smoothed" and not target.subwords:
-        return sentence_bleu(bleu_counts(without_end(tokens), without_end(batch.refs)))
-    texts, refs = (
-        target.decode(tokens.flatten(0, 1)),
-        [e["refs"] for e in batch.examples for _ in range(tokens.shape[1])],
-    )
-    scores = codenn_bleu(texts, refs) if variant == "codenn" else sentence_bleu(text_counts(texts, refs, target.split))
-    return scores.float().view(tokens.shape[:2]).to(tokens.device)
+def _train_supervised(args: Args, run: Run, data: PairData, networks: Networks, evaluate_on: _Evaluate) -> None:
+    """Imitate the references. xe.pt is the actor with the best validation score, and the starting one competes."""
+    actor = networks.generator
 
+    def validate() -> None:
+        evaluation = evaluate_on(data.held_out["valid"])
+        score = evaluation.scores[_metric(args)]
+        keep_best = {"xe": score}
+        if not args.reward_fn:  # an own reward may prefer an untrained model's babble, so it judges only from RL on
+            keep_best["best"] = score
+        run.validate(evaluation, keep_best, generator=actor, **_retrievers(args, networks))
 
-def _own_reward(function: OwnReward, target: Side, batch: Batch, tokens: Tensor) -> Tensor:
-    return function(target.decode(tokens.flatten(0, 1)), batch.examples, tokens.device)
-
-
-def _retrieval_reward(retriever: Retriever, train: Split, pool_size: int, target: Side) -> _Reward:
-    """1 / the rank of a sample's own input among random others, none of which has the same input or reference."""
-    with frozen(retriever):
-        documents = retriever.document.many(train.sources)  # [N, D], encoded once
-    groups = torch.stack([duplicate_groups(train.sources), duplicate_groups(train.targets[:, 0])]).to(train.device)
-
-    def reward(batch: Batch, tokens: Tensor) -> Tensor:
-        (b, k, _), own = tokens.shape, batch.index[:, None, None]
-        drawn = torch.randint(len(documents), (b, k, 4 * pool_size), device=own.device)  # enough to skip duplicates
-        allowed, first = (groups[:, own] != groups[:, drawn]).all(0).float().topk(pool_size - 1)
-        pools = torch.cat([own.expand(b, k, 1), drawn.gather(2, first)], 2)  # [B, K, pool]
-        with frozen(retriever):
-            words = target.as_words(tokens.flatten(0, 1))
-            queries = retriever.query(words).view(b, k, 1, -1)
-        cosines = (queries * documents[pools]).sum(3) + nn.functional.pad(allowed.log(), (1, 0))
-        return reciprocal_rank(cosines) * (words[:, 0] >= FIRST_WORD).view(b, k)
-
-    return reward
-
-
-def _supervised_update(args: Args, actor: _Actor, optimizer: optim.Optimizer, batch: Batch) -> Tensors:
-    count, memory, losses = ranks.average((batch.labels != PAD).sum()), actor.encode(batch.inputs), []
-    for scored in teacher_force_in_slices(actor, memory, batch.labels, args.slice_size, forbid=False):
-        loss = nll = -scored.log_prob().sum() / count
-        if args.label_smoothing:
-            loss = nll.lerp(-scored.mean_log_prob().sum() / count, args.label_smoothing)
-        loss.backward()
-        losses.append(nll.detach())
-    log = {"losses/xe_loss": torch.stack(losses).sum(), "charts/grad_norm": _step(args, actor, optimizer)}
-    return log | {"tokens": count}
-
-
-def _gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, gae_lambda: float) -> Tensor:
-    """Advantages [B, K, T]. The reward [B, K] comes with an output's last token, even one cut off by the limit."""
-    last = mask & ~nn.functional.pad(mask, (-1, 1))
-    deltas = rewards[..., None] * last + gamma * nn.functional.pad(values, (-1, 1)) - values
-    steps = torch.arange(mask.shape[2], device=mask.device)
-    return deltas @ ((gamma * gae_lambda) ** (steps[:, None] - steps).clamp(min=0)).tril()
-
-
-def _critic_update(
-    args: Args, critic: Seq2Seq, optimizer: optim.Optimizer, batch: Batch, tokens: Tensor, rewards: Tensor
-) -> tuple[Tensor, Tensors]:
-    """Returns the advantages under the values from before this step."""
-    values, mask = state_values(critic, critic.encode(batch.sources), tokens), tokens != PAD  # [B, K, T]
-    advantages, count = _gae(rewards, values.detach(), mask, args.gamma, args.gae_lambda), ranks.average(mask.sum())
-    returns = advantages + values.detach()
-    loss = (values - returns).square().sum() / count
-    loss.backward()
-    missed, total = (((x - x.sum() / count) * mask).square().sum() for x in (advantages, returns))
-    log = {"losses/value_loss": loss, "losses/explained_variance": torch.where(total > 1e-8, 1 - missed / total, 0)}
-    return advantages, log | {"charts/critic_grad_norm": _step(args, critic, optimizer), "tokens": count}
-
-
-def _pretrain_update(
-    args: Args, actor: _Actor, critic: Seq2Seq, optimizer: optim.Optimizer, batch: Batch, reward: _Reward, length: int
-) -> Tensors:
-    with frozen(actor):
-        tokens = trim(sample(actor, actor.encode(batch.inputs), args.samples, length))
-    return _critic_update(args, critic, optimizer, batch, tokens, reward(batch, tokens))[1]
-
-
-def _rl_update(
-    args: Args,
-    actor: _Actor,
-    critic: Seq2Seq | None,
-    optimizers: dict[str, optim.Optimizer],
-    batch: Batch,
-    reward: _Reward,
-    length: int,
-) -> Tensors:
-    # Sample and reward, without gradients. Then the critic gives the advantages, and learns.
-    memory = actor.encode(batch.inputs)
-    tokens = trim(sample(actor, memory, args.samples, length))  # [B, K, T]
-    rewards, mask = reward(batch, tokens), tokens != PAD
-    log = {"charts/episodic_return": rewards.mean(), "charts/episodic_length": mask.sum() / rewards.numel()}
-    log["charts/reward_std"] = rewards.std(correction=0)
-    if critic:
-        advantages, critic_log = _critic_update(args, critic, optimizers["critic_optimizer"], batch, tokens, rewards)
-    else:
-        advantages, critic_log = _gae(rewards, torch.zeros_like(mask).float(), mask, args.gamma, 1.0), {}
-    if args.baseline in ("both", "loo"):  # what the other samples gained; it does not depend on this one
-        advantages = advantages - (advantages[..., :1].sum(1, keepdim=True) - advantages[..., :1]) / (args.samples - 1)
-
-    # The actor scores the samples in one pass, and learns.
-    sums = []
-    for scored in teacher_force_in_slices(actor, memory, tokens, args.slice_size):
-        log_prob = scored.log_prob()
-        loss = -(advantages * log_prob).sum(2).mean()
-        (loss - args.ent_coef * scored.entropy().sum(2).mean() if args.ent_coef else loss).backward()
-        sums.append(torch.stack([loss, -log_prob.sum() / mask.sum()]).detach())
-    log["losses/policy_loss"], log["losses/entropy"] = torch.stack(sums).sum(0)  # the samples' own estimate of it
-    log["charts/abs_advantage"] = (advantages.abs() * mask).sum() / mask.sum()
-    return log | critic_log | {"charts/grad_norm": _step(args, actor, optimizers["optimizer"]), "tokens": mask.sum()}
-
-
-def _search(args: Args, run: Run, data: PairData, networks: Networks, epochs: float) -> dict[str, dict[str, float]]:
-    """The end use. For each split, the MRR of its real references: by the inputs, by their annotations, and by both."""
-    annotated = {}
-    for name, split in {"train": data.train, **data.held_out}.items():
-        tokens = generate(networks.generator, split.inputs, args, data.target, mask_repeats=True)
-        rows = zip(split.examples, data.target.decode(tokens), strict=True)
-        write_jsonl(run.dir / f"annotations_{name}.jsonl", ({"id": e["id"], "text": text} for e, text in rows))
-        annotated[name] = replace(split, sources=data.target.as_words(tokens))
-    _train_retriever(args, run, "searcher", networks.searcher, epochs, annotated["train"], annotated["valid"])
-    run.attach("best.pt", searcher=networks.searcher)
-
-    def cosines(retriever: Retriever, split: Split) -> Tensor:
-        return search_scores(retriever, split.targets[:, 0], split.sources, args.pool_size)
-
-    def mrr(name: str, weight: float) -> float:
-        return reciprocal_rank(by_input[name].lerp(by_annotation[name], weight)).mean().item()
-
-    by_input = {name: cosines(networks.retriever, split) for name, split in data.held_out.items()}
-    by_annotation = {name: cosines(networks.searcher, annotated[name]) for name in data.held_out}
-    weight = max((n / 10 for n in range(11)), key=partial(mrr, "valid"))
-    mixes = {"search_by_input": 0.0, "search_by_annotation": 1.0, "search_by_both": weight}
-    return {name: {key: mrr(name, w) for key, w in mixes.items()} | {"search_weight": weight} for name in data.held_out}
-
-
-def main(args: Args) -> None:
-    # Plumbing: check the flags, load the data, build the networks, open the run folder.
-    _check(args)
-    retrieval = args.reward == "retrieval"
-    run = Run(args, Path(__file__).stem, metric="mrr" if retrieval else "bleu", former={"xe_lr": 4e-3})
-    if run.finished:
-        return
-    init = Checkpoint.load(Path(args.init), "--init", task="text to text") if args.init else None
-    xe_lr, rl_lr = (3e-4, 1e-4) if is_pretrained(args, init) else (4e-3, 1e-3 if retrieval else 5e-4)
-    sizes = choose_sizes(args, init)
-    if args.predict and init:
-        return predict(args, init, sizes, run.device, run.dir)
-    data = load_pairs(args, init, run.device)
-    networks = build_networks(args, sizes, data.source, data.target, init, run.device)
-    actor, valid, length = networks.generator, data.held_out["valid"], data.target.max_length
-    run.open(data.description | {"architecture": sizes}, data.fingerprint)
-
-    def epochs(given: float | None, network: str, default: float) -> float:
-        return given if given is not None else 0 if init and network in init.states else default
-
-    # Algorithm, for retrieval: the reward's retriever, and a judge that is trained apart and gives no reward.
-    retrievers = {"retriever": networks.retriever, "judge": networks.judge} if retrieval else {}
-    for name, retriever in retrievers.items():
-        _train_retriever(args, run, name, retriever, epochs(args.retriever_epochs, name, 4), data.train, valid)
-    constant = constant_output(data)
-
-    def score(split: Split) -> Evaluation:
-        return run.rewarded(evaluate(actor, split, args, data.target, constant, retrievers), split.examples)
-
-    saved: dict[str, nn.Module] = {"generator": actor, **retrievers}
-    run.validate_start(lambda: score(valid), "xe", **saved)
-
-    # Algorithm, phase 1: imitate the references.
-    xe_epochs = epochs(args.xe_epochs, "generator", 3 if retrieval else 6)
-    batches = Batches(len(data.train), args.batch_size, xe_epochs, args.seed, "xe")
+    if not run.has_checkpoint("xe"):
+        validate()
+    batches = Batches(len(data.train), args.batch_size, args.xe_epochs, args.seed, "xe")
     optimizer = _optimizer(args.optimizer, actor)
     for step in run.steps("xe", batches, generator=actor, optimizer=optimizer):
-        share = _schedule(args, step, batches.updates, [-row["perplexity"] for row in run.history])
-        lr = optimizer.param_groups[0]["lr"] = (args.xe_lr or xe_lr) * share
+        scores = [-row["perplexity"] for row in run.history]
+        lr = args.xe_lr * _lr_factor(args, step, batches.updates, scores)
+        optimizer.param_groups[0]["lr"] = lr
+
         log = _supervised_update(args, actor, optimizer, data.train.batch(batches[step]))
         run.log({**log, "charts/learning_rate": lr})
         if run.validation_due:
-            run.validate(score(valid), **saved)
-    run.load("xe.pt", generator=actor)
-    before = {name: score(split) for name, split in data.held_out.items()}
-    run.validate_start(lambda: before["valid"], "best", **saved)
+            validate()
 
-    # Algorithm, phase 2: the critic learns the frozen actor's rewards. Without dropout, what is scored is what sampled.
-    actor.eval()
-    reward: _Reward = partial(_bleu_reward, args.bleu_variant, data.target)
-    if retrieval:
-        reward = _retrieval_reward(networks.retriever, data.train, args.pool_size, data.target)
-    elif run.own_reward:
-        reward = partial(_own_reward, run.own_reward, data.target)
-    optimizers, critic = {"optimizer": _optimizer(args.optimizer, actor)}, None
-    if args.baseline in ("both", "critic"):
-        critic = saved["critic"] = networks.critic.eval()
-        optimizer = optimizers["critic_optimizer"] = _optimizer(args.optimizer, critic)
-        optimizer.param_groups[0]["lr"] = args.critic_lr
-        critic_epochs = epochs(args.critic_epochs, "critic", 0.1 if args.rl_epochs else 0)
-        batches = Batches(len(data.train), args.batch_size, critic_epochs, args.seed, "critic")
-        for step in run.steps("critic", batches, critic=critic, critic_optimizer=optimizer):
-            log = _pretrain_update(args, actor, critic, optimizer, data.train.batch(batches[step]), reward, length)
-            run.log({**log, "charts/learning_rate": args.critic_lr})
-        if critic_epochs or (init and "critic" in init.states):
-            run.attach("xe.pt", "best.pt", critic=critic)
 
-    # Algorithm, phase 3: both learn.
-    batches = Batches(len(data.train), args.batch_size, args.rl_epochs, args.seed, "rl")
-    watched = "mrr" if retrieval else "codenn_bleu" if args.bleu_variant == "codenn" else "sentence_bleu"
-    watched = "reward" if run.own_reward else watched
-    rates = args.lr or rl_lr, args.critic_lr
+def _pretrain_critic(args: Args, run: Run, data: PairData, networks: Networks, reward: _Reward) -> optim.Optimizer:
+    """The critic learns to predict the frozen actor's rewards. Returns its optimiser, which goes on in RL."""
+    critic = networks.critic
+    batches = Batches(len(data.train), args.batch_size, args.critic_epochs, args.seed, "critic")
+    optimizer = _optimizer(args.optimizer, critic)
+    optimizer.param_groups[0]["lr"] = args.critic_lr
+    for step in run.steps("critic", batches, critic=critic, critic_optimizer=optimizer):
+        batch = data.train.batch(batches[step])
+        log = _pretrain_update(args, networks.generator, critic, optimizer, batch, reward)
+        run.log({**log, "charts/learning_rate": args.critic_lr})
+    return optimizer
+
+
+def _train_rl(
+    args: Args,
+    run: Run,
+    data: PairData,
+    networks: Networks,
+    evaluate_on: _Evaluate,
+    reward: _Reward,
+    critic_optimizer: optim.Optimizer | None,
+) -> None:
+    """Raise the reward. best.pt is the actor with the best validation score."""
+    actor = networks.generator
+    start_model = copy.deepcopy(actor).requires_grad_(False) if args.kl_coef else None
+    saved: dict[str, nn.Module] = {"generator": actor, **_retrievers(args, networks)}
+    optimizers = {"optimizer": _optimizer(args.optimizer, actor)}
+    critic = None
+    if critic_optimizer:
+        critic = networks.critic
+        saved["critic"] = critic
+        optimizers["critic_optimizer"] = critic_optimizer
+
+    batches = Batches(len(data.train), args.batch_size, args.rl_epochs, args.seed, "rl", updates=args.rl_steps)
     for step in run.steps("rl", batches, **saved, **optimizers):
-        share = _schedule(args, step, batches.updates, [row[watched] for row in run.history])
-        for optimizer, lr in zip(optimizers.values(), rates, strict=False):
-            optimizer.param_groups[0]["lr"] = lr * share
-        log = _rl_update(args, actor, critic, optimizers, data.train.batch(batches[step]), reward, length)
-        run.log({**log, "charts/learning_rate": rates[0] * share})
-        if run.validation_due:
-            run.validate(score(valid), **saved)
+        scores = [row[_reward_metric(args)] for row in run.history]
+        factor = _lr_factor(args, step, batches.updates, scores)
+        optimizers["optimizer"].param_groups[0]["lr"] = args.lr * factor
+        if critic_optimizer:
+            critic_optimizer.param_groups[0]["lr"] = args.critic_lr * factor
 
+        batch = data.train.batch(batches[step])
+        log = _rl_update(args, actor, critic, optimizers, batch, reward, start_model)
+        run.log({**log, "charts/learning_rate": args.lr * factor})
+        if run.validation_due:
+            evaluation = evaluate_on(data.held_out["valid"])
+            run.validate(evaluation, {"best": evaluation.scores[_rl_metric(args)]}, **saved)
+
+
+def _search(args: Args, run: Run, data: PairData, networks: Networks) -> dict[str, dict[str, float]]:
+    """CoaCor's end use: real references search for their inputs, helped by the actor's annotations of those inputs.
+
+    Returns each held-out split's MRR when searching by the inputs, by their annotations, and by both.
+    """
+    annotated = {}
+    for name, split in {"train": data.train, **data.held_out}.items():
+        tokens = generate(networks.generator, split.inputs, args, data.target, mask_repeats=True)
+        write_annotations(run.dir, name, split, data.target.decode(tokens))
+        annotated[name] = replace(split, sources=data.target.as_words(tokens))
+    searcher = networks.searcher
+    _train_retriever(args, run, "searcher", searcher, args.search_epochs, annotated["train"], annotated["valid"])
+    run.attach("best.pt", searcher=searcher)
+
+    by_input = {name: _cosines(args, networks.retriever, split) for name, split in data.held_out.items()}
+    by_annotation = {name: _cosines(args, searcher, annotated[name]) for name in data.held_out}
+
+    def mixed_mrr(name: str, weight: float) -> float:
+        return _mrr(torch.lerp(by_input[name], by_annotation[name], weight))
+
+    # The annotations' weight in the mix is chosen on validation.
+    weights = [tenths / 10 for tenths in range(11)]
+    best_weight = max(weights, key=partial(mixed_mrr, "valid"))
+    scores = {}
+    for name in data.held_out:
+        scores[name] = {
+            "search_by_input": _mrr(by_input[name]),
+            "search_by_annotation": _mrr(by_annotation[name]),
+            "search_by_both": mixed_mrr(name, best_weight),
+            "search_weight": best_weight,
+        }
+    return scores
+
+
+# Putting it together
+
+
+def _check(args: Args) -> None:
+    """Refuse flags that do not go together."""
+    if args.reward == "retrieval":
+        refuse_unused(args, "bleu_variant", because="to --reward retrieval")
+    else:
+        refuse_unused(args, "pool_size", "retriever_width", "retriever_lr", "margin", because="to --reward bleu")
+        refuse_unused(args, "retriever_epochs", "search_epochs", because="to --reward bleu")
+    if args.reward_fn:
+        refuse_unused(args, "reward", "bleu_variant", because="beside --reward-fn")
+    if args.rl_steps is not None:
+        refuse_unused(args, "rl_epochs", because="beside --rl-steps")
+    if not _uses_critic(args):
+        critic_flags = ("critic_width", "critic_epochs", "critic_lr", "gae_lambda")
+        refuse_unused(args, *critic_flags, because=f"to --baseline {args.baseline}")
+    if args.plateau_decay == 1:
+        refuse_unused(args, "decay_after", because="without --plateau-decay")
+    if not (args.data or args.eval_files or args.predict):
+        refuse_unused(args, "fields", because="without a file to read")
+
+    if args.baseline in ("both", "loo", "group") and args.samples < 2:
+        raise InputError(f"--baseline {args.baseline} compares samples. Raise --samples, or use --baseline critic")
+    if args.reward == "retrieval" and min(args.pool_size, args.batch_size) < 2:
+        raise InputError("--reward retrieval ranks inputs, so --pool-size and --batch-size must be 2 or more")
+    if args.predict and (not args.init or args.data or args.eval_files or args.track):
+        raise InputError("--predict needs --init, a trained model, and goes without --data, --eval-files and --track")
+
+
+def _with_defaults(args: Args, init: Checkpoint | None) -> Args:
+    """Fill in the defaults that depend on other flags. A network that --init holds is not trained again."""
+    held = init.states if init else {}
+    has_rl = args.rl_epochs > 0 and args.rl_steps != 0
+    if args.model:
+        args = fill_in(args, xe_lr=3e-4, lr=1e-4)
+    if "generator" in held:
+        args = fill_in(args, xe_epochs=0)
+    if "critic" in held or not _uses_critic(args) or not has_rl:
+        args = fill_in(args, critic_epochs=0)
+    if "retriever" in held and "judge" in held:
+        args = fill_in(args, retriever_epochs=0)
+    if "searcher" in held and not args.xe_epochs and not has_rl:  # it fits only the annotations of an unchanged actor
+        args = fill_in(args, search_epochs=0)
+
+    args = fill_in(args, xe_lr=4e-3, critic_epochs=0.1)
+    if args.reward == "retrieval":
+        return fill_in(args, xe_epochs=3, lr=1e-3, retriever_epochs=4, search_epochs=4)
+    return fill_in(args, xe_epochs=6, lr=5e-4, retriever_epochs=0, search_epochs=0)
+
+
+def _choose_reward(args: Args, run: Run, data: PairData, networks: Networks) -> _Reward:
+    if run.own_reward:
+        return partial(_own_reward, run.own_reward, data.target)
+    if args.reward == "retrieval":
+        return _retrieval_reward(networks.retriever, data.train, args.pool_size, data.target)
+    return partial(_bleu_reward, args.bleu_variant, data.target)
+
+
+def _keep_last_policy(run: Run, actor: Actor) -> bool:
+    """The searcher will take the actor's place in last.pt, so RL's last policy goes to final.pt.
+
+    A run that resumes in that phase gets it back from there. Returns False if the run is too old to have the file.
+    """
+    if run.phase != "searcher":
+        run.save("final.pt", generator=actor)
+    elif ranks.from_first((run.dir / "final.pt").exists):
+        run.load("final.pt", generator=actor)
+    else:
+        return False
+    return True
+
+
+def main(args: Args) -> Results | None:
+    """Train, and return what results.json holds."""
+    args = check_args(args, _SCRIPT)
+    _check(args)
+    run = Run(args, _SCRIPT, metric=_metric(args), former={"xe_lr": 4e-3})
+    if run.finished:
+        return run.results
+    init = Checkpoint.load(Path(args.init), "--init", task="text to text") if args.init else None
+    sizes = choose_sizes(args, init)
+    if args.predict and init:
+        predict(args, init, sizes, run.device, run.dir, args.fields, args.languages, _GENERATOR_CLASS)
+        return None
+
+    # Load the data, build the networks, and open the run folder.
+    longest_output = 20 if args.reward == "retrieval" else 50
+    rules = splitting_rules(run.stored_model)
+    data = load_pairs(args, init, run.device, longest_output, args.fields, args.languages, rules)
+    searches = args.reward == "retrieval" and args.search_epochs != 0
+    args = _with_defaults(replace(args, **sizes, **data.settings), init)
+    networks = build_networks(args, sizes, data.source, data.target, init, run.device, _GENERATOR_CLASS)
+    actor = networks.generator
+    retrievers = _retrievers(args, networks)
+    description = data.description | {"architecture": sizes}
+    if _GENERATOR_CLASS is not Seq2Seq:
+        description["generator_class"] = _GENERATOR_CLASS.__name__
+    run.open(description, data.fingerprint, args)
+    constant = constant_output(data)
+
+    def evaluate_on(split: Split) -> Evaluation:
+        evaluation = evaluate(actor, split, args, data.target, constant, retrievers)
+        return run.rewarded(evaluation, split.examples)
+
+    def evaluate_held_out() -> dict[str, Evaluation]:
+        return {name: evaluate_on(split) for name, split in data.held_out.items()}
+
+    # Phase 0, for retrieval: the retriever and the judge.
+    for name, retriever in retrievers.items():
+        _train_retriever(args, run, name, retriever, args.retriever_epochs, data.train, data.held_out["valid"])
+
+    # Phase 1: supervised learning. Its best model also competes for best.pt.
+    _train_supervised(args, run, data, networks, evaluate_on)
+    run.load("xe.pt", generator=actor)
+    before = evaluate_held_out()
+    if not run.has_checkpoint("best"):
+        keep_best = {"best": before["valid"].scores[_rl_metric(args)]}
+        run.validate(before["valid"], keep_best, generator=actor, **retrievers)
+
+    # Phase 2: the critic. From here on there is no dropout, so the actor that scores a sample is the one that drew it.
+    actor.eval()
+    networks.critic.eval()
+    reward = _choose_reward(args, run, data, networks)
+    critic_optimizer = None
+    if _uses_critic(args):
+        critic_optimizer = _pretrain_critic(args, run, data, networks, reward)
+        if args.critic_epochs or (init and "critic" in init.states):
+            run.attach("xe.pt", "best.pt", critic=networks.critic)
+
+    # Phase 3: RL.
+    _train_rl(args, run, data, networks, evaluate_on, reward, critic_optimizer)
+    final = None
+    if not searches or _keep_last_policy(run, actor):
+        final = evaluate_held_out()
     run.load("best.pt", generator=actor)
-    after = {name: score(split) for name, split in data.held_out.items()}
-    if retrieval and args.search_epochs != 0:
-        unchanged = not xe_epochs and not args.rl_epochs  # only then do the annotations fit a searcher of --init
-        search_epochs = args.search_epochs or (epochs(None, "searcher", 4) if unchanged else 4)
-        for name, scores in _search(args, run, data, networks, search_epochs).items():
+    after = evaluate_held_out()
+
+    # Phase 4, for retrieval: search with the best actor's annotations.
+    if searches:
+        for name, scores in _search(args, run, data, networks).items():
             after[name].scores |= scores
+
+    # Report the best model.
     for name, evaluation in after.items():
-        write_outputs(run.dir, "predictions" if name == "test" else f"predictions_{name}", evaluation.predictions)
+        file_name = "predictions" if name == "test" else f"predictions_{name}"
+        write_outputs(run.dir, file_name, evaluation.predictions)
     if isinstance(actor, Pretrained):
-        actor.export(run.dir / "model")
-    run.finish(before, after)
+        actor.export(run.dir / "model", args.eval_beam_size, args.max_length, args.mask_repeats)
+    return run.finish(before, after, final)
 
 
 if __name__ == "__main__":

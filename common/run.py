@@ -306,6 +306,11 @@ class Run:
         self.validate(evaluation, None, **networks)
 
     @property
+    def phase(self) -> str:
+        """The latest phase that the run has entered, also before it was resumed."""
+        return self._progress["phase"]
+
+    @property
     def history(self) -> list[dict[str, float]]:
         """The scores of this phase's validations so far."""
         return self._progress["history"]

@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
 from common.checkpoint import Checkpoint
-from common.cli import flag, inherit, refuse_idle
+from common.cli import flag, inherit, refuse_unused
 from common.data.text import Vocabulary
 from common.errors import InputError
+from common.models.encoder import Directions
 from common.models.hugging_face import Pretrained
 from common.models.speedups import speed_up
 from common.pairs.data import Side
@@ -18,58 +19,143 @@ from common.pairs.retriever import Retriever
 from common.pairs.seq2seq import Seq2Seq
 from common.pairs.word_vectors import read_word_vectors
 
-_SHAPE = ("embed_width", "layers", "brnn", "attention", "input_feeding", "modern")
-_WIDTHS = {"width": "generator", "critic_width": "critic", "retriever_width": "retriever"}
+Actor = Seq2Seq | Pretrained
+
+_SHAPE = ("embed_width", "layers", "brnn", "attention", "input_feeding", "modern")  # the actor's and the critic's
 
 
 @dataclass
 class Networks:
-    generator: Seq2Seq | Pretrained
+    generator: Actor
     critic: Seq2Seq
     retriever: Retriever  # finds inputs by their references, and gives the reward
     judge: Retriever  # the same, trained apart
     searcher: Retriever  # finds the generator's outputs by the references
 
 
-def choose_sizes(args: Any, init: Checkpoint | None) -> dict[str, Any]:
+class _SizeFlags(Protocol):
+    width: int
+    critic_width: int
+    retriever_width: int
+    embed_width: int
+    layers: int
+    brnn: Directions
+    attention: bool
+    input_feeding: bool
+    modern: bool
+
+
+class SpeedFlags(Protocol):
+    bf16: bool
+    compile: bool
+
+
+class _NetworkFlags(SpeedFlags, Protocol):
+    dropout: float
+    init_range: float
+    source_vectors: str | None
+    target_vectors: str | None
+
+
+def choose_sizes(args: _SizeFlags, init: Checkpoint | None) -> dict[str, Any]:
     """The flags' sizes, but the checkpoint's for the networks that it holds."""
-    sizes = {name: getattr(args, name) for name in (*_WIDTHS, *_SHAPE)}
+    sizes: dict[str, Any] = {
+        "width": args.width,
+        "critic_width": args.critic_width,
+        "retriever_width": args.retriever_width,
+        "embed_width": args.embed_width,
+        "layers": args.layers,
+        "brnn": args.brnn,
+        "attention": args.attention,
+        "input_feeding": args.input_feeding,
+        "modern": args.modern,
+    }
     if init:
-        refuse_idle(args, "init_range source_vectors target_vectors", "with --init, which brings the weights")
-        held = [name for name in sizes if _WIDTHS.get(name, "generator") in init.states]
+        weight_flags = ("init_range", "source_vectors", "target_vectors")
+        refuse_unused(args, *weight_flags, because="with --init, which brings the weights")
+        owners = {"critic_width": "critic", "retriever_width": "retriever"}
+        held = [name for name in sizes if owners.get(name, "generator") in init.states]
         sizes |= inherit(args, {name: init.model["architecture"][name] for name in held})
-    for name in _WIDTHS:
-        if sizes[name] % 2 and (sizes["brnn"] == "concat" or name == "retriever_width"):
+
+    halved = ["retriever_width"]
+    if sizes["brnn"] == "concat":
+        halved = ["width", "critic_width", "retriever_width"]
+    for name in halved:
+        if sizes[name] % 2:
             raise InputError(f"{flag(name)} {sizes[name]} must be even: each direction gets half")
     return sizes
 
 
+def build_generator(
+    sizes: dict[str, Any],
+    source: Side,
+    target: Side,
+    dropout: float,
+    init: Checkpoint | None,
+    generator_class: type[Actor] = Seq2Seq,
+) -> Actor:
+    """The actor, before `init`'s weights are restored. A class of one's own derives from `Seq2Seq` or `Pretrained`."""
+    if target.subwords and generator_class is Seq2Seq:
+        generator_class = Pretrained
+    if init:
+        init.require_class(generator_class)
+
+    if issubclass(generator_class, Pretrained):
+        if not target.subwords:
+            raise InputError(f"{generator_class.__name__} is a pretrained generator. Name its model with --model")
+        return generator_class(target.subwords, init)
+    if target.subwords:
+        raise InputError(f"--model brings the generator, so {generator_class.__name__} must derive from Pretrained")
+    shape = {name: sizes[name] for name in _SHAPE}
+    return generator_class((len(source), len(target)), dropout, sizes["width"], **shape)
+
+
+def _start_uniform(network: nn.Module, bound: float) -> None:
+    for module in network.modules():
+        if not isinstance(module, nn.LayerNorm):
+            for weight in module.parameters(recurse=False):
+                nn.init.uniform_(weight, -bound, bound)
+
+
+def _set_starting_weights(args: _NetworkFlags, lstms: list[Seq2Seq], source: Side, target: Side, width: int) -> None:
+    if args.init_range:
+        for network in lstms:
+            _start_uniform(network, args.init_range)
+    if args.source_vectors:
+        ids, vectors = read_word_vectors(Path(args.source_vectors), Vocabulary(source.words), width)
+        for network in lstms:
+            network.encoder.words.overwrite(ids, vectors)
+    if args.target_vectors:
+        ids, vectors = read_word_vectors(Path(args.target_vectors), Vocabulary(target.words), width)
+        for network in lstms:
+            network.words.overwrite(ids, vectors)
+
+
 def build_networks(
-    args: Any, sizes: dict[str, Any], source: Side, target: Side, init: Checkpoint | None, device: torch.device
+    args: _NetworkFlags,
+    sizes: dict[str, Any],
+    source: Side,
+    target: Side,
+    init: Checkpoint | None,
+    device: torch.device,
+    generator_class: type[Actor] = Seq2Seq,
 ) -> Networks:
     """With the weights of `init` for those that it holds."""
-    vocab_sizes, shape = (len(source), len(target)), {name: sizes[name] for name in _SHAPE}
-    actor: Seq2Seq | Pretrained
-    if target.subwords:  # the critic reads the inputs in words, and the outputs in the actor's tokens
-        actor = Pretrained(target.subwords, init)
-        vocab_sizes = len(source), len(actor.never)
-    else:
-        actor = Seq2Seq(vocab_sizes, args.dropout, sizes["width"], **shape)
-    critic = Seq2Seq(vocab_sizes, args.dropout, sizes["critic_width"], **shape, critic=True)
-    for module in [*([] if target.subwords else actor.modules()), *critic.modules()] if args.init_range else []:
-        for weight in [] if isinstance(module, nn.LayerNorm) else module.parameters(recurse=False):
-            nn.init.uniform_(weight, -args.init_range, args.init_range)
-    for path, side, table in ((args.source_vectors, source, "encoder.words"), (args.target_vectors, target, "words")):
-        if path:
-            ids, vectors = read_word_vectors(Path(path), Vocabulary(side.words), sizes["embed_width"])
-            for network in (actor, critic):
-                words: Any = network.get_submodule(table)
-                words.overwrite(ids, vectors)
-    documents = (source, source, target)
-    retrievers = (Retriever(len(target), len(side), sizes["retriever_width"], args.dropout) for side in documents)
-    networks = Networks(actor, critic, *retrievers)
+    actor = build_generator(sizes, source, target, args.dropout, init, generator_class)
+
+    # The critic reads the inputs in words, and the outputs in the actor's tokens.
+    output_tokens = len(actor.never) if isinstance(actor, Pretrained) else len(target)
+    shape = {name: sizes[name] for name in _SHAPE}
+    critic = Seq2Seq((len(source), output_tokens), args.dropout, sizes["critic_width"], **shape, critic=True)
+    lstms = [critic] if isinstance(actor, Pretrained) else [actor, critic]
+    _set_starting_weights(args, lstms, source, target, sizes["embed_width"])
+
+    def retriever(documents: Side) -> Retriever:
+        return Retriever(len(target), len(documents), sizes["retriever_width"], args.dropout)
+
+    networks = Networks(actor, critic, retriever=retriever(source), judge=retriever(source), searcher=retriever(target))
     for name, network in vars(networks).items():
-        if init and (name in init.states or name == "generator"):
+        if init and (name == "generator" or name in init.states):
             init.restore(**{name: network})
         network.to(device)
     speed_up(args, actor, critic)

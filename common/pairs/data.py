@@ -2,50 +2,64 @@
 
 import math
 import sys
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
 
 from common.checkpoint import Checkpoint
-from common.cli import refuse_idle
-from common.data.placement import keep, send, take
+from common.cli import RewardFn, refuse_unused
+from common.data.placement import send
+from common.data.ragged import Ragged
 from common.data.splits import Example, Splits, complete_splits, stable_hash
 from common.data.subwords import Subwords, choose_subwords
-from common.data.text import Vocabulary, composed, join_words, looks_tokenized, split_words
+from common.data.text import RULES, Vocabulary, composed, describe_splitting, join_words, looks_tokenized, split_words
 from common.errors import InputError
 from common.files import check_outputs
+from common.metrics.bleu import choose_tokenizer
 from common.padding import FIRST_WORD, known, trim
 from common.pairs.files import read_pair_file, read_pairs
 from common.pairs.toy import toy_pairs
 
-_LONGEST_REFERENCE = 4  # times the length limit; an output earns next to nothing against a longer one
+_LONGEST_INPUT = 120  # tokens: the default length limit follows the data, up to this
+LONGEST_REFERENCE = 4  # times the length limit; an output earns next to nothing against a longer one
 
 
 @dataclass
 class Side:
-    """How the inputs, or the outputs, turn into ids and back. With `subwords`, the generator's tokens are those."""
+    """How the inputs, or the outputs, turn into ids and back."""
 
     words: list[str]
-    tokenized: bool
+    tokenized: bool  # whether spaces already part the tokens
     max_length: int
-    subwords: Subwords | None = None
+    subwords: Subwords | None = None  # the tokens of a pretrained generator; the other networks still read words
+    rules: int = 1  # the version of `split_words` that the vocabulary was counted with
 
     def __len__(self) -> int:
         return FIRST_WORD + len(self.words)
 
-    def encode(self, groups: list[list[list[str]]], limit: int = 0) -> Tensor:
-        """[groups, sentences, length], cut to the limit. Each unknown word has an id of its own."""
+    @property
+    def description(self) -> dict[str, Any]:
+        return {"words": self.words, "tokenized": self.tokenized, "max_length": self.max_length, "rules": self.rules}
+
+    def split(self, text: str) -> list[str]:
+        return split_words(text, self.tokenized, self.rules)
+
+    def ragged(self, groups: list[list[list[str]]], limit: int = 0) -> Ragged:
+        """Groups of sentences as ids, cut to `limit` or else `max_length`. Each unknown word has an id of its own."""
         limit = limit or self.max_length
-        return Vocabulary(self.words).encode([[words[:limit] for words in group] for group in groups])[..., :limit]
+        shortened = [[words[:limit] for words in group] for group in groups]
+        return Ragged.from_lists(Vocabulary(self.words).ids(shortened)).cut(limit)
+
+    def encode(self, groups: list[list[list[str]]], limit: int = 0) -> Tensor:
+        """The same, padded to [groups, sentences, length]."""
+        return self.ragged(groups, limit).padded()
 
     def known(self, ids: Tensor) -> Tensor:
-        """The ids as a model reads them."""
-        return trim(known(ids, len(self))[..., : self.max_length].long())
+        """The ids as a model reads them: cut to `max_length`, and with UNKNOWN for rare words."""
+        return trim(known(ids[..., : self.max_length], len(self)).long())
 
     def decode(self, tokens: Tensor) -> list[str]:
         """The generator's tokens [N, T] as text."""
@@ -53,25 +67,26 @@ class Side:
             return self.subwords.decode(tokens)
         return [join_words(words, self.tokenized) for words in Vocabulary(self.words).decode(tokens)]
 
-    def split(self, text: str) -> list[str]:
-        return split_words(text, self.tokenized)
-
     def as_words(self, tokens: Tensor) -> Tensor:
         """The generator's tokens [N, T] as the word ids that a retriever reads."""
         if not self.subwords:
             return tokens
-        return self.known(self.encode([[self.split(text)] for text in self.decode(tokens)]))[:, 0].to(tokens.device)
+        groups = [[self.split(text)] for text in self.decode(tokens)]
+        return send(self.known(self.encode(groups)[:, 0]), tokens.device)
 
     def inputs(self, texts: list[str], name: str) -> Tensor | None:
-        """What a pretrained generator reads for these inputs."""
+        """What a pretrained generator reads for these inputs, or None if the generator reads words."""
         if not self.subwords:
             return None
-        limit = self.max_length + self.subwords.lengths([self.subwords.prompt(src="")])[0]
-        return self.subwords.inputs([self.subwords.prompt(src=text) for text in texts], limit, name)
+        prompt_length = self.subwords.lengths([self.subwords.prompt(src="")])[0]
+        prompts = [self.subwords.prompt(src=text) for text in texts]
+        return self.subwords.inputs(prompts, self.max_length + prompt_length, name)
 
 
 @dataclass
 class Batch:
+    """On the device, and padded only to the batch's own longest text."""
+
     index: Tensor  # [B]: the examples' numbers in their split
     examples: list[Example]
     sources: Tensor  # [B, S]
@@ -86,34 +101,58 @@ class Batch:
 
     @property
     def labels(self) -> Tensor:
-        """What it imitates."""
+        """What the generator imitates."""
         return self.subwords[1] if self.subwords else self.targets
+
+    def split(self, size: int | None) -> list["Batch"]:
+        """Micro-batches of at most `size` examples, or the whole batch if that is None."""
+        if size is None:
+            return [self]
+        return [self._part(slice(start, start + size)) for start in range(0, len(self.index), size)]
+
+    def _part(self, rows: slice) -> "Batch":
+        return Batch(
+            index=self.index[rows],
+            examples=self.examples[rows],
+            sources=self.sources[rows],
+            refs=self.refs[rows],
+            targets=self.targets[rows],
+            subwords=tuple(ids[rows] for ids in self.subwords),
+        )
 
 
 @dataclass
 class Split:
+    """All of a split's examples, on the host. `Batch` says what the fields hold."""
+
     examples: list[Example]
-    sources: Tensor  # these three are on the host
-    refs: Tensor
-    targets: Tensor
-    device: torch.device
-    subwords: tuple[Tensor, ...] = ()
+    sources: Tensor
+    refs: Ragged
+    targets: Ragged
+    device: torch.device  # where its batches go
+    subwords: tuple[Tensor, Ragged] | tuple[()] = ()
+    bleu_tokenizer: str = "none"  # sacrebleu's name for the one that suits the data set
 
     def __len__(self) -> int:
         return len(self.examples)
 
     @property
     def inputs(self) -> Tensor:
+        """What the generator reads."""
         return self.subwords[0] if self.subwords else self.sources
 
-    @cached_property
-    def _kept(self) -> list[Tensor]:
-        return [keep(x, self.device) for x in (self.sources, self.refs, self.targets, *self.subwords)]
-
     def batch(self, index: Tensor) -> Batch:
-        sources, refs, targets, *subwords = (trim(take(x, index, self.device)) for x in self._kept)
-        examples = [self.examples[i] for i in index.tolist()]
-        return Batch(send(index, self.device), examples, sources, refs, targets, tuple(subwords))
+        def rows(table: Tensor | Ragged) -> Tensor:
+            return send(trim(table[index]), self.device)
+
+        return Batch(
+            index=send(index, self.device),
+            examples=[self.examples[i] for i in index.tolist()],
+            sources=rows(self.sources),
+            refs=rows(self.refs),
+            targets=rows(self.targets),
+            subwords=tuple(rows(table) for table in self.subwords),
+        )
 
 
 @dataclass
@@ -127,97 +166,203 @@ class PairData:
     @property
     def description(self) -> dict[str, Any]:
         """What a checkpoint must know about the model's inputs and outputs."""
-        sides = {"source": self.source, "target": self.target}
-        saved = {name: {k: v for k, v in vars(side).items() if k != "subwords"} for name, side in sides.items()}
-        pretrained = {"pretrained": self.target.subwords.description} if self.target.subwords else {}
-        return {"task": "text to text"} | saved | pretrained
+        description: dict[str, Any] = {
+            "task": "text to text",
+            "source": self.source.description,
+            "target": self.target.description,
+        }
+        if self.target.subwords:
+            description["pretrained"] = self.target.subwords.description
+        return description
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The flags whose values the data or --init have settled."""
+        settings: dict[str, Any] = {"max_source_length": self.source.max_length, "max_length": self.target.max_length}
+        if self.target.subwords:
+            pretrained = self.target.subwords.description
+            settings["model"] = pretrained["model"]
+            settings["prompt"] = pretrained["prompt"]
+            settings["languages"] = tuple(pretrained.get("languages", ()))
+        return settings
 
 
-def _subwords(args: Any, init: Checkpoint | None) -> Subwords | None:
-    return choose_subwords(args, init, fields="src", idle="width source_vectors target_vectors label_smoothing")
+class SideFlags(Protocol):
+    model: str | None
+    prompt: str
+    max_source_length: int | None
+    max_length: int | None
 
 
-def saved_sides(args: Any, init: Checkpoint) -> tuple[Side, Side]:
-    """The checkpoint's, with the length limits of the flags if they give any."""
-    refuse_idle(args, "min_count tokenized", "with --init, which brings the vocabularies")
-    subwords = _subwords(args, init)
-    source, target = (Side(**init.model[name], subwords=subwords) for name in ("source", "target"))
-    source.words, target.words = composed(source.words), composed(target.words)
-    source.max_length = args.max_source_length or source.max_length
-    target.max_length = args.max_length or target.max_length
+class DataFlags(SideFlags, Protocol):
+    data: str | None
+    eval_files: tuple[str, ...]
+    eval_limit: int | None
+    tokenized: Literal["auto", "yes", "no"]
+    min_count: int
+    reward_fn: RewardFn
+
+
+def _choose_subwords(args: SideFlags, init: Checkpoint | None, languages: tuple[str, ...]) -> Subwords | None:
+    lstm_flags = ("width", "source_vectors", "target_vectors", "label_smoothing")
+    return choose_subwords(args, init, fields=("src",), idle=lstm_flags, languages=languages)
+
+
+def stored_side(description: dict[str, Any], subwords: Subwords | None, max_length: int | None) -> Side:
+    """A side from its `description` in a checkpoint, with another length limit if one is given."""
+    side = Side(**description, subwords=subwords)
+    return replace(side, words=composed(side.words), max_length=max_length or side.max_length)
+
+
+def saved_sides(args: SideFlags, init: Checkpoint, languages: tuple[str, ...] = ()) -> tuple[Side, Side]:
+    """The source and target of --init, once it is clear that no flag asks for other vocabularies."""
+    refuse_unused(args, "min_count", "tokenized", because="with --init, which brings the vocabularies")
+    subwords = _choose_subwords(args, init, languages)
+    source = stored_side(init.model["source"], subwords, args.max_source_length)
+    target = stored_side(init.model["target"], subwords, args.max_length)
     return source, target
 
 
-def _new_side(texts: list[str], args: Any, max_length: int | None, most: int, subwords: Subwords | None) -> Side:
-    tokenized = looks_tokenized(texts) if args.tokenized == "auto" else args.tokenized == "yes"
-    sentences = [split_words(text, tokenized) for text in texts]
-    if not (words := Vocabulary.count(sentences, args.min_count).words):
+def splitting_rules(stored_model: dict[str, Any] | None) -> int:
+    """The version of `split_words` for a new vocabulary. A resumed run keeps the one that it began with."""
+    if stored_model is None:
+        return RULES
+    return Side(**stored_model["source"]).rules
+
+
+def _new_side(
+    args: DataFlags, texts: list[str], max_length: int | None, longest: int, subwords: Subwords | None, rules: int
+) -> Side:
+    """Count a vocabulary. Without `max_length`, the limit fits 99.9% of the texts, but is at most `longest`."""
+    tokenized = args.tokenized == "yes"
+    if args.tokenized == "auto":
+        tokenized = looks_tokenized(texts, rules)
+    sentences = [split_words(text, tokenized, rules) for text in texts]
+    words = Vocabulary.count(sentences, args.min_count).words
+    if not words:
         raise InputError(f"--min-count {args.min_count}: no word is that frequent in the training text. Lower it")
-    lengths = subwords.lengths(texts) if subwords else [len(sentence) + 1 for sentence in sentences]
-    usual = sorted(lengths)[math.ceil(0.999 * len(lengths)) - 1]
-    return Side(words, tokenized, max_length or min(usual, most), subwords)
+
+    lengths = [len(sentence) + 1 for sentence in sentences]  # with the end token
+    if subwords:
+        lengths = subwords.lengths(texts)
+    usual_length = sorted(lengths)[math.ceil(0.999 * len(lengths)) - 1]
+    return Side(words, tokenized, max_length or min(usual_length, longest), subwords, rules)
 
 
 def _without_blanks(examples: list[Example], name: str) -> list[Example]:
+    kept = []
+    blank_refs = 0
     for example in examples:
         check_outputs(example["refs"], f"{name}, example {example['id']}")
-    kept: list[Example] = [example | {"refs": [ref for ref in example["refs"] if ref.strip()]} for example in examples]
-    blank = sum(len(old["refs"]) - len(new["refs"]) for old, new in zip(examples, kept, strict=True))
-    kept = [example for example in kept if example["src"].strip() and example["refs"]]
-    if blank or len(kept) < len(examples):
-        print(f"{name}: left out {blank:,} blank references, and {len(examples) - len(kept):,} pairs with a blank side")
+        refs = [ref for ref in example["refs"] if ref.strip()]
+        blank_refs += len(example["refs"]) - len(refs)
+        if refs and example["src"].strip():
+            kept.append(example | {"refs": refs})
+
+    blank_pairs = len(examples) - len(kept)
+    if blank_refs or blank_pairs:
+        print(f"{name}: left out {blank_refs:,} blank references, and {blank_pairs:,} pairs with a blank side")
     if not kept:
         raise InputError(f"{name}: no example has both an input and a reference. Add some")
     return kept
 
 
-def _read(args: Any) -> Splits:
-    if not args.data:
+def _read_splits(args: DataFlags, fields: tuple[str, ...]) -> Splits:
+    """train, valid and test, and then each of the --eval-files under its own name."""
+    if args.data:
+        found = read_pairs(Path(args.data), fields)
+    else:
         print("No --data: using a small generated toy task")
-    splits = read_pairs(Path(args.data)) if args.data else toy_pairs()
-    splits = complete_splits({name: _without_blanks(found, f"--data ({name})") for name, found in splits.items()})
+        found = toy_pairs()
+    splits = complete_splits({name: _without_blanks(found[name], f"--data ({name})") for name in found})
+
     for path in map(Path, args.eval_files):
         name = path.name.partition(".")[0]
         while name in splits:
             name += "_file"
-        splits[name] = _without_blanks(read_pair_file(path), f"--eval-files {path}")
+        splits[name] = _without_blanks(read_pair_file(path, fields=fields), f"--eval-files {path}")
     return splits
 
 
-def encode_side(side: Side, groups: list[list[str]], name: str, limit: int = 0) -> Tensor:
-    """`Side.encode` for texts. It prints how much of them the model cannot read."""
-    words = [[list(map(sys.intern, split_words(text, side.tokenized))) for text in group] for group in groups]
-    ids, cut = side.encode(words, limit), sum(len(sentence) >= side.max_length for sentence in chain(*words))
-    unknown = (ids >= len(side)).sum() / (ids >= FIRST_WORD).sum().clamp(min=1)
-    print(f"{name}: {sum(map(len, words)):,}, of which {cut:,} cut to {side.max_length} tokens; {unknown:.1%} unknown")
-    return ids
+def encode_texts(side: Side, groups: list[list[str]], name: str, limit: int = 0) -> Ragged:
+    """`Side.ragged` for texts. It prints how much of them the model cannot read."""
+    # Interned, so that all occurrences of a word share one string in memory.
+    sentences = [[list(map(sys.intern, side.split(text))) for text in group] for group in groups]
+    encoded = side.ragged(sentences, limit)
+
+    cut = sum(len(words) >= side.max_length for group in sentences for words in group)
+    unknown = (encoded.ids >= len(side)).sum() / (encoded.ids >= FIRST_WORD).sum().clamp(min=1)
+    print(f"{name}: {len(encoded.lengths):,}, of which {cut:,} cut to {side.max_length} tokens; {unknown:.1%} unknown")
+    return encoded
 
 
-def load_pairs(args: Any, init: Checkpoint | None, device: torch.device) -> PairData:
-    """Load what the flags name, and print what was found."""
-    splits = _read(args)
-    inputs = [example["src"] for example in splits["train"]]
+def encode_sources(source: Side, texts: list[str], name: str) -> Tensor:
+    """Inputs as the word ids that a model reads, [N, S]."""
+    return source.known(encode_texts(source, [[text] for text in texts], name).first_rows())
+
+
+def _encode_split(examples: list[Example], name: str, source: Side, target: Side, device: torch.device) -> Split:
+    inputs = [example["src"] for example in examples]
+    outputs = [example["refs"] for example in examples]
+    sources = encode_sources(source, inputs, f"{name} inputs")
+    refs = encode_texts(target, outputs, f"{name} references", LONGEST_REFERENCE * target.max_length)
+    targets = replace(refs, ids=known(refs.ids, len(target))).cut(target.max_length)
+    split = Split(examples, sources, refs, targets, device)
+
+    prompts = source.inputs(inputs, f"{name} inputs")
+    if prompts is not None and target.subwords:
+        labels = target.subwords.target_ids(outputs, target.max_length, f"{name} references")
+        split.subwords = (prompts, Ragged.from_lists(labels))
+    return split
+
+
+def _fingerprint(splits: Splits, every_field: bool) -> str:
+    """A hash of what the run reads. Only a user's reward function reads every field."""
+    if every_field:
+        return f"{stable_hash(splits):016x}"
+    texts = [(name, example["src"], example["refs"]) for name in splits for example in splits[name]]
+    return f"{stable_hash(texts):016x}"
+
+
+def load_pairs(
+    args: DataFlags,
+    init: Checkpoint | None,
+    device: torch.device,
+    longest_output: int = 50,
+    fields: tuple[str, ...] = (),
+    languages: tuple[str, ...] = (),
+    rules: int = RULES,
+) -> PairData:
+    """Load what the flags name, and print what was found. `longest_output` caps the default of --max-length."""
+    splits = _read_splits(args, fields)
+    train_inputs = [example["src"] for example in splits["train"]]
+    train_outputs = [ref for example in splits["train"] for ref in example["refs"]]
+
+    # The vocabularies come from the checkpoint, or from the training split alone.
     if init:
-        source, target = saved_sides(args, init)
+        source, target = saved_sides(args, init, languages)
     else:
-        subwords = _subwords(args, None)
-        source = _new_side(inputs, args, args.max_source_length, 120, subwords)
-        outputs = [ref for example in splits["train"] for ref in example["refs"]]
-        target = _new_side(outputs, args, args.max_length, 20 if args.reward == "retrieval" else 50, subwords)
-    for name, side in {"Inputs": source, "Outputs": target}.items():
-        print(f"{name}: {len(side.words):,} words, split at spaces{'' if side.tokenized else ' and punctuation'}")
-    ready, seen = {}, set(inputs)
-    for name, found in splits.items():
-        examples = found if name == "train" else found[: args.eval_limit]
-        limited = f" (--eval-limit, of {len(found):,})" * (len(examples) < len(found))
-        sources = encode_side(source, [[example["src"]] for example in examples], f"{name} inputs{limited}")[:, 0]
-        texts, limit = [example["refs"] for example in examples], _LONGEST_REFERENCE * target.max_length
-        refs = encode_side(target, texts, f"{name} references", limit)
-        ready[name] = Split(examples, source.known(sources), refs, target.known(refs), device)
-        if target.subwords and (own := source.inputs([e["src"] for e in examples], f"{name} inputs")) is not None:
-            ready[name].subwords = own, target.subwords.targets(texts, target.max_length, f"{name} references").long()
-        if name != "train" and (overlap := sum(example["src"] in seen for example in examples)):
+        subwords = _choose_subwords(args, None, languages)
+        source = _new_side(args, train_inputs, args.max_source_length, _LONGEST_INPUT, subwords, rules)
+        target = _new_side(args, train_outputs, args.max_length, longest_output, subwords, rules)
+    for name, side in (("Inputs", source), ("Outputs", target)):
+        print(f"{name}: {len(side.words):,} words, {describe_splitting(side.tokenized, side.rules)}")
+    bleu_tokenizer = choose_tokenizer(train_outputs, target.tokenized)
+
+    train = _encode_split(splits["train"], "train", source, target, device)
+    train.bleu_tokenizer = bleu_tokenizer
+    seen_inputs = set(train_inputs)
+    held_out = {}
+    for name, examples in splits.items():
+        if name == "train":
+            continue
+        if args.eval_limit and args.eval_limit < len(examples):
+            print(f"{name}: --eval-limit takes the first {args.eval_limit:,} of {len(examples):,} examples")
+            examples = examples[: args.eval_limit]
+        held_out[name] = _encode_split(examples, name, source, target, device)
+        held_out[name].bleu_tokenizer = bleu_tokenizer
+
+        overlap = sum(example["src"] in seen_inputs for example in examples)
+        if overlap:
             print(f"Warning: {overlap:,} {name} inputs also occur in the training split, which can raise the scores")
-    content = [(name, example["src"], example["refs"]) for name, examples in splits.items() for example in examples]
-    fingerprint = stable_hash(splits if getattr(args, "reward_fn", None) else content)  # that sees every field
-    return PairData(ready.pop("train"), ready, source, target, f"{fingerprint:016x}")
+    return PairData(train, held_out, source, target, _fingerprint(splits, every_field=bool(args.reward_fn)))

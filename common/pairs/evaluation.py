@@ -1,61 +1,87 @@
-"""Using a text-to-text model without training it: scoring a split, searching by its outputs, and new inputs."""
+"""Scoring a text-to-text model on a split, and writing its outputs."""
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from common import ranks
-from common.checkpoint import Checkpoint
-from common.data.text import space_out
+from common.data.placement import send
 from common.decoding import beam_search
 from common.files import write_jsonl, write_text
-from common.metrics.bleu import bleu_counts, codenn_bleu, corpus_bleu, sentence_bleu, text_counts, tokenize_13a
+from common.metrics.bleu import TOKENIZERS, bleu_counts, codenn_bleu, corpus_bleu, sentence_bleu, text_counts
 from common.metrics.habits import habits
 from common.metrics.retrieval import pool_scores, reciprocal_rank
 from common.models.generator import Generator, frozen
 from common.padding import FIRST_WORD, PAD, trim, without_end
-from common.pairs.build import build_networks
-from common.pairs.data import PairData, Side, Split, encode_side, saved_sides
-from common.pairs.files import read_pair_file
+from common.pairs.data import LONGEST_REFERENCE, PairData, Side, Split
 from common.pairs.retriever import Retriever
 from common.report import Evaluation, one_line
 from common.scoring import teacher_force
 
 _ROWS = 250  # hypotheses decoded at once
-_SAMPLES = 5
+_SHOWN = 5  # examples that every evaluation shows
+
+# The search for the constant baseline
+_CONSTANT_EXAMPLES = 200  # it is fitted to about so many
+_CONSTANT_REFS = 5  # and to at most so many references of each
+_CONSTANT_WORDS = 60  # the most frequent ones are tried
+_CONSTANT_LENGTH = 20
 
 
-def _tokenize(text: str) -> list[str]:
-    return tokenize_13a(space_out(text))
+class DecodingFlags(Protocol):
+    eval_beam_size: int
+    mask_repeats: bool
 
 
-def generate(model: Generator, sources: Tensor, args: Any, target: Side, mask_repeats: bool = False) -> Tensor:
+class _EvaluationFlags(DecodingFlags, Protocol):
+    pool_size: int
+
+
+def generate(
+    model: Generator, sources: Tensor, args: DecodingFlags, target: Side, mask_repeats: bool = False
+) -> Tensor:
     """The best output for each source [N, S], without dropout: [N, max_length], in input order, on the host."""
-    order, device = (sources != PAD).sum(1).argsort(stable=True), next(model.parameters()).device
-    search = (args.eval_beam_size, target.max_length, mask_repeats or args.mask_repeats)
+    device = next(model.parameters()).device
+    mask_repeats = mask_repeats or args.mask_repeats
+    order = (sources != PAD).sum(1).argsort(stable=True)  # so that sources of a like length share a batch
 
-    def best(index: Tensor) -> Tensor:
-        return beam_search(model, model.encode(trim(sources[order[index]]).to(device)), *search)[:, 0].cpu()
+    def best_outputs(index: Tensor) -> Tensor:
+        memory = model.encode(send(trim(sources[order[index]]), device))
+        beams = beam_search(model, memory, args.eval_beam_size, target.max_length, mask_repeats)
+        return beams[:, 0].cpu()
 
+    chunks = ranks.chunks(len(order), _ROWS // args.eval_beam_size)
     with frozen(model):
-        return torch.cat(ranks.spread(best, ranks.chunks(len(order), _ROWS // args.eval_beam_size)))[order.argsort()]
+        outputs = torch.cat(ranks.spread(best_outputs, chunks))
+    return outputs[order.argsort()]
 
 
 def constant_output(data: PairData) -> str:
     """The one text with the best sentence BLEU on some training references, built word by word."""
-    refs = trim(without_end(data.train.refs[:: max(1, len(data.train) // 200)]))
-    words, text = torch.arange(FIRST_WORD, len(data.target))[:60, None], torch.zeros(0, dtype=torch.long)
+    target = replace(data.target, subwords=None)
+    stride = max(1, len(data.train) // _CONSTANT_EXAMPLES)
+    sentences = []
+    for example in data.train.examples[::stride]:
+        sentences.append([target.split(ref) for ref in example["refs"][:_CONSTANT_REFS]])
+    refs = target.ragged(sentences, LONGEST_REFERENCE * target.max_length)
+    chunks = [without_end(refs[index]) for index in refs.chunks(len(refs))]  # a long reference pads few others
+
+    words = torch.arange(FIRST_WORD, len(target))[:_CONSTANT_WORDS, None]
+    text = torch.zeros(0, dtype=torch.long)
     tried = []
-    for _ in range(min(data.target.max_length, 20)):
-        options = torch.cat([text.expand(len(words), -1), words], 1)
-        scores = sentence_bleu(bleu_counts(options.expand(len(refs), -1, -1), refs)).mean(0)
+    for _ in range(min(target.max_length, _CONSTANT_LENGTH)):
+        options = torch.cat([text.expand(len(words), -1), words], 1)  # the text so far, and one more word
+        counts = torch.cat([bleu_counts(options.expand(len(chunk), -1, -1), chunk) for chunk in chunks])
+        scores = sentence_bleu(counts).mean(0)
         text = options[scores.argmax()]
-        tried.append((scores.max().item(), replace(data.target, subwords=None).decode(text[None])[0]))
-    print(f"The constant baseline always writes: {max(tried)[1]}")
-    return max(tried)[1]
+        tried.append((scores.max().item(), target.decode(text[None])[0]))
+
+    _, best_text = max(tried)
+    print(f"The constant baseline always writes: {best_text}")
+    return best_text
 
 
 def _perplexity(model: Generator, split: Split) -> float:
@@ -64,73 +90,89 @@ def _perplexity(model: Generator, split: Split) -> float:
         log_prob = teacher_force(model, model.encode(batch.inputs), batch.labels, forbid=False).log_prob()
         return torch.stack([log_prob.sum(), (batch.labels != PAD).sum()]).cpu()
 
+    chunks = ranks.chunks(len(split), _ROWS // 4)
     with frozen(model):
-        total, count = torch.stack(ranks.spread(sums, ranks.chunks(len(split), _ROWS // 4))).sum(0)
-    return (-total.double() / count).exp().item()
+        log_prob, token_count = torch.stack(ranks.spread(sums, chunks)).sum(0)
+    return (-log_prob.double() / token_count).exp().item()
 
 
 def search_scores(retriever: Retriever, queries: Tensor, documents: Tensor, pool_size: int) -> Tensor:
     """Cosines [N, pool] of each query with its own document, then with the rest of its pool."""
     with frozen(retriever):
-        return pool_scores(retriever.query.many(queries), retriever.document.many(documents), pool_size).cpu()
+        query_vectors = retriever.query.many(queries)
+        document_vectors = retriever.document.many(documents)
+        return pool_scores(query_vectors, document_vectors, pool_size).cpu()
+
+
+def _shown(row: dict[str, Any]) -> dict[str, str]:
+    return {
+        "id": str(row["id"]),
+        "input": one_line(row["src"]),
+        "output": row["text"],
+        "reference": one_line(row["refs"][0]),
+    }
 
 
 def evaluate(
-    model: Generator, split: Split, args: Any, target: Side, constant: str, retrievers: dict[str, Retriever]
+    model: Generator,
+    split: Split,
+    args: _EvaluationFlags,
+    target: Side,
+    constant: str,
+    retrievers: dict[str, Retriever],
 ) -> Evaluation:
     """Every BLEU times 100, against the references' original text. A `retriever` gives `mrr`, a `judge` `judge_mrr`."""
-    tokens, refs = generate(model, split.inputs, args, target), [example["refs"] for example in split.examples]
-    texts, tokenize = target.decode(tokens), str.split if target.tokenized else _tokenize
-    counts, constants = text_counts(texts, refs, tokenize), [constant] * len(split)
-    each = {}
+    tokens = generate(model, split.inputs, args, target)
+    texts = target.decode(tokens)
+    refs = [example["refs"] for example in split.examples]
+    tokenize = TOKENIZERS[split.bleu_tokenizer]
+    counts = text_counts(texts, refs, tokenize)
+
+    # The scores that each example has.
+    per_example = {}
     for name, retriever in retrievers.items():
         words = target.as_words(tokens)
-        found = reciprocal_rank(search_scores(retriever, words, split.sources, args.pool_size))
-        each[f"{name}_mrr".removeprefix("retriever_")] = found.double() * (words[:, 0] >= FIRST_WORD)
-    each |= {"sentence_bleu": 100 * sentence_bleu(counts), "codenn_bleu": 100 * codenn_bleu(texts, refs)}
+        rank_scores = reciprocal_rank(search_scores(retriever, words, split.sources, args.pool_size))
+        has_words = words[:, 0] >= FIRST_WORD
+        key = "mrr" if name == "retriever" else f"{name}_mrr"
+        per_example[key] = rank_scores.double() * has_words
+    per_example["sentence_bleu"] = 100 * sentence_bleu(counts)
+    per_example["codenn_bleu"] = 100 * codenn_bleu(texts, refs)
+
+    # Those of the whole split, beside what the constant output would get.
+    constants = [constant] * len(split)
+    constant_counts = text_counts(constants, refs, tokenize)
     scores = {
         "bleu": 100 * corpus_bleu(counts.sum(0)).item(),
-        "constant_bleu": 100 * corpus_bleu(text_counts(constants, refs, tokenize).sum(0)).item(),
-        **{name: values.mean().item() for name, values in each.items()},
+        "constant_bleu": 100 * corpus_bleu(constant_counts.sum(0)).item(),
+        **{name: values.mean().item() for name, values in per_example.items()},
         "constant_codenn_bleu": 100 * codenn_bleu(constants, refs).mean().item(),
         "perplexity": _perplexity(model, split),
         **habits(tokens, [text.split() for text in texts]),
     }
-    rows: list[dict[str, Any]] = [
-        {"id": example["id"], "text": texts[i], "src": example["src"], "refs": refs[i]}
-        | {name: values[i].item() for name, values in each.items()}
-        | {"bleu_counts": counts[i].int().tolist()}
-        for i, example in enumerate(split.examples)
-    ]
-    samples = [
-        {
-            "id": str(row["id"]),
-            "input": one_line(row["src"]),
-            "output": row["text"],
-            "reference": one_line(row["refs"][0]),
-        }
-        for row in rows[:_SAMPLES]
-    ]
-    corpus = f"corpus, tok:{'none' if target.tokenized else '13a'}"
-    return Evaluation(scores, rows, samples, {"bleu": corpus, "constant_bleu": corpus, "sentence_bleu": "add-one"})
+
+    rows = []
+    for i, example in enumerate(split.examples):
+        row = {"id": example["id"], "text": texts[i], "src": example["src"], "refs": refs[i]}
+        row |= {name: values[i].item() for name, values in per_example.items()}
+        row["bleu_counts"] = counts[i].int().tolist()
+        rows.append(row)
+
+    corpus = f"corpus, tok:{split.bleu_tokenizer}"
+    variants = {"bleu": corpus, "constant_bleu": corpus, "sentence_bleu": "add-one"}
+    return Evaluation(scores, rows, [_shown(row) for row in rows[:_SHOWN]], variants)
 
 
 def write_outputs(folder: Path, name: str, rows: list[dict[str, Any]]) -> None:
     """The rows as JSON Lines, their texts alone for sacrebleu, and ids and texts for CodeNN's scorer."""
+    texts = [f"{row['text']}\n" for row in rows]
+    texts_with_ids = [f"{one_line(str(row['id']))}\t{row['text']}\n" for row in rows]
     write_jsonl(folder / f"{name}.jsonl", rows)
-    write_text(folder / f"{name}.txt", "".join(f"{row['text']}\n" for row in rows))
-    write_text(folder / f"{name}.tsv", "".join(f"{one_line(str(row['id']))}\t{row['text']}\n" for row in rows))
+    write_text(folder / f"{name}.txt", "".join(texts))
+    write_text(folder / f"{name}.tsv", "".join(texts_with_ids))
 
 
-def predict(args: Any, init: Checkpoint, sizes: dict[str, Any], device: torch.device, folder: Path) -> None:
-    """Write an output for every input in `args.predict`. A blank input gets a blank output."""
-    source, target = saved_sides(args, init)
-    model = build_networks(args, sizes, source, target, init, device).generator
-    examples = read_pair_file(Path(args.predict), need_refs=False)
-    sources = source.inputs([example["src"] for example in examples], "inputs")
-    if sources is None:
-        sources = source.known(encode_side(source, [[example["src"]] for example in examples], "inputs")[:, 0])
-    pairs = zip(examples, target.decode(generate(model, sources, args, target)), strict=True)
-    rows = [{"id": e["id"], "text": text if e["src"].strip() else "", "src": e["src"]} for e, text in pairs]
-    write_outputs(folder, "predictions", rows)
-    print(f"Wrote {len(rows):,} outputs to {folder / 'predictions.txt'}")
+def write_annotations(folder: Path, name: str, split: Split, texts: list[str]) -> None:
+    """The text that the generator wrote for each example of a split, for a search index."""
+    rows = [{"id": example["id"], "text": text} for example, text in zip(split.examples, texts, strict=True)]
+    write_jsonl(folder / f"annotations_{name}.jsonl", rows)

@@ -6,26 +6,43 @@ short one, while BLEU pays for the full one, and a search needs the conditions t
 
 import random
 
-from common.data.splits import Splits
+from common.data.splits import Example, Splits
 
-_FUNCTIONS = {"max": "largest|highest", "min": "smallest|lowest", "avg": "average|mean", "sum": "total"}
+_FUNCTIONS = {
+    "max": ["largest", "highest"],
+    "min": ["smallest", "lowest"],
+    "avg": ["average", "mean"],
+    "sum": ["total"],
+}
+_COMPARISONS = {">": ["above", "over"], "<": ["below", "under"]}
+_CONNECTIVES = ["with", "having", "whose", "where", "given"]
 _COLUMNS = ["price", "age", "weight"]
 _TABLES = ["cars", "pets", "ships"]
 _GROUPS = ["city", "year", "owner", "colour", "brand"]
-_TESTS = {">": "above|over", "<": "below|under"}
 _SIZES = {"train": 2000, "valid": 200, "test": 200}
 
 
-def _example(name: str, rng: random.Random) -> dict[str, object]:
-    function, column, table, group, test = (rng.choice([*x]) for x in (_FUNCTIONS, _COLUMNS, _TABLES, _GROUPS, _TESTS))
-    tested, limit = rng.choice(_COLUMNS), rng.randrange(1, 10)
-    query = f"select {function} ( {column} ) from {table} where {tested} {test} {limit} group by {group}"
-    parts = ["find|get", "the", _FUNCTIONS[function], column, "of", table]
+def _example(name: str, rng: random.Random) -> Example:
+    function = rng.choice(list(_FUNCTIONS))
+    column = rng.choice(_COLUMNS)
+    table = rng.choice(_TABLES)
+    group = rng.choice(_GROUPS)
+    comparison = rng.choice(list(_COMPARISONS))
+    compared = rng.choice(_COLUMNS)
+    limit = str(rng.randrange(1, 10))
+    query = f"select {function} ( {column} ) from {table} where {compared} {comparison} {limit} group by {group}"
+
+    # For each place in the description, the words that a writer picks from.
+    places = [["find", "get"], ["the"], _FUNCTIONS[function], [column], ["of"], [table]]
     if rng.random() < 0.6:
-        parts += ["with|having|whose|where|given", tested, _TESTS[test], str(limit), "for each", group]
-    return {"id": name, "src": query, "refs": [" ".join(rng.choice(part.split("|")) for part in parts)]}
+        places += [_CONNECTIVES, [compared], _COMPARISONS[comparison], [limit], ["for each"], [group]]
+    description = " ".join(rng.choice(words) for words in places)
+    return {"id": name, "src": query, "refs": [description]}
 
 
 def toy_pairs() -> Splits:
     rng = random.Random(0)
-    return {split: [_example(f"{split}-{n}", rng) for n in range(size)] for split, size in _SIZES.items()}
+    splits: Splits = {}
+    for split, size in _SIZES.items():
+        splits[split] = [_example(f"{split}-{n}", rng) for n in range(size)]
+    return splits

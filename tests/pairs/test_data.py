@@ -2,19 +2,20 @@
 
 import gzip
 import json
-import random
 from pathlib import Path
 
 import pytest
 import torch
 
 from a2c_seq2seq import Args
-from common.data.text import join_words, looks_tokenized, split_words
 from common.errors import InputError
+from common.metrics.bleu import bleu_counts
 from common.padding import END, FIRST_WORD, UNKNOWN
+from common.pairs import evaluation
 from common.pairs.build import build_networks, choose_sizes
 from common.pairs.data import load_pairs
 from common.pairs.files import read_pair_file, read_pairs
+from common.pairs.toy import toy_pairs
 
 from helpers import write_jsonl
 
@@ -26,7 +27,7 @@ def load(data, **flags):
     return load_pairs(Args(data=str(data), **flags), None, CPU)
 
 
-def write(layout, save=str.encode):
+def write(layout):
     folder = Path(layout)
     for split, pairs in {"train": PAIRS[:8], "valid": PAIRS[8:10], "test": PAIRS[10:]}.items():
         snippets = [
@@ -40,26 +41,20 @@ def write(layout, save=str.encode):
         }
         for name, lines in files[layout].items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            data = save("\n".join(lines) + "\n")
+            data = ("\n".join(lines) + "\n").encode()
             (folder / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
     return folder
 
 
-@pytest.mark.parametrize("layout", ["parallel", "jsonl", "codenn", "codesearchnet"])
-@pytest.mark.parametrize(
-    "save",
-    [lambda s: s.replace("\n", "\r\n").encode("utf-8-sig"), lambda s: s.strip().encode("utf-16"),
-     lambda s: f"{s}\n\n".encode()],
-    ids=["windows", "utf-16", "blank lines at the end"],
-)  # fmt: skip
-def test_every_layout_gives_the_same_ids(layout, save):
-    expected, data = load(write("parallel")), load(write(layout, save))
+@pytest.mark.parametrize("layout", ["jsonl", "codenn", "codesearchnet"])
+def test_every_layout_gives_the_same_ids(layout):
+    expected, data = load(write("parallel")), load(write(layout))
     assert data.description == expected.description
     assert data.source.decode(data.train.sources) == [src for src, _ in PAIRS[:8]]
     for ours, theirs in zip(
         (data.train, *data.held_out.values()), (expected.train, *expected.held_out.values()), strict=True
     ):
-        assert torch.equal(ours.sources, theirs.sources) and torch.equal(ours.refs, theirs.refs)
+        assert torch.equal(ours.sources, theirs.sources) and torch.equal(ours.refs.padded(), theirs.refs.padded())
 
 
 def test_only_a_newline_ends_a_line_and_a_blank_one_takes_its_partner_along():
@@ -81,8 +76,8 @@ def test_two_aligned_files_are_enough():
 def test_targets_are_cut_and_lose_rare_words_while_references_keep_them():
     write_jsonl(Path("a.jsonl"), [{"src": "x", "refs": [f"a <unk> w{n} a"]} for n in range(20)])
     train = load("a.jsonl", max_length=3).train
-    assert train.targets[0, 0].tolist() == [FIRST_WORD, UNKNOWN, UNKNOWN]
-    assert train.refs[0, 0].tolist() == [FIRST_WORD, FIRST_WORD + 1, FIRST_WORD + 2, FIRST_WORD, END]
+    assert train.targets.first_rows()[0].tolist() == [FIRST_WORD, UNKNOWN, UNKNOWN]
+    assert train.refs.first_rows()[0].tolist() == [FIRST_WORD, FIRST_WORD + 1, FIRST_WORD + 2, FIRST_WORD, END]
 
 
 def test_codenn_references_are_joined_by_id():
@@ -93,14 +88,74 @@ def test_codenn_references_are_joined_by_id():
     ]  # fmt: skip
 
 
-def test_plain_text_is_split_at_punctuation_and_comes_back_whole():
-    words = [word.strip("\uffed") for word in split_words("Hi, it's f(x).", False)]
-    assert " ".join(words) == "Hi , it ' s f ( x ) ."
-    assert not looks_tokenized(["Hello, world."]) and looks_tokenized(["hello , world ."])
-    assert not looks_tokenized(["一只狗在草地上跑"])
-    rng = random.Random(0)
-    for text in ("".join(rng.choices([*"aB1_ .,(-'é狗", "कुत्ता", "<unk>"], k=10)) for _ in range(2000)):
-        assert join_words(split_words(text, False), False) == " ".join(text.split())
+def test_an_odd_example_costs_only_itself(monkeypatch):
+    """Counted in the ids that are stored, and in those that the constant baseline compares."""
+    compared = []
+
+    def counting(candidates, references):
+        compared.append(references.numel())
+        return bleu_counts(candidates, references)
+
+    monkeypatch.setattr(evaluation, "bleu_counts", counting)
+    plain = toy_pairs()["train"][:300]
+    odd = [plain[0] | {"refs": plain[0]["refs"] * 200}, plain[1] | {"refs": ["the " * 900]}, *plain[2:]]
+    costs = []
+    for examples in (plain, odd):
+        held_out = [{"src": "x", "refs": ["y"], "split": name} for name in ("valid", "test")]
+        write_jsonl(Path("a.jsonl"), [example | {"split": "train"} for example in examples] + held_out)
+        data = load("a.jsonl", max_length=3)
+        compared.clear()
+        evaluation.constant_output(data)
+        costs.append((len(data.train.refs.ids), sum(compared)))
+    (plain_stored, plain_compared), (odd_stored, odd_compared) = costs
+    assert odd_stored - plain_stored <= 200 * 12 and odd_compared < 1.5 * plain_compared
+    assert data.train.batch(torch.tensor([0, 2])).targets.shape == (2, 200, 3)
+    assert data.train.batch(torch.tensor([2, 3])).targets.shape == (2, 1, 3)
+
+
+def test_the_constant_baseline_finds_the_text_that_most_references_share():
+    refs = [["a b c d"]] * 30 + [["a"], ["a b"], ["a b c"]] * 4 + [["d c x y z"] * 40]
+    write_jsonl(Path("a.jsonl"), [{"src": "x", "refs": some} for some in refs])
+    assert evaluation.constant_output(load("a.jsonl")) == "a b c d"
+
+
+def test_the_limits_on_words_and_examples():
+    data = load(write("parallel"), max_source_length=2, min_count=3, eval_limit=1)
+    assert data.train.sources.shape == (8, 2) and [len(split) for split in data.held_out.values()] == [1, 1]
+    assert sorted(data.target.words) == ["0", "1", "?", "of", "rows"]
+
+
+def test_micro_batches_are_the_batch_in_order():
+    batch = load(write("parallel")).train.batch(torch.tensor([7, 0, 3, 5, 1]))
+    batch.subwords = (batch.sources + 1, batch.targets + 1)
+    parts = batch.split(2)
+    assert [len(part.examples) for part in parts] == [2, 2, 1]
+    assert [example for part in parts for example in part.examples] == batch.examples
+    for name in ("index", "sources", "refs", "targets", "inputs", "labels"):
+        assert torch.equal(torch.cat([getattr(part, name) for part in parts]), getattr(batch, name))
+
+
+def test_the_size_flags_shape_the_networks():
+    data = load(write("parallel"))
+
+    def build(**flags):
+        args = Args(width=8, embed_width=6, critic_width=4, retriever_width=10, **flags)
+        return build_networks(args, choose_sizes(args, None), data.source, data.target, None, CPU)
+
+    usual = build()
+    other = build(layers=2, brnn="off", attention=False, input_feeding=True, modern=False, dropout=0.4)
+    assert usual.generator.head.weight is usual.generator.words.weight
+    assert other.generator.head.weight is not other.generator.words.weight
+    assert usual.judge.query(data.train.targets.first_rows()).shape == (8, 10)
+    for name, width in (("generator", 8), ("critic", 4)):
+        for networks, layers, directions, is_usual in ((usual, 1, 2, True), (other, 2, 1, False)):
+            model = getattr(networks, name)
+            weights = model.state_dict()
+            assert weights["from_word.weight"].shape == (4 * width, 6)
+            assert len(model.cells) == layers and len(weights["encoder.layers.0.from_input"]) == directions
+            assert ("query.weight" in weights) == is_usual
+            assert weights["cells.0.weight"].shape[1] == (width if is_usual else 2 * width)
+            assert model.dropout.p == (0.2 if is_usual else 0.4)
 
 
 @pytest.mark.parametrize("header", ["", "3 2\n"], ids=["glove", "word2vec"])

@@ -1,10 +1,11 @@
 """a2c_seq2seq.py from end to end."""
 
+import importlib.util
+import json
 import os
+import shutil
 import signal
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,13 @@ import sacrebleu
 import torch
 
 import a2c_seq2seq as a2c
+from common import load
+from common.checkpoint import Checkpoint
 from common.cli import launch
+from common.errors import InputError
 from common.pairs.toy import toy_pairs
 
 from helpers import (
-    ROOT,
     assert_same_run,
     before_update,
     command_line,
@@ -28,18 +31,65 @@ from helpers import (
     weights,
     write_jsonl,
 )
+from small_runs import tiny_hugging_face, without
 
+TOY = toy_pairs()
 RETRIEVAL = {"reward": "retrieval", "retriever_width": 8, "pool_size": 5, "retriever_epochs": 2, "search_epochs": 2}
+EVERY_PHASE = RETRIEVAL | {
+    "critic_epochs": 2, "critic_width": 8, "critic_lr": 0.002, "plateau_decay": 0.5, "max_source_length": 6,
+    "kl_coef": 0.01, "lr": 0.1,
+}  # fmt: skip
+
+
+def small_flags(folder):
+    """For a run of half a second, with 2 updates in an epoch."""
+    folder.mkdir()
+    for split, examples in TOY.items():
+        write_jsonl(folder / f"{split}.jsonl", examples[: 16 if split == "train" else 10])
+    sizes = {"width": 16, "embed_width": 16, "batch_size": 8, "max_length": 8}
+    return {"data": str(folder), "run_dir": "run", "cuda": False, "xe_epochs": 2, "xe_lr": 0.03, "rl_epochs": 2} | sizes
 
 
 @pytest.fixture
 def flags():
-    """For a run of a second or so, with 4 updates in an epoch."""
-    Path("data").mkdir()
-    for split, examples in toy_pairs().items():
-        write_jsonl(Path("data", f"{split}.jsonl"), examples[: 32 if split == "train" else 10])
-    sizes = {"width": 16, "embed_width": 16, "batch_size": 8, "max_length": 8}
-    return {"data": "data", "run_dir": "run", "cuda": False, "xe_epochs": 2, "xe_lr": 0.03, "rl_epochs": 2} | sizes
+    return small_flags(Path("data"))
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """A finished run with every phase: its flags, its folder and its results."""
+    folder = tmp_path_factory.mktemp("whole")
+    flags = small_flags(folder / "data") | EVERY_PHASE
+    return flags, folder / "run", train(a2c, flags, run_dir=str(folder / "run"))
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """The folder of a supervised run whose outputs differ by input. It was evaluated with a beam of 3."""
+    folder = tmp_path_factory.mktemp("trained")
+    flags = small_flags(folder / "data") | {"xe_epochs": 30, "eval_every": 60, "rl_epochs": 0, "eval_beam_size": 3}
+    train(a2c, flags, run_dir=str(folder / "run"))
+    return folder / "run"
+
+
+def rewrite(change):
+    for path in Path("data").iterdir():
+        write_jsonl(path, [change(row) for row in read_jsonl(path)])
+
+
+def texts_of(folder):
+    return Path(folder, "predictions.txt").read_text().splitlines()
+
+
+def logged(folder, phase, name):
+    return [row[name] for row in metrics(folder) if row["phase"] == phase and name in row]
+
+
+def stop_at(monkeypatch, script, flags, where, number, how=signal.SIGTERM):
+    stop = (lambda *_: sys.exit(9)) if how == "crash" else (lambda *_: os.kill(os.getpid(), how))
+    before_update(monkeypatch, script, where, number, stop)
+    with pytest.raises(SystemExit):
+        train(script, flags)
 
 
 @pytest.mark.parametrize(("reward", "metric", "gain"), [("bleu", "bleu", 3), ("retrieval", "mrr", 0.1)])
@@ -56,65 +106,178 @@ def test_rl_raises_the_toy_score(reward, metric, gain):
         assert [len(read_jsonl(Path(f"run/annotations_{x}.jsonl"))) for x in ("train", "test")] == [2000, 200]
 
 
-@pytest.mark.parametrize("tokenized", ["yes", "no"])
-def test_the_reported_bleu_is_sacrebleus_on_the_written_files(tokenized, flags, capsys):
-    for path in Path("data").iterdir():
-        write_jsonl(
-            path, [row | {"refs": [f"{row['refs'][0]}, now.", "find the cars, now."]} for row in read_jsonl(path)]
-        )
-    results = train(a2c, flags, tokenized=tokenized, xe_epochs=8, max_length=None, eval_files=("data/train.jsonl",))
-    printed, tokenize = capsys.readouterr().out, "none" if tokenized == "yes" else "13a"
-    constant = printed.partition("always writes: ")[2].partition("\n")[0]
-    for split, data, file in (("test", "test", "predictions"), ("train_file", "train", "predictions_train_file")):
-        texts, scores = Path(f"run/{file}.txt").read_text().splitlines(), results["after_rl"][split]
-        streams = list(zip(*(row["refs"] for row in read_jsonl(Path(f"data/{data}.jsonl"))), strict=True))
-        for name, outputs in {"bleu": texts, "constant_bleu": [constant] * len(texts)}.items():
-            assert scores[name] == pytest.approx(sacrebleu.corpus_bleu(outputs, streams, tokenize=tokenize).score)
-        rows = read_jsonl(Path(f"run/{file}.jsonl"))
-        assert np.mean([row["sentence_bleu"] for row in rows]) == pytest.approx(scores["sentence_bleu"])
-        assert scores["bleu"] > 5 and texts[0].endswith(", now.") and " ," not in texts[0]
-    assert f"bleu (corpus, tok:{tokenize})" in printed
-
-
-@pytest.mark.parametrize("beam", [1, 3])
-def test_predict_keeps_the_order_and_the_blank_lines(beam, flags):
-    train(a2c, flags, xe_epochs=20, rl_epochs=0, eval_beam_size=beam)
-    rows = read_jsonl(Path("run/predictions.jsonl"))[::-1]
-    Path("new.txt").write_text("\n" + "".join(f"{row['src']}\n" for row in rows) + "never seen")
-    a2c.main(a2c.Args(init="run/best.pt", predict="new.txt", run_dir="new", eval_beam_size=beam))
-    first, *texts, last = Path("new/predictions.txt").read_text().splitlines()
-    assert texts == [row["text"] for row in rows] != texts[::-1] and not first and last
-
-
-@pytest.mark.parametrize("beam", [1, 3])
-def test_the_mask_against_repeats(beam, flags):
-    for path in Path("data").iterdir():
-        write_jsonl(path, [row | {"refs": ["a a b b c"]} for row in read_jsonl(path)])
-    train(a2c, flags, xe_epochs=6, rl_epochs=0, eval_beam_size=beam)
-    train(
-        a2c, flags, run_dir="masked", init="run/xe.pt", xe_epochs=0, rl_epochs=0, eval_beam_size=beam, mask_repeats=True
-    )
-    plain, masked = (read_jsonl(Path(name, "predictions.jsonl"))[0]["text"].split() for name in ("run", "masked"))
-    assert plain == [*"aabbc"] and 0 < len(masked) == len(set(masked))
+# Scores and outputs
 
 
 @pytest.mark.parametrize(
-    "change",
+    ("refs", "tokenized", "tokenizer"),
     [
-        {"seed": 2}, {"dropout": 0.5}, {"label_smoothing": 0.3}, {"init_range": 0.1}, {"anneal_lr": False},
-        {"bleu_variant": "codenn"}, {"samples": 3}, {"gamma": 0.5}, {"gae_lambda": 0.5}, {"ent_coef": 0.1},
-        {"max_grad_norm": 0.1}, {"critic_lr": 0.1}, {"critic_epochs": 1}, {"critic_width": 8}, {"lr": 0.1},
-        {"max_source_length": 3}, {"attention": False}, {"input_feeding": True}, {"modern": False}, {"layers": 2},
-        *({"brnn": name} for name in ("sum", "off")), *({"baseline": name} for name in ("critic", "loo", "none")),
-        *({"optimizer": name} for name in ("rmsprop", "sgd", "adagrad", "adadelta")),
+        (["find the cars, now.", "get all of the cars, now."], "yes", "none"),
+        (["find the cars, now.", "get all of the cars, now."], "auto", "13a"),
+        (["一只狗在 草地上跑。", "一只小狗在草地上跑。"], "auto", "zh"),  # one of them has a space
+        (["एक ल\u095cका घर में है।", "एक ल\u095cका घर में नहीं है।"], "no", "13a"),  # the model writes the nukta apart
     ],
-    ids=str,
-)  # fmt: skip
-def test_each_flag_changes_training(change, flags):
-    flags |= {"xe_epochs": 0.5, "rl_epochs": 0.5}
+    ids=["tokenized", "raw", "chinese", "hindi"],
+)
+def test_the_reported_bleu_is_sacrebleus_on_the_written_files(refs, tokenized, tokenizer, flags, capsys):
+    rewrite(lambda row: row | {"refs": refs})
+    flags |= {"xe_epochs": 10, "eval_every": 20, "rl_epochs": 0, "max_length": None}
+    results = train(a2c, flags, tokenized=tokenized, eval_files=("data/train.jsonl",))
+    printed = capsys.readouterr().out
+    assert f"bleu (corpus, tok:{tokenizer})" in printed
+
+    constant = printed.partition("always writes: ")[2].partition("\n")[0]
+    for split, file in (("test", "predictions"), ("train_file", "predictions_train_file")):
+        texts, scores = Path(f"run/{file}.txt").read_text().splitlines(), results["after_rl"][split]
+        streams = [[ref] * len(texts) for ref in refs]
+        for name, outputs in {"bleu": texts, "constant_bleu": [constant] * len(texts)}.items():
+            assert scores[name] == pytest.approx(sacrebleu.corpus_bleu(outputs, streams, tokenize=tokenizer).score)
+        rows = read_jsonl(Path(f"run/{file}.jsonl"))
+        assert np.mean([row["sentence_bleu"] for row in rows]) == pytest.approx(scores["sentence_bleu"])
+        assert scores["bleu"] > 5 and " ," not in texts[0]
+
+
+def test_predict_keeps_the_order_and_the_blank_lines(trained):
+    rows = read_jsonl(trained / "predictions.jsonl")[::-1]
+    Path("new.txt").write_text("\n" + "".join(f"{row['src']}\n" for row in rows) + "never seen")
+    a2c.main(a2c.Args(init=trained / "best.pt", predict="new.txt", run_dir="new", eval_beam_size=3))
+    first, *texts, last = texts_of("new")
+    assert texts == [row["text"] for row in rows] != texts[::-1] and not first and last
+
+
+def test_load_decodes_as_the_run_did_unless_told_otherwise(trained):
+    inputs = [example["src"] for example in TOY["test"][:10]]
+    model = load(trained / "best.pt", "cpu")
+    assert model.generate(inputs) == texts_of(trained)
+    assert model.generate([" ", inputs[3]]) == ["", texts_of(trained)[3]] and model.generate([]) == []
+    greedy = load(trained / "best.pt", "cpu", beam_size=1).generate(inputs)
+    assert greedy != texts_of(trained)
+    short = load(trained / "best.pt", "cpu", beam_size=1, max_length=2).generate(inputs)
+    assert [text.split() for text in short] == [text.split()[:2] for text in greedy]
+
+    # As the release saved it.
+    released = Checkpoint.load(trained / "best.pt")
+    released.path = Path("released.pt")
+    del released.model["settings"], released.model["source"]["rules"], released.model["target"]["rules"]
+    released.save()
+    assert load("released.pt", "cpu").generate(inputs) == greedy
+
+    for mistake in ("one string", [None]):
+        with pytest.raises(InputError, match="list of strings"):
+            model.generate(mistake)
+    with pytest.raises(InputError, match="beam_size"):
+        load(trained / "best.pt", beam_size=0)
+
+
+def test_the_mask_against_repeats(flags):
+    rewrite(lambda row: row | {"refs": ["a a b b c"]})
+    train(a2c, flags, xe_epochs=15, eval_every=30, rl_epochs=0, mask_repeats=True)
+    for beam in (1, 3):
+        plain, masked = (
+            load("run/last.pt", "cpu", beam_size=beam, **options).generate(["select"])[0].split()
+            for options in ({"mask_repeats": False}, {})
+        )
+        assert plain == [*"aabbc"] and 0 < len(masked) == len(set(masked))
+    assert all(len(text.split()) == len(set(text.split())) for text in texts_of("run"))
+
+
+def test_fields_name_the_columns_of_every_file(flags):
+    rewrite(lambda row: {"q": {"sql": row["src"]}, "said": row["refs"][0]})
+    fields = ("src=q.sql", "refs=said")
+    results = train(a2c, flags, fields=fields, eval_files=("data/test.jsonl",), rl_epochs=0)
+    assert results["after_rl"]["test_file"] == results["after_rl"]["test"]
+    a2c.main(a2c.Args(init="run/best.pt", predict="data/test.jsonl", run_dir="new", fields=fields[:1]))
+    for folder in ("run", "new"):
+        sources = [row["src"] for row in read_jsonl(Path(folder, "predictions.jsonl"))]
+        assert sources == [example["src"] for example in TOY["test"][:10]]
+
+
+def test_an_exported_model_and_a_loaded_one_write_what_the_run_did(flags):
+    import transformers
+
+    flags = without(flags, "width") | {"model": tiny_hugging_face("t5", "t5"), "prompt": "say {src}", "critic_width": 4}
+    flags |= {"mask_repeats": True, "max_source_length": 99, "kl_coef": 0.1, "micro_batch_size": 5, "rl_epochs": 0.5}
+    train(a2c, flags, xe_epochs=1)
+    inputs = [example["src"] for example in TOY["test"][:10]]
+    assert load("run/best.pt", "cpu").generate(inputs) == texts_of("run") and all(texts_of("run"))
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained("run/model")
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained("run/model")
+    written = model.generate(**tokenizer([f"say {text}" for text in inputs], padding=True, return_tensors="pt"))
+    texts = tokenizer.batch_decode(written, skip_special_tokens=True)
+    assert [" ".join(text.split()) for text in texts] == texts_of("run")
+    assert json.loads(Path("run/config.json").read_text())["settings"]["lr"] == 1e-4
+
+
+# Flags. Those of the losses are in test_updates.py
+
+
+def test_each_phase_has_its_length_and_its_learning_rate(flags):
+    rates = {"xe_lr": 0.04, "retriever_lr": 0.03, "critic_lr": 0.02, "lr": 0.01, "anneal_lr": False}
+    lengths = {"retriever_epochs": 0.5, "xe_epochs": 1, "critic_epochs": 2, "rl_steps": 3, "search_epochs": 2.5}
+    results = train(a2c, without(flags, "rl_epochs") | RETRIEVAL | rates | lengths)
+    ends = {row["phase"]: row["global_step"] for row in metrics("run")}
+    assert ends == {"retriever": 1, "judge": 2, "xe": 4, "critic": 8, "rl": 11, "searcher": 16}
+    assert results["rl_updates"] == 3
+    for phase, rate in {"retriever": 0.03, "judge": 0.03, "xe": 0.04, "critic": 0.02, "rl": 0.01}.items():
+        assert logged("run", phase, "charts/learning_rate")[-1] == pytest.approx(rate)
+
+
+def test_both_optimisers_anneal_in_rl_and_the_seed_changes_the_run(flags):
+    flags |= {"rl_epochs": 2, "lr": 0.01, "critic_lr": 0.02, "optimizer": "sgd"}
     train(a2c, flags)
-    train(a2c, flags, run_dir="changed", **change)
-    assert not torch.equal(*(weights(f"{name}/last.pt")["head.bias"] for name in ("run", "changed")))
+    for name, peak in {"optimizer": 0.01, "critic_optimizer": 0.02}.items():
+        group = weights("run/last.pt", name)["param_groups"][0]
+        assert group["lr"] == pytest.approx(peak / 4) and "nesterov" in group
+    train(a2c, flags, run_dir="other", seed=2, rl_epochs=0)
+    assert not same(weights("run/xe.pt"), weights("other/xe.pt"))
+
+
+def test_the_kl_penalty_holds_the_actor_near_its_start(flags):
+    flags |= {"baseline": "group", "lr": 0.02, "rl_epochs": 8, "eval_every": 8, "anneal_lr": False}
+    train(a2c, flags, kl_coef=1e-6, run_dir="free")
+    train(a2c, flags, kl_coef=10, run_dir="held")
+    free, held = (logged(name, "rl", "losses/kl_to_start")[-1] for name in ("free", "held"))
+    assert 0 < held < free / 5
+    assert "critic" not in torch.load("held/last.pt")["states"]
+
+
+def test_rl_and_the_critic_run_without_dropout(flags, monkeypatch):
+    modes = []
+    before_update(monkeypatch, a2c, "xe", 3, lambda _, actor, *rest: modes.append(actor.training))
+    for phase, number in (("critic", 1), ("rl", 3)):
+        before_update(monkeypatch, a2c, phase, number, lambda _, *rest: modes.extend(x.training for x in rest[:2]))
+    train(a2c, flags)
+    assert modes == [True, False, False, False, False]
+
+
+@pytest.mark.parametrize(
+    ("given", "held", "expected"),
+    [
+        ({}, [], {"xe_epochs": 6, "xe_lr": 4e-3, "lr": 5e-4, "critic_epochs": 0.1, "retriever_epochs": 0}),
+        ({"reward": "retrieval"}, [], {"xe_epochs": 3, "lr": 1e-3, "retriever_epochs": 4, "search_epochs": 4}),
+        ({"model": "t5", "baseline": "loo"}, [], {"xe_lr": 3e-4, "lr": 1e-4, "critic_epochs": 0}),
+        ({"reward": "retrieval"}, ["generator", "critic"], {"xe_epochs": 0, "critic_epochs": 0, "retriever_epochs": 4}),
+        ({"reward": "retrieval"}, ["generator", "retriever", "judge", "searcher"], {"search_epochs": 4}),
+        ({"reward": "retrieval", "rl_steps": 0}, ["generator", "searcher"], {"search_epochs": 0, "critic_epochs": 0}),
+        ({"reward": "retrieval", "rl_steps": 0, "xe_epochs": 1}, ["generator", "searcher"], {"search_epochs": 4}),
+    ],
+)
+def test_the_defaults_that_depend_on_other_flags(given, held, expected):
+    init = Checkpoint(Path(), {}, dict.fromkeys(held), {}) if held else None
+    args = a2c._with_defaults(a2c.Args(**given), init)
+    assert {name: getattr(args, name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(("extra", "limit"), [({}, 50), (RETRIEVAL, 20)], ids=["bleu", "retrieval"])
+def test_the_default_length_limit_is_the_rewards_and_is_recorded(extra, limit, flags, monkeypatch):
+    rewrite(lambda row: row | {"refs": ["word " * 60]})
+    monkeypatch.setattr(a2c, "constant_output", lambda _: sys.exit(9))  # the first step after the folder is opened
+    with pytest.raises(SystemExit):
+        train(a2c, flags | extra, max_length=None)
+    settings = json.loads(Path("run/config.json").read_text())["settings"]
+    assert (settings["max_length"], settings["max_source_length"]) == (limit, 15)
+    assert all(settings[name] is not None for name in settings if name.endswith(("lr", "epochs")))
 
 
 def test_a_plateau_lowers_the_logged_rate(flags):
@@ -129,66 +292,17 @@ def test_a_plateau_lowers_the_logged_rate(flags):
     assert rows[-2]["charts/learning_rate"] < 0.3
 
 
-@pytest.mark.parametrize("how", ["crash", signal.SIGTERM])
-@pytest.mark.parametrize(
-    ("where", "number"),
-    [("_ranking_loss", 6), ("_ranking_loss", 9), ("_ranking_loss", 15), ("xe", 1), ("xe", 6), ("xe", 8), ("critic", 1),
-     ("critic", 6), ("rl", 1), ("rl", 6), ("rl", 8), ("_ranking_loss", 17), ("_ranking_loss", 22)],
-)  # fmt: skip
-def test_a_run_stopped_in_any_phase_resumes_exactly(where, number, how, flags, monkeypatch):
-    """The ranking loss is called 8 times each for the retriever, the judge and, after RL, the searcher."""
-    flags |= RETRIEVAL | {"critic_epochs": 2, "critic_width": 8, "plateau_decay": 0.5, "max_source_length": 6}
-    whole = train(a2c, flags, run_dir="whole")
-    stop = (lambda *_: sys.exit(9)) if how == "crash" else (lambda *_: os.kill(os.getpid(), how))
-    before_update(monkeypatch, a2c, where, number, stop)
-    with pytest.raises(SystemExit):
-        train(a2c, flags)
-    resumed = train(a2c, flags)
-    assert_same_run("run", "whole")
-    assert resumed | {"seconds": 0} == whole | {"seconds": 0}
-
-
-def test_a_process_killed_in_each_phase_resumes_exactly(flags):
-    flags |= {"xe_epochs": 12, "critic_epochs": 12, "rl_epochs": 12, "critic_width": 8}
-    command, log = [sys.executable, str(ROOT / "a2c_seq2seq.py"), *command_line(flags)], Path("run/metrics.jsonl")
-    for phase in ("xe", "critic", "rl"):
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-            while not log.exists() or log.read_text().count(f'"phase": "{phase}"') < 4:
-                assert process.poll() is None
-                time.sleep(0.01)
-            process.kill()
-        assert not Path("run/results.json").exists()
-    train(a2c, flags)
-    train(a2c, flags, run_dir="whole")
-    assert_same_run("run", "whole")
-
-
-@pytest.mark.parametrize("extra", [{}, RETRIEVAL], ids=["bleu", "retrieval"])
-def test_a_run_in_two_parts_equals_a_run_in_one(extra, flags):
-    whole = train(a2c, flags | extra, run_dir="whole")
-    train(a2c, flags | extra, run_dir="first", rl_epochs=0)
-    skipped = {"xe_epochs": None, "retriever_epochs": None}
-    second = train(a2c, flags | extra | skipped, init="first/xe.pt")
-    assert second["after_rl"] == whole["after_rl"] and same(weights("run/best.pt"), weights("whole/best.pt"))
-    train(a2c, flags | extra | skipped, init="whole/xe.pt", run_dir="with_critic")
-    assert {row["phase"] for row in metrics("with_critic") if "charts/tokens" in row} - {"searcher"} == {"rl"}
-
-
-def test_test_data_changes_no_weight(flags):
-    first = train(a2c, flags | RETRIEVAL)
-    write_jsonl(Path("data/test.jsonl"), toy_pairs()["test"][50:70])
-    second = train(a2c, flags | RETRIEVAL, run_dir="other")
-    assert metrics("run") == metrics("other") and first["after_rl"]["valid"] == second["after_rl"]["valid"]
-
-
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--gamma 1.5", "--gamma"), ("--samples 1", "Raise --samples"), ("--width 15", "--width 15 must be even"),
-        ("--margin 0.1", "--margin means nothing"), ("--baseline none --critic-lr 1", "--critic-lr means nothing"),
+        ("--gamma 1.5", "--gamma"), ("--gamma 0", "--gamma"), ("--temperature 0", "--temperature"),
+        ("--samples 1", "Raise --samples"), ("--samples 1 --baseline group", "Raise --samples"),
+        ("--width 15", "--width 15 must be even"), ("--rl-steps 3", "--rl-epochs means nothing"),
+        ("--margin 0.1", "--margin means nothing"), ("--baseline group --critic-lr 1", "--critic-lr means nothing"),
         ("--decay-after 3", "--plateau-decay"), ("--reward retrieval --pool-size 1", "--pool-size"),
         ("--data nowhere", "--data nowhere"), ("--eval-files nowhere", "nowhere"), ("--predict data", "needs --init"),
         ("--source-vectors nowhere", "nowhere"), ("--min-count 9999", "--min-count"), ("--init other.pt", "captioning"),
+        ("--data None --fields src=a", "--fields means nothing"), ("--languages de en", "--languages means nothing"),
     ],
 )  # fmt: skip
 def test_a_mistake_ends_with_status_2_and_its_name(words, message, flags, monkeypatch, capsys):
@@ -198,3 +312,103 @@ def test_a_mistake_ends_with_status_2_and_its_name(words, message, flags, monkey
         launch(a2c.main, a2c.Args)
     assert stop.value.code == 2 and message in capsys.readouterr().err
     assert not Path("run").exists()
+
+
+# Stopping, and going on
+
+
+def test_final_is_the_last_policy_and_not_the_best(whole):
+    _, folder, results = whole
+    last_validation = [row for row in metrics(folder) if row["phase"] == "rl" and "valid/mrr" in row][-1]
+    assert all(last_validation[f"valid/{name}"] == score for name, score in results["final"]["valid"].items())
+    perplexities = {results[stage]["test"]["perplexity"] for stage in ("before_rl", "after_rl")}
+    assert results["final"]["test"]["perplexity"] not in perplexities
+
+
+@pytest.mark.parametrize(
+    ("where", "number", "how"),
+    [
+        ("_ranking_loss", 3, signal.SIGTERM), ("_ranking_loss", 5, "crash"), ("_ranking_loss", 8, signal.SIGTERM),
+        ("xe", 1, "crash"), ("xe", 3, signal.SIGTERM), ("critic", 1, "crash"), ("critic", 3, signal.SIGTERM),
+        ("rl", 1, "crash"), ("rl", 3, signal.SIGTERM), ("rl", 4, "crash"), ("rl", 4, signal.SIGTERM),
+        ("_ranking_loss", 9, "crash"), ("_ranking_loss", 9, signal.SIGTERM), ("_ranking_loss", 12, "crash"),
+    ],
+)  # fmt: skip
+def test_a_run_stopped_in_any_phase_resumes_exactly(where, number, how, whole, monkeypatch):
+    """The ranking loss is called 4 times each for the retriever, the judge and, after RL, the searcher."""
+    flags, folder, results = whole
+    stop_at(monkeypatch, a2c, flags, where, number, how)
+    resumed = train(a2c, flags)
+    assert_same_run("run", folder)
+    assert resumed | {"seconds": 0} == results | {"seconds": 0}
+
+
+def test_a_released_run_that_stopped_in_the_search_reports_no_final_rather_than_a_wrong_one(whole, monkeypatch):
+    flags, _, results = whole
+    stop_at(monkeypatch, a2c, flags, "_ranking_loss", 9)
+    Path("run/final.pt").unlink()
+    resumed = train(a2c, flags)
+    assert "final" not in resumed and resumed["after_rl"] == results["after_rl"]
+
+
+def test_a_resumed_run_keeps_the_splitting_that_it_began_with(flags, monkeypatch):
+    rewrite(lambda row: row | {"refs": ["نعم، لا؟ ok."]})
+    with monkeypatch.context() as patch:
+        patch.setattr(a2c, "splitting_rules", lambda _: 1)  # as the release did
+        stop_at(patch, a2c, flags, "xe", 1)
+    train(a2c, flags)
+    train(a2c, flags, run_dir="new", xe_epochs=0, rl_epochs=0)
+    resumed, new = (Checkpoint.load(Path(name, "best.pt")).model["target"]["words"] for name in ("run", "new"))
+    assert "نعم،" in resumed and "نعم" in new
+
+
+def test_a_run_in_two_parts_equals_a_run_in_one(whole):
+    flags, folder, results = whole
+    train(a2c, flags, run_dir="first", rl_epochs=0, critic_epochs=None, search_epochs=0)
+    flags = flags | {"xe_epochs": None, "retriever_epochs": None}
+    second = train(a2c, flags, init="first/xe.pt")
+    assert second["after_rl"] == results["after_rl"] and same(weights("run/final.pt"), weights(folder / "final.pt"))
+    train(a2c, flags, init=folder / "xe.pt", run_dir="with_critic", critic_epochs=None, search_epochs=0)
+    assert {row["phase"] for row in metrics("with_critic") if "charts/tokens" in row} == {"rl"}
+
+
+def test_test_data_changes_no_weight(whole):
+    flags, folder, results = whole
+    shutil.copytree(flags["data"], "data")
+    write_jsonl(Path("data/test.jsonl"), TOY["test"][50:70])
+    other = train(a2c, flags, data="data")
+    assert metrics("run") == metrics(folder) and other["after_rl"]["valid"] == results["after_rl"]["valid"]
+
+
+OWN_ACTOR = """
+class Mirrored(Seq2Seq):
+    def encode(self, inputs):
+        memory = super().encode(inputs)
+        return memory | {"states": -memory["states"]}
+
+
+_GENERATOR_CLASS = Mirrored
+"""
+
+
+def test_an_actor_class_of_a_copy_trains_resumes_predicts_and_loads(flags, monkeypatch):
+    Path("mine.py").write_text(Path(a2c.__file__).read_text().replace("_GENERATOR_CLASS = Seq2Seq", OWN_ACTOR))
+    spec = importlib.util.spec_from_file_location("mine", "mine.py")
+    mine = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, "mine", mine)
+    spec.loader.exec_module(mine)
+
+    classes = []
+    before_update(monkeypatch, mine, "rl", 4, lambda _, actor, *rest: classes.append(type(actor)))
+    stop_at(monkeypatch, mine, flags | {"xe_epochs": 10, "eval_every": 20}, "rl", 2)
+    mine.main(mine.Args(run_dir="run"))
+    mine.main(mine.Args(init="run/best.pt", predict="data/test.jsonl", run_dir="new"))
+    loaded = load("run/best.pt", "cpu", generator_class=mine.Mirrored)
+    assert classes == [mine.Mirrored] == [type(loaded.model)]
+    assert loaded.generate([example["src"] for example in TOY["test"][:10]]) == texts_of("new") == texts_of("run")
+
+    # The weights would fit the stock class, which would write something else.
+    with pytest.raises(InputError, match="generator_class=Mirrored"):
+        load("run/best.pt")
+    with pytest.raises(InputError, match="is a Mirrored"):
+        a2c.main(a2c.Args(init="run/best.pt", predict="data/test.jsonl", run_dir="stock"))

@@ -1,4 +1,4 @@
-"""The networks of a2c_seq2seq.py, and the mathematics of its updates."""
+"""The mathematics of a2c_seq2seq.py's updates."""
 
 import copy
 import itertools
@@ -6,40 +6,32 @@ from functools import partial
 
 import pytest
 import torch
+from pairs.test_networks import REFS, SOURCES, every_shape, network
 from test_decoding import all_sequences
-from torch import nn
 
 import a2c_seq2seq as a2c
-from common.decoding import sample
-from common.models.encoder import Encoder, Words
+from common.data.ragged import Ragged
 from common.models.generator import forbid_specials
 from common.padding import END, PAD, START
 from common.pairs.data import Batch, Side, Split
 from common.pairs.retriever import Retriever
-from common.pairs.seq2seq import Seq2Seq
 from common.scoring import state_values, teacher_force
 
 from helpers import OneDevice, frozen, gradient, same
 
-SOURCES = torch.tensor([[4, 5, END, PAD, PAD], [8, 7, 6, 5, END], [6, END, PAD, PAD, PAD]])
-REFS = torch.tensor([[[4, END, PAD], [4, 5, END]], [[5, 5, END], [PAD] * 3], [[5, END, PAD], [5, 4, END]]])
-SHAPES = [
-    {}, {"input_feeding": False}, {"attention": False}, {"layers": 2, "brnn": "sum"}, {"brnn": "off", "modern": False},
-    {"attention": False, "input_feeding": False, "modern": False, "layers": 2},
-]  # fmt: skip
-every_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
 WORDS = Side(["a", "b"], tokenized=True, max_length=4)
 bleu = partial(a2c._bleu_reward, "smoothed", WORDS)
+Args = partial(a2c.Args, max_length=4)
 
-
-def network(critic=False, dropout=0.0, **shape):
-    shape = {"layers": 1, "brnn": "concat", "attention": True, "input_feeding": True, "modern": True} | shape
-    model = Seq2Seq((9, 6), dropout, 8, 6, **shape, critic=critic)
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight.add_(0.2 * torch.randn_like(weight))
-        model.head.weight.mul_(0.5)  # so that samples vary
-    return model.eval()
+# Three samples for each of the three inputs. Their lengths differ within and between inputs, and two never end.
+SAMPLES = torch.tensor(
+    [
+        [[4, END, PAD, PAD], [5, END, PAD, PAD], [END, PAD, PAD, PAD]],
+        [[5, 5, END, PAD], [4, 5, 5, 4], [4, 4, 5, END]],
+        [[5, 4, END, PAD], [4, END, PAD, PAD], [4, 4, 4, 4]],
+    ]
+)
+MASK = SAMPLES != PAD
 
 
 def make_batch(size=3, device="cpu"):
@@ -47,9 +39,34 @@ def make_batch(size=3, device="cpu"):
     return Batch(index, [], *ids)
 
 
-def update(args, actor, critic, batch, reward=bleu, length=4):
-    optimizers = {"optimizer": frozen(actor)} | ({"critic_optimizer": frozen(critic)} if critic else {})
-    return a2c._rl_update(args, actor, critic, optimizers, batch, reward, length)
+def make_split(sources, targets, device="cpu"):
+    refs = Ragged.from_padded(targets)
+    return Split([{}] * len(sources), sources, refs, refs, torch.device(device))
+
+
+def update(args, actor, critic, batch, reward=bleu, start_model=None):
+    optimizers = {"optimizer": frozen(actor)}
+    if critic:
+        optimizers["critic_optimizer"] = frozen(critic)
+    return a2c._rl_update(args, actor, critic, optimizers, batch, reward, start_model)
+
+
+def log_softmax_by_steps(model, tokens, temperature=1.0):
+    """The next-token distributions [B, K, T, V] along `tokens`, by the decoder's own steps and not by the scorer."""
+    inputs, samples, length = tokens.shape
+    memory = model.encode(SOURCES[:inputs].repeat_interleave(samples, 0))
+    state = model.start(memory, length)
+    previous = torch.full((inputs * samples,), START)
+    steps = []
+    for t, token in enumerate(tokens.flatten(0, 1).T):
+        logits, state = model.step(memory, state, previous, t)
+        steps.append(forbid_specials(logits / temperature).log_softmax(1))
+        previous = token
+    return torch.stack(steps, 1).unflatten(0, (inputs, samples))
+
+
+def chosen(log_probs, tokens):
+    return log_probs.gather(3, tokens[..., None])[..., 0] * (tokens != PAD)
 
 
 @pytest.fixture
@@ -62,139 +79,150 @@ def gradients(monkeypatch):
         network.zero_grad()
         return found[network].norm()
 
-    monkeypatch.setattr(a2c, "_step", record)
+    monkeypatch.setattr(a2c, "_optimizer_step", record)
     return found
 
 
-@pytest.mark.parametrize("fixed", [False, True])
-@pytest.mark.parametrize(("brnn", "layers"), [("concat", 2), ("off", 2), ("sum", 1)])
-def test_the_encoder_is_torchs_lstm(brnn, layers, fixed, fixed_shapes):
-    if fixed:
-        fixed_shapes()
-    encoder = Encoder(Words(9, 6), 8, layers, brnn, 0.0, shortcut=False)
-    lstm = nn.LSTM(6, 4 if brnn == "concat" else 8, layers, bidirectional=brnn != "off")
-    directions = 1 + lstm.bidirectional
-    for (i, layer), d in itertools.product(enumerate(encoder.layers), range(directions)):
-        ours = layer.from_input[d].T, layer.from_hidden[d].T, layer.bias[d, 0], 0 * layer.bias[d, 0]
-        for theirs, weight in zip(lstm.all_weights[i * directions + d], ours, strict=True):
-            theirs.data = weight.unflatten(0, (4, -1))[[0, 1, 3, 2]].flatten(0, 1)  # torch's order of the gates
-    states, real, h, c = encoder(SOURCES)
-    assert torch.equal(real, SOURCES != PAD)
-    for row, tokens in enumerate(SOURCES):
-        outputs, finals = lstm(encoder.words(tokens[tokens != PAD]))
-        for ours, theirs in zip((states[row, real[row]], h[row], c[row]), (outputs, *finals), strict=True):
-            theirs = theirs.reshape(len(ours), directions, -1)
-            torch.testing.assert_close(ours, theirs.sum(1) if brnn == "sum" else theirs.flatten(1))
+@pytest.fixture
+def fixed_samples(monkeypatch):
+    """The next update draws SAMPLES, in whatever micro-batches it goes through them."""
+    rows = iter(SAMPLES)
+    monkeypatch.setattr(a2c, "sample", lambda _, memory, *a, **k: torch.stack([next(rows) for _ in memory["h"]]))
 
 
-def test_without_modern_the_decoder_follows_luongs_equations():
-    model, tokens = network(modern=False), torch.tensor([5, 4, END])
-    memory = model.encode(SOURCES[:1])
-    s, h, c, o, expected = memory["states"][0], memory["h"][0, 0], memory["c"][0, 0], torch.zeros(8), []
-    for previous, token in zip([START, 5, 4], tokens, strict=True):
-        i, f, out, g = (model.from_word(model.words.weight[previous]) + model.cells[0](torch.cat([o, h]))).chunk(4)
-        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
-        h = out.sigmoid() * c.tanh()
-        o = (model.combine.weight @ torch.cat([(s @ model.query.weight @ h).softmax(0) @ s, h])).tanh()
-        expected.append(model.head(o).log_softmax(0)[token])
-    actual = teacher_force(model, memory, tokens[None, None], forbid=False).log_prob()
-    torch.testing.assert_close(actual[0, 0], torch.stack(expected))
-
-
-@every_shape
-def test_cached_steps_equal_teacher_forcing(shape):
-    model = network(**shape)
-    memory = model.encode(SOURCES)
-    tokens, state, previous = sample(model, memory, 1, 5), model.start(memory, 5), torch.full((3,), START)
-    forced = teacher_force(model, memory, tokens).log_prob()[:, 0]
-    for t, token in enumerate(tokens[:, 0].T):
-        logits, state = model.step(memory, state, previous, t)
-        stepped, previous = forbid_specials(logits).log_softmax(1)[range(3), token], token
-        torch.testing.assert_close(stepped * (token != PAD), forced[:, t])
-
-
-@every_shape
-def test_a_value_depends_on_the_earlier_tokens_and_never_on_its_own(shape):
-    critic, tokens = network(critic=True, **shape), torch.full((3, 1, 5), 4)
-    memory = critic.encode(SOURCES)
-    values = state_values(critic, memory, tokens)
-    for t in range(5):
-        changed = state_values(critic, memory, tokens.index_fill(2, torch.tensor(t), 5))
-        assert torch.equal(changed[..., : t + 1], values[..., : t + 1])
-        assert (changed[..., t + 1 : t + 2] != values[..., t + 1 : t + 2]).all()
-
-
-@every_shape
-@pytest.mark.parametrize("fixed", [False, True])
-def test_padding_and_batch_mates_change_nothing(shape, fixed, fixed_shapes):
-    actor, critic, retriever = network(**shape), network(critic=True, **shape), Retriever(6, 9, 8, 0.0)
-
-    def compute(sources, tokens):
-        log_prob = teacher_force(actor, actor.encode(sources), tokens).log_prob()
-        return log_prob, state_values(critic, critic.encode(sources), tokens), retriever.document(sources)
-
-    alone = [compute(source[source != PAD][None], refs[None]) for source, refs in zip(SOURCES, REFS, strict=True)]
-    log_prob, values, vectors = map(torch.cat, zip(*alone, strict=True))
-    if fixed:
-        fixed_shapes()
-    pad = partial(nn.functional.pad, pad=(0, 3))
-    torch.testing.assert_close(compute(pad(SOURCES), pad(REFS)), (pad(log_prob), pad(values), vectors))
-    assert torch.equal(values != 0, REFS != PAD)
-
-
-@pytest.mark.parametrize("baseline", ["both", "critic", "loo", "none"])
-def test_expected_gradient_by_enumeration(baseline, monkeypatch, gradients):
+@pytest.mark.parametrize(("baseline", "temperature"), [("both", 0.6), ("critic", 1.0), ("loo", 1.0), ("none", 1.7)])
+def test_expected_gradient_by_enumeration(baseline, temperature, monkeypatch, gradients):
     """Run the real update on every possible pair of samples, with a critic that knows nothing."""
-    actor, batch, sequences = network(), make_batch(1), all_sequences(2, 2)
+    actor, batch, sequences = network(), make_batch(1), all_sequences(2, 2)[None]
     critic = network(critic=True) if baseline in ("both", "critic") else None
-    p = teacher_force(actor, actor.encode(batch.sources), sequences[None]).log_prob().sum(2).exp()[0]
-    exact, expected = gradient(actor, -(p * bleu(batch, sequences[None])[0]).sum()), 0
+    p = chosen(log_softmax_by_steps(actor, sequences, temperature), sequences).sum(2).exp()[0]
+    assert p.sum().item() == pytest.approx(1)
+    exact = gradient(actor, -(p * bleu(batch, sequences)[0]).sum())
     actor.zero_grad()
-    for pair in map(list, itertools.product(range(len(sequences)), repeat=2)):
-        monkeypatch.setattr(a2c, "sample", lambda *_, pair=pair: sequences[None, pair])
-        update(a2c.Args(baseline=baseline, samples=2), actor, critic, batch)
+
+    expected = 0
+    for pair in map(list, itertools.product(range(len(p)), repeat=2)):
+        monkeypatch.setattr(a2c, "sample", lambda *a, pair=pair, **k: sequences[:, pair])
+        update(Args(baseline=baseline, samples=2, temperature=temperature), actor, critic, batch)
         expected += p[pair].prod().item() * gradients[actor]
     assert exact.norm() > 0.05
     torch.testing.assert_close(expected, exact)
 
 
-@pytest.mark.parametrize("slice_size", [1, 5, 1000])
-def test_the_papers_update_in_slices_of_any_size(slice_size, gradients):
-    actor, critic, batch = network(), network(critic=True), make_batch()
-    torch.manual_seed(1)
-    log = update(a2c.Args(baseline="critic", ent_coef=0.3, slice_size=slice_size), actor, critic, batch)
-    torch.manual_seed(1)
-    tokens = sample(actor, actor.encode(SOURCES), 4, 4)
-    rewards, mask = bleu(batch, tokens)[..., None].expand_as(tokens), tokens != PAD
-    assert rewards.std() > 0.1
-    errors = rewards - state_values(critic, critic.encode(SOURCES), tokens)
-    scored = teacher_force(actor, actor.encode(SOURCES), tokens)
-    gain = errors.detach() * scored.log_prob() + 0.3 * scored.entropy()
-    torch.testing.assert_close(gradients[actor], gradient(actor, -gain.sum() / 12))
-    torch.testing.assert_close(log["losses/value_loss"], errors[mask].square().mean())
-    torch.testing.assert_close(log["losses/explained_variance"], 1 - errors[mask].var() / rewards[mask].var())
-    torch.testing.assert_close(gradients[critic], gradient(critic, errors[mask].square().mean()))
+@pytest.mark.parametrize("phase", ["critic", "rl"])
+def test_samples_are_drawn_at_the_temperature(phase):
+    actor, critic, batch, seen = network(), network(critic=True), make_batch(1), []
+    args = Args(samples=3000, max_length=1, temperature=0.3)
+
+    def reward(_, tokens):
+        seen.append(tokens.flatten().bincount(minlength=6) / 3000)
+        return torch.zeros(tokens.shape[:2])
+
+    if phase == "critic":
+        a2c._pretrain_update(args, actor, critic, frozen(critic), batch, reward)
+    else:
+        update(args, actor, critic, batch, reward)
+    cold, plain = (log_softmax_by_steps(actor, SAMPLES[:1], t)[0, 0, 0].exp() for t in (0.3, 1.0))
+    assert (seen[0] - cold).abs().max() < 0.03 < 0.1 < (seen[0] - plain).abs().max()
 
 
-@pytest.mark.parametrize("slice_size", [1, 5, 1000])
-def test_the_supervised_update_in_slices_of_any_size(slice_size, gradients):
-    actor = network()
-    a2c._supervised_update(a2c.Args(label_smoothing=0.2, slice_size=slice_size), actor, frozen(actor), make_batch())
-    scored = teacher_force(actor, actor.encode(SOURCES), REFS, forbid=False)
-    loss = -(0.8 * scored.log_prob() + 0.2 * scored.mean_log_prob()).sum() / (REFS != PAD).sum()
+def plain_advantages(baseline, rewards, values):
+    """Each sample's, written out as the docs describe them."""
+    advantages = torch.zeros_like(values)
+    for b, k in itertools.product(range(3), repeat=2):
+        others = [other for other in range(3) if other != k]
+        advantages[b, k] = {
+            "none": rewards[b, k],
+            "critic": rewards[b, k] - values[b, k],
+            "loo": rewards[b, k] - rewards[b, others].mean(),
+            "both": rewards[b, k] - values[b, k] - (rewards[b, others] - values[b, others, 0]).mean(),
+            "group": (rewards[b, k] - rewards[b].mean()) / (rewards[b].std() + 1e-4),
+        }[baseline]
+    return advantages * MASK
+
+
+@pytest.mark.parametrize(("slice_size", "micro_batch_size"), [(1000, None), (5, None), (1, 1), (1000, 2)])
+@pytest.mark.parametrize("baseline", ["both", "critic", "loo", "group", "none"])
+def test_the_update_is_the_headers_formula_in_parts_of_any_size(
+    baseline, slice_size, micro_batch_size, gradients, fixed_samples
+):
+    actor, start_model, critic = network(), network().requires_grad_(False), network(critic=True)
+    uses_critic = baseline in ("both", "critic")
+    args = Args(baseline=baseline, samples=3, ent_coef=0.3, kl_coef=0.7, temperature=0.8)
+    args.slice_size, args.micro_batch_size = slice_size, micro_batch_size
+    log = update(args, actor, critic if uses_critic else None, make_batch(), start_model=start_model)
+
+    rewards = bleu(make_batch(), SAMPLES)
+    assert rewards.std(1).min() > 0.1
+    values = state_values(critic, critic.encode(SOURCES), SAMPLES)
+    advantages = plain_advantages(baseline, rewards, values.detach())
+    ours, theirs = (log_softmax_by_steps(model, SAMPLES, 0.8) for model in (actor, start_model))
+    entropy = -(ours.exp() * ours).sum(3) * MASK
+    kl = (ours.exp() * (ours - theirs)).sum(3) * MASK
+    policy_loss = -(advantages * chosen(ours, SAMPLES)).sum() / 9
+    loss = policy_loss + (0.7 * kl.sum() - 0.3 * entropy.sum()) / 9
     torch.testing.assert_close(gradients[actor], gradient(actor, loss))
+    assert log["tokens"] == MASK.sum()
+
+    returns = rewards[..., None].expand_as(values)[MASK]
+    errors = returns - values[MASK]
+    if uses_critic:
+        torch.testing.assert_close(gradients[critic], gradient(critic, errors.square().mean()))
+
+    if micro_batch_size is None:  # otherwise the log is a mean of the micro-batches' own
+        expected = {
+            "charts/episodic_return": rewards.mean(),
+            "charts/episodic_length": MASK.sum() / 9,
+            "charts/abs_advantage": advantages[MASK].abs().mean(),
+            "losses/policy_loss": policy_loss,
+            "losses/entropy": -chosen(ours, SAMPLES)[MASK].mean(),
+            "losses/kl_to_start": kl[MASK].mean(),
+        }
+        if uses_critic:
+            expected["losses/value_loss"] = errors.square().mean()
+            expected["losses/explained_variance"] = 1 - errors.var() / returns.var()
+        torch.testing.assert_close({name: log[name] for name in expected}, expected)
+
+
+@pytest.mark.parametrize("micro_batch_size", [None, 1, 2])
+def test_the_critic_regresses_on_discounted_lambda_returns(micro_batch_size, gradients, fixed_samples):
+    actor, critic = network(), network(critic=True)
+    args = Args(samples=3, gamma=0.9, gae_lambda=0.5, micro_batch_size=micro_batch_size)
+    a2c._pretrain_update(args, actor, critic, frozen(critic), make_batch(), bleu)
+
+    rewards = bleu(make_batch(), SAMPLES)
+    values = state_values(critic, critic.encode(SOURCES), SAMPLES)
+    errors = []
+    for b, k in itertools.product(range(3), repeat=2):
+        target = rewards[b, k].item()
+        for t in reversed(range(MASK[b, k].sum())):
+            errors.append(values[b, k, t] - target)
+            target = 0.9 * (0.5 * values[b, k, t].item() + 0.5 * target)
+    torch.testing.assert_close(gradients[critic], gradient(critic, torch.stack(errors).square().mean()))
+
+
+@pytest.mark.parametrize(("slice_size", "micro_batch_size"), [(1000, None), (5, None), (1, 1), (1000, 2)])
+def test_the_supervised_update_in_parts_of_any_size(slice_size, micro_batch_size, gradients):
+    actor = network()
+    args = Args(label_smoothing=0.2, slice_size=slice_size, micro_batch_size=micro_batch_size)
+    log = a2c._supervised_update(args, actor, frozen(actor), make_batch())
+    scored = teacher_force(actor, actor.encode(SOURCES), REFS, forbid=False)
+    loss = -(0.8 * scored.log_prob() + 0.2 * scored.mean_log_prob())[REFS != PAD].mean()
+    torch.testing.assert_close(gradients[actor], gradient(actor, loss))
+    torch.testing.assert_close(log["losses/xe_loss"], -scored.log_prob()[REFS != PAD].mean())
 
 
 @pytest.mark.parametrize(("gamma", "gae_lambda"), [(1, 1), (0.9, 0.8), (1, 0), (0.5, 1)])
-def test_gae_follows_its_recursion(gamma, gae_lambda):
-    mask = torch.arange(5) < torch.tensor([[[1], [3], [5]]])
-    rewards, values, expected = torch.rand(1, 3), torch.randn(1, 3, 5) * mask, torch.zeros(1, 3, 5)
-    for k, length in enumerate([1, 3, 5]):
-        future, advantage = rewards[0, k], 0
-        for t in reversed(range(length)):
-            expected[0, k, t] = advantage = future - values[0, k, t] + gamma * gae_lambda * advantage
-            future = gamma * values[0, k, t]
-    torch.testing.assert_close(a2c._gae(rewards, values, mask, float(gamma), gae_lambda), expected)
+def test_the_advantages_follow_gaes_recursion(gamma, gae_lambda):
+    rewards, values, expected = torch.rand(3, 3), torch.randn(3, 3, 4) * MASK, torch.zeros(3, 3, 4)
+    for b, k in itertools.product(range(3), repeat=2):
+        future, advantage = rewards[b, k], 0
+        for t in reversed(range(MASK[b, k].sum())):
+            advantage = future - values[b, k, t] + gamma * gae_lambda * advantage
+            expected[b, k, t] = advantage
+            future = gamma * values[b, k, t]
+    args = Args(baseline="critic", gamma=float(gamma), gae_lambda=gae_lambda)
+    torch.testing.assert_close(a2c._advantages(args, rewards, values, MASK), expected)
 
 
 def test_pretraining_teaches_the_critic_the_expected_reward_and_leaves_the_actor_untouched():
@@ -202,7 +230,7 @@ def test_pretraining_teaches_the_critic_the_expected_reward_and_leaves_the_actor
     before, optimizer = copy.deepcopy(actor.state_dict()), torch.optim.Adam(critic.parameters())
     for step in range(150):
         optimizer.param_groups[0]["lr"] = 0.03 * (1 - step / 150)
-        a2c._pretrain_update(a2c.Args(samples=32), actor, critic, optimizer, batch, bleu, 2)
+        a2c._pretrain_update(Args(samples=32, max_length=2), actor, critic, optimizer, batch, bleu)
     assert same(actor.state_dict(), before) and all(weight.grad is None for weight in actor.parameters())
     tokens = sequences.expand(3, -1, -1)
     p = teacher_force(actor, actor.encode(SOURCES), tokens).log_prob().sum(2).exp()
@@ -210,17 +238,33 @@ def test_pretraining_teaches_the_critic_the_expected_reward_and_leaves_the_actor
     torch.testing.assert_close(values, (p * bleu(batch, tokens)).sum(1), atol=0.04, rtol=0)
 
 
-def test_equal_rewards_give_no_gradient_and_no_nan():
+@pytest.mark.parametrize("baseline", ["none", "group"])
+def test_equal_rewards_give_no_gradient_and_no_nan(baseline):
     actor, inputs = network(), (make_batch(), lambda _, tokens: 0.0 * tokens[..., 0])
-    assert update(a2c.Args(baseline="none"), actor, None, *inputs)["charts/grad_norm"] == 0
-    assert update(a2c.Args(), actor, network(critic=True), *inputs)["losses/explained_variance"] == 0
+    assert update(Args(baseline=baseline), actor, None, *inputs)["charts/grad_norm"] == 0
+    assert update(Args(), actor, network(critic=True), *inputs)["losses/explained_variance"] == 0
     assert all(weight.isfinite().all() for weight in actor.parameters())
 
 
-def test_the_rate_decays_when_a_validation_is_worse_than_the_one_before():
-    scores, args = [5, 4, 6, 3, 3, 4, 2], partial(a2c.Args, anneal_lr=False, plateau_decay=0.5)
-    assert [a2c._schedule(args(), 0, 9, scores[:n]) for n in range(1, 8)] == [1, 0.5, 0.5, 0.25, 0.25, 0.25, 0.125]
-    assert a2c._schedule(args(decay_after=2), 0, 9, scores) == 0.25
+def test_a_step_is_clipped_and_leaves_no_gradient():
+    layer = torch.nn.Linear(2, 1, bias=False)
+    before = layer.weight.detach().clone()
+    layer.weight.grad = torch.tensor([[3.0, 4.0]])
+    norm = a2c._optimizer_step(Args(max_grad_norm=0.5), layer, torch.optim.SGD(layer.parameters(), lr=1))
+    assert norm == 5 and layer.weight.grad is None
+    torch.testing.assert_close(before - layer.weight, torch.tensor([[0.3, 0.4]]))
+
+
+@pytest.mark.parametrize("kind", ["adam", "rmsprop", "sgd", "adagrad", "adadelta"])
+def test_the_optimiser_is_the_named_one(kind):
+    assert type(a2c._optimizer(kind, torch.nn.Linear(1, 1))).__name__.lower() == kind
+
+
+def test_the_rate_warms_up_anneals_and_decays_after_a_worse_validation():
+    assert [a2c._lr_factor(Args(), step, 100, []) for step in (0, 3, 5, 99)] == pytest.approx([0.2, 0.8, 0.95, 0.01])
+    scores, args = [5, 4, 6, 3, 3, 4, 2], partial(Args, anneal_lr=False, plateau_decay=0.5)
+    assert [a2c._lr_factor(args(), 0, 9, scores[:n]) for n in range(1, 8)] == [1, 0.5, 0.5, 0.25, 0.25, 0.25, 0.125]
+    assert a2c._lr_factor(args(decay_after=2), 0, 9, scores) == 0.25
 
 
 def test_ranking_loss():
@@ -230,29 +274,55 @@ def test_ranking_loss():
     assert a2c._ranking_loss(queries, documents, 0.2) == pytest.approx(sum(hinges) / 20)
 
 
+def test_a_retriever_learns_from_every_reference_and_never_from_padding():
+    retriever, seen = Retriever(6, 9, 8, 0.0), set()
+    retriever.query.register_forward_pre_hook(lambda _, inputs: seen.update(enumerate(map(tuple, inputs[0].tolist()))))
+    for _ in range(12):
+        a2c._retriever_update(Args(), retriever, frozen(retriever), make_batch())
+    assert seen == {(n, tuple(ref)) for n, refs in enumerate(REFS.tolist()) for ref in refs if any(ref)}
+
+
 def test_the_retrieval_reward():
     """Examples 0 and 1 share an input, and 0 and 2 a reference, so only 3 is a rival of 0."""
     sources, targets = torch.tensor([[4], [4], [5], [6]]), torch.tensor([[[4]], [[5]], [[4]], [[6]]])
-    retriever, train = Retriever(9, 9, 8, 0.0), Split([{}] * 4, sources, targets, targets, torch.device("cpu"))
-    vectors = torch.zeros(9, 3)
+    retriever, vectors = Retriever(9, 9, 8, 0.0), torch.zeros(9, 3)
     vectors[4:7], vectors[7] = torch.eye(3), torch.tensor([1.0, 0, 1])
     retriever.query.forward = retriever.document.forward = lambda tokens: vectors[tokens[:, 0]]
     tokens = torch.tensor([[[4], [6], [7], [END]]])  # right, wrong, tied, empty
-    rewards = a2c._retrieval_reward(retriever, train, 10, WORDS)(train.batch(torch.tensor([0])), tokens)
-    assert rewards[0].tolist() == pytest.approx([1, 0.1, 0.1, 0])
+
+    def rewards(examples):
+        train = make_split(sources[:examples], targets[:examples])
+        return a2c._retrieval_reward(retriever, train, 10, WORDS)(train.batch(torch.tensor([0])), tokens)[0].tolist()
+
+    assert rewards(4) == pytest.approx([1, 0.1, 0.1, 0])
+    assert rewards(3) == [1, 1, 1, 0]  # no rival is left
+
+
+def test_the_bleu_rewards_on_known_values():
+    """Against "a b c d". The variants differ in their brevity penalty, and in that CodeNN's ignores case."""
+    side = Side(["a", "b", "c", "d", "A"], tokenized=True, max_length=5)
+    refs = torch.tensor([[[4, 5, 6, 7, END]]])
+    batch = Batch(torch.arange(1), [{"refs": ["a b c d"]}], SOURCES[:1], refs, refs)
+    tokens = torch.tensor([[[4, 5, 6, 7, END], [4, 5, END, PAD, PAD], [8, END, PAD, PAD, PAD]]])
+    smoothed, codenn = (a2c._bleu_reward(name, side, batch, tokens)[0].tolist() for name in ("smoothed", "codenn"))
+    assert smoothed == pytest.approx([1, 0.367879, 0], abs=1e-6)
+    assert codenn == pytest.approx([1, 0.513417, 0.223130], abs=1e-6)
 
 
 @every_shape
 def test_updates_never_read_the_device_or_mix_devices(shape):
     """The meta device has no values, so any read of one raises."""
     actor, critic = (network(critic, dropout=0.1, **shape).to("meta") for critic in (False, True))
-    batch, args = make_batch(device="meta"), a2c.Args(ent_coef=0.1, label_smoothing=0.1, gae_lambda=0.9, slice_size=9)
-    train = Split([], SOURCES, REFS, REFS, torch.device("meta"))
-    retrieval = a2c._retrieval_reward(Retriever(6, 9, 8, 0.1).to("meta"), train, 5, WORDS)
+    start_model, retriever = copy.deepcopy(actor).requires_grad_(False), Retriever(6, 9, 8, 0.1).to("meta")
+    args = Args(ent_coef=0.1, kl_coef=0.1, label_smoothing=0.1, gae_lambda=0.9, micro_batch_size=2, max_length=2)
+    train = make_split(SOURCES, REFS, "meta")
+    batch = train.batch(torch.tensor([0, 2, 0]))
+    assert batch.sources.shape == (3, 3)  # cut on the host, to the longest of these
+    retrieval = a2c._retrieval_reward(retriever, train, 5, WORDS)
     with OneDevice():
-        logs = [
-            a2c._supervised_update(args, actor.train(), frozen(actor), batch),
-            a2c._pretrain_update(args, actor.eval(), critic, frozen(critic), batch, bleu, 3),
-            update(args, actor, critic, batch, retrieval, 3),
-        ]
+        logs = [update(args, actor, critic, batch, retrieval, start_model)]
+        if not shape:
+            logs.append(a2c._retriever_update(args, retriever, frozen(retriever), batch))
+            logs.append(a2c._pretrain_update(args, actor, critic, frozen(critic), batch, bleu))
+        logs.append(a2c._supervised_update(args, actor.train(), frozen(actor), batch))
     assert all(value.is_meta for log in logs for value in log.values())

@@ -1,0 +1,104 @@
+"""A trained text-to-text model at work on new inputs: for --predict, and for `common.load`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from common.checkpoint import Checkpoint
+from common.data.subwords import Subwords
+from common.errors import InputError
+from common.models.speedups import speed_up
+from common.pairs.build import Actor, SpeedFlags, build_generator
+from common.pairs.data import Side, SideFlags, encode_sources, saved_sides, stored_side
+from common.pairs.evaluation import DecodingFlags, generate, write_outputs
+from common.pairs.files import read_pair_file
+from common.pairs.seq2seq import Seq2Seq
+
+
+@dataclass
+class TextToText:
+    model: Actor
+    source: Side
+    target: Side
+    eval_beam_size: int
+    mask_repeats: bool
+
+    def generate(self, inputs: list[str]) -> list[str]:
+        """An output for each input. A blank input gets a blank output."""
+        if isinstance(inputs, str) or not all(isinstance(text, str) for text in inputs):
+            raise InputError('generate: this model reads text. Pass a list of strings, such as ["a b", "c"]')
+        if len(inputs) == 0:
+            return []
+
+        sources = self.source.inputs(inputs, "inputs")
+        if sources is None:
+            sources = encode_sources(self.source, inputs, "inputs")
+        outputs = self.target.decode(generate(self.model, sources, self, self.target))
+        return [output if text.strip() else "" for text, output in zip(inputs, outputs, strict=True)]
+
+
+def _restore(
+    checkpoint: Checkpoint, sizes: dict[str, Any], source: Side, target: Side, generator_class: type[Actor]
+) -> Actor:
+    model = build_generator(sizes, source, target, 0.0, checkpoint, generator_class)
+    checkpoint.restore(generator=model)
+    return model.eval()
+
+
+def load(
+    checkpoint: Checkpoint,
+    device: torch.device,
+    generator_class: type[Actor] = Seq2Seq,
+    beam_size: int | None = None,
+    mask_repeats: bool | None = None,
+    max_length: int | None = None,
+) -> TextToText:
+    """The checkpoint's actor. It decodes as its run's evaluations did, unless the last three arguments are given."""
+    for name, value in (("beam_size", beam_size), ("max_length", max_length)):
+        if value is not None and (not isinstance(value, int) or value < 1):
+            raise InputError(f"load: {name} must be a whole number above 0, not {value!r}")
+
+    settings = checkpoint.model.get("settings", {})  # the first releases stored none
+    if beam_size is None:
+        beam_size = settings.get("eval_beam_size", 1)
+    if mask_repeats is None:
+        mask_repeats = settings.get("mask_repeats", False)
+
+    subwords = None
+    if "pretrained" in checkpoint.model:
+        subwords = Subwords(**checkpoint.model["pretrained"])
+    source = stored_side(checkpoint.model["source"], subwords, None)
+    target = stored_side(checkpoint.model["target"], subwords, max_length)
+    model = _restore(checkpoint, checkpoint.model["architecture"], source, target, generator_class)
+    return TextToText(model.to(device), source, target, beam_size, mask_repeats)
+
+
+class _PredictFlags(SideFlags, DecodingFlags, SpeedFlags, Protocol):
+    predict: str | None
+
+
+def predict(
+    args: _PredictFlags,
+    init: Checkpoint,
+    sizes: dict[str, Any],
+    device: torch.device,
+    folder: Path,
+    fields: tuple[str, ...] = (),
+    languages: tuple[str, ...] = (),
+    generator_class: type[Actor] = Seq2Seq,
+) -> None:
+    """Write an output for every input in the file that --predict names."""
+    source, target = saved_sides(args, init, languages)
+    model = _restore(init, sizes, source, target, generator_class).to(device)
+    speed_up(args, model)
+    writer = TextToText(model, source, target, args.eval_beam_size, args.mask_repeats)
+
+    examples = read_pair_file(Path(str(args.predict)), need_refs=False, fields=fields)
+    texts = writer.generate([example["src"] for example in examples])
+    rows = []
+    for example, text in zip(examples, texts, strict=True):
+        rows.append({"id": example["id"], "text": text, "src": example["src"]})
+    write_outputs(folder, "predictions", rows)
+    print(f"Wrote {len(rows):,} outputs to {folder / 'predictions.txt'}")
