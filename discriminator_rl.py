@@ -3,21 +3,24 @@
 
 Train or load three discriminators, and freeze them. After a supervised phase, sample K questions y for each passage
 and minimise
-    -(reward(y) - baseline) * log p(y) + nll_weight * the supervised loss,
+    -(reward(y) - baseline) * log p(y) + nll_weight * the supervised loss + kl_coef * KL(p || p before RL),
     reward = sum of gamma * advantage over the discriminators, minus penalties for repeating and for never ending.
 Departures from the paper, whose rewards all have cheap exploits: the generator is shown the answer and the reader must
 find it; fluency is the log of the perplexity; copied spans are negatives; and the other samples are the baseline.
 
     python discriminator_rl.py
+
+Shapes: B passages, K questions for each, T tokens in a question, S in what the generator reads. "xe" is the supervised
+phase, after its cross-entropy loss.
 """
 
+import copy
 import math
-import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import torch
 import tyro
@@ -25,7 +28,19 @@ from torch import Tensor, nn, optim
 
 from common import ranks
 from common.checkpoint import Checkpoint
-from common.cli import check_numbers, launch, refuse_idle
+from common.cli import (
+    AtMostOne,
+    Auto,
+    BelowOne,
+    Epochs,
+    NonNegative,
+    Positive,
+    RewardFn,
+    check_args,
+    fill_in,
+    launch,
+    refuse_unused,
+)
 from common.data.splits import Batches
 from common.data.subwords import is_pretrained
 from common.decoding import sample
@@ -37,26 +52,212 @@ from common.models.generator import Tensors, frozen
 from common.models.hugging_face import Pretrained
 from common.own_reward import OwnReward
 from common.padding import END, PAD, trim
-from common.questions.audit import Rewards, answerability_quality, audit, fluency_quality, relevance_quality
-from common.questions.build import Asker, Discriminators, build_discriminators, build_generator, choose_sizes
-from common.questions.data import Batch, Split, load_questions
-from common.questions.evaluation import evaluate, in_words, predict
+from common.questions.audit import (
+    Rewards,
+    answerability_quality,
+    audit,
+    fluency_quality,
+    join_batches,
+    relevance_quality,
+)
+from common.questions.build import (
+    Asker,
+    Discriminators,
+    build_discriminators,
+    build_generator,
+    checkpoint_settings,
+    describe_networks,
+)
+from common.questions.data import Batch, QuestionData, Split, load_questions
+from common.questions.evaluation import Evaluator, in_words, real_tokens
 from common.questions.false_questions import with_false_questions
-from common.report import Evaluation
-from common.run import Run
-from common.scoring import teacher_force, teacher_force_with_attention
+from common.questions.pointer import PointerGenerator
+from common.questions.predict import predict, writing_settings
+from common.report import Evaluation, merge_logs
+from common.run import Results, Run
+from common.scoring import teacher_force, teacher_force_with
+
+_SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
+_GENERATOR_CLASS: type[Asker] = PointerGenerator  # a copy can name its own subclass here
+_NEGATIVES = ("mismatched", "outside_entity", "inside_entity", "copied")  # the relevance classifier's false questions
 
 
 @dataclass
 class Args:
-    exp_name: str = Path(__file__).stem
+    exp_name: str = _SCRIPT
     """the name of this experiment"""
     seed: int = 1
     """seeds the weights, the batch order and the samples"""
-    torch_deterministic: bool = True
-    """sets `torch.backends.cudnn.deterministic`"""
+
+    # The usual flags
+    data: str | None = None
+    """a file or folder of passages, answers and questions; without it, a generated toy task"""
+    fields: tuple[str, ...] = ()
+    """which column holds what, as NAME=COLUMN, such as context=article; dots reach into nested fields (docs/data.md)"""
+    run_dir: str | None = None
+    """the run's folder, or else a new one under runs/; given alone, it resumes the run that it holds"""
+    init: str | None = None
+    """a checkpoint to start from; the phases whose networks it holds are skipped, unless their epochs are given"""
+    predict: str | None = None
+    """with --init: write a question for each passage in this file, and do not train"""
+    reward_fn: RewardFn = None
+    """your own reward in place of the built-in: function(texts, examples) -> a number for each text"""
+    xe_epochs: Epochs[Auto[float]] = None
+    """supervised epochs (default: 8, or 0 with --init)"""
+    rl_epochs: Epochs[float] = 0.5
+    """RL epochs"""
+    rl_steps: NonNegative[int | None] = None
+    """RL updates, in place of --rl-epochs"""
+    lr: Annotated[Positive[Auto[float]], tyro.conf.arg(aliases=["--learning-rate"])] = None
+    """the peak learning rate in RL (default: 5e-4, or 1e-4 for a pretrained generator)"""
+    batch_size: Positive[int] = 32
+    """passages in an update"""
+    micro_batch_size: Positive[int | None] = None
+    """accumulate an update's gradient over so many passages at a time, to save memory"""
+
+    # RL
+    samples: Positive[int] = 4
+    """questions sampled for each passage"""
+    temperature: Positive[float] = 1.0
+    """the logits are divided by this in RL, both to sample and to score the samples"""
+    baseline: Literal["loo", "group", "none"] = "loo"
+    """loo: the other samples' mean reward; group: standardise over the samples (GRPO); none: as in the paper"""
+    kl_coef: NonNegative[float] = 0.0
+    """the weight of the KL penalty to the model before RL"""
+    nll_weight: NonNegative[float] = 0.2
+    """the weight of the supervised loss in RL"""
+    nll_every: Positive[int] = 1
+    """add that loss to one RL update in so many"""
+    sign_balancing: bool = False
+    """give the negative advantages at most a third of the weight, as the original code does"""
+    length_norm: bool = False
+    """divide each sample's log-probability by its length, as the paper does; it biases the gradient"""
+    selection: Literal["penalty", "ratio"] = "penalty"
+    """what picks best.pt. penalty: reward - weight * ln(perplexity); ratio: share of positive rewards / perplexity"""
+    perplexity_weight: NonNegative[float] = 0.5
+    """the weight in --selection penalty"""
+
+    # The built-in reward
+    fluency_gamma: NonNegative[float] = 0.1
+    """the weight of the fluency advantage; with 0, its discriminator is neither trained nor loaded"""
+    relevance_gamma: NonNegative[float] = 0.5
+    """the weight of the relevance advantage, likewise"""
+    answerability_gamma: NonNegative[float] = 3.0
+    """the weight of the answerability advantage, likewise"""
+    fluency_alpha: Positive[float] = 10.0
+    """the perplexity whose advantage is 0. The alphas only shift the reward, which a baseline undoes"""
+    relevance_alpha: Positive[float] = 0.5
+    """the relevance advantage is ln(alpha / (1 - p + epsilon)), where p is the classifier's probability"""
+    answerability_alpha: Positive[float] = 0.5
+    """the answerability advantage has the same form, with the reader's confidence as p"""
+    epsilon: Positive[float] = 0.1
+    """keeps those two advantages finite as p nears 1"""
+    log_perplexity: bool = True
+    """the fluency advantage is ln(alpha / perplexity), and not the paper's alpha - perplexity"""
+    span: Literal["gold", "best"] = "gold"
+    """gold: the reader's confidence in the real answer; best: in its own best answer, as in the paper"""
+    repeat_penalty: NonNegative[float] = 0.5
+    """the cost of each pair of words that the question has already used"""
+    truncation_penalty: NonNegative[float] = 1.0
+    """the cost of reaching --max-length without an end"""
+
+    # The discriminators
+    fluency_model: str | None = None
+    """a Hugging Face language model, such as distilbert/distilgpt2, in place of training a small one"""
+    relevance_model: str | None = None
+    """a Hugging Face classifier, such as cross-encoder/ms-marco-MiniLM-L6-v2, likewise"""
+    answerability_model: str | None = None
+    """a Hugging Face reader, such as distilbert/distilbert-base-cased-distilled-squad, likewise"""
+    discriminator_device: str | None = None
+    """where those pretrained models run, such as cpu or cuda:1; without it, beside the generator"""
+    chunk_size: Positive[int] = 16
+    """the texts that those pretrained models read at once"""
+    discriminator_width: Positive[int] = 96
+    """the size of the small discriminators' hidden states"""
+    discriminator_lr: Positive[float] = 5e-3
+    """the small discriminators' peak learning rate"""
+    fluency_epochs: Epochs[Auto[float]] = None
+    """epochs for the small language model (default: 4, or 0 if --init holds one)"""
+    relevance_epochs: Epochs[Auto[float]] = None
+    """epochs for the small relevance classifier (default: 2, or 0 if --init holds one)"""
+    answerability_epochs: Epochs[Auto[float]] = None
+    """epochs for the small reader (default: 5, or 0 if --init holds one)"""
+
+    # The supervised phase
+    xe_lr: Positive[Auto[float]] = None
+    """the peak supervised learning rate (default: 3e-3, or 3e-4 for a pretrained generator)"""
+    dropout: BelowOne[float] = 0.2
+    """dropout in the supervised loss and in the discriminators' training; source words are hidden at half this rate"""
+    coverage_weight: NonNegative[float] = 0.1
+    """the weight of the coverage loss, which penalises attending to the same words again"""
+    curriculum_epochs: NonNegative[int] = 0
+    """the first so many supervised epochs go from the shortest source to the longest"""
+
+    # The optimiser
+    max_grad_norm: Positive[float] = 5.0
+    """the gradient's norm is clipped to this"""
+    anneal_lr: bool = True
+    """in each phase, warm the learning rate up and then decay it linearly to 0"""
+    plateau_decay: Positive[AtMostOne[float]] = 1.0
+    """multiply the generator's learning rate by this at each plateau"""
+    plateau_patience: Positive[int] = 3
+    """a plateau is so many validations without a new best"""
+    min_lr: NonNegative[float] = 1e-6
+    """plateaus do not lower the learning rate below this"""
+
+    # The model
+    model: str | None = None
+    """a Hugging Face encoder-decoder, by name or folder, in place of the small generator"""
+    prompt: str = "Ask a question whose answer is {answer}: {marked}"
+    """what --model reads; {context} is the window, and {marked} the same with asterisks around the answer"""
+    languages: tuple[str, ...] = ()
+    """for a multilingual --model such as M2M100, NLLB or mBART-50: its codes for the input's and output's language"""
+    width: Positive[int] = 192
+    """the size of the small generator's hidden states"""
+    embed_width: Positive[int] = 128
+    """the size of its word vectors"""
+    answer: Literal["sep", "enc", "none"] = "sep"
+    """sep: it reads the answer after the passage; enc: its decoder starts from the answer's words; none: no answer"""
+    position_feature: bool = True
+    """it sees each word's distance from the answer, unless --answer is none"""
+    case_feature: bool = True
+    """it sees whether a word is capitalised, a number or a sign"""
+    tag_feature: bool = False
+    """it sees the data's "tags", one for each word of the context"""
+    copy: bool = True
+    """it can copy words from the passage, also those outside its vocabulary"""
+    coverage: bool = True
+    """its attention sees how much each word has been attended to"""
+
+    # Data and evaluation
+    tokenized: Literal["auto", "yes", "no"] = "auto"
+    """whether spaces already separate the tokens; auto looks at the punctuation"""
+    vocab_size: Positive[int] = 2000
+    """the most words that the networks know; the generator can still copy any other"""
+    min_count: Positive[int] = 3
+    """a known word is in at least so many training passages or their questions"""
+    window: Positive[int] = 40
+    """the tokens around the answer that the generator reads"""
+    passage_length: Positive[int] = 100
+    """the tokens around the answer that the discriminators read"""
+    max_length: Positive[int] = 30
+    """the most tokens in a question, its end included"""
+    eval_every: Positive[int | None] = None
+    """updates between validations, each of which also saves; without it, one epoch"""
+    eval_limit: Positive[int | None] = None
+    """evaluate only the first so many examples of a split"""
+    eval_beam_size: Positive[int] = 1
+    """the beam width in evaluation and prediction; 1 is greedy"""
+    patience: NonNegative[int] = 0
+    """end a phase after so many validations without a new best; 0 never does"""
+    keep_checkpoints: bool = False
+    """also keep the weights of every validation"""
+
+    # Device and tracking
     cuda: bool = True
     """use a GPU if there is one"""
+    torch_deterministic: bool = True
+    """on a GPU, use only kernels that give the same result every time; they are slower"""
     bf16: bool = False
     """run the generator in bfloat16; weights, log-probabilities and rewards stay float32"""
     compile: bool = False
@@ -67,331 +268,379 @@ class Args:
     """the wandb project"""
     wandb_entity: str | None = None
     """the wandb team"""
-    run_dir: str | None = None
-    """the run's folder; the same command with the same folder resumes (default: a new one under runs/)"""
-    init: str | None = None
-    """a checkpoint to start from; the phases whose networks it holds are skipped, unless their epochs are given"""
-    predict: str | None = None
-    """with --init: write a question for each passage in this file, and do not train"""
-    keep_checkpoints: bool = False
-    """also keep the weights of every validation"""
-
-    data: str | None = None
-    """a file or folder of passages, answers and questions (default: a generated toy task)"""
-    tokenized: Literal["auto", "yes", "no"] = "auto"
-    """whether spaces already part the tokens; auto looks at the punctuation"""
-    vocab_size: int = 2000
-    """the most words that the networks know; the generator can still copy any other"""
-    min_count: int = 3
-    """a known word is in at least so many training passages or their questions"""
-    window: int = 40
-    """the tokens around the answer that the generator reads"""
-    passage_length: int = 100
-    """the tokens around the answer that the discriminators read"""
-    max_length: int = 30
-    """the most tokens in a question, its end included"""
-    eval_every: int | None = None
-    """updates between validations, each of which also saves (default: one epoch)"""
-    eval_limit: int | None = None
-    """evaluate only the first so many examples of a split"""
-    eval_beam_size: int = 1
-    """the beam width in evaluation and prediction; 1 is greedy"""
-    patience: int = 0
-    """end a phase after so many validations without a new best; 0 never does"""
-
-    model: str | None = None
-    """a Hugging Face encoder-decoder, by name or folder, in place of the small generator below"""
-    prompt: str = "Ask a question whose answer is {answer}: {marked}"
-    """what that model reads; {context} is the window, and {marked} the same with asterisks around the answer"""
-    width: int = 192
-    """the size of the generator's hidden states"""
-    embed_width: int = 128
-    """the size of its word vectors"""
-    answer: Literal["sep", "enc", "none"] = "sep"
-    """it reads the answer after the passage; or starts its decoder from the answer's words; or is not shown it"""
-    position_feature: bool = True
-    """it sees each word's distance from the answer, unless --answer is none"""
-    case_feature: bool = True
-    """it sees whether a word is capitalised, a number or a sign"""
-    tag_feature: bool = False
-    """it sees the data's "tags", one for each word of the context"""
-    copy: bool = True
-    """the copy gate"""
-    coverage: bool = True
-    """attention sees where it has been"""
-
-    batch_size: int = 32
-    """passages in an update"""
-    max_grad_norm: float = 5.0
-    """the gradient's norm is clipped to this"""
-    anneal_lr: bool = True
-    """in each phase, warm the rate up and then decay it linearly to 0"""
-    plateau_decay: float = 1.0
-    """multiply the generator's rate by this after --plateau-patience validations without a new best"""
-    plateau_patience: int = 3
-    """see --plateau-decay"""
-    min_lr: float = 1e-6
-    """plateaus do not lower the rate below this"""
-    xe_epochs: float | None = None
-    """supervised epochs (default: 8)"""
-    xe_lr: float | None = None
-    """the supervised phase's learning rate (default: 3e-3, or 3e-4 for a pretrained generator)"""
-    dropout: float = 0.2
-    """dropout in the supervised loss and in the discriminators' training; half as many source words become unknown"""
-    coverage_weight: float = 0.1
-    """the weight of the coverage loss"""
-    curriculum_epochs: int = 0
-    """the first so many supervised epochs go from the shortest source to the longest"""
-
-    fluency_model: str | None = None
-    """a Hugging Face name or folder, such as distilbert/distilgpt2 (default: train a small one)"""
-    relevance_model: str | None = None
-    """the same, such as cross-encoder/ms-marco-MiniLM-L6-v2"""
-    answerability_model: str | None = None
-    """the same, such as distilbert/distilbert-base-cased-distilled-squad"""
-    discriminator_device: str | None = None
-    """where those pretrained models run, such as cpu or cuda:1 (default: with the generator)"""
-    chunk_size: int = 16
-    """the texts that they read at once"""
-    discriminator_width: int = 96
-    """the size of the small discriminators' states"""
-    discriminator_lr: float = 5e-3
-    """their learning rate"""
-    fluency_epochs: float | None = None
-    """epochs for the small language model (default: 4)"""
-    relevance_epochs: float | None = None
-    """epochs for the small relevance classifier (default: 2)"""
-    answerability_epochs: float | None = None
-    """epochs for the small reader (default: 5)"""
-
-    reward_fn: str | None = None
-    """FILE.py:FUNCTION, your own reward in place of the built-in: function(texts, examples) -> a number for each"""
-    fluency_gamma: float = 0.1
-    """the weight of the fluency advantage; with 0, its discriminator is neither trained nor loaded"""
-    relevance_gamma: float = 0.5
-    """the same for relevance"""
-    answerability_gamma: float = 3.0
-    """the same for answerability"""
-    fluency_alpha: float = 10.0
-    """the perplexity whose advantage is 0; the alphas shift the reward, which a baseline undoes in the gradient"""
-    relevance_alpha: float = 0.5
-    """the advantage is ln(alpha / (1 - p + epsilon)), where p is the probability of "relevant" """
-    answerability_alpha: float = 0.5
-    """the same, with the reader's confidence as p"""
-    epsilon: float = 0.1
-    """bounds what certainty earns"""
-    log_perplexity: bool = True
-    """the fluency advantage is ln(alpha / perplexity), and not the paper's alpha - perplexity"""
-    span: Literal["gold", "best"] = "gold"
-    """the reader's confidence in the real answer, or as in the paper in any answer"""
-    repeat_penalty: float = 0.5
-    """the cost of each pair of words that the question has already used"""
-    truncation_penalty: float = 1.0
-    """the cost of reaching --max-length without an end"""
-
-    rl_epochs: float = 0.5
-    """RL epochs"""
-    lr: Annotated[float | None, tyro.conf.arg(aliases=["--learning-rate"])] = None
-    """the learning rate in RL (default: 5e-4, or 1e-4 for a pretrained generator)"""
-    samples: int = 4
-    """questions sampled for each passage"""
-    baseline: Literal["loo", "group", "none"] = "loo"
-    """the other samples' mean reward; the samples' mean and spread (GRPO); or, as in the paper, only the alphas"""
-    sign_balancing: bool = False
-    """give the negative advantages at most a third of the weight, as the original code does"""
-    length_norm: bool = False
-    """divide each sample's log-probability by its length, as the paper does; it biases the gradient"""
-    nll_weight: float = 0.2
-    """the weight of the supervised loss in RL"""
-    nll_every: int = 1
-    """it is mixed into one update in so many"""
-    selection: Literal["penalty", "ratio"] = "penalty"
-    """best.pt has the highest reward - perplexity_weight * ln(perplexity), or share of positive rewards / perplexity"""
-    perplexity_weight: float = 0.5
-    """see --selection"""
 
 
-_NEGATIVES = ("mismatched", "outside_entity", "inside_entity", "copied")
-_EPOCHS = {"fluency": 4, "relevance": 2, "answerability": 5, "generator": 8}
+# The discriminators' losses, each summed over the questions [B, K, T]
 
 
-def _check(args: Args) -> None:
-    positive = """vocab_size min_count window passage_length max_length eval_every eval_limit eval_beam_size width
-        embed_width batch_size max_grad_norm plateau_decay plateau_patience xe_lr chunk_size discriminator_width
-        discriminator_lr fluency_alpha relevance_alpha answerability_alpha epsilon lr samples nll_every"""
-    check_numbers(args, positive, below_one="dropout", at_most_one="plateau_decay")
-    if args.reward_fn:
-        built_in = r"fluency|relevance|answerability|discriminator|_penalty|perplexity|epsilon|span|selection|passage_"
-        refuse_idle(args, " ".join(name for name in vars(args) if re.search(built_in, name)), "beside --reward-fn")
-    for name, own in {"fluency": "log_perplexity", "relevance": "", "answerability": "span"}.items():
-        if not getattr(args, f"{name}_gamma"):
-            refuse_idle(args, f"{name}_model {name}_epochs {name}_alpha {own}", f"with --{name}-gamma 0")
-        if getattr(args, f"{name}_model"):
-            refuse_idle(args, f"{name}_epochs", f"with --{name}-model, which is not trained")
-    if not (args.fluency_model or args.relevance_model or args.answerability_model):
-        refuse_idle(args, "discriminator_device chunk_size", "without a pretrained discriminator")
-    if args.plateau_decay == 1:
-        refuse_idle(args, "plateau_patience min_lr", "without --plateau-decay")
-    if not args.nll_weight:
-        refuse_idle(args, "nll_every", "with --nll-weight 0")
-    if args.selection == "ratio":
-        refuse_idle(args, "perplexity_weight", "to --selection ratio")
-    if args.baseline != "none" and args.samples < 2:
-        raise InputError(f"--baseline {args.baseline} compares samples. Raise --samples, or use --baseline none")
-    if args.predict and (not args.init or args.data or args.track):
-        raise InputError("--predict needs --init, a trained model, and goes without --data and --track")
+def _fluency_loss(language_model: nn.Module, batch: Batch, questions: Tensor) -> Tensor:
+    return language_model(batch, questions).sum()
 
 
-def _rate(args: Args, lr: float, step: int, updates: int, scores: list[float]) -> float:
-    """A step's learning rate. `scores` are the phase's validations so far; higher is better."""
-    best, stale = -math.inf, 0
-    for score in scores:
-        best, stale = max(best, score), 0 if score > best else stale + 1
-        if stale == args.plateau_patience:
-            lr, stale = max(lr * args.plateau_decay, min(lr, args.min_lr)), 0
-    return lr * min((step + 1) / (0.05 * updates), 1 - step / updates) if args.anneal_lr else lr
+def _focal_loss(classifier: nn.Module, batch: Batch, questions: Tensor) -> Tensor:
+    """Cross-entropy that weighs easy questions less. A passage's first question is real, and the others are false."""
+    is_real = torch.arange(questions.shape[1], device=questions.device) == 0  # [K]
+    exists = questions[..., 0] != PAD  # not every passage allows every kind of false question
+    logits = classifier(batch, questions)  # [B, K]
+    log_p = nn.functional.logsigmoid(logits * torch.where(is_real, 1, -1))  # of the right class
+    class_weight = torch.where(is_real, 1.0, 0.6)
+    focus = (1 - log_p.exp()) ** 2
+    return -(class_weight * focus * log_p * exists).sum()
+
+
+def _span_loss(reader: nn.Module, batch: Batch, questions: Tensor) -> Tensor:
+    log_probs, span = reader(batch, questions)
+    no_answer = span[..., 0] < 0
+    return -span_log_prob(log_probs, span).masked_fill(no_answer, 0).sum()
+
+
+_DISCRIMINATOR_LOSSES = {"fluency": _fluency_loss, "relevance": _focal_loss, "answerability": _span_loss}
+
+
+# The reward and the generator's losses
+
+
+def _repeated_pairs(questions: Tensor) -> Tensor:
+    """How many pairs of neighbouring words each question has already used, [B, K]."""
+    rows = questions.flatten(0, 1)
+    counts = count_ngrams(rows, rows[:, None])[1]  # [T, 1, B * K]: how often the pair at each position occurs
+    repeats = 1 - 1 / counts.clamp(min=1)  # so the n places of a pair add up to n - 1
+    return repeats.sum((0, 1)).view(questions.shape[:2])
+
+
+def _confidence_advantage(p: Tensor, alpha: float, epsilon: float) -> Tensor:
+    return (alpha / (1 - p + epsilon)).log()
+
+
+@torch.no_grad()
+def _rewards(args: Args, discriminators: Discriminators, batch: Batch, questions: Tensor) -> Tensors:
+    """Word ids [B, K, T] -> the reward, and each discriminator's score, [B, K]. A question ends with END, then PAD."""
+    truncated = (questions != END).all(2)
+    reward = -args.repeat_penalty * _repeated_pairs(questions) - args.truncation_penalty * truncated
+    scores = {}
+
+    if "fluency" in discriminators:
+        log_perplexity = discriminators["fluency"](batch, questions)
+        if args.log_perplexity:
+            advantage = math.log(args.fluency_alpha) - log_perplexity
+        else:
+            advantage = args.fluency_alpha - log_perplexity.exp()
+        reward += args.fluency_gamma * advantage
+        scores["fluency"] = -log_perplexity
+
+    if "relevance" in discriminators:
+        p = discriminators["relevance"](batch, questions).sigmoid()
+        reward += args.relevance_gamma * _confidence_advantage(p, args.relevance_alpha, args.epsilon)
+        scores["relevance"] = p
+
+    if "answerability" in discriminators:
+        log_probs, span = discriminators["answerability"](batch, questions)
+        if args.span == "best":
+            span = best_span(log_probs)
+        p = span_log_prob(log_probs, span).exp()
+        reward += args.answerability_gamma * _confidence_advantage(p, args.answerability_alpha, args.epsilon)
+        scores["answerability"] = p
+
+    return {"reward": reward} | scores
+
+
+def _own_rewards(own_reward: OwnReward, batch: Batch, questions: Tensor) -> Tensors:
+    """`_rewards` for --reward-fn, which reads text."""
+    examples = [item.example for item in batch.items]
+    return own_reward.with_parts(batch.texts(questions), examples, questions.device)
+
+
+def _advantages(baseline: str, rewards: Tensor) -> Tensor:
+    """[B, K] -> [B, K]"""
+    if baseline == "loo":  # leave one out
+        others = (rewards.sum(1, keepdim=True) - rewards) / (rewards.shape[1] - 1)
+        return rewards - others
+    if baseline == "group":
+        mean = rewards.mean(1, keepdim=True)
+        std = rewards.std(1, keepdim=True)
+        return (rewards - mean) / (std + 1e-4)
+    return rewards
+
+
+def _balance_signs(advantages: Tensor) -> Tensor:
+    """Weigh the negative advantages by their share of the batch, but at most by a third, and the others by the rest."""
+    negative_share = ranks.average((advantages <= 0).float().mean())
+    negative_weight = negative_share.clamp(max=1 / 3)
+    return advantages * torch.where(advantages > 0, 1 - negative_weight, negative_weight)
+
+
+def _coverage_loss(attention: Tensor) -> Tensor:
+    """The overlap of each step's attention [B, 1, T, S] with the mean of the earlier steps', summed."""
+    earlier_steps = torch.arange(attention.shape[2], device=attention.device).clamp(min=1)  # [T]
+    earlier_mean = (attention.cumsum(2) - attention) / earlier_steps[:, None]
+    return torch.minimum(attention, earlier_mean).sum()
+
+
+def _supervised_loss(args: Args, model: Asker, batch: Batch) -> tuple[Tensor, Tensors]:
+    """Summed over a real question's tokens and averaged over the passages, and what to log."""
+    memory = model.encode(batch.inputs)
+    targets = real_tokens(model, memory, batch)  # [B, 1, T]
+    token_count = (targets != PAD).sum()
+
+    if isinstance(model, Pretrained):  # it has no single attention, and so no coverage loss
+        nll = -teacher_force(model, memory, targets, forbid=False).log_prob().sum()
+        return nll / len(targets), {"losses/xe_loss": nll / token_count, "tokens": token_count}
+
+    scored, attention = teacher_force_with(model.with_attention, memory, targets)
+    nll = -scored.log_prob().sum()
+    coverage = _coverage_loss(attention) if args.coverage else torch.zeros_like(nll)
+    loss = (nll + args.coverage_weight * coverage) / len(targets)
+    log = {"losses/xe_loss": nll / token_count, "losses/coverage_loss": coverage / token_count, "tokens": token_count}
+    return loss, log
+
+
+def _rl_loss(
+    args: Args,
+    model: Asker,
+    memory: Tensors,
+    batch: Batch,
+    tokens: Tensor,
+    advantages: Tensor,
+    start_model: Asker | None,
+) -> tuple[Tensor, Tensors]:
+    """The policy gradient's loss and the KL penalty, as means over the sampled questions, and what to log."""
+    lengths = (tokens != PAD).sum(2)  # [B, K]
+    token_count = lengths.sum()
+
+    # Score the samples in one pass, with gradients.
+    scored = teacher_force(model, memory, tokens, temperature=args.temperature)
+    log_prob = scored.log_prob().sum(2)  # [B, K]
+    gain = advantages * log_prob
+    if args.length_norm:
+        gain = gain / lengths
+    loss = -gain.mean()
+
+    log = {
+        "charts/episodic_length": lengths.float().mean(),
+        "losses/policy_loss": loss,
+        "losses/entropy": -log_prob.sum() / token_count,  # estimated from the samples
+        "tokens": token_count,
+    }
+
+    if start_model:
+        with torch.no_grad():
+            start_memory = start_model.encode(batch.inputs)
+            start_scored = teacher_force(start_model, start_memory, tokens, temperature=args.temperature)
+        kl = scored.kl(start_scored)  # [B, K, T]
+        loss = loss + args.kl_coef * kl.sum(2).mean()
+        log["losses/kl_to_start"] = kl.sum() / token_count
+    return loss, log
+
+
+# One update of each phase
 
 
 def _optimizer(network: nn.Module) -> optim.Optimizer:
+    """Its learning rate is set at every step."""
     return optim.AdamW(network.parameters(), betas=(0.9, 0.98), fused=True)
 
 
-def _step(args: Args, network: nn.Module, optimizer: optim.Optimizer, loss: Tensor) -> Tensors:
-    optimizer.zero_grad()
-    loss.backward()
+def _learning_rate(args: Args, lr: float, step: int, updates: int, scores: Sequence[float] = ()) -> float:
+    """`lr` is the peak. `scores` are the phase's validations so far, and each plateau among them lowers it."""
+    floor = min(lr, args.min_lr)
+    best = -math.inf
+    stale = 0
+    for score in scores:
+        stale = 0 if score > best else stale + 1
+        best = max(best, score)
+        if stale == args.plateau_patience:
+            lr = max(lr * args.plateau_decay, floor)
+            stale = 0
+
+    if args.anneal_lr:
+        warm_up = (step + 1) / (0.05 * updates)
+        lr *= min(warm_up, 1 - step / updates)
+    return lr
+
+
+def _optimizer_step(args: Args, network: nn.Module, optimizer: optim.Optimizer) -> Tensor:
+    """Returns the gradient's norm before clipping."""
     ranks.average_gradients(network)
-    norm = nn.utils.clip_grad_norm_(network.parameters(), args.max_grad_norm)
+    grad_norm = nn.utils.clip_grad_norm_(network.parameters(), args.max_grad_norm)
     optimizer.step()
-    return {"charts/grad_norm": norm}
-
-
-def _fluency_loss(network: nn.Module, batch: Batch, questions: Tensor) -> Tensor:
-    return network(batch, questions).mean()
-
-
-def _focal_loss(network: nn.Module, batch: Batch, questions: Tensor) -> Tensor:
-    """The first of a passage's questions is real, and the others are false."""
-    positive, made = torch.arange(questions.shape[1], device=questions.device) == 0, questions[..., 0] != PAD
-    log_p = nn.functional.logsigmoid(network(batch, questions) * torch.where(positive, 1, -1))  # of the true class
-    return -(torch.where(positive, 1.0, 0.6) * (1 - log_p.exp()) ** 2 * log_p * made).sum() / ranks.average(made.sum())
-
-
-def _span_loss(network: nn.Module, batch: Batch, questions: Tensor) -> Tensor:
-    log_probs, span = network(batch, questions)
-    return -span_log_prob(log_probs, span).masked_fill(span[..., 0] < 0, 0).mean()
+    return grad_norm
 
 
 def _discriminator_update(
     args: Args, name: str, network: nn.Module, optimizer: optim.Optimizer, batch: Batch, questions: Tensor
 ) -> Tensors:
-    losses = {"fluency": _fluency_loss, "relevance": _focal_loss, "answerability": _span_loss}
-    loss = losses[name](network, batch, questions)
-    return {f"losses/{name}_loss": loss, "tokens": (questions != PAD).sum()} | _step(args, network, optimizer, loss)
+    """The discriminator's loss, averaged over the questions [B, K, T]."""
+    question_count = ranks.average((questions[..., 0] != PAD).sum())  # under torchrun, the mean over the processes
+    micro_batches = batch.split(args.micro_batch_size)
+    micro_questions = questions.split(args.micro_batch_size or len(questions))
+    losses = []
+    optimizer.zero_grad()
+    for micro_batch, its_questions in zip(micro_batches, micro_questions, strict=True):
+        loss = _DISCRIMINATOR_LOSSES[name](network, micro_batch, its_questions) / question_count
+        loss.backward()
+        losses.append(loss.detach())
 
-
-def _train_discriminator(
-    args: Args, run: Run, name: str, network: nn.Module, epochs: float, train: Split, valid: Split
-) -> None:
-    """Keep its best weights on validation."""
-    qualities: dict[str, Callable[[Any, Split], Evaluation]] = {
-        "fluency": fluency_quality,
-        "relevance": partial(relevance_quality, kinds=_NEGATIVES),
-        "answerability": answerability_quality,
+    grad_norm = _optimizer_step(args, network, optimizer)
+    return {
+        f"losses/{name}_loss": torch.stack(losses).sum(),
+        "tokens": (questions != PAD).sum(),
+        "charts/grad_norm": grad_norm,
     }
-    batches, optimizer = Batches(len(train), args.batch_size, epochs, args.seed, name), _optimizer(network.train())
-    for step in run.steps(name, batches, **{name: network}, optimizer=optimizer):
-        lr = optimizer.param_groups[0]["lr"] = _rate(args, args.discriminator_lr, step, batches.updates, [])
-        batch = train.batch(batches[step])
-        questions = with_false_questions(batch, train, _NEGATIVES if name == "relevance" else ())
-        run.log({**_discriminator_update(args, name, network, optimizer, batch, questions), "charts/learning_rate": lr})
-        if run.validation_due:
-            with frozen(network):
-                run.validate(qualities[name](network, valid), **{name: network})
-    if epochs:
-        run.load(f"{name}.pt", **{name: network})
-    network.eval()
-
-
-def _advantage(args: Args, name: str, score: Tensor) -> Tensor:
-    """The paper's advantages. Fluency's score is minus the log of the perplexity, and the others are probabilities."""
-    if name == "fluency":
-        return math.log(args.fluency_alpha) + score if args.log_perplexity else args.fluency_alpha - (-score).exp()
-    return (getattr(args, f"{name}_alpha") / (1 - score + args.epsilon)).log()
-
-
-@torch.no_grad()
-def _rewards(args: Args, discriminators: Discriminators, batch: Batch, questions: Tensor) -> Tensors:
-    """Word ids [B, K, T] -> the reward, and each discriminator's score, [B, K]."""
-    scores = {}
-    if "fluency" in discriminators:
-        scores["fluency"] = -discriminators["fluency"](batch, questions)
-    if "relevance" in discriminators:
-        scores["relevance"] = discriminators["relevance"](batch, questions).sigmoid()
-    if "answerability" in discriminators:
-        log_probs, span = discriminators["answerability"](batch, questions)
-        scores["answerability"] = span_log_prob(log_probs, span if args.span == "gold" else best_span(log_probs)).exp()
-    rows = questions.flatten(0, 1)
-    repeats = (1 - 1 / count_ngrams(rows, rows[:, None])[1].clamp(min=1)).sum((0, 1)).view(questions.shape[:2])
-    reward = -args.repeat_penalty * repeats - args.truncation_penalty * (questions != END).all(2)
-    for name, score in scores.items():
-        reward += getattr(args, f"{name}_gamma") * _advantage(args, name, score)
-    return {"reward": reward} | scores
-
-
-def _own_rewards(function: OwnReward, batch: Batch, questions: Tensor) -> Tensors:
-    return {"reward": function(batch.texts(questions), [item.example for item in batch.items], questions.device)}
-
-
-def _supervised_loss(args: Args, model: Asker, batch: Batch) -> tuple[Tensor, Tensors]:
-    """Summed over a question's tokens, and averaged over the batch."""
-    memory = model.encode(batch.inputs)
-    if isinstance(model, Pretrained):
-        labels = batch.subwords[1]
-        nll, count = -teacher_force(model, memory, labels, forbid=False).log_prob().sum(), (labels != PAD).sum()
-        return nll / len(labels), {"losses/xe_loss": nll / count, "tokens": count}
-    scored, attention = teacher_force_with_attention(model, memory, model.to_tokens(memory, batch.question))
-    earlier = torch.arange(attention.shape[2], device=attention.device).clamp(min=1)[:, None]  # attention: [B, 1, T, S]
-    coverage = torch.minimum(attention, (attention.cumsum(2) - attention) / earlier).sum() * args.coverage
-    nll, count = -scored.log_prob().sum(), (batch.question != PAD).sum()
-    log = {"losses/xe_loss": nll / count, "losses/coverage_loss": coverage / count, "tokens": count}
-    return (nll + args.coverage_weight * coverage) / len(attention), log
 
 
 def _supervised_update(args: Args, model: Asker, optimizer: optim.Optimizer, batch: Batch) -> Tensors:
-    loss, log = _supervised_loss(args, model, batch)
-    return log | _step(args, model, optimizer, loss)
+    logs = []
+    optimizer.zero_grad()
+    for micro_batch in batch.split(args.micro_batch_size):
+        loss, log = _supervised_loss(args, model, micro_batch)
+        share = len(micro_batch.items) / len(batch.items)
+        (share * loss).backward()
+        logs.append(log)
+
+    grad_norm = _optimizer_step(args, model, optimizer)
+    return merge_logs(logs) | {"charts/grad_norm": grad_norm}
 
 
-def _balance_signs(advantages: Tensor) -> Tensor:
-    negative_weight = ranks.average((advantages <= 0).float().mean()).clamp(max=1 / 3)
-    return advantages * torch.where(advantages > 0, 1 - negative_weight, negative_weight)
+@dataclass
+class _Rollout:
+    batch: Batch
+    memory: Tensors  # the encoded passages
+    tokens: Tensor  # [B, K, T]
+    scores: Tensors  # the reward and its parts, each [B, K]
+
+
+def _roll_out(args: Args, model: Asker, batch: Batch, rewards: Rewards) -> _Rollout:
+    """Sample questions, and reward them."""
+    memory = model.encode(batch.inputs)
+    tokens = trim(sample(model, memory, args.samples, args.max_length, temperature=args.temperature))
+    rewarded_batch, questions = in_words(model, memory, batch, tokens)  # the generator has tokens of its own
+    return _Rollout(batch, memory, tokens, rewards(rewarded_batch, questions))
 
 
 def _rl_update(
-    args: Args, model: Asker, optimizer: optim.Optimizer, batch: Batch, rewards: Rewards, with_nll: bool
+    args: Args,
+    model: Asker,
+    optimizer: optim.Optimizer,
+    batch: Batch,
+    rewards: Rewards,
+    with_nll: bool,
+    start_model: Asker | None = None,
 ) -> Tensors:
-    # Sample from the mixture, and reward. Without dropout, what is scored is what sampled.
-    memory = model.eval().encode(batch.inputs)
-    tokens = trim(sample(model, memory, args.samples, args.max_length))  # [B, K, T]
-    scores, lengths = rewards(*in_words(model, memory, batch, tokens)), (tokens != PAD).sum(2)
-    advantages = reward = scores.pop("reward")  # [B, K]
-    if args.baseline == "loo":
-        advantages = reward - (reward.sum(1, keepdim=True) - reward) / (args.samples - 1)
-    elif args.baseline == "group":
-        advantages = (reward - reward.mean(1, keepdim=True)) / (reward.std(1, keepdim=True) + 1e-4)
+    """By default there is one micro-batch: sample, score, and take one step."""
+    micro_batches = batch.split(args.micro_batch_size)
+    accumulating = len(micro_batches) > 1
+
+    # Reward all the samples first, as sign balancing looks at the whole batch.
+    model.eval()  # no dropout, so the model that scores a question is the one that sampled it
+    with torch.set_grad_enabled(not accumulating):
+        rollouts = [_roll_out(args, model, micro_batch, rewards) for micro_batch in micro_batches]
+    scores = join_batches([rollout.scores for rollout in rollouts])
+    reward = scores.pop("reward")  # [B, K]
+    advantages = _advantages(args.baseline, reward)
     if args.sign_balancing:
         advantages = _balance_signs(advantages)
 
-    # Score the samples in one pass, and learn.
-    log_prob = teacher_force(model, memory, tokens).log_prob().sum(2)
-    loss = policy_loss = -(advantages * log_prob / (lengths if args.length_norm else 1)).mean()
-    if with_nll:
-        loss = loss + args.nll_weight * _supervised_loss(args, model.train(), batch)[0]
-    log = {"charts/episodic_return": reward.mean(), "charts/episodic_length": lengths.float().mean()}
-    log |= {f"charts/{name}": score.mean() for name, score in scores.items()}
-    log |= {"losses/policy_loss": policy_loss, "losses/entropy": -log_prob.sum() / lengths.sum()}
-    log |= {"charts/abs_advantage": advantages.abs().mean(), "tokens": lengths.sum()}
-    return log | _step(args, model, optimizer, loss)
+    # Learn.
+    micro_advantages = advantages.split(args.micro_batch_size or len(advantages))
+    logs = []
+    optimizer.zero_grad()
+    for rollout, its_advantages in zip(rollouts, micro_advantages, strict=True):
+        memory = rollout.memory
+        if accumulating:  # to save memory, the encoder's graph was not kept
+            memory = model.encode(rollout.batch.inputs)
+        loss, log = _rl_loss(args, model, memory, rollout.batch, rollout.tokens, its_advantages, start_model)
+        if with_nll:
+            model.train()
+            supervised_loss, _ = _supervised_loss(args, model, rollout.batch)
+            loss = loss + args.nll_weight * supervised_loss
+            model.eval()
+        share = len(its_advantages) / len(advantages)
+        (share * loss).backward()
+        logs.append(log)
+
+    grad_norm = _optimizer_step(args, model, optimizer)
+    return {
+        "charts/episodic_return": reward.mean(),
+        **merge_logs(logs),
+        **{f"charts/{name}": score.mean() for name, score in scores.items()},
+        "charts/abs_advantage": advantages.abs().mean(),
+        "charts/grad_norm": grad_norm,
+    }
+
+
+# The phases. `run.steps` counts a phase's updates, and saves and restores what it is given, so that the run can resume
+
+
+def _validate_discriminator(name: str, network: nn.Module, valid: Split) -> tuple[Evaluation, float]:
+    """Its quality, and the score that picks its checkpoint."""
+    if name == "fluency":
+        quality = fluency_quality(network, valid)
+        return quality, -math.log(quality.scores["perplexity"])
+    if name == "relevance":
+        quality = relevance_quality(network, valid, _NEGATIVES)
+        return quality, quality.scores["ranked"]
+    quality = answerability_quality(network, valid)
+    return quality, quality.scores["f1"]
+
+
+def _train_discriminator(args: Args, run: Run, data: QuestionData, name: str, network: nn.Module) -> None:
+    """Train it, and leave it frozen with the weights that validated best."""
+    epochs = {
+        "fluency": args.fluency_epochs,
+        "relevance": args.relevance_epochs,
+        "answerability": args.answerability_epochs,
+    }[name]
+    negatives = _NEGATIVES if name == "relevance" else ()
+    saved = {name: network}
+
+    network.train()
+    batches = Batches(len(data.train), args.batch_size, epochs, args.seed, name)
+    optimizer = _optimizer(network)
+    for step in run.steps(name, batches, **saved, optimizer=optimizer):
+        lr = _learning_rate(args, args.discriminator_lr, step, batches.updates)
+        optimizer.param_groups[0]["lr"] = lr
+
+        batch = data.train.batch(batches[step])
+        questions = with_false_questions(batch, data.train, negatives)
+        log = _discriminator_update(args, name, network, optimizer, batch, questions)
+        run.log({**log, "charts/learning_rate": lr})
+        if run.validation_due:
+            with frozen(network):
+                quality, score = _validate_discriminator(name, network, data.held_out["valid"])
+            run.validate(quality, {name: score}, **saved)
+
+    if epochs:
+        run.load(f"{name}.pt", **saved)
+    network.eval()
+
+
+def _train_supervised(
+    args: Args, run: Run, train: Split, model: Asker, evaluator: Evaluator, discriminators: dict[str, nn.Module]
+) -> None:
+    """Imitate the real questions. xe.pt has the lowest validation perplexity, and the starting model competes."""
+
+    def validate() -> None:
+        evaluation = evaluator.validation(model)
+        run.validate(evaluation, {"xe": -evaluation.scores["perplexity"]}, generator=model, **discriminators)
+
+    if not run.has_checkpoint("xe"):
+        validate()
+    batches = Batches(len(train), args.batch_size, args.xe_epochs, args.seed, "xe")
+    source_lengths = train.source_lengths()
+    optimizer = _optimizer(model)
+    for step in run.steps("xe", batches, generator=model, optimizer=optimizer):
+        history = [-scores["perplexity"] for scores in run.history]
+        lr = _learning_rate(args, args.xe_lr, step, batches.updates, history)
+        optimizer.param_groups[0]["lr"] = lr
+
+        if step < args.curriculum_epochs * batches.per_epoch:
+            batch = train.batch(batches.sorted_by(source_lengths, step))
+        else:
+            batch = train.batch(batches[step])
+        log = _supervised_update(args, model, optimizer, batch)
+        run.log({**log, "charts/learning_rate": lr})
+        if run.validation_due:
+            validate()
 
 
 def _selection(args: Args, scores: dict[str, float]) -> float:
@@ -403,80 +652,174 @@ def _selection(args: Args, scores: dict[str, float]) -> float:
     return scores["reward"] - args.perplexity_weight * math.log(scores["perplexity"])
 
 
-def main(args: Args) -> None:
-    # Plumbing: check the flags, load the data, build the networks, open the run folder.
-    _check(args)
-    run = Run(args, Path(__file__).stem, metric="reward", former={"xe_lr": 3e-3, "lr": 5e-4})
-    if run.finished:
-        return
-    init = Checkpoint.load(Path(args.init), "--init", task="questions") if args.init else None
-    xe_lr, rl_lr = (3e-4, 1e-4) if is_pretrained(args, init) else (3e-3, 5e-4)
-    sizes = choose_sizes(args, init)
-    if args.predict and init:
-        return predict(args, init, run.device, run.dir)
-    data = load_questions(args, init, run.device)
-    train, valid = data.train, data.held_out["valid"]
-    model = build_generator(args, train.lexicon, init, run.device)
-    discriminators = build_discriminators(args, train.lexicon, init, run.device)
-    small = {name: network for name, network in discriminators.items() if isinstance(network, nn.Module)}
+def _train_rl(
+    args: Args,
+    run: Run,
+    train: Split,
+    model: Asker,
+    evaluator: Evaluator,
+    discriminators: dict[str, nn.Module],
+    rewards: Rewards,
+) -> None:
+    """REINFORCE. best.pt has the highest `_selection`, best_bleu.pt the highest BLEU, and the start competes."""
 
-    def epochs(given: float | None, network: str) -> float:
-        held = init and network in init.states
-        if given == 0 and not held and network != "generator":
-            raise InputError(f"--{network}-epochs 0 leaves it untrained. To go without it, use --{network}-gamma 0")
-        return given if given is not None else 0 if held else _EPOCHS[network]
+    def validate() -> None:
+        evaluation = evaluator.validation(model)
+        keep_best = {"best": _selection(args, evaluation.scores), "best_bleu": evaluation.scores["bleu4"]}
+        run.validate(evaluation, keep_best, generator=model, **discriminators)
 
-    plan = {name: epochs(getattr(args, f"{name}_epochs"), name) for name in small}
-    needs_spans = plan.get("answerability") or ("answerability" in discriminators and args.span == "gold")
+    if not run.has_checkpoint("best"):
+        validate()
+    start_model = copy.deepcopy(model).eval() if args.kl_coef else None
+    batches = Batches(len(train), args.batch_size, args.rl_epochs, args.seed, "rl", updates=args.rl_steps)
+    optimizer = _optimizer(model)
+    for step in run.steps("rl", batches, generator=model, optimizer=optimizer):
+        history = [_selection(args, scores) for scores in run.history]
+        lr = _learning_rate(args, args.lr, step, batches.updates, history)
+        optimizer.param_groups[0]["lr"] = lr
+
+        batch = train.batch(batches[step])
+        with_nll = args.nll_weight > 0 and step % args.nll_every == 0
+        log = _rl_update(args, model, optimizer, batch, rewards, with_nll, start_model)
+        run.log({**log, "charts/learning_rate": lr})
+        if run.validation_due:
+            validate()
+
+
+# Putting it together
+
+
+def _check_reward_flags(args: Args) -> None:
+    """Refuse the flags of a part of the reward that is not used."""
+    fluency = ("fluency_model", "fluency_epochs", "fluency_alpha", "log_perplexity")
+    relevance = ("relevance_model", "relevance_epochs", "relevance_alpha")
+    answerability = ("answerability_model", "answerability_epochs", "answerability_alpha", "span")
+    if args.reward_fn:
+        gammas = ("fluency_gamma", "relevance_gamma", "answerability_gamma")
+        shared = ("discriminator_device", "discriminator_width", "discriminator_lr", "passage_length", "epsilon")
+        penalties = ("repeat_penalty", "truncation_penalty", "selection", "perplexity_weight")
+        built_in = (*fluency, *relevance, *answerability, *gammas, *shared, *penalties)
+        refuse_unused(args, *built_in, because="beside --reward-fn")
+
+    if not args.fluency_gamma:
+        refuse_unused(args, *fluency, because="with --fluency-gamma 0")
+    if not args.relevance_gamma:
+        refuse_unused(args, *relevance, because="with --relevance-gamma 0")
+    if not args.answerability_gamma:
+        refuse_unused(args, *answerability, because="with --answerability-gamma 0")
+
+    if args.fluency_model:
+        refuse_unused(args, "fluency_epochs", because="with --fluency-model, which is not trained")
+    if args.relevance_model:
+        refuse_unused(args, "relevance_epochs", because="with --relevance-model, which is not trained")
+    if args.answerability_model:
+        refuse_unused(args, "answerability_epochs", because="with --answerability-model, which is not trained")
+    if not (args.fluency_model or args.relevance_model or args.answerability_model):
+        refuse_unused(args, "discriminator_device", "chunk_size", because="without a pretrained discriminator")
+
+
+def _check(args: Args) -> None:
+    """Refuse flags that do not go together."""
+    _check_reward_flags(args)
+    if args.rl_steps is not None:
+        refuse_unused(args, "rl_epochs", because="beside --rl-steps")
+    if args.plateau_decay == 1:
+        refuse_unused(args, "plateau_patience", "min_lr", because="without --plateau-decay")
+    if not args.nll_weight:
+        refuse_unused(args, "nll_every", because="with --nll-weight 0")
+    if args.selection == "ratio":
+        refuse_unused(args, "perplexity_weight", because="to --selection ratio")
+    if not (args.data or args.predict):
+        refuse_unused(args, "fields", because="without --data or --predict")
+    if args.baseline != "none" and args.samples < 2:
+        raise InputError(f"--baseline {args.baseline} compares samples. Raise --samples, or use --baseline none")
+    if args.predict and (not args.init or args.data or args.track):
+        raise InputError("--predict needs --init, a trained model, and goes without --data and --track")
+
+
+def _with_defaults(args: Args, init: Checkpoint | None, small: dict[str, nn.Module]) -> Args:
+    """Fill in the defaults that depend on other flags. `small` are the discriminators that can be trained."""
+    if is_pretrained(args, init):
+        args = fill_in(args, xe_lr=3e-4, lr=1e-4)
+    else:
+        args = fill_in(args, xe_lr=3e-3, lr=5e-4)
+
+    def epochs(name: str, given: float | None, default: float) -> float:
+        is_untrained = name in small and not (init and name in init.states)
+        if is_untrained and given == 0:
+            raise InputError(f"--{name}-epochs 0 leaves it untrained. To go without it, use --{name}-gamma 0")
+        return default if is_untrained else 0
+
+    return fill_in(
+        args,
+        xe_epochs=0 if init else 8,
+        fluency_epochs=epochs("fluency", args.fluency_epochs, 4),
+        relevance_epochs=epochs("relevance", args.relevance_epochs, 2),
+        answerability_epochs=epochs("answerability", args.answerability_epochs, 5),
+    )
+
+
+def _check_answers(args: Args, train: Split, discriminators: Discriminators) -> None:
+    """Training the reader, and --span gold, need answers that stand in their passages."""
+    needs_spans = "answerability" in discriminators and (args.answerability_epochs or args.span == "gold")
     if needs_spans and all(item.span[0] < 0 for item in train.items):
         raise InputError(
             "--data: no passage holds its answer. Use --answerability-gamma 0, or --answerability-model, --span best"
         )
-    run.open(data.description | {"architecture": sizes}, data.fingerprint)
 
-    # Algorithm, phase 1: train the discriminators and freeze them. Then see whether cheating pays.
+
+def main(args: Args) -> Results | None:
+    """Train, and return what results.json holds."""
+    args = check_args(args, _SCRIPT)
+    _check(args)
+    run = Run(args, _SCRIPT, metric="reward", former={"xe_lr": 3e-3, "lr": 5e-4})
+    if run.finished:
+        return run.results
+    init = Checkpoint.load(Path(args.init), "--init", task="questions") if args.init else None
+    if init:
+        args = replace(args, **checkpoint_settings(args, init))
+    if init and args.predict:
+        args = replace(args, **writing_settings(args, init))
+        predict(args, init, run.device, run.dir, args.fields, args.languages, _GENERATOR_CLASS)
+        return None
+
+    # Load the data, build the networks, and open the run folder.
+    architecture = describe_networks(args)
+    data = load_questions(args, init, run.device, args.fields, args.languages, run.stored_model)
+    model = build_generator(args, data.train.lexicon, init, run.device, _GENERATOR_CLASS)
+    discriminators = build_discriminators(args, data.train.lexicon, init, run.device)
+    small = {name: network for name, network in discriminators.items() if isinstance(network, nn.Module)}
+    args = _with_defaults(args, init, small)
+    _check_answers(args, data.train, discriminators)
+    description = data.description | {"architecture": architecture}
+    if _GENERATOR_CLASS is not PointerGenerator:
+        description["generator_class"] = _GENERATOR_CLASS.__name__
+    run.open(description, data.fingerprint, args)
+
+    # Phase 1: train the small discriminators. Then see whether cheating pays.
     for name, network in small.items():
-        _train_discriminator(args, run, name, network, plan[name], train, valid)
-    rewards = partial(_own_rewards, run.own_reward) if run.own_reward else partial(_rewards, args, discriminators)
-    saved = {"generator": model, **small}
-    write_json(run.dir / "audit.json", audit(rewards, valid))
+        _train_discriminator(args, run, data, name, network)
+    rewards = partial(_rewards, args, discriminators)
+    if run.own_reward:
+        rewards = partial(_own_rewards, run.own_reward)
+    write_json(run.dir / "audit.json", audit(rewards, data.held_out["valid"]))
+    evaluator = Evaluator(data.held_out, args, rewards)
 
-    def validation(supervised: bool) -> Evaluation:
-        result = evaluate(model, valid, args, rewards)
-        in_rl = {"best": _selection(args, result.scores), "best_bleu": result.scores["bleu4"]}
-        result.criteria = {"xe": -result.scores["perplexity"]} if supervised else in_rl
-        return result
-
-    # Algorithm, phase 2: imitate the real questions.
-    run.validate_start(lambda: validation(supervised=True), "xe", **saved)
-    batches = Batches(len(train), args.batch_size, epochs(args.xe_epochs, "generator"), args.seed, "xe")
-    optimizer, lengths = _optimizer(model), train.source_lengths()
-    for step in run.steps("xe", batches, generator=model, optimizer=optimizer):
-        scores = [-row["perplexity"] for row in run.history]
-        lr = optimizer.param_groups[0]["lr"] = _rate(args, args.xe_lr or xe_lr, step, batches.updates, scores)
-        index = batches.sorted_by(lengths if step < args.curriculum_epochs * batches.per_epoch else None, step)
-        run.log({**_supervised_update(args, model, optimizer, train.batch(index)), "charts/learning_rate": lr})
-        if run.validation_due:
-            run.validate(validation(supervised=True), **saved)
+    # Phase 2: supervised learning.
+    _train_supervised(args, run, data.train, model, evaluator, small)
     run.load("xe.pt", generator=model)
-    before = {"valid": validation(supervised=False), "test": evaluate(model, data.held_out["test"], args, rewards)}
+    before = evaluator.held_out(model)
 
-    # Algorithm, phase 3: REINFORCE.
-    run.validate_start(lambda: before["valid"], "best", **saved)
-    batches, optimizer = Batches(len(train), args.batch_size, args.rl_epochs, args.seed, "rl"), _optimizer(model)
-    for step in run.steps("rl", batches, generator=model, optimizer=optimizer):
-        scores = [_selection(args, row) for row in run.history]
-        lr = optimizer.param_groups[0]["lr"] = _rate(args, args.lr or rl_lr, step, batches.updates, scores)
-        with_nll = args.nll_weight > 0 and step % args.nll_every == 0
-        log = _rl_update(args, model, optimizer, train.batch(batches[step]), rewards, with_nll)
-        run.log({**log, "charts/learning_rate": lr})
-        if run.validation_due:
-            run.validate(validation(supervised=False), **saved)
+    # Phase 3: RL.
+    _train_rl(args, run, data.train, model, evaluator, small, rewards)
+    final = evaluator.held_out(model)
 
+    # Report the best model.
     run.load("best.pt", generator=model)
+    after = evaluator.held_out(model)
     if isinstance(model, Pretrained):
-        model.export(run.dir / "model")
-    run.finish(before, {name: evaluate(model, split, args, rewards) for name, split in data.held_out.items()})
+        model.export(run.dir / "model", args.eval_beam_size, args.max_length)
+    return run.finish(before, after, final)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from types import ModuleType
 # A released module -> the modules that hold its names today, all below `common`. Of two, the later one wins.
 # A task's `_released.py` has what only those copies call.
 _MOVED = {
-    "asking": ["questions.evaluation"],
+    "asking": ["questions.evaluation", "questions._released"],
     "audit": ["questions.audit"],
     "captioning": ["captions.evaluation", "captions._released"],
     "scene_page": ["codraw.page"],
@@ -27,7 +27,7 @@ _MOVED = {
     "data.pairs": ["pairs.data", "pairs._released"],
     "data.passages": ["questions.passages"],
     "data.question_files": ["questions.files"],
-    "data.questions": ["questions.data"],
+    "data.questions": ["questions.data", "questions._released"],
     "data.scenes": ["codraw.scenes"],
     "data.toy_captions": ["captions.toy"],
     "data.toy_games": ["codraw.toy"],
@@ -42,7 +42,7 @@ _MOVED = {
     "models.pair_networks": ["pairs.build"],
     "models.pointer": ["questions.pointer"],
     "models.pretrained": ["questions.pretrained_discriminators"],
-    "models.question_networks": ["questions.build"],
+    "models.question_networks": ["questions.build", "questions._released"],
     "models.recurrent": ["captions.show_tell", "models.recurrence"],
     "models.retriever": ["pairs.retriever"],
     "models.review": ["captions.review"],

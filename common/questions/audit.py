@@ -14,74 +14,106 @@ from common.questions.data import Batch, Split
 from common.questions.false_questions import with_false_questions
 from common.report import Evaluation
 
+Discriminator = Callable[[Batch, Tensor], Any]  # it reads a batch's passages, and questions [B, K, T] on them
 Rewards = Callable[[Batch, Tensor], Tensors]  # questions [B, K, T] -> `reward`, and the scores it is made of, [B, K]
+
 _CHEATS = ("mismatched", "shuffled", "repeated", "copied")
-_ROWS, _AUDITED = 64, 256
+_BATCH_SIZE = 64
+_AUDITED = 256  # a split of twice as many passages, or more, is thinned out
 
 
-def _over(split: Split, function: Callable[[int, Batch], Tensors], every: int = 1) -> Tensors:
-    """What the function gives for each numbered batch, joined on the host."""
-    chunks = torch.arange(0, len(split), every).split(_ROWS)
+def _measure_split(split: Split, measure: Callable[[int, Batch], Tensors], every: int = 1) -> Tensors:
+    """`measure(number, batch)` over the split's batches, joined on the host."""
+    indices = torch.arange(0, len(split), every).split(_BATCH_SIZE)
 
-    def on_host(n: int) -> Tensors:
-        return {name: x.cpu() for name, x in function(n, split.batch(chunks[n])).items()}
+    def on_host(number: int) -> Tensors:
+        measured = measure(number, split.batch(indices[number]))
+        return {name: values.cpu() for name, values in measured.items()}
 
-    parts = ranks.spread(on_host, range(len(chunks)))
+    return join_batches(ranks.spread(on_host, range(len(indices))))
+
+
+def join_batches(parts: list[Tensors]) -> Tensors:
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
-def fluency_quality(network: Any, split: Split) -> Evaluation:
-    nll = _over(split, lambda _, batch: {"nll": network(batch, batch.question)})["nll"].mean()
+def fluency_quality(network: Discriminator, split: Split) -> Evaluation:
+    def measure(_: int, batch: Batch) -> Tensors:
+        return {"nll": network(batch, batch.question)}
+
+    nll = _measure_split(split, measure)["nll"].mean()
     return Evaluation({"perplexity": nll.exp().item()}, criteria={"fluency": -nll.item()})
 
 
-def relevance_quality(network: Any, split: Split, kinds: tuple[str, ...]) -> Evaluation:
+def relevance_quality(network: Discriminator, split: Split, kinds: tuple[str, ...]) -> Evaluation:
     """`ranked` is how often the real question beats a false one on its passage; `f1` is that of the real ones."""
 
-    def judge(n: int, batch: Batch) -> Tensors:
-        questions = with_false_questions(batch, split, kinds, seed=n)
-        return {"logits": network(batch, questions), "real": questions[..., 0] != PAD}
+    def measure(number: int, batch: Batch) -> Tensors:
+        questions = with_false_questions(batch, split, kinds, seed=number)
+        return {"logits": network(batch, questions), "exists": questions[..., 0] != PAD}
 
-    logits, real = _over(split, judge).values()
-    wins, made, accepted = (logits[:, :1] > logits[:, 1:]) & real[:, 1:], real[:, 1:].sum(0), (logits > 0) & real
-    scores = {"ranked": wins.sum() / made.sum(), "f1": 2 * accepted[:, 0].sum() / (accepted.sum() + len(logits))}
-    scores |= {f"ranked_{kind}": wins[:, n].sum() / made[n] for n, kind in enumerate(kinds) if made[n]}
+    measured = _measure_split(split, measure)
+    logits = measured["logits"]  # [N, 1 + kinds], the real question first
+    exists = measured["exists"]
+
+    wins = (logits[:, :1] > logits[:, 1:]) & exists[:, 1:]
+    contests = exists[:, 1:].sum(0)
+    accepted = (logits > 0) & exists
+    scores = {
+        "ranked": wins.sum() / contests.sum(),
+        "f1": 2 * accepted[:, 0].sum() / (accepted.sum() + len(logits)),
+    }
+    for n, kind in enumerate(kinds):
+        if contests[n]:
+            scores[f"ranked_{kind}"] = wins[:, n].sum() / contests[n]
     return Evaluation({name: score.item() for name, score in scores.items()})
 
 
-def answerability_quality(network: Any, split: Split) -> Evaluation:
+def answerability_quality(network: Discriminator, split: Split) -> Evaluation:
     """By word positions, so the right words at another place count as wrong."""
 
-    def answer(_: int, batch: Batch) -> Tensors:
+    def measure(_: int, batch: Batch) -> Tensors:
         log_probs, span = network(batch, batch.question)
-        return {"f1": span_f1(best_span(log_probs), span)[span[..., 0] >= 0]}
+        has_answer = span[..., 0] >= 0
+        return {"f1": span_f1(best_span(log_probs), span)[has_answer]}
 
-    f1 = _over(split, answer)["f1"]
-    return Evaluation({"f1": f1.sum().item() / max(1, len(f1)), "exact": (f1 == 1).sum().item() / max(1, len(f1))})
+    f1 = _measure_split(split, measure)["f1"]
+    count = max(1, len(f1))
+    return Evaluation({"f1": f1.sum().item() / count, "exact": (f1 == 1).sum().item() / count})
+
+
+def _winning_cheats(scores: Tensors) -> list[str]:
+    """A sentence for each cheat that beats the real questions on a score by over two standard errors."""
+    found = []
+    for name, values in scores.items():
+        for column, kind in enumerate(_CHEATS, 1):
+            gains = values[:, column] - values[:, 0]
+            standard_error = gains.std(correction=0) / len(gains) ** 0.5
+            if gains.mean() > 1e-6 + 2 * standard_error:
+                found.append(f"{kind} questions beat the real ones on {name}")
+    return found
 
 
 def audit(rewards: Rewards, split: Split) -> dict[str, Any]:
-    """Print each score's mean on real and on false questions. Warn where a cheat wins by over two standard errors."""
+    """Print each score's mean on real and on false questions, and warn where a cheat wins."""
 
-    def cheat(n: int, batch: Batch) -> Tensors:
-        questions = with_false_questions(batch, split, _CHEATS, seed=n)
-        return rewards(batch, torch.where(questions[..., :1] == PAD, questions[:, :1], questions))
+    def measure(number: int, batch: Batch) -> Tensors:
+        questions = with_false_questions(batch, split, _CHEATS, seed=number)
+        missing = questions[..., :1] == PAD  # the real question stands in for a cheat that could not be made
+        scores = rewards(batch, torch.where(missing, questions[:, :1], questions))
+        return {name: values.cpu().double() for name, values in scores.items()}
 
-    scores = {
-        name: x.double() for name, x in _over(split, cheat, max(1, len(split) // _AUDITED)).items()
-    }  # [N, 1 + cheats]
-    means = {
-        kind: {name: x[:, n].mean().item() for name, x in scores.items()} for n, kind in enumerate(("gold", *_CHEATS))
-    }
-    warnings = [
-        f"{kind} questions beat the real ones on {name}"
-        for name, x in scores.items()
-        for kind, gains in zip(_CHEATS, (x[:, 1:] - x[:, :1]).T, strict=True)
-        if gains.mean() > 1e-6 + 2 * gains.std(correction=0) / len(gains) ** 0.5
-    ]
+    scores = _measure_split(split, measure, every=max(1, len(split) // _AUDITED))  # each [N, 1 + cheats]
+    means = {}
+    for column, kind in enumerate(("gold", *_CHEATS)):
+        means[kind] = {name: values[:, column].mean().item() for name, values in scores.items()}
+    warnings = _winning_cheats(scores)
+
     print(f"\nReward audit, on {len(scores['reward'])} validation passages. Higher is better.")
     print(f"{'':10}" + "".join(f"{name:>15}" for name in scores))
     for kind, row in means.items():
         print(f"{kind:10}" + "".join(f"{mean:15.3f}" for mean in row.values()))
-    print("".join(f"Warning: {warning}, which RL may exploit\n" for warning in warnings))
+    for warning in warnings:
+        print(f"Warning: {warning}, which RL may exploit")
+    print()
     return {"means": means, "warnings": warnings}

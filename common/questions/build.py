@@ -1,13 +1,13 @@
 """From flags, or from a checkpoint, to the networks of a question-generation run."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import nn
 
 from common.checkpoint import Checkpoint
-from common.cli import flag, inherit, refuse_idle
+from common.cli import flag, inherit, refuse_unused
 from common.errors import InputError
 from common.models.hugging_face import Pretrained
 from common.models.speedups import speed_up
@@ -18,53 +18,141 @@ from common.questions.pointer import PointerGenerator
 
 Asker = PointerGenerator | Pretrained
 Discriminators = dict[str, Callable[..., Any]]
-_KINDS: dict[str, tuple[Any, Any]] = {
-    "fluency": (discriminators.LanguageModel, pretrained.LanguageModel),
-    "relevance": (discriminators.Classifier, pretrained.Classifier),
-    "answerability": (discriminators.Reader, pretrained.Reader),
-}
-_SHAPE = ("width", "embed_width", "answer", "position_feature", "case_feature", "tag_feature", "copy", "coverage")
+
+_DISCRIMINATOR_NAMES = ("fluency", "relevance", "answerability")
 
 
-def choose_sizes(args: Any, init: Checkpoint | None) -> dict[str, Any]:
-    """The flags' sizes, but the checkpoint's for the networks that it holds. Those are also put into `args`."""
-    if init:
-        held = [*_SHAPE, *["discriminator_width"] * any(name in init.states for name in _KINDS)]
-        vars(args).update(inherit(args, {name: init.model["architecture"][name] for name in held}))
-    for name in ("width", "discriminator_width"):
-        if getattr(args, name) % 2:
-            raise InputError(f"{flag(name)} {getattr(args, name)} must be even: each direction gets half")
+class SizeFlags(Protocol):
+    width: int
+    embed_width: int
+    answer: Literal["sep", "enc", "none"]
+    position_feature: bool
+    case_feature: bool
+    tag_feature: bool
+    copy: bool
+    coverage: bool
+    coverage_weight: float
+    discriminator_width: int
+
+
+class GeneratorFlags(SizeFlags, Protocol):
+    dropout: float
+    bf16: bool
+    compile: bool
+
+
+class _DiscriminatorFlags(Protocol):
+    reward_fn: str | Callable[..., Any] | None
+    fluency_gamma: float
+    relevance_gamma: float
+    answerability_gamma: float
+    fluency_model: str | None
+    relevance_model: str | None
+    answerability_model: str | None
+    discriminator_device: str | None
+    chunk_size: int
+    discriminator_width: int
+    dropout: float
+
+
+def checkpoint_settings(args: object, init: Checkpoint) -> dict[str, Any]:
+    """The flags that --init sets: how text is read, and the sizes of the networks that it holds."""
+    sizes = dict(init.model["architecture"])
+    if not any(name in init.states for name in _DISCRIMINATOR_NAMES):
+        del sizes["discriminator_width"]
+    return inherit(args, sizes | init.model["reading"])
+
+
+def describe_networks(args: SizeFlags) -> dict[str, Any]:
+    """The architecture, as a checkpoint stores it."""
+    for name, width in {"--width": args.width, "--discriminator-width": args.discriminator_width}.items():
+        if width % 2:
+            raise InputError(f"{name} {width} must be even: each direction gets half")
     if not args.coverage:
-        refuse_idle(args, "coverage_weight", "with --no-coverage")
-    return {name: getattr(args, name) for name in (*_SHAPE, "discriminator_width")}
+        refuse_unused(args, "coverage_weight", because="with --no-coverage")
+    return {
+        "width": args.width,
+        "embed_width": args.embed_width,
+        "answer": args.answer,
+        "position_feature": args.position_feature,
+        "case_feature": args.case_feature,
+        "tag_feature": args.tag_feature,
+        "copy": args.copy,
+        "coverage": args.coverage,
+        "discriminator_width": args.discriminator_width,
+    }
 
 
-def build_generator(args: Any, lexicon: Lexicon, init: Checkpoint | None, device: torch.device) -> Asker:
-    shape = {name: getattr(args, name) for name in _SHAPE}
-    shape["position_feature"] &= args.answer != "none"
+def generator_from(
+    architecture: dict[str, Any],
+    lexicon: Lexicon,
+    dropout: float,
+    init: Checkpoint | None,
+    generator_class: type[Asker],
+) -> Asker:
+    """On the host, and with the weights of `init` if there is one."""
+    if lexicon.subwords and generator_class is PointerGenerator:
+        generator_class = Pretrained
+    if init:
+        init.require_class(generator_class)
+
     generator: Asker
-    if lexicon.subwords:
-        generator = Pretrained(lexicon.subwords, init)
+    if issubclass(generator_class, Pretrained):
+        if not lexicon.subwords:
+            raise InputError(f"{generator_class.__name__} is a pretrained generator. Name its model with --model")
+        generator = generator_class(lexicon.subwords, init)
     else:
-        generator = PointerGenerator(len(lexicon), len(lexicon.tags) + 1, args.dropout, **shape)
+        if lexicon.subwords:
+            raise InputError(f"--model brings the generator, so {generator_class.__name__} must derive from Pretrained")
+        shape = dict(architecture)
+        del shape["discriminator_width"]
+        if shape["answer"] == "none":  # a word's distance from the answer would give it away
+            shape["position_feature"] = False
+        generator = generator_class(len(lexicon), len(lexicon.tags) + 1, dropout, **shape)
+
     if init:
         init.restore(generator=generator)
-    speed_up(args, generator.to(device))
     return generator
 
 
-def build_discriminators(args: Any, lexicon: Lexicon, init: Checkpoint | None, device: torch.device) -> Discriminators:
-    """Those whose weight is not 0, and none beside --reward-fn. The small ones are `nn.Module`s."""
+def build_generator(
+    args: GeneratorFlags,
+    lexicon: Lexicon,
+    init: Checkpoint | None,
+    device: torch.device,
+    generator_class: type[Asker] = PointerGenerator,
+) -> Asker:
+    generator = generator_from(describe_networks(args), lexicon, args.dropout, init, generator_class).to(device)
+    speed_up(args, generator)
+    return generator
+
+
+def _discriminator_device(name: str | None, default: torch.device) -> torch.device:
     try:
-        elsewhere = torch.zeros(1, device=args.discriminator_device or device).device
+        return torch.zeros(1, device=name or default).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"--discriminator-device {args.discriminator_device}: there is no such device") from error
+        raise InputError(f"--discriminator-device {name}: there is no such device") from error
+
+
+def build_discriminators(
+    args: _DiscriminatorFlags, lexicon: Lexicon, init: Checkpoint | None, device: torch.device
+) -> Discriminators:
+    """Those whose weight is not 0, and none beside --reward-fn. The small ones are `nn.Module`s."""
+    if args.reward_fn:
+        return {}
+    pretrained_device = _discriminator_device(args.discriminator_device, device)
+    kinds: list[tuple[float, str | None, Any, Any]] = [
+        (args.fluency_gamma, args.fluency_model, discriminators.LanguageModel, pretrained.LanguageModel),
+        (args.relevance_gamma, args.relevance_model, discriminators.Classifier, pretrained.Classifier),
+        (args.answerability_gamma, args.answerability_model, discriminators.Reader, pretrained.Reader),
+    ]
+
     built: Discriminators = {}
-    for name, (small, large) in () if getattr(args, "reward_fn", None) else _KINDS.items():
-        if source := getattr(args, f"{name}_model"):
-            built[name] = large(source, flag(f"{name}_model"), elsewhere, args.chunk_size)
-        elif getattr(args, f"{name}_gamma"):
-            network: nn.Module = small(len(lexicon), args.discriminator_width, args.dropout)
+    for name, (gamma, model, small_class, pretrained_class) in zip(_DISCRIMINATOR_NAMES, kinds, strict=True):
+        if model:
+            built[name] = pretrained_class(model, flag(f"{name}_model"), pretrained_device, args.chunk_size)
+        elif gamma:
+            network: nn.Module = small_class(len(lexicon), args.discriminator_width, args.dropout)
             if init and name in init.states:
                 init.restore(**{name: network})
             built[name] = network.to(device).eval()

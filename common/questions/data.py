@@ -5,58 +5,49 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from common.checkpoint import Checkpoint
-from common.cli import inherit
-from common.data.placement import keep, send, take
-from common.data.splits import Example, complete_splits, stable_hash
+from common.data.placement import send
+from common.data.ragged import Ragged
+from common.data.splits import Example, Splits, complete_splits, stable_hash
 from common.data.subwords import Subwords, choose_subwords
-from common.data.text import composed, join_words, looks_tokenized, split_words
+from common.data.text import RULES, composed, describe_splitting, join_words, looks_tokenized, split_words
 from common.errors import InputError
 from common.files import check_outputs
-from common.padding import END, FIRST_WORD, PAD, UNKNOWN, trim
+from common.metrics.bleu import choose_tokenizer
+from common.padding import END, FIRST_WORD, UNKNOWN, pad_rows
 from common.questions.files import read_questions
 from common.questions.passages import Passage, mid_sentence, read_passage, usual_spellings
 from common.questions.toy import toy_questions
 
-_SHAPES = (r"\d{4}$", r"\d", r"\W")  # a year, another number, a sign; words are lower case, capitalised or all capitals
-_FARTHEST = 12  # words further than this from the answer share a position
-_LONGEST_PROMPT = 512
-CASES, POSITIONS = len(_SHAPES) + 3, 2 * _FARTHEST + 3
+# The case feature.
+CASES = 6
+_LOWER_CASE, _CAPITALISED, _ALL_CAPITALS, _YEAR, _NUMBER, _SIGN = range(CASES)
+
+# The position feature. Its other values are a word's distance from the answer, from -_FARTHEST to _FARTHEST.
+_NO_ANSWER, _APPENDED, _FIRST_DISTANCE = range(3)
+_FARTHEST = 12
+POSITIONS = _FIRST_DISTANCE + 2 * _FARTHEST + 1
+
 YES_NO = ["yes", "no"]  # these open the discriminators' passage, so that such an answer is a span too
-
-
-@cache
-def _case(word: str) -> int:
-    shapes = (3 + n for n, shape in enumerate(_SHAPES) if re.match(shape, word))
-    return next(shapes, word[0].isupper() + (len(word) > 1 and word.isupper()))
-
-
-def _table(rows: Iterable[list[int]]) -> Tensor:
-    rows = list(rows)
-    array = np.full((len(rows), max([1, *map(len, rows)])), PAD, np.int32)
-    for place, row in zip(array, rows, strict=True):
-        place[: len(row)] = row
-    return torch.from_numpy(array)
-
-
-def _padded(rows: Iterable[list[int]], device: torch.device) -> Tensor:
-    return send(_table(rows).long(), device)
-
-
-def _contexts(window: Passage, tokenized: bool) -> dict[str, str]:
-    """The window as text: plain, and with its answer between asterisks."""
-    words, span = window.words, window.span
-    parts = [words[: span.start], ["*"], words[span.start : span.stop], ["*"], words[span.stop :]] if span else [words]
-    marked = " ".join(join_words(part, tokenized) for part in parts if part)
-    return {"context": join_words(words, tokenized), "marked": marked}
+_LONGEST_PROMPT = 512
+_PROMPT_FIELDS = ("answer", "context", "marked")
+_POINTER_FLAGS = (
+    "width",
+    "embed_width",
+    "answer",
+    "position_feature",
+    "case_feature",
+    "tag_feature",
+    "copy",
+    "coverage",
+    "coverage_weight",
+)
 
 
 @dataclass
@@ -65,26 +56,40 @@ class Lexicon:
     tags: list[str]
     tokenized: bool
     subwords: Subwords | None = None  # the tokens of a pretrained generator
+    rules: int = 1  # the version of `split_words` that made the vocabulary
 
     def __post_init__(self) -> None:
-        self._spellings = [""] * FIRST_WORD + self.words  # these two grow with every new word
-        self._ids = {word.lower(): i for i, word in enumerate(self.words, FIRST_WORD)}
+        # These two grow with every new word.
+        self._spellings = dict(enumerate(self.words, FIRST_WORD))
+        self._ids = {word.lower(): i for i, word in self._spellings.items()}
 
     def __len__(self) -> int:
         return FIRST_WORD + len(self.words)
 
+    def split(self, text: str) -> list[str]:
+        return split_words(text, self.tokenized, self.rules)
+
     def ids(self, words: list[str]) -> list[int]:
+        """A word outside the vocabulary gets an id of its own, so that it can be copied and matched."""
+        ids = []
         for word in words:
-            if self._ids.setdefault(word.lower(), len(self._spellings)) == len(self._spellings):
-                self._spellings.append(word)
-        return [self._ids[word.lower()] for word in words]
+            key = word.lower()
+            if key not in self._ids:
+                self._ids[key] = FIRST_WORD + len(self._spellings)
+                self._spellings[self._ids[key]] = word
+            ids.append(self._ids[key])
+        return ids
 
     def text(self, ids: list[int], passage: Passage) -> str:
         """The question, with each word spelled as in the middle of the passage's sentences, or else as usual."""
-        rare = {word.lower(): word for word in passage.words if self._ids.get(word.lower(), 0) >= len(self)}
-        spellings, words = rare | passage.spellings, [self._spellings[i] for i in ids if i >= FIRST_WORD]
-        text = join_words([spellings.get(word.lower(), word) for word in words], self.tokenized)
-        return text if self.tokenized else text[:1].upper() + text[1:]
+        rare = [word for word in passage.words if self._ids.get(word.lower(), 0) >= len(self)]
+        in_passage = {word.lower(): word for word in rare} | passage.spellings
+        usual = [self._spellings[i] for i in ids if i >= FIRST_WORD]
+        words = [in_passage.get(word.lower(), word) for word in usual]
+        text = join_words(words, self.tokenized)
+        if self.tokenized:
+            return text
+        return text[:1].upper() + text[1:]
 
 
 class Source(NamedTuple):
@@ -107,6 +112,8 @@ class Item:
 
 @dataclass
 class Batch:
+    """Each tensor is on the device, and as wide as this batch's longest text."""
+
     items: list[Item]
     lexicon: Lexicon
     source: Source
@@ -122,98 +129,211 @@ class Batch:
         """What the generator reads."""
         return self.subwords[0] if self.subwords else self.source
 
+    def split(self, size: int | None) -> list["Batch"]:
+        """Micro-batches of at most so many passages."""
+        if size is None or size >= len(self.items):
+            return [self]
+        return [self._part(slice(start, start + size)) for start in range(0, len(self.items), size)]
+
+    def _part(self, rows: slice) -> "Batch":
+        return Batch(
+            items=self.items[rows],
+            lexicon=self.lexicon,
+            source=Source(*(table[rows] for table in self.source)),
+            passage=self.passage[rows],
+            passage_case=self.passage_case[rows],
+            span=self.span[rows],
+            question=self.question[rows],
+            subwords=tuple(table[rows] for table in self.subwords),
+        )
+
     def as_words(self, tokens: Tensor) -> tuple["Batch", Tensor]:
         """A pretrained generator's tokens [B, K, T] as word ids, and the batch to reward them with."""
         assert self.lexicon.subwords
-        flat, lexicon = tokens.flatten(0, 1).cpu(), self.lexicon
-        texts, ended = self.lexicon.subwords.decode(flat), (flat == END).any(1).tolist()
-        rows = (
-            lexicon.ids(split_words(text, lexicon.tokenized)) + [END] * end or [UNKNOWN]
-            for text, end in zip(texts, ended, strict=True)
-        )
-        return replace(self, written=texts), _padded(rows, tokens.device).unflatten(0, tokens.shape[:2])
+        on_host = tokens.flatten(0, 1).cpu()
+        texts = self.lexicon.subwords.decode(on_host)
+        rows = []
+        for text, written in zip(texts, on_host.tolist(), strict=True):
+            ids = self.lexicon.ids(self.lexicon.split(text))
+            if END in written:
+                ids.append(END)
+            rows.append(ids or [UNKNOWN])
+        questions = _to_device(rows, tokens.device).unflatten(0, tokens.shape[:2])
+        return replace(self, written=texts), questions
 
     def texts(self, questions: Tensor) -> list[str]:
         """Word ids [B, K, T] -> B * K texts."""
         if self.written is not None:
             return self.written
-        groups = zip(questions.tolist(), self.items, strict=True)
-        return [self.lexicon.text(ids, item.passage) for group, item in groups for ids in group]
+        texts = []
+        for item, group in zip(self.items, questions.tolist(), strict=True):
+            texts += [self.lexicon.text(ids, item.passage) for ids in group]
+        return texts
+
+
+def _to_device(rows: Iterable[list[int]], device: torch.device) -> Tensor:
+    return send(pad_rows(rows).long(), device)
+
+
+@cache
+def _case(word: str) -> int:
+    if re.match(r"\d{4}$", word):
+        return _YEAR
+    if re.match(r"\d", word):
+        return _NUMBER
+    if re.match(r"\W", word):
+        return _SIGN
+    capitals = word[0].isupper() + (len(word) > 1 and word.isupper())
+    return (_LOWER_CASE, _CAPITALISED, _ALL_CAPITALS)[capitals]
+
+
+def _position(place: int, answer: range) -> int:
+    if not answer:
+        return _NO_ANSWER
+    distance = 0
+    if place < answer[0]:
+        distance = max(place - answer[0], -_FARTHEST)
+    elif place > answer[-1]:
+        distance = min(place - answer[-1], _FARTHEST)
+    return _FIRST_DISTANCE + _FARTHEST + distance
+
+
+def _source_rows(window: Passage, answer: list[str], lexicon: Lexicon, tag_ids: dict[str, int]) -> list[list[int]]:
+    """One example's rows of `Source`."""
+    ids = [*lexicon.ids(window.words), END, *lexicon.ids(answer)]
+    positions = [_position(place, window.span) for place in range(len(window.words))]
+    positions += [_APPENDED for _ in range(1 + len(answer))]
+    cases = [*map(_case, window.words), _LOWER_CASE, *map(_case, answer)]
+    tags = [tag_ids.get(tag, 0) for tag in window.tags]
+    tags += [0 for _ in range(len(ids) - len(tags))]
+    return [ids, positions, cases, tags]
+
+
+def _reader_span(passage: Passage, answer: str) -> tuple[int, int]:
+    """`Item.span`."""
+    if passage.span:
+        return len(YES_NO) + passage.span[0], len(YES_NO) + passage.span[-1]
+    answer = answer.strip().lower()
+    if answer in YES_NO:
+        return YES_NO.index(answer), YES_NO.index(answer)
+    return -1, -1
+
+
+def _prompt(subwords: Subwords, window: Passage, answer: str, tokenized: bool) -> str:
+    """What a pretrained generator reads."""
+    words = window.words
+    span = window.span
+    parts = [words]
+    if span:
+        parts = [words[: span.start], ["*"], words[span.start : span.stop], ["*"], words[span.stop :]]
+    marked = " ".join(join_words(part, tokenized) for part in parts if part)
+    return subwords.prompt(answer=answer, context=join_words(words, tokenized), marked=marked)
+
+
+class LengthFlags(Protocol):
+    window: int
+    passage_length: int
+    max_length: int
 
 
 class Split:
-    def __init__(self, name: str, examples: list[Example], lexicon: Lexicon, args: Any, device: torch.device) -> None:
-        self.lexicon, self.device, self._max_length = lexicon, device, args.max_length
-        self.items, cut, tags = [], Counter[str](), {tag: n for n, tag in enumerate(lexicon.tags, 1)}
+    """Examples as ids. They stay on the host without padding, and `batch` pads a few and sends them to the device."""
+
+    def __init__(
+        self,
+        name: str,
+        examples: list[Example],
+        lexicon: Lexicon,
+        args: LengthFlags,
+        device: torch.device,
+        bleu_tokenizer: str = "13a",
+    ) -> None:
+        self.lexicon = lexicon
+        self.device = device
+        self.bleu_tokenizer = bleu_tokenizer
+        self._max_length = args.max_length
+
+        # Cut each passage to a window for the generator, and to a longer one for the discriminators.
+        self.items: list[Item] = []
+        cut: Counter[str] = Counter()
         prompts = []
+        tag_ids = {tag: n for n, tag in enumerate(lexicon.tags, 1)}
         for example in examples:
             check_outputs([example["question"]], f"{name}, example {example['id']}")
-            whole = read_passage(example, lexicon.tokenized, bool(tags))
-            question, answer = (split_words(example[field], lexicon.tokenized) for field in ("question", "answer"))
-            window, passage = whole.window(args.window), whole.window(args.passage_length)
-            span, answer = window.span, answer[: args.window]
-            distances = (min(i - span.start, 0) + max(i + 1 - span.stop, 0) for i in range(len(window.words)))
-            positions = [2 + _FARTHEST + max(-_FARTHEST, min(d, _FARTHEST)) if span else 0 for d in distances]
-            source = [
-                [*lexicon.ids(window.words), END, *lexicon.ids(answer)],
-                positions + [1] * (1 + len(answer)),
-                [*map(_case, window.words), 0, *map(_case, answer)],
-                [tags.get(tag, 0) for tag in window.tags],
-            ]
-            source[3] += [0] * (len(source[0]) - len(source[3]))
-            place = (YES_NO.index(word),) * 2 if (word := example["answer"].strip().lower()) in YES_NO else (-1, -1)
-            place = (passage.span[0] + len(YES_NO), passage.span[-1] + len(YES_NO)) if passage.span else place
-            self.items.append(Item(example, question, passage, source, place))
+            whole = read_passage(example, lexicon.tokenized, bool(tag_ids), lexicon.rules)
+            window = whole.window(args.window)
+            passage = whole.window(args.passage_length)
+            question = lexicon.split(example["question"])
+            answer = lexicon.split(example["answer"])[: args.window]
+
+            source = _source_rows(window, answer, lexicon, tag_ids)
+            span = _reader_span(passage, example["answer"])
+            self.items.append(Item(example, question, passage, source, span))
             if lexicon.subwords:
-                prompts.append(
-                    lexicon.subwords.prompt(answer=example["answer"], **_contexts(window, lexicon.tokenized))
-                )
-            cut.update({
-                f"passages cut to --window {args.window}": len(whole.words) > args.window,
-                f"cut to --passage-length {args.passage_length}": len(whole.words) > args.passage_length,
-                f"questions cut to --max-length {args.max_length}": len(question) >= args.max_length,
-            })  # fmt: skip
-        read = [i >= len(lexicon) for item in self.items for i in item.source[0]]
-        counts = "".join(f"; {count:,} {what}" for what, count in cut.items() if count)
-        print(f"{name}: {len(examples):,} examples; {np.mean(read):.1%} of their words unknown{counts}")
-        if lost := [item.example["id"] for item in self.items if item.span[0] < 0]:
-            print(f"{name}: {len(lost):,} passages do not hold their answer, first {lost[0]}. No reader can find it")
-        passages = [YES_NO + item.passage.words for item in self.items]
-        tables = [
-            *map(_table, zip(*(item.source for item in self.items), strict=True)),
-            _table(map(lexicon.ids, passages)),
-            _table(list(map(_case, words)) for words in passages),
-            _table(list(item.span) for item in self.items),
-            _table(self._question(item.question) for item in self.items)[:, None],
-        ]
+                prompts.append(_prompt(lexicon.subwords, window, example["answer"], lexicon.tokenized))
+
+            cut[f"passages cut to --window {args.window}"] += len(whole.words) > args.window
+            cut[f"cut to --passage-length {args.passage_length}"] += len(whole.words) > args.passage_length
+            cut[f"questions cut to --max-length {args.max_length}"] += len(question) >= args.max_length
+        self._report(name, cut)
+
+        self._sources = Ragged.from_lists(item.source for item in self.items)
+        self._passages = Ragged.from_lists(self._passage_rows(item.passage) for item in self.items)
+        self._questions = Ragged.from_lists([self._question_ids(item.question)] for item in self.items)
+        self._spans = torch.tensor([item.span for item in self.items])
         if lexicon.subwords:
-            tables.append(lexicon.subwords.inputs(prompts, _LONGEST_PROMPT, f"{name} prompts"))
-            tables.append(
-                lexicon.subwords.targets([[e["question"]] for e in examples], args.max_length, f"{name} questions")
-            )
-        self._tables = [keep(table, device) for table in tables]
+            inputs = lexicon.subwords.input_ids(prompts, _LONGEST_PROMPT, f"{name} prompts")
+            questions = [[example["question"]] for example in examples]
+            targets = lexicon.subwords.target_ids(questions, args.max_length, f"{name} questions")
+            self._prompts = Ragged.from_lists([ids] for ids in inputs)
+            self._targets = Ragged.from_lists(targets)
 
     def __len__(self) -> int:
         return len(self.items)
 
+    def _passage_rows(self, passage: Passage) -> list[list[int]]:
+        words = YES_NO + passage.words
+        return [self.lexicon.ids(words), [_case(word) for word in words]]
+
+    def _question_ids(self, words: list[str]) -> list[int]:
+        if not words:
+            return []
+        return [*self.lexicon.ids(words), END][: self._max_length]
+
+    def _report(self, name: str, cut: Counter[str]) -> None:
+        """Print its size, and what was cut or could not be found."""
+        known = len(self.lexicon)
+        words = sum(len(item.source[0]) for item in self.items)
+        unknown = sum(i >= known for item in self.items for i in item.source[0])
+        facts = [f"{len(self):,} examples", f"{unknown / words:.1%} of their words unknown"]
+        facts += [f"{count:,} {what}" for what, count in cut.items() if count]
+        print(f"{name}: {'; '.join(facts)}")
+
+        lost = [item.example["id"] for item in self.items if item.span[0] < 0]
+        if lost:
+            print(f"{name}: {len(lost):,} passages do not hold their answer, first {lost[0]}. No reader can find it")
+
     def source_lengths(self) -> Tensor:
         return torch.tensor([len(item.source[0]) for item in self.items])
 
-    def _question(self, words: list[str]) -> list[int]:
-        return [*self.lexicon.ids(words), END][: self._max_length] if words else []
-
     def questions(self, groups: list[list[list[str]]]) -> Tensor:
         """B groups of K questions as ids [B, K, T], each closed by END, unless it is empty or cut off by the limit."""
-        return _padded(map(self._question, chain(*groups)), self.device).unflatten(0, (len(groups), -1))
+        rows = [self._question_ids(words) for group in groups for words in group]
+        return _to_device(rows, self.device).unflatten(0, (len(groups), -1))
 
     def batch(self, index: Tensor) -> Batch:
-        rows = (take(table, index, self.device).long() for table in self._tables)
-        ids, position, case, tag, passage, passage_case, span, question, *subwords = rows
-        ids, passage = trim(ids), trim(passage)
-        source = Source(ids, *(x[:, : ids.shape[1]] for x in (position, case, tag)))
-        read = passage, passage_case[:, : passage.shape[1]], span
+        """`index` is on the host."""
         items = [self.items[i] for i in index.tolist()]
-        return Batch(items, self.lexicon, source, *read, trim(question), tuple(map(trim, subwords)))
+        source = Source(*send(self._sources[index], self.device).unbind(1))
+        passage, passage_case = send(self._passages[index], self.device).unbind(1)
+        span = send(self._spans[index], self.device)
+        question = send(self._questions[index], self.device)
+        batch = Batch(items, self.lexicon, source, passage, passage_case, span, question)
+        if self.lexicon.subwords:
+            prompt = send(self._prompts[index][:, 0], self.device)
+            target = send(self._targets[index], self.device)
+            batch.subwords = (prompt, target)
+        return batch
 
 
 @dataclass
@@ -224,57 +344,137 @@ class QuestionData:
     fingerprint: str
 
 
-def _subwords(args: Any, init: Checkpoint | None) -> Subwords | None:
-    idle = "width embed_width answer position_feature case_feature tag_feature copy coverage coverage_weight"
-    return choose_subwords(args, init, "answer context marked", idle)
+class ModelFlags(Protocol):
+    model: str | None
+    prompt: str
 
 
-def _new_lexicon(examples: list[Example], args: Any) -> Lexicon:
-    """A word counts once for each passage that has it, in the text or in a question, so that topics weigh little."""
-    texts = (example[field] for example in examples for field in ("context", "question"))
-    tokenized = looks_tokenized(texts) if args.tokenized == "auto" else args.tokenized == "yes"
-    groups: dict[str, list[str]] = {}
+class DataFlags(LengthFlags, ModelFlags, Protocol):
+    data: str | None
+    tokenized: Literal["auto", "yes", "no"]
+    vocab_size: int
+    min_count: int
+    tag_feature: bool
+    eval_limit: int | None
+
+
+def _new_lexicon(examples: list[Example], args: DataFlags, rules: int) -> Lexicon:
+    tokenized = args.tokenized == "yes"
+    if args.tokenized == "auto":
+        texts = (example[field] for example in examples for field in ("context", "question"))
+        tokenized = looks_tokenized(texts, rules)
+
+    # A word counts once for each passage that has it, in the text or in a question, so that topics weigh little.
+    questions: dict[str, list[str]] = {}
     for example in examples:
-        groups.setdefault(example["context"], [example["context"]]).append(example["question"])
-    sentences = [[split_words(text, tokenized) for text in group] for group in groups.values()]
-    counts = Counter(word for group in sentences for word in {word.lower() for words in group for word in words})
-    spellings = usual_spellings([word for group in sentences for words in group for word in mid_sentence(words)])
-    ranked = sorted((word for word in counts if counts[word] >= args.min_count), key=lambda w: (-counts[w], w))
-    if not ranked:
+        questions.setdefault(example["context"], []).append(example["question"])
+    counts: Counter[str] = Counter()
+    inner_words = []
+    for context in questions:
+        seen: set[str] = set()
+        for text in (context, *questions[context]):
+            words = split_words(text, tokenized, rules)
+            seen.update(word.lower() for word in words)
+            inner_words += mid_sentence(words)
+        counts.update(seen)
+
+    frequent = [word for word, count in counts.items() if count >= args.min_count]
+    if not frequent:
         raise InputError(f"--min-count {args.min_count}: no word is in that many training passages. Lower it")
-    tagged = (read_passage(example, tokenized, True) for example in examples if args.tag_feature)
-    tags = sorted({tag for passage in tagged for tag in passage.tags})
-    words = [spellings.get(word, word) for word in ranked[: args.vocab_size]]
-    return Lexicon(words, tags, tokenized, _subwords(args, None))
+    frequent.sort(key=lambda word: (-counts[word], word))
+    spellings = usual_spellings(inner_words)
+    vocabulary = [spellings.get(word, word) for word in frequent[: args.vocab_size]]
+
+    tags: set[str] = set()
+    if args.tag_feature:
+        for example in examples:
+            tags.update(read_passage(example, tokenized, with_tags=True, rules=rules).tags)
+    return Lexicon(vocabulary, sorted(tags), tokenized, rules=rules)
 
 
-def saved_lexicon(args: Any, init: Checkpoint) -> Lexicon:
-    """It also puts the checkpoint's settings for reading text into `args`."""
-    vars(args).update(inherit(args, init.model["reading"]))
-    saved = init.model["lexicon"]
-    return Lexicon(**saved | {"words": composed(saved["words"])}, subwords=_subwords(args, init))
+def stored_lexicon(checkpoint: Checkpoint) -> Lexicon:
+    """Without the subwords of a pretrained generator."""
+    saved = checkpoint.model["lexicon"]
+    rules = checkpoint.model.get("rules", 1)
+    return Lexicon(composed(saved["words"]), saved["tags"], saved["tokenized"], rules=rules)
 
 
-def load_questions(args: Any, init: Checkpoint | None, device: torch.device) -> QuestionData:
-    """Load what the flags name, and print what was found."""
-    if not args.data:
+def generator_subwords(args: ModelFlags, init: Checkpoint | None, languages: tuple[str, ...] = ()) -> Subwords | None:
+    """Those of --model or --init, if the generator is pretrained. The small generator's flags are then refused."""
+    return choose_subwords(args, init, _PROMPT_FIELDS, _POINTER_FLAGS, languages)
+
+
+def _read_splits(path: str | None, fields: tuple[str, ...]) -> Splits:
+    if path:
+        found = read_questions(Path(path), fields)
+    else:
         print("No --data: using a small generated toy task")
-    found = read_questions(Path(args.data)) if args.data else toy_questions()
-    splits = {name: [e for e in found[name] if e["context"].strip() and e["question"].strip()] for name in found}
-    if blank := sum(len(found[name]) - len(splits[name]) for name in found):
+        found = toy_questions()
+
+    splits = {}
+    blank = 0
+    for name, examples in found.items():
+        splits[name] = [example for example in examples if example["context"].strip() and example["question"].strip()]
+        blank += len(examples) - len(splits[name])
+    if blank:
         print(f"Left out {blank:,} examples with a blank passage or question")
-    splits = complete_splits(splits, key="context")
-    lexicon = saved_lexicon(args, init) if init else _new_lexicon(splits["train"], args)
-    print(f"{len(lexicon.words):,} words, split at spaces{'' if lexicon.tokenized else ' and punctuation'}")
-    ready, seen = {}, {example["context"] for example in splits["train"]}
-    for name, examples in splits.items():
-        limit = None if name == "train" else args.eval_limit
-        limited = f" (--eval-limit, of {len(examples):,})" * (len(examples[:limit]) < len(examples))
-        ready[name] = Split(name + limited, examples[:limit], lexicon, args, device)
-        if name != "train" and (overlap := sum(example["context"] in seen for example in examples)):
+    return complete_splits(splits, key="context")
+
+
+def _description(lexicon: Lexicon, args: DataFlags) -> dict[str, Any]:
+    description = {
+        "task": "questions",
+        "lexicon": {"words": lexicon.words, "tags": lexicon.tags, "tokenized": lexicon.tokenized},
+        "rules": lexicon.rules,
+        "reading": {
+            "tokenized": args.tokenized,
+            "vocab_size": args.vocab_size,
+            "min_count": args.min_count,
+            "window": args.window,
+        },
+    }
+    if lexicon.subwords:
+        description["pretrained"] = lexicon.subwords.description
+    return description
+
+
+def load_questions(
+    args: DataFlags,
+    init: Checkpoint | None,
+    device: torch.device,
+    fields: tuple[str, ...] = (),
+    languages: tuple[str, ...] = (),
+    resumed: dict[str, Any] | None = None,
+) -> QuestionData:
+    """Load what the flags name, and print what was found.
+
+    With `init`, `args` must hold its settings already. `resumed` is the description that a stopped run has stored.
+    """
+    splits = _read_splits(args.data, fields)
+    if init:
+        lexicon = stored_lexicon(init)
+    else:
+        rules = resumed.get("rules", 1) if resumed else RULES
+        lexicon = _new_lexicon(splits["train"], args, rules)
+    lexicon.subwords = generator_subwords(args, init, languages)
+    print(f"{len(lexicon.words):,} words, {describe_splitting(lexicon.tokenized, lexicon.rules)}")
+
+    train = Split("train", splits["train"], lexicon, args, device)
+
+    # One of sacrebleu's tokenisers scores both splits, even if the data has its own tokens.
+    bleu_tokenizer = choose_tokenizer([example["question"] for example in splits["train"]], tokenized=False)
+    trained_on = {example["context"] for example in splits["train"]}
+    held_out = {}
+    for name in ("valid", "test"):
+        examples = splits[name]
+        kept = examples[: args.eval_limit]
+        label = name
+        if len(kept) < len(examples):
+            label += f" (--eval-limit, of {len(examples):,})"
+        held_out[name] = Split(label, kept, lexicon, args, device, bleu_tokenizer)
+
+        overlap = sum(example["context"] in trained_on for example in examples)
+        if overlap:
             print(f"Warning: {overlap:,} {name} passages also occur in the training split, which can raise the scores")
-    saved = {name: getattr(lexicon, name) for name in ("words", "tags", "tokenized")}
-    reading = {name: getattr(args, name) for name in ("tokenized", "vocab_size", "min_count", "window")}
-    description = {"task": "questions", "lexicon": saved, "reading": reading}
-    description |= {"pretrained": lexicon.subwords.description} if lexicon.subwords else {}
-    return QuestionData(ready.pop("train"), ready, description, f"{stable_hash(splits):016x}")
+
+    return QuestionData(train, held_out, _description(lexicon, args), f"{stable_hash(splits):016x}")

@@ -1,145 +1,194 @@
-"""Using a question generator without training it: scoring a split, and asking about new passages."""
+"""A question generator's scores on the held-out splits."""
 
 import re
 from collections import Counter
-from itertools import chain
-from pathlib import Path
+from dataclasses import replace
 from statistics import fmean
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from common import ranks
-from common.checkpoint import Checkpoint
-from common.data.text import Vocabulary, space_out
+from common.data.splits import Example
+from common.data.text import QUESTION_MARKS
 from common.decoding import beam_search
-from common.errors import InputError
-from common.files import write_jsonl, write_text
-from common.metrics.bleu import corpus_bleu, text_counts, tokenize_13a
+from common.metrics.bleu import TOKENIZERS, corpus_bleu, text_counts
 from common.metrics.habits import word_habits
-from common.metrics.rouge import rouge_l
+from common.metrics.rouge import text_rouge_l
 from common.models.generator import Tensors, frozen
-from common.padding import END, FIRST_WORD, PAD, trim, without_end
-from common.questions.audit import Rewards
-from common.questions.build import Asker, build_generator
-from common.questions.data import Batch, Split, saved_lexicon
-from common.questions.files import read_question_file
-from common.questions.pointer import PointerGenerator
+from common.models.hugging_face import Pretrained
+from common.padding import END, FIRST_WORD, PAD, trim
+from common.questions.audit import Rewards, join_batches
+from common.questions.build import Asker
+from common.questions.data import Batch, Split
 from common.report import Evaluation, one_line
 from common.scoring import teacher_force
 
-_ROWS, _SAMPLES = 128, 5
+_HYPOTHESES = 128  # decoded at once, over all the beams of a batch
+_SAMPLES = 5
 _QUESTION_WORDS = ("what year", "what", "who", "when", "where", "which", "why", "how")
+_QUESTION_WORD = re.compile(rf"\b({'|'.join(_QUESTION_WORDS)})(m|se)?\b")  # also "whom" and "whose"
+
+
+class DecodingFlags(Protocol):
+    eval_beam_size: int
+    max_length: int
 
 
 def in_words(model: Asker, memory: Tensors, batch: Batch, tokens: Tensor) -> tuple[Batch, Tensor]:
     """The generator's tokens [B, K, T] as the batch and the word ids that rewards take."""
-    return (batch, model.to_ids(memory, tokens)) if isinstance(model, PointerGenerator) else batch.as_words(tokens)
+    if isinstance(model, Pretrained):
+        return batch.as_words(tokens)
+    return batch, model.to_ids(memory, tokens)
 
 
-def _ask(model: Asker, batch: Batch, args: Any) -> tuple[Tensors, Batch, Tensor]:
-    """The batch's memory, and `in_words` of its best questions."""
-    memory = model.encode(batch.inputs)
-    tokens = beam_search(model, memory, args.eval_beam_size, args.max_length)[:, :1]
-    return memory, *in_words(model, memory, batch, tokens)
+def real_tokens(model: Asker, memory: Tensors, batch: Batch) -> Tensor:
+    """The real questions in the generator's own tokens, [B, 1, T]."""
+    if isinstance(model, Pretrained):
+        return batch.subwords[1]
+    return model.to_tokens(memory, batch.question)
 
 
-def _chunks(split: Split, args: Any) -> tuple[Tensor, ...]:
-    return ranks.chunks(len(split), _ROWS // args.eval_beam_size)
+def best_questions(model: Asker, memory: Tensors, batch: Batch, args: DecodingFlags) -> tuple[Batch, Tensor]:
+    """`in_words` of each passage's best question, [B, 1, T]."""
+    beams = beam_search(model, memory, args.eval_beam_size, args.max_length)
+    return in_words(model, memory, batch, beams[:, :1])
 
 
-def _tokenize(text: str) -> list[str]:
-    return tokenize_13a(space_out(text).lower())
+def decoding_batches(split: Split, args: DecodingFlags) -> tuple[Tensor, ...]:
+    return ranks.chunks(len(split), _HYPOTHESES // args.eval_beam_size)
 
 
-def _question_word(text: str) -> str:
-    match = re.search(rf"\b({'|'.join(_QUESTION_WORDS)})(m|se)?\b", text.lower())
-    return match[1] if match else "other"
+def _token_counts(model: Asker, memory: Tensors, batch: Batch, questions: Tensor) -> Tensors:
+    """Sums over a batch, each of shape [1]: how the model predicts the real questions, and what its own ones hold."""
+    targets = real_tokens(model, memory, batch)
+    scored = teacher_force(model, memory, targets, forbid=False)
+    is_real = targets != PAD
 
+    in_window = (batch.source.ids == END).cumsum(1) == 0  # the answer follows END
+    window = batch.source.ids * in_window  # [B, S]
+    is_word = questions >= FIRST_WORD
+    is_in_window = (questions[..., None] == window[:, None, None]).any(3)
 
-def evaluate(model: Asker, split: Split, args: Any, rewards: Rewards) -> Evaluation:
-    def measure(index: Tensor) -> tuple[Tensors, list[str], list[bool], Tensor]:
-        memory, batch, ids = _ask(model, split.batch(index), args)
-        targets = model.to_tokens(memory, batch.question) if isinstance(model, PointerGenerator) else batch.subwords[1]
-        scored, real, written = teacher_force(model, memory, targets, forbid=False), targets != PAD, ids >= FIRST_WORD
-        passage = batch.source.ids * ((batch.source.ids == END).cumsum(1) == 0)
-        copied = (ids[..., None] == passage[:, None, None]).any(3) & written
-        counted = scored.log_prob(), (scored.likeliest() == targets) & real, real, copied, written
-        scores = {name: x[:, 0].cpu() for name, x in rewards(batch, trim(ids)).items()}
-        return (
-            scores,
-            batch.texts(ids),
-            (ids[:, 0] != END).all(1).tolist(),
-            torch.stack([x.sum() for x in counted]).cpu(),
-        )
-
-    with frozen(model):
-        parts, worded, unfinished, counted = zip(*ranks.spread(measure, _chunks(split, args)), strict=True)
-    examples, texts, sums = (
-        [item.example for item in split.items],
-        [*chain(*worded)],
-        torch.stack(counted).double().sum(0),
-    )
-    each = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-    refs, kinds = [[example["question"]] for example in examples], Counter(map(_question_word, texts))
-    counts = text_counts(texts, refs, _tokenize)
-    pairs = without_end(
-        Vocabulary([]).encode([[_tokenize(a), _tokenize(b)] for a, (b,) in zip(texts, refs, strict=True)])
-    )
-    each["rouge_l"] = 100 * rouge_l(pairs[:, :1], pairs[:, 1:])[:, 0]
-    scores = {
-        **{name: values.double().mean().item() for name, values in each.items()},
-        "bleu4": 100 * corpus_bleu(counts.sum(0)).item(),
-        "perplexity": (-sums[0] / sums[2]).exp().item(),
-        "token_accuracy": (sums[1] / sums[2]).item(),
-        "copy_rate": (sums[3] / sums[4].clamp(min=1)).item(),
-        "question_mark": sum(text.endswith("?") for text in texts) / len(texts),
-        "positive": (each["reward"] > 0).double().mean().item(),
-        **word_habits([text.lower().rstrip("? ").split() for text in texts]),
-        "truncated": fmean(chain(*unfinished)),
-        **{f"asks_{word.replace(' ', '_')}": kinds[word] / len(texts) for word in (*_QUESTION_WORDS, "other")},
+    counted = {
+        "log_prob": scored.log_prob(),
+        "predicted": (scored.likeliest() == targets) & is_real,
+        "real": is_real,
+        "copied": is_in_window & is_word,
+        "words": is_word,
+        "truncated": (questions != END).all(2),
     }
-    rows: list[dict[str, Any]] = [
-        {"id": example["id"], "text": texts[i], **{name: example[name] for name in ("context", "answer", "question")}}
-        | {name: values[i].item() for name, values in each.items()}
-        | {"bleu_counts": counts[i].int().tolist()}
-        for i, example in enumerate(examples)
-    ]
-    samples = [
+    return {name: values.sum()[None].cpu() for name, values in counted.items()}
+
+
+def _question_word_shares(texts: list[str]) -> dict[str, float]:
+    counts: Counter[str] = Counter()
+    for text in texts:
+        match = _QUESTION_WORD.search(text.lower())
+        counts[match[1] if match else "other"] += 1
+    return {f"asks_{word.replace(' ', '_')}": counts[word] / len(texts) for word in (*_QUESTION_WORDS, "other")}
+
+
+def _predictions(examples: list[Example], texts: list[str], each: Tensors, bleu_counts: Tensor) -> list[dict[str, Any]]:
+    rows = []
+    for i, example in enumerate(examples):
+        row = {"id": example["id"], "text": texts[i]}
+        row |= {name: example[name] for name in ("context", "answer", "question")}
+        row |= {name: values[i].item() for name, values in each.items()}
+        row["bleu_counts"] = bleu_counts[i].int().tolist()
+        rows.append(row)
+    return rows
+
+
+def _samples(predictions: list[dict[str, Any]]) -> list[dict[str, str]]:
+    """A few, spread evenly over the split."""
+    stride = max(1, len(predictions) // _SAMPLES)
+    return [
         {
             "id": str(row["id"]),
             "input": one_line(row["answer"]),
             "output": row["text"],
             "reference": one_line(row["question"]),
         }
-        for row in rows[:: max(1, len(rows) // _SAMPLES)][:_SAMPLES]
+        for row in predictions[::stride][:_SAMPLES]
     ]
-    return Evaluation(scores, rows, samples, {"bleu4": "corpus, lower case, tok:13a"})
 
 
-def predict(args: Any, init: Checkpoint, device: torch.device, folder: Path) -> None:
-    """Write a question for every passage in `args.predict`. A blank passage gets a blank question."""
-    lexicon, examples = saved_lexicon(args, init), read_question_file(Path(args.predict), need_questions=False)
-    model, usable = build_generator(args, lexicon, init, device), [e for e in examples if e["context"].strip()]
-    if not usable:
-        raise InputError(f"--predict {args.predict}: it holds no passages")
-    if args.answer != "none" and (lacking := [example for example in usable if not example["answer"].strip()]):
-        raise InputError(
-            f"--predict {args.predict}: example {lacking[0]['id']} has no answer, which this model needs. "
-            'Use JSON Lines with "context" and "answer"'
-        )
-    split = Split("Passages", usable, lexicon, args, device)
+def evaluate(model: Asker, split: Split, args: DecodingFlags, rewards: Rewards) -> Evaluation:
+    def measure(index: Tensor) -> tuple[list[str], Tensors, Tensors]:
+        batch = split.batch(index)
+        memory = model.encode(batch.inputs)
+        batch, questions = best_questions(model, memory, batch, args)
+        counts = _token_counts(model, memory, batch, questions)
+        earned = {name: values[:, 0].cpu() for name, values in rewards(batch, trim(questions)).items()}
+        return batch.texts(questions), earned, counts
 
-    def ask(index: Tensor) -> list[str]:
-        _, batch, ids = _ask(model, split.batch(index), args)
-        return batch.texts(ids)
-
+    # Ask about every passage.
     with frozen(model):
-        texts = chain(*ranks.spread(ask, _chunks(split, args)))
-    rows = [
-        {"id": e["id"], "text": next(texts) if e["context"].strip() else "", "answer": e["answer"]} for e in examples
-    ]
-    write_jsonl(folder / "predictions.jsonl", rows)
-    write_text(folder / "predictions.txt", "".join(f"{row['text']}\n" for row in rows))
-    print(f"Wrote {len(rows):,} questions to {folder / 'predictions.txt'}")
+        parts = ranks.spread(measure, decoding_batches(split, args))
+    texts = [text for batch_texts, _, _ in parts for text in batch_texts]
+    each = join_batches([earned for _, earned, _ in parts])  # every example's scores
+    counts = join_batches([batch_counts for _, _, batch_counts in parts])
+    total = {name: values.double().sum() for name, values in counts.items()}
+
+    # Compare the texts with the real questions.
+    def tokenize(text: str) -> list[str]:
+        return TOKENIZERS[split.bleu_tokenizer](text.lower())
+
+    examples = [item.example for item in split.items]
+    references = [[example["question"]] for example in examples]
+    bleu_counts = text_counts(texts, references, tokenize)
+    each["rouge_l"] = 100 * text_rouge_l(texts, references, tokenize)
+
+    words = [text.lower().rstrip(f"{QUESTION_MARKS} ").split() for text in texts]
+    scores = {
+        **{name: values.double().mean().item() for name, values in each.items()},
+        "bleu4": 100 * corpus_bleu(bleu_counts.sum(0)).item(),
+        "perplexity": (-total["log_prob"] / total["real"]).exp().item(),
+        "token_accuracy": (total["predicted"] / total["real"]).item(),
+        "copy_rate": (total["copied"] / total["words"].clamp(min=1)).item(),
+        "question_mark": fmean(text.endswith(tuple(QUESTION_MARKS)) for text in texts),
+        "positive": (each["reward"] > 0).double().mean().item(),
+        **word_habits(words),
+        "truncated": total["truncated"].item() / len(texts),
+        **_question_word_shares(texts),
+    }
+    predictions = _predictions(examples, texts, each, bleu_counts)
+    variants = {"bleu4": f"corpus, lower case, tok:{split.bleu_tokenizer}"}
+    return Evaluation(scores, predictions, _samples(predictions), variants)
+
+
+def _checksum(network: nn.Module) -> tuple[int, ...]:
+    """For each tensor of weights, the sum of its bit patterns. Any update changes these."""
+    sums = [weight.detach().view(torch.int32).sum() for weight in network.parameters()]
+    return tuple(torch.stack(sums).tolist())
+
+
+class Evaluator:
+    """`evaluate`, once for each split and state of the weights.
+
+    The rewards make it slow, and a run comes back to the same weights: xe.pt and best.pt have been validated before,
+    and best.pt is often the last model, or the one before RL.
+    """
+
+    def __init__(self, splits: dict[str, Split], args: DecodingFlags, rewards: Rewards) -> None:
+        self._splits = splits
+        self._args = args
+        self._rewards = rewards
+        self._done: dict[tuple[str, tuple[int, ...]], Evaluation] = {}
+
+    def _evaluate(self, model: Asker, name: str) -> Evaluation:
+        key = (name, _checksum(model))
+        if key not in self._done:
+            evaluation = evaluate(model, self._splits[name], self._args, self._rewards)
+            if name == "valid":  # there can be many, and nothing reads their predictions
+                evaluation = replace(evaluation, predictions=[])
+            self._done[key] = evaluation
+        return self._done[key]
+
+    def validation(self, model: Asker) -> Evaluation:
+        return self._evaluate(model, "valid")
+
+    def held_out(self, model: Asker) -> dict[str, Evaluation]:
+        return {name: self._evaluate(model, name) for name in self._splits}

@@ -4,25 +4,29 @@ import re
 import unicodedata
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import pairwise
 
 from common.data.splits import Example
-from common.data.text import split_words, word_ends
+from common.data.text import SENTENCE_ENDS, split_words, word_ends
 from common.errors import InputError
 
-_words = lru_cache(64)(split_words)  # the questions on a passage mostly follow each other
+_SENTENCE_END = re.compile(f"[{re.escape(SENTENCE_ENDS)}]")
+_split_passage = lru_cache(64)(split_words)  # the questions on a passage mostly follow each other
 
 
 def mid_sentence(words: list[str]) -> list[str]:
-    """The words whose capitals are their own."""
-    return [word for before, word in pairwise(words) if not re.search(r"[.?!]", before)]
+    """The words that do not open a sentence, so that a capital is part of their spelling."""
+    return [word for before, word in pairwise(words) if not _SENTENCE_END.search(before)]
 
 
 def usual_spellings(words: list[str]) -> dict[str, str]:
     """Each word in lower case -> its most frequent spelling."""
-    return {word.lower(): word for word, _ in reversed(Counter(words).most_common())}
+    spellings: dict[str, str] = {}
+    for word, _ in Counter(words).most_common():
+        spellings.setdefault(word.lower(), word)
+    return spellings
 
 
 @dataclass
@@ -33,40 +37,73 @@ class Passage:
 
     def window(self, size: int) -> "Passage":
         """At most `size` words, with the answer in the middle."""
-        start = self.span.start - max(0, size - len(self.span)) // 2
-        start = max(0, min(start, len(self.words) - size))
-        span = range(self.span.start - start, min(self.span.stop - start, size))
-        return replace(self, words=self.words[start:][:size], span=span, tags=self.tags[start:][:size])
+        margin = max(0, size - len(self.span)) // 2
+        start = min(self.span.start - margin, len(self.words) - size)
+        start = max(0, start)
+        stop = start + size
+        span = range(self.span.start - start, min(self.span.stop, stop) - start)
+        return Passage(self.words[start:stop], span, self.tags[start:stop])
 
     @cached_property
     def spellings(self) -> dict[str, str]:
         return usual_spellings(mid_sentence(self.words))
 
 
-def _answer_offset(example: Example) -> int:
-    """The stated offset if the answer is there. Otherwise its first place as whole words, or else anywhere, or -1."""
-    context, answer, stated = example["context"], example["answer"].strip(), example.get("answer_start")
-    if type(stated) is int and stated >= 0 and answer and context.startswith(example["answer"], stated):
+def _answer_offset(example: Example) -> int | None:
+    """The character at which the answer starts in the passage."""
+    context = example["context"]
+    answer = example["answer"].strip()
+    if not answer:
+        return None
+
+    stated = example.get("answer_start")
+    if type(stated) is int and stated >= 0 and context.startswith(example["answer"], stated):
         return stated
-    if answer.lower() in ("", "yes", "no"):
-        return -1
-    text = re.escape(answer)
-    matches = (re.search(pattern, context) for pattern in (rf"(?<!\w){text}(?!\w)", rf"(?i)(?<!\w){text}(?!\w)", text))
-    return next((match.start() for match in matches if match), -1)
+    if answer.lower() in ("yes", "no"):
+        return None
+
+    # Look for it as whole words, then the same in any case, then inside a word.
+    anywhere = re.escape(answer)
+    whole_words = rf"(?<!\w){anywhere}(?!\w)"
+    for pattern in (whole_words, f"(?i){whole_words}", anywhere):
+        if match := re.search(pattern, context):
+            return match.start()
+    return None
 
 
-def read_passage(example: Example, tokenized: bool, with_tags: bool) -> Passage:
-    context, offset = example["context"], _answer_offset(example)
-    words, span, tags = _words(context, tokenized), range(0), []
-    if offset >= 0:
-        texts = (unicodedata.normalize("NFC", text) for text in (context[:offset], example["answer"]))
-        (before, size), ends = (len("".join(text.split())) for text in texts), word_ends(words)
-        span = range(bisect_right(ends, before), min(bisect_left(ends, before + size) + 1, len(words)))
-    if with_tags:
-        given, chunks = example.get("tags"), context.split()
-        if not isinstance(given, list) or len(given) != len(chunks):
-            raise InputError(
-                f'--tag-feature: example {example["id"]} needs {len(chunks)} "tags", one for each context word'
-            )
-        tags = [str(tag) for tag, chunk in zip(given, chunks, strict=True) for _ in split_words(chunk, tokenized)]
-    return Passage(words, span, tags)
+def _characters(text: str) -> int:
+    """Its length as `word_ends` counts: with composed accents, and without spaces."""
+    return sum(map(len, unicodedata.normalize("NFC", text).split()))
+
+
+def _answer_span(example: Example, words: list[str]) -> range:
+    offset = _answer_offset(example)
+    if offset is None:
+        return range(0)
+    start = _characters(example["context"][:offset])
+    stop = start + _characters(example["answer"])
+    ends = word_ends(words)
+    first = bisect_right(ends, start)
+    last = bisect_left(ends, stop)
+    return range(first, min(last + 1, len(words)))
+
+
+def _word_tags(example: Example, tokenized: bool, rules: int) -> list[str]:
+    """The data has a tag for each stretch between spaces. All the words that it splits into get that tag."""
+    given = example.get("tags")
+    chunks = example["context"].split()
+    if not isinstance(given, list) or len(given) != len(chunks):
+        raise InputError(
+            f'--tag-feature: example {example["id"]} needs {len(chunks)} "tags", one for each context word'
+        )
+    tags = []
+    for tag, chunk in zip(given, chunks, strict=True):
+        for _ in split_words(chunk, tokenized, rules):
+            tags.append(str(tag))
+    return tags
+
+
+def read_passage(example: Example, tokenized: bool, with_tags: bool, rules: int = 1) -> Passage:
+    words = _split_passage(example["context"], tokenized, rules)
+    tags = _word_tags(example, tokenized, rules) if with_tags else []
+    return Passage(words, _answer_span(example, words), tags)

@@ -10,28 +10,37 @@ from common.data.splits import Example, Splits
 
 _SYLLABLES = ["ba", "den", "fi", "gor", "ka", "lu", "mir", "no", "pel", "ra", "sun", "ti", "vo", "wen", "zo"]
 _DEEDS = [("built", "bridge"), ("painted", "mural"), ("founded", "school"), ("planted", "garden")]
-_DETAILS = {"person": "by {}", "place": "at {}", "year": "in {}"}
+_QUESTION_WORDS = {"person": "By whom", "place": "Where", "year": "When"}
+_PREPOSITIONS = {"person": "by", "place": "at", "year": "in"}
+_DETAILED = 0.55  # the share of questions that name a detail
 _SIZES = {"train": 1200, "valid": 200, "test": 200}
+
+
+def _made_up_name(rng: random.Random) -> str:
+    return "".join(rng.choices(_SYLLABLES, k=4)).title()
 
 
 def _example(name: str, rng: random.Random) -> Example:
     verb, thing = rng.choice(_DEEDS)
-    facts = [
-        {role: "".join(rng.choices(_SYLLABLES, k=4)).title() for role in ("person", "place")} | {"year": str(year)}
-        for year in rng.sample(range(1000, 2000), 3)
-    ]
-    context = " ".join(f"{fact['person']} {verb} a {thing} at {fact['place']} in {fact['year']}." for fact in facts)
-    fact, (asked, detail) = rng.choice(facts), rng.sample([*_DETAILS], 2)
-    opening = {"person": "By whom", "place": "Where", "year": "When"}[asked]
-    ending = f" {_DETAILS[detail].format(fact[detail])}" * (rng.random() < 0.55)
-    return {
-        "id": name,
-        "context": context,
-        "answer": fact[asked],
-        "question": f"{opening} was a {thing} {verb}{ending}?",
-    }
+    facts = []
+    sentences = []
+    for year in rng.sample(range(1000, 2000), 3):
+        person = _made_up_name(rng)
+        place = _made_up_name(rng)
+        facts.append({"person": person, "place": place, "year": str(year)})
+        sentences.append(f"{person} {verb} a {thing} at {place} in {year}.")
+
+    fact = rng.choice(facts)
+    asked, detail = rng.sample(list(fact), 2)
+    question = f"{_QUESTION_WORDS[asked]} was a {thing} {verb}"
+    if rng.random() < _DETAILED:
+        question += f" {_PREPOSITIONS[detail]} {fact[detail]}"
+    return {"id": name, "context": " ".join(sentences), "answer": fact[asked], "question": f"{question}?"}
 
 
 def toy_questions() -> Splits:
     rng = random.Random(0)
-    return {split: [_example(f"{split}-{n}", rng) for n in range(size)] for split, size in _SIZES.items()}
+    splits = {}
+    for split, size in _SIZES.items():
+        splits[split] = [_example(f"{split}-{n}", rng) for n in range(size)]
+    return splits

@@ -8,13 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 
+from common.checkpoint import Checkpoint
 from common.data.splits import Batches
 from common.data.text import detokenize, join_words
 from common.errors import InputError
-from common.questions.data import YES_NO, load_questions
-from common.questions.false_questions import with_false_questions
+from common.padding import END
+from common.questions.data import YES_NO, load_questions, stored_lexicon
+from common.questions.false_questions import _entities, with_false_questions
 from common.questions.files import read_questions
-from common.questions.passages import read_passage
+from common.questions.passages import mid_sentence, read_passage
 from common.questions.toy import toy_questions
 from discriminator_rl import Args
 
@@ -24,7 +26,7 @@ TOY = {split: examples[:12] for split, examples in toy_questions().items()}
 
 
 def load(path, **flags):
-    return load_questions(Args(data=str(path), min_count=1, **flags), None, torch.device("cpu"))
+    return load_questions(Args(data=str(path), **{"min_count": 1} | flags), None, torch.device("cpu"))
 
 
 def squad(examples, **extra):
@@ -181,3 +183,61 @@ def test_real_hotpotqa(real_data):
     data = load(real_data / "hotpotqa")
     items = [item for split in (data.train, *data.held_out.values()) for item in split.items]
     assert len(items) == 100 and all(item.span[0] >= 0 for item in items) and any(item.span[0] < 2 for item in items)
+
+
+def test_a_batch_is_as_wide_as_its_own_longest_texts_on_any_device():
+    long = {"context": "a " * 300, "answer": "a " * 20, "question": "a " * 900}
+    short = {"context": "b c d", "answer": "c", "question": "b ?"}
+    write_jsonl(Path("a.jsonl"), [example | {"split": split} for split in TOY for example in (long, short)])
+    args = Args(data="a.jsonl", min_count=1, window=25, passage_length=60, max_length=1000)
+    train = load_questions(args, None, torch.device("meta")).train
+
+    def widths(*index):
+        batch = train.batch(torch.tensor(index))
+        assert batch.question.is_meta
+        return batch.source.tag.shape[1], batch.passage_case.shape[1], batch.question.shape[2]
+
+    assert widths(1) == (3 + 1 + 1, 2 + 3, 2 + 1)
+    assert widths(1, 0) == (25 + 1 + 20, 2 + 60, 900 + 1)
+
+
+def test_the_features_of_the_source():
+    context = "In 1889 , NASA paid Ada 50 coins" + " so" * 13
+    example = {"context": context, "answer": "paid Ada", "question": "Why ?", "tags": [*"xy", *"z" * 19]}
+    write_jsonl(Path("a.jsonl"), [example | {"split": split} for split in TOY])
+    source = load("a.jsonl", tag_feature=True).train.batch(torch.tensor([0])).source
+    distances = [-4, -3, -2, -1, 0, 0, *range(1, 13), 12, 12, 12]
+    assert source.position[0].tolist() == [14 + distance for distance in distances] + [1, 1, 1]
+    assert source.case[0, :8].tolist() == [1, 3, 5, 2, 0, 1, 4, 0] and source.case[0, -2:].tolist() == [0, 1]
+    assert source.tag[0].tolist() == [1, 2] + [3] * 19 + [0, 0, 0]
+    assert source.ids[0, -3:].tolist() == [END, *source.ids[0, 4:6].tolist()]
+
+
+def test_the_vocabulary_counts_passages_and_is_cut():
+    rows = [("b a a a", "c"), ("b a a a", "c"), ("B d", "c e"), ("e b", "f")]
+    examples = [{"context": context, "answer": "b", "question": question} for context, question in rows]
+    write_jsonl(Path("a.jsonl"), [example | {"split": split} for split in TOY for example in examples])
+    assert load("a.jsonl").train.lexicon.words == ["b", "c", "e", "a", "d", "f"]
+    assert load("a.jsonl", min_count=2).train.lexicon.words == ["b", "c", "e"]
+    assert load("a.jsonl", vocab_size=2).train.lexicon.words == ["b", "c"]
+
+
+def test_any_scripts_punctuation_is_a_token_unless_a_stopped_run_had_the_older_rules():
+    example = {"context": "لون الباب أحمر، وهو قرب الطاحونة.", "answer": "أحمر", "question": "ما لون الباب؟"}
+    write_jsonl(Path("a.jsonl"), [example | {"split": split} for split in TOY])
+    data = load("a.jsonl")
+    (item,) = data.train.items
+    assert [item.passage.words[i] for i in item.passage.span] == ["أحمر"] and len(item.question) == 4
+    assert stored_lexicon(Checkpoint(Path(), data.description, {}, {})).split(example["question"]) == item.question
+
+    released = {key: value for key, value in data.description.items() if key != "rules"}
+    resumed = load_questions(Args(data="a.jsonl", min_count=1), None, torch.device("cpu"), resumed=released)
+    assert resumed.train.items[0].question == example["question"].split()
+    assert (
+        stored_lexicon(Checkpoint(Path(), released, {}, {})).split(example["question"]) == example["question"].split()
+    )
+
+
+def test_a_capital_after_any_scripts_sentence_end_is_no_name():
+    assert mid_sentence(["so", "Ada", "؟", "Then", "।", "Now", "Bob"]) == ["Ada", "؟", "।", "Bob"]
+    assert list(_entities(["so", "Ada", "؟", "Then", "।", "Now", "Bob"])) == [("name", 1, 2), ("name", 6, 7)]

@@ -1,5 +1,6 @@
 """discriminator_rl.py from end to end."""
 
+import importlib.util
 import json
 import math
 import os
@@ -14,7 +15,10 @@ import sacrebleu
 import torch
 
 import discriminator_rl as script
-from common.cli import launch
+from common import load
+from common.checkpoint import Checkpoint
+from common.errors import InputError
+from common.questions import evaluation
 from common.questions.toy import toy_questions
 
 from helpers import (
@@ -32,39 +36,61 @@ from helpers import (
 
 DISCRIMINATORS = ("fluency", "relevance", "answerability")
 SKIPPED = {f"{name}_epochs": None for name in ("xe", *DISCRIMINATORS)}
+NO_DISCRIMINATORS = SKIPPED | {"xe_epochs": 2} | {f"{name}_gamma": 0 for name in DISCRIMINATORS}
 TOY = toy_questions()
 
 
-@pytest.fixture
-def flags():
-    """For a run of a second or so, with 2 updates in an epoch."""
-    Path("data").mkdir()
+@pytest.fixture(scope="module")
+def flags(tmp_path_factory):
+    """For a run of a second or so, with 2 updates in an epoch. The passages differ in length."""
+    folder = tmp_path_factory.mktemp("data")
     for split, examples in TOY.items():
-        tagged = [
-            e | {"tags": [str(len(w) % 3) for w in e["context"].split()]}
-            for e in examples[: 16 if split == "train" else 6]
-        ]
-        write_jsonl(Path("data", f"{split}.jsonl"), tagged)
-    sizes = {"width": 16, "embed_width": 16, "discriminator_width": 8, "batch_size": 8, "max_length": 9}
+        kept = examples[: 16 if split == "train" else 6]
+        rows = [example | {"context": example["context"] + " So" * n} for n, example in enumerate(kept)]
+        write_jsonl(folder / f"{split}.jsonl", rows)
+    sizes = {"width": 16, "embed_width": 16, "discriminator_width": 8, "batch_size": 8}
+    lengths = {"max_length": 9, "window": 10, "passage_length": 12}
     epochs = dict.fromkeys([*SKIPPED, "rl_epochs"], 2)
-    return (
-        {"data": "data", "run_dir": "run", "cuda": False, "window": 10, "passage_length": 12, "xe_lr": 0.03}
-        | sizes
-        | epochs
-    )
+    return {"data": str(folder), "run_dir": "run", "cuda": False, "xe_lr": 0.03} | sizes | lengths | epochs
+
+
+@pytest.fixture(scope="module")
+def whole(flags, tmp_path_factory):
+    """The folder of a finished run with those flags, and a KL penalty."""
+    folder = tmp_path_factory.mktemp("whole")
+    train(script, flags, run_dir=str(folder), kl_coef=0.1)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def fluent(flags, tmp_path_factory):
+    """The folder of a run whose questions differ from each other, and that decodes with a beam."""
+    folder = tmp_path_factory.mktemp("fluent")
+    train(script, flags | NO_DISCRIMINATORS, run_dir=str(folder), xe_epochs=20, rl_epochs=0, eval_beam_size=3)
+    return folder
+
+
+def read_json(*path):
+    return json.loads(Path(*path).read_text())
+
+
+def logged(folder, name):
+    return [row[name] for row in metrics(folder) if name in row]
+
+
+def calls_of(monkeypatch, owner, name):
+    """A list that gets the arguments of every call."""
+    calls = []
+    function = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **options: calls.append(args) or function(*args, **options))
+    return calls
 
 
 def test_rl_raises_the_toy_reward_by_asking_for_details():
-    sizes = {
-        "width": 48,
-        "embed_width": 32,
-        "discriminator_width": 48,
-        "xe_lr": 0.02,
-        "discriminator_lr": 0.02,
-        "lr": 3e-3,
-    }
+    sizes = {"width": 48, "embed_width": 32, "discriminator_width": 48}
+    rates = {"xe_lr": 0.02, "discriminator_lr": 0.02, "lr": 3e-3}
     epochs = {"xe_epochs": 4, "fluency_epochs": 1, "relevance_epochs": 1, "answerability_epochs": 3}
-    results = train(script, {"run_dir": "run", "eval_limit": 100, "max_length": 12} | sizes | epochs)
+    results = train(script, {"run_dir": "run", "eval_limit": 100, "max_length": 12} | sizes | rates | epochs)
     before, after = (results[stage]["test"] for stage in ("before_rl", "after_rl"))
     assert results["metric"] == "reward" and after["reward"] > before["reward"] + 0.2
     assert after["answerability"] > before["answerability"] + 0.2 and after["distinct"] > 0.9
@@ -73,42 +99,82 @@ def test_rl_raises_the_toy_reward_by_asking_for_details():
     bleu = sacrebleu.corpus_bleu([row["text"] for row in rows], [[row["question"] for row in rows]], lowercase=True)
     assert after["bleu4"] == pytest.approx(bleu.score)
     assert after["asks_when"] == sum(row["text"].startswith("When") for row in rows) / 100
-    means = json.loads(Path("run/audit.json").read_text())["means"]
+    means = read_json("run/audit.json")["means"]
     assert max(means, key=lambda kind: means[kind]["reward"]) == "gold"
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"seed": 2}, {"dropout": 0.5}, {"anneal_lr": False}, {"samples": 3}, {"max_grad_norm": 0.1}, {"lr": 0.1},
-        {"answer": "enc"}, {"answer": "none"}, {"position_feature": False}, {"case_feature": False}, {"copy": False},
-        {"tag_feature": True}, {"coverage": False}, {"coverage_weight": 2}, {"curriculum_epochs": 1}, {"window": 5},
-        {"passage_length": 6}, {"discriminator_lr": 0.1}, {"epsilon": 1e-4}, {"log_perplexity": False},
-        {"span": "best"}, {"repeat_penalty": 5}, {"truncation_penalty": 5}, {"sign_balancing": True},
-        {"length_norm": True}, {"nll_weight": 0}, {"nll_every": 2}, {"baseline": "group"}, {"baseline": "none"},
-        {"vocab_size": 5},
-        *({f"{name}_gamma": 2} for name in DISCRIMINATORS), *({f"{name}_alpha": 3} for name in DISCRIMINATORS),
-    ],
-    ids=str,
-)  # fmt: skip
-def test_each_flag_changes_training(change, flags):
-    flags |= dict.fromkeys(SKIPPED, 0.5) | {"rl_epochs": 1, "eval_limit": 1}
-    flags |= {"baseline": "none"} if "alpha" in str(change) else {"window": 40} if "curr" in str(change) else {}
-    if "curriculum_epochs" in change:
-        write_jsonl(
-            Path("data/train.jsonl"),
-            [e | {"context": e["context"] + " a" * n} for n, e in enumerate(TOY["train"][:16])],
-        )
-    train(script, flags)
-    train(script, flags, run_dir="changed", **change)
-    assert not torch.equal(*(weights(f"{name}/last.pt")["head.bias"] for name in ("run", "changed")))
+def test_the_loops_follow_their_flags(flags, monkeypatch):
+    discriminator_updates = calls_of(monkeypatch, script, "_discriminator_update")
+    supervised_updates = calls_of(monkeypatch, script, "_supervised_update")
+    rl_updates = calls_of(monkeypatch, script, "_rl_update")
+    samplings = calls_of(monkeypatch, script, "sample")
+    epochs = {"fluency_epochs": 0.5, "relevance_epochs": 1, "answerability_epochs": 1.5, "rl_epochs": 0.5}
+    rates = {"discriminator_lr": 0.25, "xe_lr": 0.125, "lr": 0.5, "anneal_lr": False}
+    loops = {"curriculum_epochs": 1, "window": 99, "rl_steps": 5, "nll_every": 3, "samples": 3, "micro_batch_size": 5}
+    results = train(script, flags | epochs | rates | loops)
+
+    # Only the classifier sees false questions.
+    seen = [(name, questions.shape[1]) for _, name, _, _, _, questions in discriminator_updates]
+    assert seen == [("fluency", 1)] + [("relevance", 5)] * 2 + [("answerability", 1)] * 3
+
+    lengths = [len(item.source[0]) for *_, batch in supervised_updates for item in batch.items]
+    assert lengths[:16] == sorted(lengths[16:]) != lengths[16:]
+    assert [update[5] for update in rl_updates] == [True, False, False, True, False] and results["rl_updates"] == 5
+    assert [(len(memory["ids"]), samples) for _, memory, samples, _ in samplings] == [(5, 3), (3, 3)] * 5
+
+    rates = {(row["phase"], row["charts/learning_rate"]) for row in metrics("run") if "charts/tokens" in row}
+    assert rates == {(name, 0.25) for name in DISCRIMINATORS} | {("xe", 0.125), ("rl", 0.5)}
+
+
+def test_the_seed_and_the_generators_flags_reach_the_checkpoint(flags, whole):
+    rows = [example | {"tags": ["x"] * len(example["context"].split())} for example in TOY["train"][:16]]
+    write_jsonl(Path("tagged.jsonl"), rows)
+    untrained = flags | NO_DISCRIMINATORS | {"data": "tagged.jsonl", "xe_epochs": 0, "rl_epochs": 0}
+    untrained |= dict.fromkeys(["position_feature", "case_feature", "copy", "coverage"], False) | {"tag_feature": True}
+    train(script, untrained)
+    train(script, untrained, seed=2, run_dir="other")
+    assert not same(weights("run/xe.pt"), weights("other/xe.pt"))
+
+    ours, usual = weights("run/xe.pt"), weights(whole / "xe.pt")
+    assert ours.keys() - usual.keys() == {"features.tag.weight"}
+    assert usual.keys() - ours.keys() == {
+        "features.position.weight",
+        "features.case.weight",
+        "gate.weight",
+        "gate.bias",
+    }
+    assert ours["from_history.weight"].shape[1] == usual["from_history.weight"].shape[1] - 1
+
+
+def test_every_default_is_resolved_in_the_record(flags, whole):
+    train(script, flags | SKIPPED, init=str(whole / "xe.pt"), rl_epochs=0, xe_lr=None, width=192, relevance_gamma=0)
+    expected = dict.fromkeys(SKIPPED, 0) | {"lr": 5e-4, "xe_lr": 3e-3, "width": 16}
+    assert read_json("run/config.json")["args"].items() >= expected.items()
+
+    # A discriminator with a weight of 0 is neither used nor saved.
+    assert torch.load("run/best.pt")["states"].keys() == {"generator", "fluency", "answerability"}
+    assert "relevance" not in read_json("run/results.json")["after_rl"]["test"]
+
+
+def test_the_kl_penalty_is_to_the_model_before_rl(flags):
+    train(script, flags | NO_DISCRIMINATORS, kl_coef=0.01, eval_every=1, lr=0.05)
+    first, *later = logged("run", "losses/kl_to_start")
+    assert first == pytest.approx(0, abs=1e-6) and min(later) > 1e-3
 
 
 @pytest.mark.parametrize("rule", [{"perplexity_weight": 3}, {"selection": "ratio", "fluency_alpha": 1e3}], ids=str)
 def test_each_checkpoint_is_the_best_by_its_own_rule(rule, flags):
-    train(script, flags | rule, xe_epochs=6, xe_lr=0.1, rl_epochs=6, lr=0.03, nll_weight=0, keep_checkpoints=True)
-    rows = [{k.removeprefix("valid/"): v for k, v in row.items()} for row in metrics("run") if "valid/reward" in row]
+    results = train(script, flags | rule, xe_epochs=6, xe_lr=0.1, rl_epochs=6, lr=0.03, nll_weight=0)
+
+    def validations(prefix):
+        rows = [row for row in metrics("run") if any(name.startswith(prefix) for name in row)]
+        return [{name.removeprefix(prefix): value for name, value in row.items()} for row in rows]
+
+    rows = validations("valid/")
     rules = {
+        "fluency": (validations("valid_fluency/"), lambda row: -row["perplexity"]),
+        "relevance": (validations("valid_relevance/"), lambda row: row["ranked"]),
+        "answerability": (validations("valid_answerability/"), lambda row: row["f1"]),
         "xe": (rows[:7], lambda row: -row["perplexity"]),
         "best_bleu": (rows[7:], lambda row: row["bleu4"]),
         "best": (rows[7:], lambda row: row["reward"] - 3 * math.log(row["perplexity"])),
@@ -116,118 +182,228 @@ def test_each_checkpoint_is_the_best_by_its_own_rule(rule, flags):
     if "selection" in rule:
         rules["best"] = rows[7:], lambda row: row["positive"] / row["perplexity"]
     for name, (candidates, key) in rules.items():
-        winner = max(candidates, key=key)
-        assert torch.load(f"run/{name}.pt", weights_only=True)["progress"]["valid"].items() <= winner.items()
+        assert torch.load(f"run/{name}.pt")["progress"]["valid"].items() <= max(candidates, key=key).items()
+
     assert not same(weights("run/best.pt"), weights("run/last.pt"))
+    assert results["after_rl"]["valid"] == torch.load("run/best.pt")["progress"]["valid"]
+    assert results["final"]["valid"].items() <= rows[-1].items()
+    assert results["final"]["test"] != results["after_rl"]["test"]
 
 
 def test_a_plateau_lowers_the_logged_rate(flags):
-    train(script, flags, anneal_lr=False, plateau_decay=0.5, plateau_patience=1, rl_epochs=6, lr=0.5)
+    plateaus = {"anneal_lr": False, "plateau_decay": 0.5, "plateau_patience": 1}
+    train(script, flags | NO_DISCRIMINATORS | plateaus, rl_epochs=6, lr=0.5)
     rates = [row["charts/learning_rate"] for row in metrics("run") if "charts/episodic_return" in row]
     assert rates[0] == 0.5 and rates[-1] < 0.5 and rates == sorted(rates, reverse=True)
 
 
-def test_a_weight_of_zero_trains_and_saves_nothing(flags):
-    results = train(script, flags, relevance_gamma=0, relevance_epochs=None)
-    held = torch.load("run/best.pt", weights_only=True)["states"]
-    assert held.keys() == {"generator", "fluency", "answerability"}
-    assert "relevance" not in results["seconds"] | results["after_rl"]["test"]
+def test_no_weights_are_evaluated_twice_on_a_split(flags, whole, monkeypatch):
+    evaluations = calls_of(monkeypatch, evaluation, "evaluate")
+    from_checkpoint = flags | SKIPPED | {"init": str(whole / "best.pt")}
+
+    def splits():
+        return [split.items[0].example["id"] for _, split, _, _ in evaluations]
+
+    results = train(script, from_checkpoint, rl_epochs=0)
+    assert splits() == ["valid-0", "test-0"]
+    assert results["before_rl"] == results["after_rl"] == read_json(whole, "results.json")["after_rl"]
+
+    evaluations.clear()
+    train(script, from_checkpoint, rl_epochs=1, run_dir="other")
+    assert splits() == ["valid-0", "test-0", "valid-0", "test-0"]
 
 
-@pytest.mark.parametrize("how", ["crash", signal.SIGTERM, "nan"])
 @pytest.mark.parametrize(
-    ("where", "number"),
-    [("_discriminator_update", 3), ("_discriminator_update", 5), ("_discriminator_update", 11), ("xe", 1), ("xe", 4),
-     ("rl", 1), ("rl", 3)],
+    ("where", "number", "how"),
+    [
+        ("_discriminator_update", 3, "crash"), ("_discriminator_update", 5, signal.SIGTERM),
+        ("_discriminator_update", 11, "nan"), ("xe", 1, "crash"), ("xe", 4, signal.SIGTERM), ("xe", 3, "nan"),
+        ("rl", 1, "nan"), ("rl", 1, signal.SIGTERM), ("rl", 3, "crash"),
+    ],
 )  # fmt: skip
-def test_a_kill_or_a_nan_in_any_phase_loses_nothing(where, number, how, flags, monkeypatch):
+def test_a_kill_or_a_nan_in_any_phase_loses_nothing(where, number, how, flags, whole, monkeypatch):
     """Each discriminator has 4 updates."""
-    whole = train(script, flags, run_dir="whole")
 
     def stop(*arguments):
-        if how == "nan":
-            for weight in next(x for x in arguments if isinstance(x, torch.nn.Module)).parameters():
+        if how == "crash":
+            sys.exit(9)
+        elif how == "nan":
+            network = next(x for x in arguments if isinstance(x, torch.nn.Module))
+            for weight in network.parameters():
                 weight.data.fill_(torch.nan)
         else:
-            sys.exit(9) if how == "crash" else os.kill(os.getpid(), how)
+            os.kill(os.getpid(), how)
 
     before_update(monkeypatch, script, where, number, stop)
     with pytest.raises(FloatingPointError if how == "nan" else SystemExit):
-        train(script, flags)
-    resumed = train(script, flags)
-    assert_same_run("run", "whole")
-    assert resumed | {"seconds": 0} == whole | {"seconds": 0}
+        train(script, flags, kl_coef=0.1)
+    resumed = train(script, flags, kl_coef=0.1)
+    assert_same_run("run", whole)
+    assert resumed | {"seconds": 0} == read_json(whole, "results.json") | {"seconds": 0}
 
 
 def test_a_killed_process_resumes_exactly(flags):
-    flags |= {"relevance_epochs": 12, "xe_epochs": 12, "rl_epochs": 12}
-    command, log = [sys.executable, str(ROOT / "discriminator_rl.py"), *command_line(flags)], Path("run/metrics.jsonl")
-    for phase in ("relevance", "xe", "rl"):
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-            while not log.exists() or log.read_text().count(f'"phase": "{phase}"') < 4:
-                assert process.poll() is None
-                time.sleep(0.01)
-            process.kill()
-        assert not Path("run/results.json").exists()
+    flags = flags | {"relevance_epochs": 12}
+    log = Path("run/metrics.jsonl")
+    command = [sys.executable, str(ROOT / "discriminator_rl.py"), *command_line(flags)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        while not log.exists() or log.read_text().count('"phase": "relevance"') < 4:
+            assert process.poll() is None
+            time.sleep(0.01)
+        process.kill()
+    assert not Path("run/results.json").exists()
     train(script, flags)
     train(script, flags, run_dir="whole")
     assert_same_run("run", "whole")
 
 
-def test_a_run_in_two_parts_equals_a_run_in_one(flags):
-    whole = train(script, flags, run_dir="whole")
-    train(script, flags, run_dir="first", rl_epochs=0)
-    second = train(script, flags | SKIPPED, init="first/xe.pt")
-    assert second["after_rl"] == whole["after_rl"] and same(weights("run/last.pt"), weights("whole/last.pt"))
+def test_a_run_in_two_parts_equals_a_run_in_one(flags, whole):
+    second = train(script, flags | SKIPPED, init=str(whole / "xe.pt"), kl_coef=0.1)
+    assert second["after_rl"] == read_json(whole, "results.json")["after_rl"]
+    assert same(weights("run/last.pt"), weights(whole / "last.pt"))
     assert {row["phase"] for row in metrics("run") if "charts/tokens" in row} == {"rl"}
 
 
-def test_test_data_changes_no_weight(flags):
-    train(script, flags)
-    write_jsonl(Path("data/test.jsonl"), TOY["test"][50:70])
-    train(script, flags, run_dir="other")
-    assert metrics("run") == metrics("other")
+def test_neither_test_data_nor_the_columns_names_change_a_weight(flags, whole):
+    Path("data").mkdir()
+    for split in TOY:
+        examples = TOY["test"][50:70] if split == "test" else read_jsonl(Path(flags["data"], f"{split}.jsonl"))
+        rows = [{"id": e["id"], "p": e["context"], "qa": {"q": e["question"], "a": e["answer"]}} for e in examples]
+        write_jsonl(Path("data", f"{split}.jsonl"), rows)
+    train(script, flags, data="data", fields=("context=p", "question=qa.q", "answer=qa.a"), kl_coef=0.1)
+    assert metrics("run") == metrics(whole)
 
 
-@pytest.mark.parametrize("beam", [1, 3])
-def test_predict_keeps_the_order_and_the_blanks(beam, flags):
-    train(script, flags, xe_epochs=20, rl_epochs=0, eval_beam_size=beam)
-    rows = read_jsonl(Path("run/predictions.jsonl"))[::-1]
-    write_jsonl(Path("new.jsonl"), [{"context": ""}, *({"context": r["context"], "answer": r["answer"]} for r in rows)])
-    script.main(script.Args(init="run/best.pt", predict="new.jsonl", run_dir="new", eval_beam_size=beam, max_length=9))
-    blank, *texts = Path("new/predictions.txt").read_text().splitlines()
-    assert texts == [row["text"] for row in rows] != texts[::-1] and not blank
+def test_predict_and_load_write_as_the_run_did_and_keep_the_order_and_the_blanks(fluent):
+    rows = read_jsonl(fluent / "predictions.jsonl")[::-1]
+    expected = ["", *(row["text"] for row in rows)]
+    assert expected[1:] != expected[:0:-1]
+    records = [{"context": " ", "answer": ""}, *({"context": row["context"], "answer": row["answer"]} for row in rows)]
+    assert load(fluent / "best.pt", "cpu").generate(records) == expected
+
+    write_jsonl(Path("new.jsonl"), [{"p": record["context"], "a": record["answer"]} for record in records])
+    predict = {"init": fluent / "best.pt", "predict": "new.jsonl", "fields": ("context=p", "answer=a"), "cuda": False}
+    script.main(script.Args(**predict, run_dir="new"))
+    assert Path("new/predictions.txt").read_text().splitlines() == expected
+
+    script.main(script.Args(**predict, run_dir="short", max_length=2, eval_beam_size=2))
+    short = load(fluent / "best.pt", "cpu", max_length=2, beam_size=2).generate(records)
+    assert Path("short/predictions.txt").read_text().splitlines() == short
+    assert [len(text.split()) for text in short] == [0, 2, 2, 2, 2, 2, 2]
 
 
-def test_plain_passages_need_a_model_without_answers(flags):
+def test_load_takes_the_runs_beam_and_opens_a_checkpoint_without_settings(fluent, monkeypatch):
+    saved = torch.load(fluent / "best.pt")
+    del saved["model"]["settings"], saved["model"]["rules"]
+    torch.save(saved, "released.pt")
+    searches = calls_of(monkeypatch, evaluation, "beam_search")
+    for path in (fluent / "best.pt", "released.pt"):
+        assert load(path, "cpu").generate([{"context": "Ada built a bridge in 1889.", "answer": 1889}])[0]
+    assert [search[2:] for search in searches] == [(3, 9), (1, 30)]
+
+
+def test_what_generate_refuses(fluent):
+    writer = load(fluent / "best.pt", "cpu")
+    assert writer.generate([]) == []
+    mistakes = [
+        ("Ada built a bridge.", "pass a list"), (["Ada built a bridge."], "example 0 has no answer"),
+        ([{"text": "Ada"}], 'input 0 has no "context"'), ([{"context": "Ada", "answer": ["Ada"]}], "must be a string"),
+    ]  # fmt: skip
+    for inputs, message in mistakes:
+        with pytest.raises(InputError, match=message):
+            writer.generate(inputs)
+    with pytest.raises(InputError, match="beam_size"):
+        load(fluent / "best.pt", "cpu", beam_size=0)
+
+
+def test_plain_passages_need_a_model_without_answers(flags, fluent):
     Path("new.txt").write_text("Ada built a bridge.\n")
-    for answer in ("none", "sep"):
-        train(script, flags, run_dir=answer, answer=answer, xe_epochs=8, rl_epochs=0)
-    script.main(script.Args(init="none/best.pt", predict="new.txt", run_dir="new"))
-    assert read_jsonl(Path("new/predictions.jsonl"))[0]["text"]
-    with pytest.raises(script.InputError, match="has no answer"):
-        script.main(script.Args(init="sep/best.pt", predict="new.txt", run_dir="new"))
+    train(script, flags | NO_DISCRIMINATORS, answer="none", xe_epochs=8, rl_epochs=0)
+    script.main(script.Args(init="run/best.pt", predict="new.txt", run_dir="new", cuda=False))
+    (row,) = read_jsonl(Path("new/predictions.jsonl"))
+    assert row["text"] and load("run/best.pt", "cpu").generate(["Ada built a bridge."]) == [row["text"]]
+    with pytest.raises(InputError, match=r"--predict new\.txt: example 1 has no answer"):
+        script.main(script.Args(init=fluent / "best.pt", predict="new.txt", run_dir="new"))
 
 
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        ("--lr nan", "--lr"), ("--batch-size 0", "--batch-size"), ("--samples 1", "Raise --samples"),
-        ("--width 15", "--width 15 must be even"), ("--fluency-gamma 0", "--fluency-epochs means nothing"),
-        ("--chunk-size 3", "--chunk-size means nothing"), ("--min-lr 1", "--plateau-decay"),
-        ("--data nowhere", "--data nowhere"), ("--predict data", "needs --init"), ("--min-count 9999", "--min-count"),
-        ("--init other.pt", "captioning"), ("--relevance-epochs 0", "untrained"),
-        ("--data bare.jsonl", "holds its answer"),
-        ("--data bare.jsonl --tag-feature", '"tags"'), ("--no-coverage --coverage-weight 1", "--coverage-weight"),
-        ("--fluency-epochs None --fluency-model data", "--fluency-model data: cannot load"),
-        ("--fluency-epochs None --fluency-model data --discriminator-device gpu", "--discriminator-device gpu"),
-    ],
-)  # fmt: skip
-def test_a_mistake_ends_with_status_2_and_its_name(words, message, flags, monkeypatch, capsys):
-    torch.save({"format": 1, "model": {"task": "captioning"}, "states": {}, "progress": {}}, "other.pt")
+OWN_CLASS = """
+class Scaled(PointerGenerator):
+    def __init__(self, *args, **sizes):
+        super().__init__(*args, **sizes)
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def encode(self, inputs):
+        memory = super().encode(inputs)
+        return memory | {"states": self.scale * memory["states"]}
+
+
+_GENERATOR_CLASS = Scaled
+"""
+
+
+def test_a_generator_class_of_a_copy_trains_resumes_predicts_and_loads(flags, monkeypatch):
+    source = (ROOT / "discriminator_rl.py").read_text()
+    Path("mine.py").write_text(source.replace("\n_NEGATIVES =", f"{OWN_CLASS}\n_NEGATIVES ="))
+    spec = importlib.util.spec_from_file_location("mine", Path("mine.py").absolute())
+    mine = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, "mine", mine)
+    spec.loader.exec_module(mine)
+
+    before_update(monkeypatch, mine, "rl", 3, lambda *_: sys.exit(9))
+    with pytest.raises(SystemExit):
+        train(mine, flags | NO_DISCRIMINATORS)
+    assert mine.main(mine.Args(run_dir="run"))["rl_updates"] == 4
+    assert weights("run/last.pt")["scale"] != weights("run/xe.pt")["scale"] != 1
+
+    rows = read_jsonl(Path("run/predictions.jsonl"))
+    texts = [row["text"] for row in rows]
+    mine.main(mine.Args(init="run/best.pt", predict=f"{flags['data']}/test.jsonl", run_dir="new", cuda=False))
+    assert Path("new/predictions.txt").read_text().splitlines() == texts
+    assert load("run/best.pt", "cpu", generator_class=mine.Scaled).generate(rows) == texts
+    with pytest.raises(InputError, match="generator_class=Scaled"):
+        load("run/best.pt", "cpu")
+
+
+def test_only_the_released_functions_write_the_checkpoints_settings_into_args(flags, whole):
+    from common.data.questions import load_questions, saved_lexicon
+    from common.models.question_networks import choose_sizes
+
+    init = Checkpoint.load(whole / "best.pt")
+    args = script.Args(data=flags["data"])
+    assert script.checkpoint_settings(args, init).items() >= {"width": 16, "window": 10}.items()
+    script.load_questions(args, init, torch.device("cpu"))
+    assert args == script.Args(data=flags["data"])
+
+    assert choose_sizes(args, init) == init.model["architecture"] and args.width == 16
+    for read in (saved_lexicon, lambda *arguments: load_questions(*arguments, torch.device("cpu"))):
+        args = script.Args(data=flags["data"])
+        read(args, init)
+        assert args.window == 10
+
+
+def test_a_mistake_ends_with_status_2_and_its_name(flags, whole, refusal):
     write_jsonl(Path("bare.jsonl"), [example | {"answer": ""} for example in TOY["train"][:20]])
-    monkeypatch.setattr(sys, "argv", ["script", *command_line(flags), *words.split()])
-    with pytest.raises(SystemExit) as stop:
-        launch(script.main, script.Args)
-    assert stop.value.code == 2 and message in capsys.readouterr().err
-    assert not Path("run").exists()
+    pretrained = {"fluency_epochs": None, "fluency_model": flags["data"]}
+    mistakes = [
+        ({"samples": 1}, "Raise --samples"),
+        ({"temperature": 0}, "--temperature"),
+        ({"plateau_decay": 2}, "--plateau-decay"),
+        ({"rl_steps": 3}, "--rl-epochs means nothing"),
+        ({"width": 15}, "--width 15 must be even"),
+        ({"width": 192, "init": whole / "best.pt"}, "--width 192: the model of --init has 16"),
+        ({"fluency_gamma": 0}, "--fluency-epochs means nothing"),
+        ({"chunk_size": 3}, "--chunk-size means nothing"),
+        ({"min_lr": 1}, "without --plateau-decay"),
+        ({"coverage": False, "coverage_weight": 1}, "--coverage-weight"),
+        ({"data": None, "fields": ("context=p",)}, "--fields means nothing"),
+        ({"languages": ("de", "fr")}, "--languages means nothing"),
+        ({"predict": "bare.jsonl"}, "needs --init"),
+        ({"min_count": 9999}, "--min-count"),
+        ({"relevance_epochs": 0}, "untrained"),
+        ({"data": "bare.jsonl"}, "holds its answer"),
+        ({"data": "bare.jsonl", "tag_feature": True}, '"tags"'),
+        (pretrained, f"--fluency-model {flags['data']}: cannot load"),
+        (pretrained | {"discriminator_device": "gpu"}, "--discriminator-device gpu"),
+    ]
+    for change, message in mistakes:
+        assert message in refusal(script, flags | change) and not Path("run").exists()

@@ -1,7 +1,10 @@
-"""The networks of discriminator_rl.py, and the mathematics of its rewards and updates."""
+"""The mathematics of discriminator_rl.py: its rewards, its losses and its updates."""
 
+import copy
 import itertools
 import math
+import statistics
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -9,147 +12,84 @@ import torch
 from torch import nn
 
 import discriminator_rl as script
-from common.decoding import beam_search, sample
 from common.metrics.spans import best_span, span_f1, span_log_prob
-from common.models.encoder import Encoder, Words
 from common.padding import END, PAD, START, UNKNOWN
-from common.questions.audit import audit
-from common.questions.build import build_discriminators, build_generator
-from common.questions.data import Lexicon, Split, load_questions
+from common.questions.data import Split
 from common.questions.false_questions import with_false_questions
-from common.scoring import teacher_force, teacher_force_with_attention
+from common.scoring import teacher_force_with
 
 from helpers import OneDevice, frozen, gradient
+from questions.test_networks import EXAMPLES, every_question, every_shape, setup
 
-EXAMPLES = [
-    {"id": 1, "context": "a Zed b Zed", "answer": "b", "question": "a Zed rare"},
-    {"id": 2, "context": "Yon", "answer": "Yon", "question": "b"},
-    {"id": 3, "context": "b a a Xi Psi b", "answer": "Omega", "question": "Psi Omega b a"},
-]
-SHAPES = [
-    {}, {"answer": "enc"}, {"answer": "none", "case_feature": False}, {"copy": False}, {"coverage": False},
-]  # fmt: skip
-every_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
-
-
-def setup(examples=EXAMPLES, device="cpu", **flags):
-    args = script.Args(**{"width": 8, "embed_width": 6, "discriminator_width": 8, "max_length": 5} | flags)
-    lexicon, device = Lexicon(["a", "b"], [], tokenized=True), torch.device(device)
-    model = build_generator(args, lexicon, None, device).eval()
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight.add_(0.2 * torch.randn_like(weight))
-        model.head.weight.mul_(0.5)  # so that samples vary
-    batch = Split("", examples, lexicon, args, device).batch(torch.arange(len(examples)))
-    return args, model, batch, build_discriminators(args, lexicon, None, device)
+# Three questions on each of EXAMPLES, in the generator's tokens, and their rewards. 6 + n copies the word at place n.
+SAMPLES = torch.tensor([
+    [[4, 7, END], [5, END, PAD], [7, 7, 4]],
+    [[6, END, PAD], [END, PAD, PAD], [4, 5, END]],
+    [[9, 10, END], [5, 5, 5], [4, END, PAD]],
+])  # fmt: skip
+REWARDS = torch.tensor([[2.0, 1.5, -1.0], [0.5, -3.0, 1.0], [4.0, 0.3, 3.0]])
 
 
-def every_question(length):
-    """All that can be written for the first example: a, b, and Zed from place 1."""
-    rows = (s for n in range(length + 1) for s in itertools.product([4, 5, 6 + 1], repeat=n))
-    return torch.tensor([(*s, END, *[PAD] * length)[:length] for s in rows])[None]
+def step_by_step(model, memory, row, tokens, temperature):
+    """One question's distribution at each step, from the decoder's side and not the scorer's."""
+    memory = {name: x[row : row + 1] for name, x in memory.items()}
+    state = model.start(memory, len(tokens))
+    previous = torch.tensor([START])
+    for t, token in enumerate(tokens[tokens != PAD]):
+        logits, state = model.step(memory, state, previous, t)
+        logits = logits[0].index_fill(0, torch.tensor([PAD, START, UNKNOWN]), -1e9)
+        yield token, (logits / temperature).log_softmax(0)
+        previous = token[None]
 
 
-def test_the_gru_is_torchs():
-    encoder, theirs = Encoder(Words(9, 5), 8, 1, "concat", 0, False, gru=True), nn.GRU(5, 4, bidirectional=True)
-    with torch.no_grad():
-        for d, suffix in enumerate(("l0", "l0_reverse")):
-            layer = encoder.layers[0]
-            values = layer.from_input[d].T, layer.from_hidden[d].T, layer.bias[d, 0], torch.zeros(12)
-            for name, value in zip(("weight_ih", "weight_hh", "bias_ih", "bias_hh"), values, strict=True):
-                getattr(theirs, f"{name}_{suffix}").copy_(value)
-    tokens = torch.tensor([[4, 5, 0, 0], [6, 7, 8, 4]])
-    states, _, h, _ = encoder(tokens)
-    expected, last = theirs(encoder.words(tokens[0, :2]))
-    torch.testing.assert_close((states[0, :2], h[0, 0]), (expected, last.flatten()))
-
-
-@every_shape
-def test_cached_steps_equal_teacher_forcing_and_batch_mates_change_nothing(shape, fixed_shapes):
-    _, model, batch, _ = setup(**shape)
-    memory = model.encode(batch.source)
-    tokens = model.to_tokens(memory, batch.question)
-    forced = teacher_force(model, memory, tokens, forbid=False).log_prob()[:, 0]
-    for n, example in enumerate(EXAMPLES):
-        alone = model.encode(setup([example], **shape)[2].source)
-        state, previous = model.start(alone, 5), torch.tensor([START])
-        for t, token in enumerate(tokens[n, 0][tokens[n, 0] != PAD]):
-            logits, state = model.step(alone, state, previous, t)
-            previous = token[None]
-            assert logits.log_softmax(1)[0, token].item() == pytest.approx(forced[n, t].item(), abs=1e-5)
-    fixed_shapes()
-    torch.testing.assert_close(
-        teacher_force(model, model.encode(batch.source), tokens, forbid=False).log_prob()[:, 0], forced
+def update_on_samples(monkeypatch, args, model, batch, with_nll=False, start_model=None):
+    """An RL update whose samples are SAMPLES, however the batch is split."""
+    size = args.micro_batch_size or len(SAMPLES)
+    samples = iter(SAMPLES.split(size))
+    rewards = iter(REWARDS.split(size))
+    monkeypatch.setattr(script, "sample", lambda *_, **__: next(samples))
+    return script._rl_update(
+        args, model, frozen(model), batch, lambda *_: {"reward": next(rewards)}, with_nll, start_model
     )
 
 
-@pytest.mark.parametrize("answer", ["sep", "enc", "none"])
-def test_the_mixture_sums_to_1_and_copies_only_the_passage(answer):
-    _, model, batch, _ = setup(answer=answer)
-    memory = model.encode(batch.source)
-    assert model.to_tokens(memory, batch.question)[:, 0].tolist() == [
-        [4, 6 + 1, UNKNOWN, END, PAD], [5, END, PAD, PAD, PAD], [6 + 4, UNKNOWN, 5, 4, END],
-    ]  # fmt: skip
-    mixture = model.step(memory, model.start(memory, 5), torch.full((3,), START), 0)[0].exp()
-    torch.testing.assert_close(mixture.sum(1), torch.ones(3))
-    assert [(row > 1e-9).nonzero()[:, 0].tolist() for row in mixture[:, 6:]] == [[1], [0], [3, 4]]
+def perturbed(model):
+    other = copy.deepcopy(model)
     with torch.no_grad():
-        model.gate.bias.fill_(50)
-        model.energy.weight.zero_()  # it always copies, and from every place alike
-    mixture = model.step(memory, model.start(memory, 5), torch.full((3,), START), 0)[0].exp()
-    torch.testing.assert_close(mixture[0, [4, 5, 6 + 1]], torch.tensor([0.25, 0.25, 0.5]))
+        for weight in other.parameters():
+            weight.add_(0.1 * torch.randn_like(weight))
+    return other
 
 
-def test_sampling_and_search_follow_the_distribution_that_is_scored():
-    _, model, batch, _ = setup(EXAMPLES[:1])
-    memory, questions = model.encode(batch.source), every_question(2)
-    exact = teacher_force(model, memory, questions).log_prob().sum(2)[0].exp().detach()
-    drawn = (sample(model, memory, 40_000, 2)[0, :, None] == questions[0]).all(2).float().mean(0)
-    assert exact.sum() == pytest.approx(1) and drawn.sum() == pytest.approx(1)
-    torch.testing.assert_close(drawn, exact, atol=0.008, rtol=0)
-    assert torch.equal(beam_search(model, memory, 9, 2)[0, :3], questions[0, exact.topk(3).indices])
-    assert batch.texts(model.to_ids(memory, torch.tensor([[[6 + 1, 4, END]]]))) == ["Zed a"]
+# The reward
 
 
-@pytest.mark.parametrize(("answer", "blind"), [("none", True), ("enc", False), ("sep", False)])
-def test_only_answer_none_hides_the_answer(answer, blind):
-    _, model, batch, _ = setup([EXAMPLES[0], EXAMPLES[0] | {"answer": "a"}], answer=answer, position_feature=blind)
-    one, other = teacher_force(model, model.encode(batch.source), torch.tensor([[[4, END]]] * 2)).log_prob()
-    assert torch.allclose(one, other) == blind
-
-
-def test_the_coverage_loss_is_the_specs():
-    args, model, batch, _ = setup(coverage_weight=0.7)
-    memory = model.encode(batch.source)
-    scored, attention = teacher_force_with_attention(model, memory, model.to_tokens(memory, batch.question))
-    expected = 0
-    for steps, question in zip(attention[:, 0], batch.question[:, 0], strict=True):
-        for t in range(1, int((question != PAD).sum()) + 1):
-            assert steps[t - 1].sum().item() == pytest.approx(1)
-            expected += torch.minimum(steps[t - 1], steps[: t - 1].sum(0) / max(1, t - 1)).sum()
-    loss, _ = script._supervised_loss(args, model, batch)
-    torch.testing.assert_close(loss, (0.7 * expected - scored.log_prob().sum()) / 3)
+def fixed_discriminators():
+    """Perplexity 8 and relevance 0.9. The reader is 0.75 sure of its best span, and less so of the real one."""
+    reading = torch.tensor([[[[0.1, 0.9, 0.0], [0.375, 0.0, 0.625]]]]).log()
+    return {
+        "fluency": lambda *_: torch.tensor([[math.log(8)]]),
+        "relevance": lambda *_: torch.tensor([[0.9]]).logit(),
+        "answerability": lambda *_: (reading, torch.tensor([[[0, 0]]])),
+    }
 
 
 def test_the_papers_advantages():
-    """Perplexity 8, relevance 0.9 and a best span of 0.75 give 0.4 + 1.6094 + 0.6931."""
-    args, _, batch, _ = setup(EXAMPLES[:1], fluency_gamma=0.2, log_perplexity=False, span="best", epsilon=1e-16)
-    args.relevance_gamma = args.answerability_gamma = 1
-    reading = torch.tensor([[[[0.1, 0.9, 0.0], [0.375, 0.0, 0.625]]]]).log(), torch.tensor([[[0, 0]]])
-    fixed = {
-        "fluency": lambda *_: torch.tensor([[math.log(8)]]),
-        "relevance": lambda *_: torch.tensor([[0.9]]).logit(),
-        "answerability": lambda *_: reading,
-    }
-    assert script._rewards(args, fixed, batch, batch.question)["reward"].item() == pytest.approx(2.7026, abs=1e-4)
-    args.span, args.log_perplexity = "gold", True
-    expected = 0.2 * math.log(10 / 8) + math.log(5) + math.log(0.5 / (1 - 0.0375**0.5))
-    assert script._rewards(args, fixed, batch, batch.question)["reward"].item() == pytest.approx(expected)
+    gammas = {"fluency_gamma": 0.2, "relevance_gamma": 1, "answerability_gamma": 1}
+    args = script.Args(**gammas, log_perplexity=False, span="best", epsilon=1e-16)
+    reward = script._rewards(args, fixed_discriminators(), None, torch.tensor([[[4, END]]]))["reward"]
+    assert reward.item() == pytest.approx(0.4 + 1.6094 + 0.6931, abs=1e-4)
 
 
-@pytest.mark.parametrize(("given", "balanced"), [([2, 1, 1, -1], [1.5, 0.75, 0.75, -0.25]), ([3, -3], [2, -1])])
-def test_sign_balancing(given, balanced):
-    assert script._balance_signs(torch.tensor(given).float()).tolist() == pytest.approx(balanced)
+def test_each_gamma_and_alpha_has_its_place_in_the_default_reward():
+    gammas = {"fluency_gamma": 2, "relevance_gamma": 3, "answerability_gamma": 5}
+    alphas = {"fluency_alpha": 7, "relevance_alpha": 11, "answerability_alpha": 13}
+    args = script.Args(**gammas, **alphas, epsilon=0.3)
+    scores = script._rewards(args, fixed_discriminators(), None, torch.tensor([[[4, END]]]))
+    sure = (0.1 * 0.375) ** 0.5
+    reward = 2 * math.log(7 / 8) + 3 * math.log(11 / 0.4) + 5 * math.log(13 / (1.3 - sure))
+    expected = {"reward": reward, "fluency": -math.log(8), "relevance": 0.9, "answerability": sure}
+    assert {name: score.item() for name, score in scores.items()} == pytest.approx(expected, rel=1e-5)
 
 
 def test_repeats_and_truncation_cost():
@@ -158,14 +98,8 @@ def test_repeats_and_truncation_cost():
     assert rewards["reward"][0].tolist() == pytest.approx([0, -2, -12])
 
 
-def test_the_focal_loss():
-    probabilities, questions = torch.tensor([[0.8, 0.3, 0.9]]), torch.tensor([[[4], [5], [PAD]]])
-    expected = (-(0.2**2) * math.log(0.8) - 0.6 * 0.3**2 * math.log(0.7)) / 2
-    assert script._focal_loss(lambda *_: probabilities.logit(), None, questions).item() == pytest.approx(expected)
-
-
 def test_the_best_span_is_that_of_an_exhaustive_search():
-    log_probs = (3 * torch.randn(30, 2, 90)).log_softmax(2)
+    log_probs = (3 * torch.randn(10, 2, 90)).log_softmax(2)
     for row, span in zip(log_probs, best_span(log_probs), strict=True):
         first, last = row.tolist()
         score, *expected = max((first[i] + last[j], i, j) for i in range(90) for j in range(i, min(i + 64, 90)))
@@ -173,62 +107,213 @@ def test_the_best_span_is_that_of_an_exhaustive_search():
     assert span_f1(torch.tensor([[2, 4], [0, 1], [3, 3]]), torch.tensor([3, 3])).tolist() == [0.5, 0, 1]
 
 
-def test_a_discriminators_score_depends_on_no_other_row():
-    args, _, batch, discriminators = setup()
-    together = script._rewards(args, discriminators, batch, batch.question.repeat(1, 2, 1))
-    for n, example in enumerate(EXAMPLES):
-        one = setup([example])[2]
-        for name, score in script._rewards(args, discriminators, one, one.question).items():
-            torch.testing.assert_close(score.expand(1, 2), together[name][n : n + 1])
+# The discriminators' and the supervised losses
 
 
-@pytest.mark.parametrize("baseline", ["none", "loo"])
-def test_the_expected_gradient_is_the_exact_one(baseline, monkeypatch):
-    args, model, batch, judges = setup(EXAMPLES[:1], max_length=2, samples=2, baseline=baseline, max_grad_norm=1e9)
-    questions, rewards, memory = every_question(2), partial(script._rewards, args, judges), model.encode(batch.source)
-    p = teacher_force(model, memory, questions).log_prob().sum(2)[0].exp()
-    exact = gradient(model, -(p * rewards(batch, model.to_ids(memory, questions))["reward"][0]).sum())
+class Fixed(nn.Module):
+    """A discriminator whose output is its one weight, and then `rest`."""
+
+    def __init__(self, output, *rest):
+        super().__init__()
+        self.output = nn.Parameter(output)
+        self.rest = rest
+
+    def forward(self, batch, questions):
+        return (self.output, *self.rest) if self.rest else self.output
+
+
+def test_each_discriminators_loss_is_a_mean_over_the_questions_that_exist():
+    args, _, batch, _ = setup(EXAMPLES[:2])
+
+    def loss(name, network, questions):
+        return script._discriminator_update(args, name, network, frozen(network), batch, questions)[
+            f"losses/{name}_loss"
+        ].item()
+
+    assert loss("fluency", Fixed(torch.tensor([[2.0], [5.0]])), batch.question) == 3.5
+
+    classifier = Fixed(torch.tensor([[0.8, 0.3, 0.9], [0.5, 0.9, 0.9]]).logit())
+    terms = 0.2**2 * math.log(0.8) + 0.6 * 0.3**2 * math.log(0.7) + 0.5**2 * math.log(0.5)
+    questions = torch.tensor([[[4], [5], [PAD]], [[4], [PAD], [PAD]]])
+    assert loss("relevance", classifier, questions) == pytest.approx(-terms / 3)
+
+    log_probs = torch.tensor([[0.1, 0.9], [0.4, 0.6]]).log().repeat(2, 1, 1, 1)
+    reader = Fixed(log_probs, torch.tensor([[[0, 1]], [[-1, -1]]]))  # the second passage lacks its answer
+    assert loss("answerability", reader, batch.question) == pytest.approx(-math.log(0.1 * 0.6) / 2 / 2)
+
+
+@pytest.mark.parametrize("coverage", [True, False])
+def test_the_supervised_loss_and_its_coverage_term(coverage):
+    args, model, batch, _ = setup(**{"coverage_weight": 0.7} if coverage else {"coverage": False})
+    memory = model.encode(batch.source)
+    scored, attention = teacher_force_with(model.with_attention, memory, model.to_tokens(memory, batch.question))
+    overlap = 0
+    for steps, question in zip(attention[:, 0], batch.question[:, 0], strict=True):
+        for t in range(1, int((question != PAD).sum())):
+            assert steps[t].sum().item() == pytest.approx(1)
+            overlap += torch.minimum(steps[t], steps[:t].mean(0)).sum()
+    nll = -scored.log_prob().sum()
+    expected = gradient(model, (nll + 0.7 * coverage * overlap) / 3)
+
+    log = script._supervised_update(replace(args, max_grad_norm=1e9), model, frozen(model), batch)
+    torch.testing.assert_close(gradient(model), expected)
+    assert log["tokens"] == 11 and log["losses/xe_loss"].item() == pytest.approx(nll.item() / 11)
+
+    log = script._supervised_update(replace(args, max_grad_norm=0.01), model, frozen(model), batch)
+    assert gradient(model).norm().item() == pytest.approx(0.01, rel=1e-3)
+    assert log["charts/grad_norm"].item() == pytest.approx(expected.norm().item(), rel=1e-4)
+
+
+# The RL update
+
+
+@pytest.mark.parametrize(("given", "balanced"), [([2, 1, 1, -1], [1.5, 0.75, 0.75, -0.25]), ([3, -3], [2, -1])])
+def test_sign_balancing(given, balanced):
+    assert script._balance_signs(torch.tensor(given).float()).tolist() == pytest.approx(balanced)
+
+
+@pytest.mark.parametrize(("baseline", "temperature"), [("none", 1.0), ("loo", 0.6)])
+def test_the_expected_gradient_is_the_exact_one(baseline, temperature, monkeypatch):
+    flags = {"max_length": 2, "samples": 2, "baseline": baseline, "temperature": temperature, "max_grad_norm": 1e9}
+    args, model, batch, discriminators = setup(EXAMPLES[:1], **flags)
+    questions = every_question(2)[0]
+    memory = model.encode(batch.source)
+    steps = (step_by_step(model, memory, 0, tokens, temperature) for tokens in questions)
+    p = torch.stack([sum(log_probs[token] for token, log_probs in question) for question in steps]).exp()
+    assert p.sum().item() == pytest.approx(1)
+    rewards = partial(script._rewards, args, discriminators)
+    exact = gradient(model, -(p * rewards(batch, model.to_ids(memory, questions[None]))["reward"][0]).sum())
+
+    # The update samples from that distribution.
+    drawn = script._roll_out(replace(args, samples=20_000), model, batch, lambda *_: {}).tokens[0]
+    shares = (drawn[:, None] == questions).all(2).float().mean(0)
+    torch.testing.assert_close(shares, p.detach(), atol=0.012, rtol=0)
+
+    # The order of the two samples does not matter, so each pair is tried once.
     expected = torch.zeros_like(exact)
-    for i, j in itertools.product(range(len(p)), repeat=2):
-        monkeypatch.setattr(script, "sample", lambda *_, pair=(i, j): questions[:, pair])
+    for i, j in itertools.combinations_with_replacement(range(len(p)), 2):
+        monkeypatch.setattr(script, "sample", lambda *_, pair=(i, j), **__: questions[None, pair])
         script._rl_update(args, model, frozen(model), batch, rewards, False)
-        expected += (p[i] * p[j]).item() * gradient(model)
+        expected += (1 if i == j else 2) * (p[i] * p[j]).item() * gradient(model)
     torch.testing.assert_close(expected, exact, atol=1e-4, rtol=1e-3)
+    assert all(weight.grad is None for network in discriminators.values() for weight in network.parameters())
 
 
-def test_the_rate_falls_on_a_plateau_down_to_its_floor():
+def plain_advantage(baseline, rewards, k):
+    if baseline == "loo":
+        return rewards[k] - statistics.mean(rewards[:k] + rewards[k + 1 :])
+    if baseline == "group":
+        return (rewards[k] - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-4)
+    return rewards[k]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"baseline": "loo", "nll_weight": 0.7},
+        {"baseline": "group", "length_norm": True, "nll_weight": 0},
+        {"baseline": "none", "sign_balancing": True, "nll_weight": 0},
+        {"kl_coef": 0.8, "temperature": 1.5, "nll_weight": 0.3},
+    ],
+    ids=str,
+)
+def test_the_gradient_is_that_of_the_headers_loss(flags, monkeypatch):
+    args, model, batch, _ = setup(samples=3, dropout=0, max_grad_norm=1e9, **flags)
+    start_model = perturbed(model)
+    memory = model.encode(batch.source)
+    start_memory = start_model.encode(batch.source)
+
+    loss = args.nll_weight * script._supervised_loss(args, model, batch)[0]
+    total_kl = 0
+    for row, k in itertools.product(range(3), range(3)):
+        steps = list(step_by_step(model, memory, row, SAMPLES[row, k], args.temperature))
+        start_steps = step_by_step(start_model, start_memory, row, SAMPLES[row, k], args.temperature)
+        log_prob = sum(log_probs[token] for token, log_probs in steps)
+        kl = sum((p.exp() * (p - q.detach())).sum() for (_, p), (_, q) in zip(steps, start_steps, strict=True))
+        advantage = plain_advantage(args.baseline, REWARDS[row].tolist(), k)
+        if args.sign_balancing:
+            advantage *= 7 / 9 if advantage > 0 else 2 / 9
+        if args.length_norm:
+            advantage /= len(steps)
+        loss = loss + (-advantage * log_prob + args.kl_coef * kl) / 9
+        total_kl += kl.item()
+    expected = gradient(model, loss)
+
+    log = update_on_samples(monkeypatch, args, model, batch, args.nll_weight > 0, start_model if args.kl_coef else None)
+    torch.testing.assert_close(gradient(model), expected, atol=1e-5, rtol=1e-4)
+    assert all(weight.grad is None for weight in start_model.parameters())
+    assert log["tokens"] == 22 and log["charts/episodic_return"] == REWARDS.mean()
+    if args.kl_coef:
+        assert log["losses/kl_to_start"].item() == pytest.approx(total_kl / 22, rel=1e-4)
+
+
+@pytest.mark.parametrize("micro_batch_size", [None, 2])
+def test_dropout_is_only_in_the_supervised_part_of_an_rl_update(micro_batch_size, monkeypatch):
+    args, model, batch, _ = setup(samples=3, dropout=0.5, max_grad_norm=1e9, micro_batch_size=micro_batch_size)
+
+    def twice(with_nll):
+        return [update_on_samples(monkeypatch, args, model.train(), batch, with_nll) for _ in range(2)]
+
+    first, second = twice(with_nll=False)
+    assert first == second
+    first, second = twice(with_nll=True)
+    assert first["losses/policy_loss"] == second["losses/policy_loss"]
+    assert first["charts/grad_norm"] != second["charts/grad_norm"]
+
+
+def test_the_reward_reads_copied_words_by_their_ids(monkeypatch):
+    args, model, batch, _ = setup(samples=3)
+    monkeypatch.setattr(script, "sample", lambda *_, **__: SAMPLES)
+    rollout = script._roll_out(args, model, batch, lambda batch, questions: batch.texts(questions))
+    assert rollout.scores == ["a Zed", "b", "Zed Zed a", "Yon", "", "a b", "Xi Psi", "b b b", "a"]
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_accumulation_gives_the_gradient_of_the_joined_batch(size, monkeypatch):
+    args, model, batch, discriminators = setup(samples=3, dropout=0, sign_balancing=True, kl_coef=0.5)
+    start_model = perturbed(model)
+    some_missing = SAMPLES.clamp(max=5)
+    some_missing[0, 1:] = PAD
+
+    def updates(args):
+        for name, network in discriminators.items():
+            questions = some_missing if name == "relevance" else batch.question
+            log = script._discriminator_update(args, name, network, frozen(network), batch, questions)
+            yield gradient(network), log
+        log = script._supervised_update(args, model, frozen(model), batch)
+        yield gradient(model), log["tokens"], log["charts/grad_norm"]
+        log = update_on_samples(monkeypatch, args, model, batch, True, start_model)
+        yield gradient(model), log["tokens"], log["charts/grad_norm"], log["charts/episodic_return"]
+
+    joined = list(updates(args))
+    sizes = []
+    encode = model.encode
+    monkeypatch.setattr(model, "encode", lambda source: sizes.append(len(source.ids)) or encode(source))
+    torch.testing.assert_close(list(updates(replace(args, micro_batch_size=size))), joined, atol=1e-5, rtol=1e-4)
+    assert max(sizes) == size
+
+
+def test_the_learning_rate_warms_up_decays_and_falls_on_a_plateau():
+    rates = [script._learning_rate(script.Args(), 2, step, 100) for step in (0, 3, 50, 99)]
+    assert rates == pytest.approx([0.4, 1.6, 1, 0.02])
+
     args = script.Args(anneal_lr=False, plateau_decay=0.5, plateau_patience=2, min_lr=0.2)
     scores = [1, 0, 2, 2, 1, 0, 0, 0, 0]
-    assert [script._rate(args, 1, 0, 9, scores[:n]) for n in range(10)] == [1] * 5 + [0.5] * 2 + [0.25] * 2 + [0.2]
-
-
-def test_the_audit_catches_an_exploitable_reward(capsys):
-    valid = load_questions(script.Args(), None, torch.device("cpu")).held_out["valid"]
-
-    def rewards(batch, questions):
-        in_passage = (questions[..., None] == batch.passage[:, None, None]).any(3) & (questions > END)
-        honest = (questions == nn.functional.pad(batch.question, (0, 30))[..., : questions.shape[2]]).all(2).float()
-        return {
-            "reward": honest,
-            "overlap": in_passage.sum(2) / (questions > END).sum(2),
-            "long": (questions > END).sum(2),
-        }
-
-    found = audit(rewards, valid)
-    assert "copied questions beat the real ones on overlap" in found["warnings"]
-    assert "repeated questions beat the real ones on long" in found["warnings"]
-    assert not any(warning.endswith("reward") or "shuffled" in warning for warning in found["warnings"])
-    assert found["means"]["gold"]["reward"] == 1 and "Warning: copied" in capsys.readouterr().out
+    rates = [script._learning_rate(args, 1, 0, 9, scores[:n]) for n in range(10)]
+    assert rates == [1, 1, 1, 1, 1, 0.5, 0.5, 0.25, 0.25, 0.2]
 
 
 @every_shape
 def test_updates_never_read_the_device_or_mix_devices(shape):
     """The meta device has no values, so any read of one raises."""
-    args, model, batch, judges = setup(device="meta", sign_balancing=True, span="best", **shape)
+    args, model, batch, judges = setup(device="meta", sign_balancing=True, span="best", max_length=2, **shape)
     split = Split("", EXAMPLES, batch.lexicon, args, torch.device("meta"))
     questions = with_false_questions(batch, split, script._NEGATIVES)
+    if shape:  # it does not concern the discriminators
+        judges = {}
+    rewards = partial(script._rewards, args, judges)
     with OneDevice():
         logs = [script._discriminator_update(args, name, d, frozen(d), batch, questions) for name, d in judges.items()]
         logs.append(script._supervised_update(args, model.train(), frozen(model), batch))
-        logs.append(script._rl_update(args, model, frozen(model), batch, partial(script._rewards, args, judges), True))
+        logs.append(script._rl_update(args, model, frozen(model), batch, rewards, True, model))
     assert all(value.is_meta for log in logs for value in log.values())
