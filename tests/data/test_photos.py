@@ -111,10 +111,13 @@ def test_ranks_share_the_encoding_and_each_gets_every_photo():
 
 def test_photos_and_a_csv_become_captions_for_new_photos(encoders):
     rows = [f"{path.name},A plain {colour} picture of it\n" for path, colour in paint("photos", 40).items()]
+    Path("more").mkdir()  # a second folder, as COCO has
+    for path in sorted(Path("photos").iterdir())[30:]:
+        path.rename("more" / path.relative_to("photos"))
     Path("captions.csv").write_text("image,caption\n" + "".join(rows))
     flags = {
         "data": "captions.csv",
-        "features": ("photos",),
+        "features": ("photos", "more"),
         "image_encoder": encoders,
         "model": "fusion",
         "width": 16,
