@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from common.codraw.files import games_in, read_games
@@ -193,7 +192,6 @@ class Monologues:
             f"{len(words) - 1:,} words, {counts[UNKNOWN] / counts.sum():.1%} unknown. "
             f"Cut: {cut_messages:,} messages by --message-length, {cut_games:,} games by --max-length"
         )
-        self._most_labels = max(map(len, self._undrawn))
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -204,7 +202,6 @@ class Monologues:
         scenes = self._scenes[index].float()
         tokens = pad_rows(self._tokens[n] for n in rows).long()[:, None]
         undrawn = pad_sequence([self._undrawn[n] for n in rows], batch_first=True, padding_value=IGNORED)
-        undrawn = pad(undrawn, (0, 0, 0, self._most_labels - undrawn.shape[1]), value=IGNORED)
         undrawn = undrawn[:, : tokens.shape[2]].long()  # --max-length may have cut messages off
         return Monologue(
             scenes=send(scenes, self._device),

@@ -20,8 +20,8 @@ from common.codraw.scenes import (
     present_first,
 )
 from common.data.text import Vocabulary
-from common.models.generator import NEVER, Dropout, Generator, Position, Tensors
-from common.models.recurrence import lstm_scan
+from common.models.generator import NEVER, Dropout, Generator, Position, Tensors, once_per_rollout
+from common.models.recurrence import Lstm
 from common.padding import END, START, OneStep, Packing
 
 _HEADS = 4
@@ -82,13 +82,17 @@ class _Checklist(nn.Module):
         entries = inputs[..., None] * PIECES + pieces[:, None]  # [N, T, P]
         ticks = self.ticks.gather(0, entries.flatten()).view_as(entries)
         ticks = softplus(_TICK_SCALE * ticks - _TICK_SHIFT)
-
-        # Ticks are positive, so the largest `said` at any message's start is that of the latest.
-        said = state["said"] + ticks.cumsum(1)
         opening = inputs[..., None] == START
-        told = torch.where(opening, said, state["told"]).cummax(1).values
 
-        # recent[t] = _FADING * recent[t - 1] + ticks[t], as one product
+        if inputs.shape[1] == 1:  # a decoder's step
+            said = state["said"] + ticks
+            told = torch.where(opening, said, state["told"])
+            recent = ticks.add(state["recent"], alpha=_FADING)
+            return {"said": said, "told": told, "recent": recent}
+
+        # The same for all steps at once. Ticks are positive, so of the messages' starts the latest has the most.
+        said = state["said"] + ticks.cumsum(1)
+        told = torch.where(opening, said, state["told"]).cummax(1).values
         times = torch.arange(inputs.shape[1], device=inputs.device)[:, None]
         delay = (times - times.T).clamp(min=0)  # [T, T]
         recent = (_FADING**delay).tril() @ ticks + _FADING ** (times + 1) * state["recent"]
@@ -105,6 +109,7 @@ class Teller(Generator):
     """
 
     output_scale: Tensor
+    avoids_told: Tensor  # [heads, 1, 1]: 1 for the output's heads that turn away from told pieces
 
     def __init__(
         self,
@@ -149,6 +154,8 @@ class Teller(Generator):
                 nn.LayerNorm(width),
             )
             self.output = nn.Linear(width, vocab_size)
+            avoids_told = torch.arange(_HEADS) > 0
+            self.register_buffer("avoids_told", avoids_told.float()[:, None, None], persistent=False)
         else:
             self.output = nn.Linear(width + context_width, vocab_size)
         self.register_buffer("output_scale", torch.ones(()))
@@ -186,11 +193,11 @@ class Teller(Generator):
         vectors = self.drop_piece(vectors)
 
         present = pieces[:, None, :, PRESENT].float()  # [B, 1, P]
-        memory = {"present": present}
+        memory = {"present": present, "bias": NEVER * (1 - present[:, None])}  # no head attends to an absent piece
         if self.checklist:
             vectors = vectors + self.refine(vectors)
             memory["index"] = index
-            memory["left"] = self.left(vectors)
+            memory["left"] = self.left(vectors) * present.mT
             memory["topic"] = self.topic(vectors)
         memory["before"] = self.before.encode(vectors)
         memory["after"] = self.after.encode(vectors)
@@ -210,10 +217,13 @@ class Teller(Generator):
                 state[name] = torch.zeros_like(present)
         return state
 
+    @once_per_rollout
+    def _lstm(self) -> Lstm:
+        return Lstm([self.from_input.weight], self.from_hidden.weight, self.from_input.bias)
+
     def _unroll(self, memory: Tensors, state: Tensors, inputs: Tensor, packing: Packing) -> tuple[Tensor, Tensors]:
         """Inputs [N, T] -> packed logits [M, V], and a state whose h [M, H] is that of every step."""
-        present = memory["present"]
-        bias = NEVER * (1 - present[:, None])
+        bias = memory["bias"]
         words = self.drop_word(self.words(packing.pack(inputs)))
         context = self.before(words, memory["before"], bias, packing)
 
@@ -221,19 +231,20 @@ class Teller(Generator):
             state = state | self.checklist(inputs, memory["index"], state)
 
             # The topic is a weighted mean of the pieces that were named last.
-            claims = state["recent"].square() * present
+            claims = state["recent"].square() * memory["present"]
             shares = claims / (claims.sum(2, keepdim=True) + 0.01)
             topic = packing.pack(shares @ memory["topic"])
             context = context + topic
 
             # The LSTM sees the pieces that are left, and all of the output's heads but the first prefer them.
-            untold = (-state["told"]).exp() * present
+            untold = (-state["told"]).exp()
             context = context + packing.pack(untold @ memory["left"])
-            avoiding = torch.arange(_HEADS, device=inputs.device) > 0
-            bias = bias - state["told"][:, None] * avoiding[:, None, None]
+            bias = bias.addcmul(state["told"][:, None], self.avoids_told, value=-1)
 
-        gates = self.from_input(torch.cat([words, context], 1))
-        h, c = lstm_scan(gates, self.from_hidden.weight, state["h"], state["c"], packing.rows)
+        lstm = self._lstm()
+        (from_input,) = lstm.inputs
+        x = from_input(torch.cat([words, context], 1))
+        h, c = lstm.scan([x], state["h"], state["c"], packing.rows)
         h = self.drop_state(h)
 
         read = torch.cat([h, self.after(h, memory["after"], bias, packing)], 1)

@@ -136,6 +136,7 @@ def test_one_long_game_pads_only_the_batches_that_hold_it():
     monologues = Monologues(games, ["\n", "a"], Args(), torch.device("meta"))
     short, both = monologues.batch(torch.tensor([0])), monologues.batch(torch.tensor([0, 1]))
     assert (short.tokens.shape, both.tokens.shape, short.most_pieces) == ((1, 1, 7), (2, 1, 171), 2)
+    assert (short.undrawn.shape, both.undrawn.shape) == ((1, 3, 58), (2, 42, 58))
 
 
 @pytest.mark.parametrize(

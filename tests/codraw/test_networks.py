@@ -86,6 +86,24 @@ def test_leaving_out_absent_pieces_changes_no_score_or_gradient(checklist, fixed
     assert torch.allclose(gradient(teller, full.sum()), gradient(teller, cut.sum()), atol=1e-5)
 
 
+@pytest.mark.parametrize("checklist", [False, True])
+def test_torchs_fused_recurrences_give_the_same_samples_scores_and_gradient(checklist, fixed_shapes):
+    teller = tiny_teller(checklist=checklist)
+    del teller.undrawn
+
+    def play():
+        torch.manual_seed(1)
+        memory = teller.encode(SCENES)
+        tokens = sample(teller, memory, 3, 9)
+        log_prob = teacher_force(teller, memory, tokens).log_prob()
+        return tokens, log_prob, gradient(teller, log_prob.sum())
+
+    looped = play()
+    fixed_shapes()
+    for ours, theirs in zip(play(), looped, strict=True):
+        assert torch.allclose(ours, theirs, atol=1e-4)
+
+
 def test_rescaling_happens_once_and_keeps_the_greedy_text():
     teller = tiny_teller()
     plain = copy.deepcopy(teller)
