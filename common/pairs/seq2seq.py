@@ -1,22 +1,15 @@
 """The LSTM encoder-decoder with Luong's attention. With one output instead of a vocabulary, it is the critic."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 
 from common.models.encoder import Directions, Encoder, Words
-from common.models.generator import Dropout, Generator, Position, Tensors
-from common.models.recurrence import at_every_step, first_rows, lstm_cell
+from common.models.generator import Dropout, Generator, Position, Tensors, once_per_rollout
+from common.models.head import Head
+from common.models.recurrence import Lstm, at_every_step, first_rows
 from common.padding import OneStep, Packing
-
-
-def _attend(queries: Tensor, states: Tensor, real: Tensor) -> Tensor:
-    """Queries [N, T, H] on the source's states [N, S, H], of which `real` [N, S] are no padding -> [N, T, H]."""
-    if states.is_cpu:  # for one wide head, the fused kernel is the slower there
-        scores = queries @ states.mT
-        return scores.masked_fill(~real[:, None], -torch.inf).softmax(2) @ states
-    states = states[:, None]
-    return scaled_dot_product_attention(queries[:, None], states, states, real[:, None, None], scale=1)[:, 0]
 
 
 class Seq2Seq(Generator):
@@ -64,7 +57,7 @@ class Seq2Seq(Generator):
         self.norm = nn.LayerNorm(output_width) if modern else nn.Identity()
         self.dropout = Dropout(dropout)
         self.word_dropout = Dropout(dropout if modern else 0.0)
-        self.head = nn.Linear(output_width, 1 if critic else target_size)
+        self.head = Head(output_width, 1 if critic else target_size)
         if tied:
             self.head.weight = self.words.weight
 
@@ -72,48 +65,89 @@ class Seq2Seq(Generator):
         states, real, h, c = self.encoder(inputs)
         if self.query is None:
             return {"h": h, "c": c}
-        return {"h": h, "c": c, "states": states, "real": real}
+        padding = torch.where(real, 0.0, -torch.inf)[:, None]  # [B, 1, S], added to attention's scores
+        return {"h": h, "c": c, "states": states, "real": real, "padding": padding}
 
     def start(self, memory: Tensors, max_length: int) -> Tensors:
-        h = memory["h"]  # [N, layers, H]
-        return {"h": h, "c": memory["c"], "feed": h.new_zeros(len(h), self.feed_width)}
+        state = {}
+        for layer in range(len(self.cells)):
+            state[f"h{layer}"] = memory["h"][:, layer]
+            state[f"c{layer}"] = memory["c"][:, layer]
+        if self.feed_width:
+            state["feed"] = memory["h"].new_zeros(len(memory["h"]), self.feed_width)
+        return state
 
-    def _output(self, memory: Tensors, hidden: Tensor, packing: Packing) -> Tensor:
-        """The top layer's packed states [M, H] -> what the head reads."""
-        if self.query is not None:
-            queries = packing.unpack(self.query(hidden) * self.scale)
-            states = first_rows(memory["states"], len(queries))
-            context = _attend(queries, states, memory["real"][: len(queries)])
-            hidden = torch.cat([packing.pack(context), hidden], 1)
+    @once_per_rollout
+    def _lstms(self) -> list[Lstm]:
+        """One for each layer. The first has two inputs with input feeding, and the others read the layer below."""
+        lstms = []
+        for layer, cell in enumerate(self.cells):
+            assert isinstance(cell, nn.Linear)
+            if layer > 0:
+                from_below, from_hidden = cell.weight.chunk(2, 1)
+                lstms.append(Lstm([from_below], from_hidden, cell.bias))
+            elif self.feed_width:
+                from_feed, from_hidden = cell.weight.tensor_split([self.feed_width], 1)
+                lstms.append(Lstm([self.from_word.weight, from_feed], from_hidden, self.from_word.bias))
+            else:
+                lstms.append(Lstm([self.from_word.weight], cell.weight, self.from_word.bias))
+        return lstms
+
+    def _output_layers(self, memory: Tensors) -> Callable[[Tensor, Packing], Tensor]:
+        """The map from the top layer's packed states [M, H] to what the head reads [M, D]. Steps can share it."""
         if self.combine is None:
-            return hidden
-        return self.dropout(self.norm(self.combine(hidden).tanh()))
+            return lambda hidden, packing: hidden
+        combine = at_every_step(self.combine.weight)
+        if self.query is None:
+            return lambda hidden, packing: self.dropout(self.norm(combine(hidden).tanh()))
+
+        query = at_every_step(self.query.weight)
+        score_states = at_every_step(memory["states"])
+        mix_states = at_every_step(memory["states"].mT)
+
+        def attend_and_combine(hidden: Tensor, packing: Packing) -> Tensor:
+            scores = score_states(packing.unpack(query(hidden)))  # [N, T, S]
+            scores = first_rows(memory["padding"], len(scores)).add(scores, alpha=self.scale)
+            context = packing.pack(mix_states(scores.softmax(2)))
+            combined = combine(torch.cat([context, hidden], 1))
+            return self.dropout(self.norm(combined.tanh()))
+
+        return attend_and_combine
+
+    def _layer_by_layer(self, memory: Tensors, state: Tensors, words: Tensor, packing: Packing) -> Tensor:
+        """Without input feeding no step waits for attention, so each layer runs whole, and all steps attend at once."""
+        x = words
+        for layer, lstm in enumerate(self._lstms()):
+            h, c = f"h{layer}", f"c{layer}"
+            state[h], state[c] = lstm.scan([lstm.inputs[0](x)], state[h], state[c], packing.rows)
+            x = self.dropout(state[h])
+        return self._output_layers(memory)(x, packing)
+
+    def _token_by_token(self, memory: Tensors, state: Tensors, words: Tensor, packing: Packing) -> Tensor:
+        """With input feeding, each step reads the output of the one before it."""
+        lstms = self._lstms()
+        output_layers = self._output_layers(memory)
+        from_word = lstms[0].inputs[0]
+
+        outputs = []
+        for word in from_word(words).split(packing.rows):
+            x = first_rows(state["feed"], len(word))
+            for layer, lstm in enumerate(lstms):
+                h, c = f"h{layer}", f"c{layer}"
+                from_x = lstm.inputs[-1](x)
+                state[h], state[c] = lstm.step([word, from_x] if layer == 0 else [from_x], state[h], state[c])
+                x = self.dropout(state[h])
+            state["feed"] = output_layers(x, OneStep(x))
+            outputs.append(state["feed"])
+        return torch.cat(outputs)
 
     def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor, packing: Packing) -> tuple[Tensor, Tensors]:
-        """Previous tokens [N, T] -> what the head reads [M, D], and the state after the last step."""
-        h = list(state["h"].unbind(1))
-        c = list(state["c"].unbind(1))
-        feed = state["feed"]
+        """Previous tokens [N, T] -> what the head reads [M, D], and if T is 1 the next state."""
         words = self.word_dropout(self.words(packing.pack(previous)))
-        cells = [(at_every_step(cell.weight), cell.bias) for cell in self.cells if isinstance(cell, nn.Linear)]
-
-        steps = []
-        for from_word in self.from_word(words).split(packing.rows):
-            rows = len(from_word)
-            x = first_rows(feed, rows)
-            for layer, (cell, bias) in enumerate(cells):
-                gates = cell(torch.cat([x, first_rows(h[layer], rows)], 1))
-                gates = gates + (from_word if layer == 0 else bias)
-                h[layer], c[layer] = lstm_cell(gates, first_rows(c[layer], rows))
-                x = self.dropout(h[layer])
-            if self.feed_width:
-                x = feed = self._output(memory, x, OneStep(x))
-            steps.append(x)
-
-        outputs = torch.cat(steps)
-        if not self.feed_width:  # no step waited for attention, so all attend at once
-            outputs = self._output(memory, outputs, packing)
-        return outputs, {"h": torch.stack(h, 1), "c": torch.stack(c, 1), "feed": feed}
+        state = dict(state)  # both ways overwrite it
+        if self.feed_width:
+            return self._token_by_token(memory, state, words, packing), state
+        return self._layer_by_layer(memory, state, words, packing), state
 
     def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: Position) -> tuple[Tensor, Tensors]:
         outputs, state = self._unroll(memory, state, previous[:, None], OneStep(previous))

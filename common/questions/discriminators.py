@@ -4,10 +4,11 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool1d, cross_entropy, pad
+from torch.nn.functional import avg_pool1d, pad
 
 from common.models.encoder import Encoder, Words
 from common.models.generator import Dropout
+from common.models.head import Head
 from common.padding import END, PAD, START, UNKNOWN, known
 from common.questions.data import CASES, Batch
 
@@ -46,7 +47,7 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.encoder = Encoder(Words(vocab_size, width), width, layers=1, brnn="off", dropout=dropout)
         self.dropout = Dropout(dropout)
-        self.head = nn.Linear(width, vocab_size)
+        self.head = Head(width, vocab_size)
 
     def forward(self, batch: Batch, questions: Tensor) -> Tensor:
         """The mean negative log-probability of each question's tokens, [B, K]."""
@@ -54,11 +55,12 @@ class LanguageModel(nn.Module):
         previous = pad(words, (1, -1), value=START).masked_fill(words == PAD, PAD)
         states, _, _, _ = self.encoder(previous)
         words = words[:, : states.shape[1]]  # the encoder may cut off padding
+        real = words != PAD
 
-        logits = self.head(self.dropout(states))
-        nll = cross_entropy(logits.flatten(0, 1), words.flatten(), ignore_index=PAD, reduction="none")
-        total = nll.view_as(words).sum(1) + math.log(_UNKNOWN_WORDS) * (words == UNKNOWN).sum(1)
-        lengths = (words != PAD).sum(1).clamp(min=1)
+        log_probs = self.head(self.dropout(states)).log_softmax(2)
+        nll = -log_probs.gather(2, words[..., None]).squeeze(2)
+        total = (nll * real).sum(1) + math.log(_UNKNOWN_WORDS) * (words == UNKNOWN).sum(1)
+        lengths = real.sum(1).clamp(min=1)
         return (total / lengths).view(questions.shape[:2])
 
 

@@ -9,14 +9,20 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from common.models.encoder import Encoder, Words
-from common.models.generator import Dropout, Generator, Position, Tensors
-from common.models.recurrence import at_every_step, first_rows, gru_cell
+from common.models.generator import NEVER, Dropout, Generator, Position, Tensors, once_per_rollout
+from common.models.head import vocabulary_blocks, vocabulary_logits
+from common.models.recurrence import Gru, at_every_step, first_rows
 from common.padding import END, PAD, UNKNOWN, OneStep, Packing, known
 from common.questions.data import CASES, POSITIONS, Source
 
 _FEATURE_WIDTH = 16
 _ATTENTION_WIDTH = 64
-_FLOOR = 1e-20  # added to every probability, so that its logarithm is finite
+_FLOOR = 1e-20  # added to the pointer's weights, so that their logarithms are finite
+
+
+def _joined(steps: tuple[Tensor, ...]) -> Tensor:
+    """`torch.cat`, which would copy even a single step."""
+    return steps[0] if len(steps) == 1 else torch.cat(steps)
 
 
 class PointerGenerator(Generator):
@@ -110,67 +116,107 @@ class PointerGenerator(Generator):
             "states": self.dropout(states),
             "keys": self.key(states),
             "real": real,
+            "padding": torch.where(real, 0.0, -torch.inf),  # added to attention's energies
             "h": self.first(summary).tanh(),
             "ids": inputs.ids.masked_fill(appended, PAD)[:, : real.shape[1]],  # what can be copied
         }
-        memory["tokens"] = self.to_tokens(memory, memory["ids"][:, None])[:, 0]
+        tokens = self.to_tokens(memory, memory["ids"][:, None])[:, 0]
+        memory["tokens"] = tokens
+        memory["token_before"] = pad(tokens, (1, -1), value=-1)
+        if self.gate is not None:
+            memory |= self._copy_tables(tokens)
         return memory
 
+    def _copy_tables(self, tokens: Tensor) -> Tensors:
+        """A word's first place in the source [B, S] stands for all its places, and adds to the word's own logit.
+
+        Every other place is `unused`: it goes to the logit V + place, which is no token, and stays impossible.
+        """
+        places = torch.arange(tokens.shape[1], device=tokens.device)
+        copyable = tokens != PAD
+        same = tokens[:, :, None] == tokens[:, None]  # [B, S, S]
+        is_first = copyable & ~same.tril(-1).any(2)
+        return {
+            "same": same.float(),
+            "not_copyable": torch.where(copyable, 0.0, -torch.inf)[:, None],
+            "unused": torch.where(is_first, 0.0, NEVER)[:, None],
+            "column": torch.where(is_first, tokens, self.vocab_size + places)[:, None],
+        }
+
     def start(self, memory: Tensors, max_length: int) -> Tensors:
-        covered = torch.zeros_like(memory["real"], dtype=torch.float)
+        covered = torch.zeros_like(memory["padding"])
         return {"h": memory["h"], "context": torch.zeros_like(memory["h"]), "covered": covered}
 
-    def _energies(self, keys: Tensor, h: Tensor, follows: Tensor, covered: Tensor) -> Tensor:
-        """Attention's logits [N, S]."""
-        history = [follows.float()]
-        if self.coverage:
-            history.append(covered)
-        summed = keys + self.query(h)[:, None] + self.from_history(torch.stack(history, 2))
-        return self.energy(summed.tanh())[..., 0]
+    @once_per_rollout
+    def _gru(self) -> Gru:
+        return Gru([self.from_word.weight, self.from_context.weight], self.from_state.weight, self.from_word.bias)
 
-    def _logits(self, words: Tensor, state_and_context: Tensor, energies: Tensor, source: Tensor) -> Tensor:
-        """[M, V], or with the copy gate log-probabilities [M, V + S]. `source` [M, S] is what each step can copy."""
-        readout = self.readout(torch.cat([words, self.dropout(state_and_context)], 1))
-        maxout = torch.maximum(*readout.chunk(2, 1))
-        logits = self.head(self.dropout(self.norm(maxout)))
-        if self.gate is None:
-            return logits
+    def _recur(
+        self, memory: Tensors, state: Tensors, words: Tensor, follows: Tensor, rows: list[int]
+    ) -> tuple[list[Tensor], Tensors]:
+        """The GRU and its attention, token by token. Returns every step's h, context, energies and attention, packed,
+        and the last state."""
+        gru = self._gru()
+        from_word, from_context = gru.inputs
+        query = at_every_step(self.query.weight)
+        mix_states = at_every_step(memory["states"].mT)
+        h = state["h"]
+        context = state["context"]
+        covered = state["covered"]
 
-        # P(w) = (1 - gate) * P_vocabulary(w) + gate * the pointer's weight on w
-        gate = self.gate(state_and_context).float().sigmoid()
-        pointer = energies.float().masked_fill(source == PAD, -torch.inf).softmax(1)
-        mixture = pad((1 - gate) * logits.float().softmax(1), (0, source.shape[1]))
-        return mixture.scatter_add_(1, source, gate * pointer).add_(_FLOOR).log()
+        steps = []
+        for word, history in zip(from_word(words).split(rows), follows.split(rows), strict=True):
+            n = len(word)
+            h = gru.step([word, from_context(first_rows(context, n))], h)
+
+            if self.coverage:
+                covered = first_rows(covered, n)
+                history = torch.cat([history, covered[..., None]], 2)
+            summed = first_rows(memory["keys"], n) + query(h)[:, None] + self.from_history(history)  # [n, S, A]
+            energies = self.energy(summed.tanh()).squeeze(2)
+            attention = (energies + first_rows(memory["padding"], n)).softmax(1)  # [n, S]
+            context = mix_states(attention[:, None]).squeeze(1)
+            if self.coverage:
+                covered = covered + attention
+            steps.append((h, context, energies, attention))
+
+        packed = [_joined(parts) for parts in zip(*steps, strict=True)]
+        return packed, {"h": h, "context": context, "covered": covered}
+
+    def _mixture(self, memory: Tensors, outputs: Tensor, gate: Tensor, energies: Tensor, packing: Packing) -> Tensor:
+        """Logits [M, V + S] of P(w) = (1 - g) * P_vocabulary(w) + g * P_pointer(w), where g = sigmoid(gate).
+
+        They are the logarithm of P(w) / (1 - g) = P_vocabulary(w) + exp(gate) * P_pointer(w). That differs from the
+        vocabulary's log-probabilities only at the source's S words, which saves several passes over all V.
+        """
+        blocks = vocabulary_blocks(outputs, self.head.weight, self.head.bias)
+        past_vocabulary = blocks[0].new_full(energies.shape, NEVER)
+        log_probs = torch.cat([*blocks, past_vocabulary], 1).log_softmax(1, dtype=torch.float)
+
+        by_place = (packing.unpack(energies) + memory["not_copyable"]).softmax(2)  # [N, T, S]
+        by_word = (by_place @ memory["same"]).float()
+        copied = gate + packing.pack((by_word + _FLOOR).log() + memory["unused"])  # [M, S]
+
+        columns = packing.pack(memory["column"].expand_as(by_place))
+        return log_probs.scatter(1, columns, log_probs.gather(1, columns).logaddexp(copied))
 
     def _unroll(
         self, memory: Tensors, state: Tensors, previous: Tensor, packing: Packing
     ) -> tuple[Tensor, Tensor, Tensors]:
         """Previous tokens [N, T] -> logits [M, ...], attention [M, S], and the state after the last step."""
-        h = state["h"]
-        context = state["context"]
-        covered = state["covered"]
-        previous = packing.pack(previous)
-        words = self.dropout(self.words(known(previous, self.vocab_size)))
-        from_context = at_every_step(self.from_context.weight)
-        from_state = at_every_step(self.from_state.weight)
+        words = self.dropout(self.words(known(packing.pack(previous), self.vocab_size)))
+        follows = memory["token_before"][:, None] == previous[..., None]  # the words that would continue a copy
+        follows = packing.pack(follows)[..., None].float()  # [M, S, 1]
+        (h, context, energies, attention), state = self._recur(memory, state, words, follows, packing.rows)
 
-        steps = []
-        from_words = self.from_word(words).split(packing.rows)
-        for from_word, token in zip(from_words, previous.split(packing.rows), strict=True):
-            rows = len(token)
-            live = {name: first_rows(memory[name], rows) for name in ("keys", "states", "real", "tokens")}
-            h = gru_cell(from_word + from_context(context[:rows]), from_state(h[:rows]), h[:rows])
-
-            follows = pad(live["tokens"] == token[:, None], (1, -1))  # the words that would continue a copy
-            energies = self._energies(live["keys"], h, follows, covered[:rows])
-            attention = energies.masked_fill(~live["real"], -torch.inf).softmax(1)  # [rows, S]
-            context = (attention[:, None] @ live["states"])[:, 0]
-            covered = covered[:rows] + attention
-            steps.append((torch.cat([h, context], 1), energies, attention, live["tokens"]))
-
-        state_and_context, energies, attention, source = (torch.cat(parts) for parts in zip(*steps, strict=True))
-        logits = self._logits(words, state_and_context, energies, source)
-        return logits, attention, {"h": h, "context": context, "covered": covered}
+        state_and_context = torch.cat([h, context], 1)
+        readout = self.readout(torch.cat([words, self.dropout(state_and_context)], 1))
+        maxout = torch.maximum(*readout.chunk(2, 1))
+        outputs = self.dropout(self.norm(maxout))
+        if self.gate is None:
+            return vocabulary_logits(outputs, self.head.weight, self.head.bias), attention, state
+        logits = self._mixture(memory, outputs, self.gate(state_and_context), energies, packing)
+        return logits, attention, state
 
     def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: Position) -> tuple[Tensor, Tensors]:
         logits, _, state = self._unroll(memory, state, previous[:, None], OneStep(previous))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import pad
 
 from common.data.placement import send
 from common.data.text import detokenize, join_words
@@ -95,11 +95,10 @@ class LanguageModel(_Pretrained):
         return self._tokenizer.eos_token_id is not None and getattr(self._model.config, "is_decoder", True)
 
     def _mean_nll(self, inputs: dict[str, Tensor]) -> Tensor:
-        logits = self._model(**inputs).logits
-        targets = pad(inputs["input_ids"], (-1, 1))
-        nll = cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(targets)
+        log_probs = self._model(**inputs).logits.log_softmax(2)[:, :-1]
+        nll = -log_probs.gather(2, inputs["input_ids"][:, 1:, None]).squeeze(2)
         real = inputs["attention_mask"][:, 1:]
-        return (nll[:, :-1] * real).sum(1) / real.sum(1)
+        return (nll * real).sum(1) / real.sum(1)
 
     def __call__(self, batch: Batch, questions: Tensor) -> Tensor:
         """The mean negative log-probability of each question's tokens, [B, K].

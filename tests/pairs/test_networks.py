@@ -1,5 +1,6 @@
 """The encoder-decoder, the critic and the retriever."""
 
+import itertools
 from functools import partial
 
 import pytest
@@ -32,18 +33,48 @@ def network(critic=False, dropout=0.0, **shape):
     return model.eval()
 
 
-def test_without_modern_the_decoder_follows_luongs_equations():
-    model, tokens = network(modern=False), torch.tensor([5, 4, END])
-    memory = model.encode(SOURCES[:1])
-    s, h, c, o, expected = memory["states"][0], memory["h"][0, 0], memory["c"][0, 0], torch.zeros(8), []
-    for previous, token in zip([START, 5, 4], tokens, strict=True):
-        i, f, out, g = (model.from_word(model.words.weight[previous]) + model.cells[0](torch.cat([o, h]))).chunk(4)
-        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
-        h = out.sigmoid() * c.tanh()
-        o = (model.combine.weight @ torch.cat([(s @ model.query.weight @ h).softmax(0) @ s, h])).tanh()
-        expected.append(model.head(o).log_softmax(0)[token])
-    actual = teacher_force(model, memory, tokens[None, None], forbid=False).log_prob()
-    torch.testing.assert_close(actual[0, 0], torch.stack(expected))
+def plain_log_prob(model, source, tokens):
+    """One output's log-probability by Luong's equations, one token at a time."""
+    states, _, h, c = (x[0] for x in model.encoder(source[source != PAD][None]))
+    h, c, feed, total = list(h), list(c), torch.zeros(model.feed_width), 0
+    for previous, token in itertools.pairwise([START, *tokens[tokens != PAD].tolist()]):
+        x = feed
+        for layer, cell in enumerate(model.cells):
+            gates = cell(torch.cat([x, h[layer]]))
+            if layer == 0:
+                gates = gates + model.from_word(model.words(torch.tensor(previous)))
+            i, f, o, g = gates.chunk(4)
+            c[layer] = f.sigmoid() * c[layer] + i.sigmoid() * g.tanh()
+            x = h[layer] = o.sigmoid() * c[layer].tanh()
+        if model.query:
+            x = torch.cat([(model.scale * states @ model.query(x)).softmax(0) @ states, x])
+        if model.combine:
+            x = model.norm(model.combine(x).tanh())
+        if model.feed_width:
+            feed = x
+        total = total + model.head(x).log_softmax(0)[token]
+    return total
+
+
+@every_shape
+@pytest.mark.parametrize("fixed", [False, True])
+def test_scores_and_gradients_follow_the_plain_equations(shape, fixed, fixed_shapes):
+    if fixed:
+        fixed_shapes()
+    model = network(**shape)
+    ours = teacher_force(model, model.encode(SOURCES), REFS, forbid=False).log_prob().sum((1, 2))
+    plain = torch.stack(
+        [sum(plain_log_prob(model, source, ref) for ref in refs) for source, refs in zip(SOURCES, REFS, strict=True)]
+    )
+    torch.testing.assert_close(ours, plain)
+    gradients = [torch.autograd.grad(x.sum(), [*model.parameters()], materialize_grads=True) for x in (ours, plain)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_without_modern_nothing_is_scaled_tied_or_normalised():
+    model = network(modern=False)
+    assert model.scale == model.words.scale == 1 and model.head.weight is not model.words.weight
+    assert not any(isinstance(module, nn.LayerNorm) for module in model.modules())
 
 
 @every_shape

@@ -7,10 +7,13 @@ import torch
 
 import discriminator_rl as script
 from common.decoding import beam_search, sample
+from common.models import head
 from common.padding import END, PAD, START, UNKNOWN
 from common.questions.build import build_discriminators, build_generator
 from common.questions.data import Lexicon, Split
 from common.scoring import teacher_force
+
+from helpers import gradient
 
 EXAMPLES = [
     {"id": 1, "context": "a Zed b Zed", "answer": "b", "question": "a Zed rare"},
@@ -41,6 +44,51 @@ def every_question(length):
     return torch.tensor([(*s, END, *[PAD] * length)[:length] for s in rows])[None]
 
 
+def plain_log_prob(model, memory, row, tokens):
+    """One question's log-probability by the paper's equations, one token and one source word at a time."""
+    real = memory["real"][row]
+    states, source, h = memory["states"][row, real], memory["tokens"][row, real], memory["h"][row]
+    context, covered, total = torch.zeros_like(h), torch.zeros(len(states)), 0
+    for previous, token in itertools.pairwise([START, *tokens[tokens != PAD].tolist()]):
+        word = model.words(torch.tensor(previous if previous < model.vocab_size else UNKNOWN))
+        x_reset, x_keep, x_new = (model.from_word(word) + model.from_context(context)).chunk(3)
+        h_reset, h_keep, h_new = model.from_state(h).chunk(3)
+        keep = (x_keep + h_keep).sigmoid()
+        h = keep * h + (1 - keep) * (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
+
+        follows = torch.tensor([0.0, *(source[:-1] == previous)])
+        history = torch.stack([follows, covered] if model.coverage else [follows], 1)
+        energies = model.energy((model.key(states) + model.query(h) + model.from_history(history)).tanh())[:, 0]
+        context = energies.softmax(0) @ states
+        covered = covered + energies.softmax(0)
+
+        maxout = model.readout(torch.cat([word, h, context])).view(2, -1).amax(0)
+        p = model.head(model.norm(maxout)).softmax(0)[token] if token < model.vocab_size else 0
+        if model.gate:
+            gate = model.gate(torch.cat([h, context])).sigmoid()[0]
+            pointer = energies[source != PAD].softmax(0)
+            p = (1 - gate) * p + gate * pointer[source[source != PAD] == token].sum()
+        total = total + p.log()
+    return total
+
+
+@every_shape
+@pytest.mark.parametrize("fixed", [False, True])
+def test_scores_and_gradients_follow_the_plain_equations(shape, fixed, fixed_shapes, monkeypatch):
+    monkeypatch.setattr(head, "_BLOCK", 4)
+    if fixed:
+        fixed_shapes()
+    _, model, batch, _ = setup(**shape)
+    memory = model.encode(batch.source)
+    tokens = model.to_tokens(memory, batch.question)
+    ours = teacher_force(model, memory, tokens, forbid=False).log_prob().sum((1, 2))
+
+    memory = model.encode(batch.source)
+    plain = torch.stack([plain_log_prob(model, memory, row, tokens[row, 0]) for row in range(3)])
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(gradient(model, ours.sum()), gradient(model, plain.sum()), atol=1e-4, rtol=1e-4)
+
+
 @every_shape
 def test_cached_steps_equal_teacher_forcing_and_batch_mates_change_nothing(shape, fixed_shapes):
     _, model, batch, _ = setup(**shape)
@@ -61,19 +109,19 @@ def test_cached_steps_equal_teacher_forcing_and_batch_mates_change_nothing(shape
 
 
 @pytest.mark.parametrize("answer", ["sep", "enc", "none"])
-def test_the_mixture_sums_to_1_and_copies_only_the_passage(answer):
+def test_the_mixture_copies_only_the_passage(answer):
     _, model, batch, _ = setup(answer=answer)
     memory = model.encode(batch.source)
     assert model.to_tokens(memory, batch.question)[:, 0].tolist() == [
         [4, 6 + 1, UNKNOWN, END, PAD], [5, END, PAD, PAD, PAD], [6 + 4, UNKNOWN, 5, 4, END],
     ]  # fmt: skip
-    mixture = model.step(memory, model.start(memory, 5), torch.full((3,), START), 0)[0].exp()
-    torch.testing.assert_close(mixture.sum(1), torch.ones(3))
-    assert [(row > 1e-9).nonzero()[:, 0].tolist() for row in mixture[:, 6:]] == [[1], [0], [3, 4]]
+    logits = model.step(memory, model.start(memory, 5), torch.full((3,), START), 0)[0]
+    # No temperature brings the other places within reach.
+    assert [(row > -1e8).nonzero()[:, 0].tolist() for row in logits[:, 6:]] == [[1], [0], [3, 4]]
     with torch.no_grad():
         model.gate.bias.fill_(50)
         model.energy.weight.zero_()  # it always copies, and from every place alike
-    mixture = model.step(memory, model.start(memory, 5), torch.full((3,), START), 0)[0].exp()
+    mixture = model.step(memory, model.start(memory, 5), torch.full((3,), START), 0)[0].softmax(1)
     torch.testing.assert_close(mixture[0, [4, 5, 6 + 1]], torch.tensor([0.25, 0.25, 0.5]))
 
 
