@@ -50,7 +50,7 @@ from common.metrics.retrieval import duplicate_groups, reciprocal_rank
 from common.models.generator import Tensors, frozen
 from common.models.hugging_face import Pretrained
 from common.own_reward import OwnReward
-from common.padding import FIRST_WORD, PAD, trim, without_end
+from common.padding import FIRST_WORD, PAD, without_end
 from common.pairs.build import Actor, Networks, build_networks, choose_sizes
 from common.pairs.data import Batch, PairData, Side, Split, load_pairs, splitting_rules
 from common.pairs.evaluation import constant_output, evaluate, generate, search_scores, write_annotations, write_outputs
@@ -473,7 +473,7 @@ def _pretrain_update(
     for micro_batch in batch.split(args.micro_batch_size):
         with frozen(actor):
             memory = actor.encode(micro_batch.inputs)
-        tokens = trim(sample(actor, memory, args.samples, args.max_length, temperature=args.temperature))
+        tokens = sample(actor, memory, args.samples, args.max_length, temperature=args.temperature, trimmed=True)
         rewards = reward(micro_batch, tokens)
         _, log = _critic_backward(args, critic, micro_batch, tokens, rewards, logs)
         logs.append(log)
@@ -497,7 +497,7 @@ def _rl_update(
     for micro_batch in batch.split(args.micro_batch_size):
         # Sample and reward, without gradients.
         memory = actor.encode(micro_batch.inputs)
-        tokens = trim(sample(actor, memory, args.samples, args.max_length, temperature=args.temperature))
+        tokens = sample(actor, memory, args.samples, args.max_length, temperature=args.temperature, trimmed=True)
         rewards = reward(micro_batch, tokens)  # [B, K]
         mask = tokens != PAD  # [B, K, T]
 

@@ -298,7 +298,7 @@ class _Rollout:
 @torch.no_grad()
 def _roll_out(args: Args, model: Generator, memory: Tensors, batch: Batch, reward: Reward) -> _Rollout:
     """Search for captions, and reward them."""
-    tokens = beam_search(model, memory, args.beam_size, args.max_length)
+    tokens = beam_search(model, memory, args.beam_size, args.max_length, trimmed=True)
     rewards = reward(batch, tokens)
     advantages, baselines = _advantages(args.baseline, rewards)
     return _Rollout(tokens, rewards, baselines, advantages)

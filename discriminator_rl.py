@@ -51,7 +51,7 @@ from common.metrics.spans import best_span, span_log_prob
 from common.models.generator import Tensors, frozen
 from common.models.hugging_face import Pretrained
 from common.own_reward import OwnReward
-from common.padding import END, PAD, trim
+from common.padding import END, PAD
 from common.questions.audit import (
     Rewards,
     answerability_quality,
@@ -512,7 +512,7 @@ class _Rollout:
 def _roll_out(args: Args, model: Asker, batch: Batch, rewards: Rewards) -> _Rollout:
     """Sample questions, and reward them."""
     memory = model.encode(batch.inputs)
-    tokens = trim(sample(model, memory, args.samples, args.max_length, temperature=args.temperature))
+    tokens = sample(model, memory, args.samples, args.max_length, temperature=args.temperature, trimmed=True)
     rewarded_batch, questions = in_words(model, memory, batch, tokens)  # the generator has tokens of its own
     return _Rollout(batch, memory, tokens, rewards(rewarded_batch, questions))
 

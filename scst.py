@@ -323,7 +323,7 @@ class _Rollout:
 def _roll_out(args: Args, model: Generator, memory: Tensors, batch: Batch, reward: Reward) -> _Rollout:
     """Sample captions, and reward them."""
     with_greedy = args.baseline == "greedy"
-    tokens = sample(model, memory, args.samples, args.max_length, with_greedy, temperature=args.temperature)
+    tokens = sample(model, memory, args.samples, args.max_length, with_greedy, args.temperature, trimmed=True)
     rewards = reward(batch, tokens)
     greedy_reward = None
     if with_greedy:  # it came as one more caption, the last

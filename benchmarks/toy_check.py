@@ -68,7 +68,7 @@ def _one_update(script: Any, folder: Path, start: Path, cuda: bool, rollouts: li
     decoder = getattr(script, decoder_name)
     update = script._rl_update
     losses = []
-    gradients = []
+    gradients: list[Tensor] = []
 
     def same_rollout(*arguments: Any, **options: Any) -> Tensor:
         tokens = decoder(*arguments, **options)

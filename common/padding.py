@@ -72,6 +72,14 @@ class Packing:
             x = padded.index_copy_(0, self._index, x)
         return x.unflatten(0, self._shape).transpose(0, 1)
 
+    def repeat(self, x: Tensor) -> Tensor:
+        """A value for each row [N, ...] -> that value for each of its tokens [M, ...]."""
+        if len(self.rows) == 1:
+            return x
+        if self._index is None:
+            return x.expand(len(self.rows), *x.shape).flatten(0, 1)
+        return x.index_select(0, self._index % len(x))
+
 
 class OneStep(Packing):
     """The packing of one token [N] for every row. It reads nothing from the device."""

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from models.test_generators import ALL, GENERATORS
 from torch.utils._pytree import tree_map_only
 
 from common import load, process
@@ -20,6 +19,7 @@ from common.padding import END, FIRST_WORD, PAD, START, UNKNOWN
 from common.scoring import teacher_force
 
 from helpers import assert_same_run, before_update, read_jsonl, train, weights
+from models.test_generators import ALL, GENERATORS
 from small_runs import SCRIPTS, small_run, tiny_hugging_face, without
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

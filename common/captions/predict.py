@@ -21,7 +21,7 @@ from common.data.text import Vocabulary, caption_text, choose_splitting
 from common.errors import InputError
 from common.files import write_jsonl, write_text
 from common.models.generator import Generator
-from common.models.speedups import speed_up
+from common.models.speedups import SpeedFlags, speed_up
 from common.report import photo_page
 
 # Older checkpoints do not record their run's settings. These were the defaults.
@@ -29,7 +29,7 @@ _OLD_SETTINGS = {"max_length": 20, "eval_beam_size": 1, "image_encoder": ["faceb
 _CHUNK = 16  # inputs of `generate` whose photos are in memory at once
 
 
-class PredictFlags(ModelFlags, ImageFlags, Protocol):
+class PredictFlags(ModelFlags, ImageFlags, SpeedFlags, Protocol):
     predict: tuple[str, ...]
     data: str | None
     features: tuple[str, ...]

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from common.captions.show_tell import Recurrent, Summary
-from common.models.generator import Dropout, Regions, Tensors, TiedWords, region_projection
-from common.models.recurrence import lstm_cell
-from common.padding import FIRST_WORD
+from common.models.generator import Dropout, Regions, Tensors, TiedWords, once_per_rollout, region_projection
+from common.models.recurrence import Lstm, first_rows, lstm_cell
+from common.padding import FIRST_WORD, Packing
 
 
 class _Attention(nn.Module):
@@ -95,15 +95,23 @@ class ReviewNet(Recurrent):
     def start(self, memory: Tensors, max_length: int) -> Tensors:
         return {"h": memory["h"], "c": memory["c"]}
 
-    def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor, rows: list[int]) -> tuple[Tensor, Tensors]:
-        words = self.dropout(self.words.embed(previous))
+    @once_per_rollout
+    def _lstm(self) -> Lstm:
+        from_hidden, from_read = self.from_hidden.weight.chunk(2, 1)
+        return Lstm([self.from_input.weight, from_read], from_hidden, self.from_input.bias)
+
+    def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor, packing: Packing) -> tuple[Tensor, Tensors]:
+        lstm = self._lstm()
+        from_word, from_read = lstm.inputs
+        words = self.dropout(self.words.embed(packing.pack(previous)))
         h = state["h"]
         c = state["c"]
         steps = []
-        for gates in self.from_input(words).split(rows):
-            n = len(gates)
-            read = self.attention(h[:n], memory["thoughts"][:n], keys=memory["keys"][:n])
-            h, c = lstm_cell(gates + self.from_hidden(torch.cat([h[:n], read], 1)), c[:n])
+        for word in from_word(words).split(packing.rows):
+            thoughts = first_rows(memory["thoughts"], len(word))
+            keys = first_rows(memory["keys"], len(word))
+            read = self.attention(first_rows(h, len(word)), thoughts, keys=keys)
+            h, c = lstm.step([word, from_read(read)], h, c)
             steps.append(h)
         output = self.norm(torch.cat(steps))
         return self.words.logits(self.dropout(output)), {"h": h, "c": c}

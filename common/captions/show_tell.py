@@ -4,10 +4,11 @@ from abc import abstractmethod
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import layer_norm, linear
 
-from common.models.generator import Dropout, Generator, Position, Regions, Tensors, TiedWords, take_rows
-from common.models.recurrence import lstm_scan
-from common.padding import Packing
+from common.models.generator import Dropout, Generator, Position, Regions, Tensors, TiedWords, once_per_rollout
+from common.models.recurrence import Lstm
+from common.padding import OneStep, Packing
 
 
 class Summary(nn.Module):
@@ -24,7 +25,7 @@ class Summary(nn.Module):
         for regions, real in sources:
             mean = (regions * real[..., None]).sum(1) / real.sum(1, keepdim=True)
             parts += [regions[:, 0], mean]
-        normalised = [nn.functional.layer_norm(part, part.shape[1:]) for part in parts]
+        normalised = [layer_norm(part, part.shape[1:]) for part in parts]
         joined = self.dropout(torch.cat(normalised, 1))
         return self.norm(self.linear(joined))
 
@@ -33,15 +34,15 @@ class Recurrent(Generator):
     """A cached step and teacher forcing are one computation, `_unroll`, over one position or over all."""
 
     @abstractmethod
-    def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor, rows: list[int]) -> tuple[Tensor, Tensors]:
-        """Packed previous tokens [M], `rows[t]` of them at step t -> logits [M, V], and for one step the state."""
+    def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor, packing: Packing) -> tuple[Tensor, Tensors]:
+        """Previous tokens [N, T] -> packed logits [M, V], and if T is 1 the next state."""
 
     def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: Position) -> tuple[Tensor, Tensors]:
-        return self._unroll(memory, state, previous, [len(previous)])
+        return self._unroll(memory, state, previous[:, None], OneStep(previous))
 
     def forward(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor:
         state = self.start(memory, previous.shape[1])
-        logits, _ = self._unroll(memory, state, packing.pack(previous), packing.rows)
+        logits, _ = self._unroll(memory, state, previous, packing)
         return logits
 
 
@@ -60,22 +61,32 @@ class ShowTell(Recurrent):
         self.norm = nn.LayerNorm(width)
         self.dropout = Dropout(dropout)
 
+    @once_per_rollout
+    def _lstm(self) -> Lstm:
+        """It reads the word and the image. The image's share is halved, to be small at first beside the word's."""
+        gates = slice(2 * self.from_image.in_features, None)
+        weights = [self.from_input.weight, 0.5 * self.from_image.weight[gates]]
+        bias = self.from_input.bias + 0.5 * self.from_image.bias[gates]
+        return Lstm(weights, self.from_hidden.weight, bias)
+
     def encode(self, inputs: list[Regions]) -> Tensors:
         image = self.summary(inputs)
-        width = image.shape[1]
-        scale, shift, gates = self.from_image(image).tensor_split([width, 2 * width], 1)
-        return {"gates": 0.5 * gates, "scale": scale, "shift": 0.1 * shift}  # small at first, beside the words
+        output_rows = slice(2 * image.shape[1])
+        for_output = linear(image, self.from_image.weight[output_rows], self.from_image.bias[output_rows])
+        scale, shift = for_output.chunk(2, 1)
+        _, from_image = self._lstm().inputs
+        return {"image": from_image(image), "scale": scale, "shift": 0.1 * shift}
 
     def start(self, memory: Tensors, max_length: int) -> Tensors:
         zeros = torch.zeros_like(memory["scale"])
         return {"h": zeros, "c": zeros}
 
-    def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor, rows: list[int]) -> tuple[Tensor, Tensors]:
-        if len(rows) > 1:  # give each token its own row of the memory
-            index = torch.cat([torch.arange(n, device=previous.device) for n in rows])
-            memory = take_rows(memory, index)
+    def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor, packing: Packing) -> tuple[Tensor, Tensors]:
+        memory = {name: packing.repeat(x) for name, x in memory.items()}  # a row for each token
+        lstm = self._lstm()
+        from_word, _ = lstm.inputs
+        words = from_word(self.words.embed(packing.pack(previous)))
+        h, c = lstm.scan([words, memory["image"]], state["h"], state["c"], packing.rows)
 
-        gates = self.from_input(self.words.embed(previous)).add_(memory["gates"])
-        h, c = lstm_scan(gates, self.from_hidden.weight, state["h"], state["c"], rows)
-        output = self.norm(h + self.query(h) * memory["scale"] + memory["shift"])
+        output = self.norm((h + memory["shift"]).addcmul(self.query(h), memory["scale"]))
         return self.words.logits(self.dropout(output)), {"h": h, "c": c}

@@ -13,7 +13,7 @@ from common.data.text import Vocabulary
 from common.errors import InputError
 from common.models.encoder import Directions
 from common.models.hugging_face import Pretrained
-from common.models.speedups import speed_up
+from common.models.speedups import SpeedFlags, speed_up
 from common.pairs.data import Side
 from common.pairs.retriever import Retriever
 from common.pairs.seq2seq import Seq2Seq
@@ -43,11 +43,6 @@ class _SizeFlags(Protocol):
     attention: bool
     input_feeding: bool
     modern: bool
-
-
-class SpeedFlags(Protocol):
-    bf16: bool
-    compile: bool
 
 
 class _NetworkFlags(SpeedFlags, Protocol):

@@ -9,8 +9,8 @@ import torch
 from common.checkpoint import Checkpoint
 from common.data.subwords import Subwords
 from common.errors import InputError
-from common.models.speedups import speed_up
-from common.pairs.build import Actor, SpeedFlags, build_generator
+from common.models.speedups import SpeedFlags, speed_up
+from common.pairs.build import Actor, build_generator
 from common.pairs.data import Side, SideFlags, encode_sources, saved_sides, stored_side
 from common.pairs.evaluation import DecodingFlags, generate, write_outputs
 from common.pairs.files import read_pair_file

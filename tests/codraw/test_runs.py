@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from codraw.test_networks import TOY
 from PIL import Image
 
 import codraw_teller_rl as script
@@ -20,6 +19,7 @@ from common.codraw.scenes import VARIANTS, parse_scene, picture_name
 from common.codraw.similarity import scene_similarity
 from common.errors import InputError
 
+from codraw.test_networks import TOY
 from helpers import assert_same_run, before_update, command_line, metrics, read_jsonl, same, train, weights
 
 KEYS = [key for key in TOY if int(key[-5:]) % 1200 < 16 or 1300 <= int(key[-5:]) < 1304]  # 16 train, 16 val, 4 test

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from codraw.test_networks import GAMES, SCENES, A, B, every_monologue, tiny_teller
 
 import codraw_teller_rl as script
 from common.codraw.data import BREAK, Monologues, Rounds, drawer_words, send_targets, teller_words
@@ -14,6 +13,7 @@ from common.codraw.evaluation import as_messages
 from common.codraw.similarity import scene_similarity
 from common.padding import END, PAD, START, UNKNOWN
 
+from codraw.test_networks import GAMES, SCENES, A, B, every_monologue, tiny_teller
 from helpers import OneDevice, frozen, gradient
 
 CPU = torch.device("cpu")

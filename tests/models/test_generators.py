@@ -6,9 +6,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from codraw.test_updates import SCENES, tiny_teller
-from pairs.test_updates import SOURCES, network
-from questions.test_updates import setup
 
 import a2c_seq2seq
 from common.data.subwords import choose_subwords
@@ -19,7 +16,10 @@ from common.models.speedups import speed_up
 from common.padding import END, PAD, START, UNKNOWN
 from common.scoring import teacher_force
 
+from codraw.test_updates import SCENES, tiny_teller
 from helpers import MODELS, tiny_features, tiny_model
+from pairs.test_updates import SOURCES, network
+from questions.test_updates import setup
 from small_runs import tiny_hugging_face
 
 

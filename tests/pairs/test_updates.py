@@ -6,7 +6,6 @@ from functools import partial
 
 import pytest
 import torch
-from pairs.test_networks import REFS, SOURCES, every_shape, network
 from test_decoding import all_sequences
 
 import a2c_seq2seq as a2c
@@ -18,6 +17,7 @@ from common.pairs.retriever import Retriever
 from common.scoring import state_values, teacher_force
 
 from helpers import OneDevice, frozen, gradient, same
+from pairs.test_networks import REFS, SOURCES, every_shape, network
 
 WORDS = Side(["a", "b"], tokenized=True, max_length=4)
 bleu = partial(a2c._bleu_reward, "smoothed", WORDS)
