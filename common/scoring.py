@@ -88,13 +88,13 @@ class Scored:
 
     _tokens: Tensor  # [B, K, T]
     _log_probs: Tensor  # [M, V]
-    _places: Tensor  # [M]: each distribution's place among the flattened tokens
+    _where: Tensor  # [M]: each distribution's place among the flattened tokens
 
     def _spread(self, values: Tensor) -> Tensor:
-        return _spread(values, self._places, self._tokens)
+        return _spread(values, self._where, self._tokens)
 
     def log_prob(self) -> Tensor:
-        chosen = self._tokens.flatten()[self._places, None]
+        chosen = self._tokens.flatten()[self._where, None]
         return self._spread(self._log_probs.gather(1, chosen)[:, 0])
 
     def mean_log_prob(self) -> Tensor:

@@ -151,11 +151,14 @@ def test_a_resume_refuses_changes_and_touches_nothing(name, monkeypatch):
     with pytest.raises(SystemExit):
         train(script, flags)
     last = Path("run/last.pt").read_bytes()
-    Path("run/last.pt").write_bytes(last[:1000])
     files = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+    Path("run/last.pt").write_bytes(last[:1000])
     for change, message in (({"lr": 0.5}, "that run has --lr"), ({}, "last.pt: damaged")):
         with pytest.raises(InputError, match=message):
             train(script, flags, **change)
+    assert Path("run/last.pt").read_bytes() == last[:1000]
+
+    Path("run/last.pt").write_bytes(last)
     for file in Path(flags["data"]).glob("*.json*"):
         file.write_text(re.sub(r'("(refs": \[|question": |msg_t": )")', r"\1new ", file.read_text()))
     with pytest.raises(InputError, match="data has changed"):

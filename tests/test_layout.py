@@ -23,7 +23,6 @@ TASK_OF = {
 TASKS = sorted(set(TASK_OF.values()))
 # Only common/ reads these: the core the first, and the script's task the second.
 SHARED_FIELDS = ["wandb_entity", "min_count"]
-not_landed = pytest.mark.xfail(reason="the Protocols are still being written")
 
 
 def files_of(part):
@@ -72,13 +71,11 @@ def test_importing_a_script_loads_only_its_own_task(script, monkeypatch):
     assert not [name for name in loaded if name.endswith("._released")]
 
 
-@not_landed
 @pytest.mark.parametrize("part", ["core", *TASKS])
 def test_no_function_takes_args_of_any_type(part):
     assert [path.name for path in files_of(part) if re.search(r"(?<![\w*])args: Any\b", path.read_text())] == []
 
 
-@not_landed
 def test_mypy_rejects_a_copy_that_drops_a_field_which_common_reads(tmp_path):
     copies = {}
     for script in TASK_OF:

@@ -44,8 +44,8 @@ def test_a_length_reward_changes_the_length_and_picks_the_best_checkpoint(name):
 @every_script
 def test_each_text_comes_with_its_own_example(name, monkeypatch):
     script, flags = rewarded_run(name, "[e.pop('own')[1] if 'own' in e else None for e in map(dict, examples)]")
-    seen, call = [], OwnReward.__call__
-    monkeypatch.setattr(OwnReward, "__call__", lambda *a: seen.append(call(*a)) or seen[-1])
+    seen, call = [], OwnReward._scores
+    monkeypatch.setattr(OwnReward, "_scores", lambda *a: seen.append(call(*a)) or dict(seen[-1]))
     batches = []
     before_update(
         monkeypatch,
@@ -57,7 +57,8 @@ def test_each_text_comes_with_its_own_example(name, monkeypatch):
     train(script, flags)
     ((position, batch),) = batches
     index = [item.example["own"][1] for item in batch.items] if "disc" in name else getattr(batch, "images", None)
-    assert (seen[position] == torch.as_tensor(batch.index if index is None else index)[:, None]).all()
+    rewards = torch.tensor(seen[position]["reward"]).view(flags["batch_size"], -1)
+    assert (rewards == torch.as_tensor(batch.index if index is None else index)[:, None]).all()
 
 
 @every_script

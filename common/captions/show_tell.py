@@ -78,8 +78,7 @@ class ShowTell(Recurrent):
         return {"image": from_image(image), "scale": scale, "shift": 0.1 * shift}
 
     def start(self, memory: Tensors, max_length: int) -> Tensors:
-        zeros = torch.zeros_like(memory["scale"])
-        return {"h": zeros, "c": zeros}
+        return {"h": torch.zeros_like(memory["scale"]), "c": torch.zeros_like(memory["scale"])}
 
     def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor, packing: Packing) -> tuple[Tensor, Tensors]:
         memory = {name: packing.repeat(x) for name, x in memory.items()}  # a row for each token

@@ -97,7 +97,9 @@ def test_two_photo_folders_train_and_photos_are_captioned(monkeypatch):
         monkeypatch.setattr(module, "load_encoder", lambda name, device: loaded.append(name) or mean_colour)
     paint("train2017", range(24))
     paint("val2017", range(24, 36))
-    Path("captions.csv").write_text("image,caption\n" + "".join(f"{n}.png,All {COLOURS[n % 3]}\n" for n in range(36)))
+    splits = 30 * ["train"] + 3 * ["valid"] + 3 * ["test"]
+    rows = [f"{n}.png,All {COLOURS[n % 3]},{split}\n" for n, split in enumerate(splits)]
+    Path("captions.csv").write_text("image,caption,split\n" + "".join(rows))
     flags = {"data": "captions.csv", "features": ("train2017", "val2017"), "image_encoder": ("mean",), "width": 16}
     train(scst, flags, run_dir="run", xe_epochs=10, xe_lr=0.03, rl_epochs=0, batch_size=8, eval_every=40, dropout=0)
 

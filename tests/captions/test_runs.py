@@ -274,7 +274,7 @@ def test_the_moving_average_is_what_is_evaluated_and_saved(flags):
         ("--model meshed --heads 3", "multiple of --heads"), ("--min-count 9999", "--min-count"),
         ("--image-encoder a/b", "needs a folder of photos"), ("--run-dir data", "holds other files"),
         ("--run-dir features.npz", "is a file"), ("--data nowhere --features", "--data nowhere: no such"),
-        ("--rl-steps 3", "--rl-epochs means nothing"), ("--micro-batch-size 0", "--micro-batch-size"),
+        ("--rl-steps 3 --rl-epochs 5", "--rl-epochs means nothing"), ("--micro-batch-size 0", "--micro-batch-size"),
         ("--data None --features --fields id=a", "--fields means nothing"), ("--kl-coef -1", "--kl-coef"),
     ],
 )  # fmt: skip

@@ -108,7 +108,8 @@ def test_an_odd_example_costs_only_itself(monkeypatch):
         evaluation.constant_output(data)
         costs.append((len(data.train.refs.ids), sum(compared)))
     (plain_stored, plain_compared), (odd_stored, odd_compared) = costs
-    assert odd_stored - plain_stored <= 200 * 12 and odd_compared < 1.5 * plain_compared
+    assert odd_stored - plain_stored <= 200 * 12
+    assert odd_compared <= 5 * plain_compared  # it reads at most 5 references of an example, and not 200
     assert data.train.batch(torch.tensor([0, 2])).targets.shape == (2, 200, 3)
     assert data.train.batch(torch.tensor([2, 3])).targets.shape == (2, 1, 3)
 

@@ -150,8 +150,8 @@ def test_load_decodes_as_the_run_did_unless_told_otherwise(trained):
     model = load(trained / "best.pt", "cpu")
     assert model.generate(inputs) == texts_of(trained)
     assert model.generate([" ", inputs[3]]) == ["", texts_of(trained)[3]] and model.generate([]) == []
+    assert model.eval_beam_size == 3
     greedy = load(trained / "best.pt", "cpu", beam_size=1).generate(inputs)
-    assert greedy != texts_of(trained)
     short = load(trained / "best.pt", "cpu", beam_size=1, max_length=2).generate(inputs)
     assert [text.split() for text in short] == [text.split()[:2] for text in greedy]
 
@@ -160,7 +160,8 @@ def test_load_decodes_as_the_run_did_unless_told_otherwise(trained):
     released.path = Path("released.pt")
     del released.model["settings"], released.model["source"]["rules"], released.model["target"]["rules"]
     released.save()
-    assert load("released.pt", "cpu").generate(inputs) == greedy
+    model = load("released.pt", "cpu")
+    assert model.eval_beam_size == 1 and model.generate(inputs) == greedy
 
     for mistake in ("one string", [None]):
         with pytest.raises(InputError, match="list of strings"):
@@ -206,7 +207,7 @@ def test_an_exported_model_and_a_loaded_one_write_what_the_run_did(flags):
     written = model.generate(**tokenizer([f"say {text}" for text in inputs], padding=True, return_tensors="pt"))
     texts = tokenizer.batch_decode(written, skip_special_tokens=True)
     assert [" ".join(text.split()) for text in texts] == texts_of("run")
-    assert json.loads(Path("run/config.json").read_text())["settings"]["lr"] == 1e-4
+    assert json.loads(Path("run/config.json").read_text())["args"]["lr"] == 1e-4
 
 
 # Flags. Those of the losses are in test_updates.py
@@ -275,7 +276,7 @@ def test_the_default_length_limit_is_the_rewards_and_is_recorded(extra, limit, f
     monkeypatch.setattr(a2c, "constant_output", lambda _: sys.exit(9))  # the first step after the folder is opened
     with pytest.raises(SystemExit):
         train(a2c, flags | extra, max_length=None)
-    settings = json.loads(Path("run/config.json").read_text())["settings"]
+    settings = json.loads(Path("run/config.json").read_text())["args"]
     assert (settings["max_length"], settings["max_source_length"]) == (limit, 15)
     assert all(settings[name] is not None for name in settings if name.endswith(("lr", "epochs")))
 

@@ -24,7 +24,7 @@ CPU = torch.device("cpu")
     [
         ("13a", "Ada's dog, Rex, is red.", "red", "What colour is Ada's dog, Rex?", "What colour is Ada's dog?"),
         ("13a", "لون الباب أحمر، وهو قرب الطاحونة.", "أحمر", "ما لون الباب قرب الطاحونة؟", "ما لون الباب قرب؟"),
-        ("zh", "磨坊旁边的门是红色的。", "红色", "磨坊旁边的门 是什么颜色？", "旁边的门是什么颜色？"),  # noqa: RUF001
+        ("zh", "磨坊旁边的门是红色的。", "红色", "磨坊旁边的门 是什么颜色？", "磨坊的门是什么颜色？"),  # noqa: RUF001
     ],
 )
 def test_scores_in_any_script(tokenizer, context, answer, question, written, monkeypatch):
