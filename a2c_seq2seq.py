@@ -3,14 +3,19 @@
 (CoaCor: Yao et al., 2019).
 
 After a supervised phase and the critic's pretraining, sample K outputs y for each input x and minimise
-    actor:  -sum_t (reward(y) - V(x, y_<t)) * log p(y_t | x, y_<t) - ent_coef * entropy + kl_coef * KL(p || p before RL)
-    critic: mean_t (reward(y) - V(x, y_<t))^2.
-Departures from the papers: by default the other samples correct the critic's error on their input, dropout is off in
-RL, the networks are smaller and modernised, and the retriever learns from all negatives in its batch.
+    actor:  -sum_t A_t * log p(y_t | x, y_<t) - ent_coef * entropy + kl_coef * KL(p || p before RL)
+    critic: mean_t (R - V_t)^2,
+where R is the reward of y, V_t is the critic's value of (x, y_<t), and the papers' advantage is A_t = R - V_t.
+Departures from the papers: by default A_t also subtracts the other samples' mean of R - V_0, dropout is off in RL, the
+networks are smaller and modernised, and the retriever learns from all negatives in its batch.
+
+The actor is the generator, and has that name in checkpoints. --reward retrieval adds three retrievers: the `retriever`
+gives the reward, the `judge` checks it, and the `searcher` later searches the actor's outputs.
 
     python a2c_seq2seq.py --reward retrieval
 
 Shapes: B inputs, K outputs for each, T tokens. "xe" is the supervised phase, after its cross-entropy loss.
+`memory` is what the encoder makes of the input, a dict of tensors. `ranks` are the processes under torchrun.
 """
 
 import copy
@@ -65,6 +70,7 @@ _SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no 
 _GENERATOR_CLASS = Seq2Seq  # for a model of your own, define a subclass above this line and name it here
 
 
+# Plain types work too. Positive[...] and its like check a range, and Auto[...] is None until a default is filled in.
 @dataclass
 class Args:
     exp_name: str = _SCRIPT
@@ -96,7 +102,7 @@ class Args:
     batch_size: Positive[int] = 64
     """inputs in an update"""
     micro_batch_size: Positive[int | None] = None
-    """accumulate the actor's and the critic's gradients over so many inputs at a time, to save memory"""
+    """accumulate the actor's and the critic's gradients over this many inputs at a time, to save memory"""
 
     # RL
     samples: Positive[int] = 4
@@ -104,7 +110,7 @@ class Args:
     temperature: Positive[float] = 1.0
     """the logits are divided by this in RL, both to sample and to score the samples"""
     baseline: Literal["both", "critic", "loo", "group", "none"] = "both"
-    """critic: the paper's; loo: the other samples' mean; both of those; group: standardise over the samples (GRPO)"""
+    """critic: its value; loo: the other samples' mean; both: one after the other; group: standardise, as GRPO does"""
     kl_coef: NonNegative[float] = 0.0
     """the weight of the KL penalty to the model before RL"""
     ent_coef: NonNegative[float] = 0.0
@@ -152,7 +158,7 @@ class Args:
     plateau_decay: Positive[AtMostOne[float]] = 1.0
     """multiply the learning rate by this after each validation that is worse than the one before it"""
     decay_after: Positive[int] = 1
-    """--plateau-decay starts after so many validations of a phase"""
+    """--plateau-decay starts after this many validations of a phase"""
     slice_size: Positive[int] = 1024
     """tokens projected onto the vocabulary at once; fewer take less memory, for the same gradient"""
 
@@ -184,7 +190,7 @@ class Args:
     source_vectors: str | None = None
     """a word2vec or GloVe text file that gives the input words their starting vectors"""
     target_vectors: str | None = None
-    """the same for the output words"""
+    """such a file for the output words"""
 
     # Data and evaluation
     fields: tuple[str, ...] = ()
@@ -196,19 +202,19 @@ class Args:
     max_source_length: Positive[Auto[int]] = None
     """the most tokens in an input (default: enough for 99.9% of the training inputs, and at most 120)"""
     max_length: Positive[Auto[int]] = None
-    """the most tokens in an output, its end included (default: likewise, and at most 50, or 20 for retrieval)"""
+    """the most tokens in an output, its end included (default: enough for 99.9%, at most 50, for retrieval 20)"""
     eval_files: tuple[str, ...] = ()
     """more files to evaluate on before and after RL"""
     eval_every: Positive[int | None] = None
     """updates between validations, each of which also saves; without it, one epoch"""
     eval_limit: Positive[int | None] = None
-    """evaluate only the first so many examples of a split"""
+    """evaluate only this many examples from the start of a split"""
     eval_beam_size: Positive[int] = 1
     """the beam width in evaluation and prediction; 1 is greedy"""
     mask_repeats: bool = False
     """in evaluation and prediction, never write a token twice"""
     patience: NonNegative[int] = 0
-    """end a phase after so many validations without a new best; 0 never does"""
+    """end a phase after this many validations without a new best; 0 never does"""
     keep_checkpoints: bool = False
     """also keep the weights of every validation"""
 
@@ -240,7 +246,7 @@ def _bleu_reward(variant: str, target: Side, batch: Batch, tokens: Tensor) -> Te
         return sentence_bleu(bleu_counts(without_end(tokens), without_end(batch.refs)))
 
     # The other cases need the text, on the host.
-    inputs, samples, _ = tokens.shape
+    batch_size, samples, _ = tokens.shape
     texts = target.decode(tokens.flatten(0, 1))
     refs = [example["refs"] for example in batch.examples for _ in range(samples)]
     if variant == "codenn":
@@ -248,7 +254,7 @@ def _bleu_reward(variant: str, target: Side, batch: Batch, tokens: Tensor) -> Te
     else:
         counts = text_counts(texts, refs, target.split)
         scores = sentence_bleu(counts)
-    return send(scores.float().view(inputs, samples), tokens.device)
+    return send(scores.float().view(batch_size, samples), tokens.device)
 
 
 def _own_reward(function: OwnReward, target: Side, batch: Batch, tokens: Tensor) -> Tensor:
@@ -264,11 +270,11 @@ def _retrieval_reward(retriever: Retriever, train: Split, pool_size: int, target
     same_reference = send(duplicate_groups(train.targets.first_rows()), train.device)
 
     def reward(batch: Batch, tokens: Tensor) -> Tensor:
-        inputs, samples, _ = tokens.shape
-        own = batch.index[:, None, None].expand(inputs, samples, 1)
+        batch_size, samples, _ = tokens.shape
+        own = batch.index[:, None, None].expand(batch_size, samples, 1)
 
         # A negative must not share the example's input or reference. So draw more than enough, and keep valid ones.
-        drawn = torch.randint(len(documents), (inputs, samples, 4 * pool_size), device=own.device)
+        drawn = torch.randint(len(documents), (batch_size, samples, 4 * pool_size), device=own.device)
         is_valid = (same_input[drawn] != same_input[own]) & (same_reference[drawn] != same_reference[own])
         kept_is_valid, kept = is_valid.float().topk(pool_size - 1)
         pools = torch.cat([own, drawn.gather(2, kept)], 2)  # [B, K, pool]
@@ -276,28 +282,45 @@ def _retrieval_reward(retriever: Retriever, train: Split, pool_size: int, target
 
         words = target.as_words(tokens.flatten(0, 1))
         with frozen(retriever):
-            queries = retriever.query(words).view(inputs, samples, 1, -1)
+            queries = retriever.query(words).view(batch_size, samples, 1, -1)
         cosines = (queries * documents[pools]).sum(3).masked_fill(is_duplicate, -torch.inf)
-        has_words = (words[:, 0] >= FIRST_WORD).view(inputs, samples)
+        has_words = (words[:, 0] >= FIRST_WORD).view(batch_size, samples)
         return reciprocal_rank(cosines) * has_words
 
     return reward
 
 
-# The advantages and the losses
+# The samples, the advantages and the losses
+
+
+@dataclass
+class _Rollout:
+    tokens: Tensor  # [B, K, T], where T is the longest sample's length
+    rewards: Tensor  # [B, K]
+
+
+@torch.no_grad()
+def _roll_out(args: Args, actor: Actor, memory: Tensors, batch: Batch, compute_reward: _Reward) -> _Rollout:
+    """Sample outputs, and reward them. The critic's pretraining and RL both come through here."""
+    tokens = sample(actor, memory, args.samples, args.max_length, temperature=args.temperature, trimmed=True)
+    rewards = compute_reward(batch, tokens)
+    return _Rollout(tokens, rewards)
 
 
 def _gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, gae_lambda: float) -> Tensor:
-    """Advantages [B, K, T]. The reward [B, K] comes with an output's last token, even one cut off by the limit."""
+    """Advantages [B, K, T], from values that are 0 on padding.
+
+    The reward [B, K] comes with an output's last token, even one cut off by the limit.
+    """
     next_mask = pad(mask[..., 1:], (0, 1))
     next_values = pad(values[..., 1:], (0, 1))
     is_last = mask & ~next_mask
     deltas = rewards[..., None] * is_last + gamma * next_values - values
 
-    # A[t] = the sum over u >= t of (gamma * lambda)^(u - t) * delta[u]
+    # A[t] = the sum over u >= t of (gamma * lambda)^(u - t) * delta[u]. One product replaces the usual reversed loop.
     steps = torch.arange(mask.shape[2], device=mask.device)
     delay = (steps[:, None] - steps).clamp(min=0)  # [T, T]
-    discount = ((gamma * gae_lambda) ** delay).tril()
+    discount = ((gamma * gae_lambda) ** delay).tril()  # [u, t]
     return deltas @ discount
 
 
@@ -327,30 +350,22 @@ def _explained_variance(errors: Tensor, returns: Tensor, mask: Tensor) -> Tensor
     return torch.where(total > 1e-8, 1 - squared_deviations(errors) / total, 0)
 
 
-def _critic_backward(
-    args: Args, critic: Seq2Seq, batch: Batch, tokens: Tensor, rewards: Tensor, earlier_logs: list[Tensors]
-) -> tuple[Tensor, Tensors]:
-    """Add a micro-batch to the gradient of the critic's loss. Returns the values [B, K, T], and what to log."""
-    mask = tokens != PAD
-    values = state_values(critic, critic.encode(batch.sources), tokens)
+def _critic_backward(args: Args, critic: Seq2Seq, batch: Batch, rollout: _Rollout) -> tuple[Tensor, Tensors]:
+    """Add a micro-batch's summed squared error to the critic's gradient. Returns its values [B, K, T], and the log."""
+    mask = rollout.tokens != PAD
+    values = state_values(critic, critic.encode(batch.sources), rollout.tokens)
     old_values = values.detach()
-    errors = _gae(rewards, old_values, mask, args.gamma, args.gae_lambda)
-    returns = errors + old_values  # with gamma 1 and lambda 1, the reward at every token
+
+    # As in PPO, the targets are the values plus their GAE advantages. With gamma 1 and lambda 1, that is the reward.
+    advantages = _gae(rollout.rewards, old_values, mask, args.gamma, args.gae_lambda)
+    returns = advantages + old_values
     squared_error = (values - returns).square().sum()
+    squared_error.backward()
 
-    # The loss is a mean over all the update's tokens, and later micro-batches are yet to be sampled. So the gradient
-    # is kept as a running mean.
     token_count = ranks.average(mask.sum())
-    earlier_count = sum(log["tokens"] for log in earlier_logs)
-    total_count = earlier_count + token_count
-    for weight in critic.parameters():
-        if weight.grad is not None:
-            weight.grad *= earlier_count / total_count
-    (squared_error / total_count).backward()
-
     return old_values, {
         "losses/value_loss": squared_error.detach() / token_count,
-        "losses/explained_variance": _explained_variance(errors, returns, mask),
+        "losses/explained_variance": _explained_variance(advantages, returns, mask),
         "tokens": token_count,
     }
 
@@ -375,6 +390,7 @@ def _actor_backward(
         start_slices = score(start_model, start_model.encode(batch.inputs))
 
     # Each slice scores some of the tokens, and gives 0 for the rest. So the slices' losses add up to the whole.
+    # A slice's backward pass stops at the output layer, and the last one takes their sum through the rest of the actor.
     logs = []
     for scored in score(actor, memory):
         log_prob = scored.log_prob()  # [B, K, T]
@@ -392,7 +408,11 @@ def _actor_backward(
             log["losses/kl_to_start"] = kl.sum() / token_count
         (share * loss).backward()
         logs.append(log)
-    return {name: torch.stack([log[name].detach() for log in logs]).sum() for name in logs[0]}
+
+    totals = {}
+    for name in logs[0]:
+        totals[name] = torch.stack([log[name].detach() for log in logs]).sum()
+    return totals
 
 
 def _ranking_loss(queries: Tensor, documents: Tensor, margin: float) -> Tensor:
@@ -408,7 +428,7 @@ def _ranking_loss(queries: Tensor, documents: Tensor, margin: float) -> Tensor:
 
 
 def _optimizer(kind: str, network: nn.Module) -> optim.Optimizer:
-    """Its learning rate is set by the phase."""
+    """The training loop sets its learning rate."""
     if kind == "adam":
         return optim.Adam(network.parameters(), betas=(0.9, 0.98), fused=True)
     others = {"rmsprop": optim.RMSprop, "sgd": optim.SGD, "adagrad": optim.Adagrad, "adadelta": optim.Adadelta}
@@ -424,6 +444,14 @@ def _optimizer_step(args: Args, network: nn.Module, optimizer: optim.Optimizer) 
     return grad_norm
 
 
+def _critic_step(args: Args, critic: Seq2Seq, optimizer: optim.Optimizer, token_count: Tensor) -> Tensor:
+    """The critic's loss is a mean over the update's tokens, whose number is known only after the last micro-batch."""
+    for weight in critic.parameters():
+        if weight.grad is not None:
+            weight.grad /= token_count
+    return _optimizer_step(args, critic, optimizer)
+
+
 def _lr_factor(args: Args, step: int, updates: int, scores: list[float]) -> float:
     """What the peak learning rate is multiplied by. `scores` are the phase's validations so far; higher is better."""
     factor = 1.0
@@ -436,9 +464,10 @@ def _lr_factor(args: Args, step: int, updates: int, scores: list[float]) -> floa
 
 def _retriever_update(args: Args, retriever: Retriever, optimizer: optim.Optimizer, batch: Batch) -> Tensors:
     """The batch's other inputs are the negatives, so it is never split into micro-batches."""
+    # The query is a random one of each input's references. Adding 1 to the real ones keeps padding from being picked.
     is_reference = batch.targets[..., 0] != PAD  # [B, refs]
     chosen = (torch.rand(is_reference.shape, device=is_reference.device) + is_reference).argmax(1)
-    queries = batch.targets.take_along_dim(chosen[:, None, None], 1)[:, 0]  # a random reference of each input
+    queries = batch.targets.take_along_dim(chosen[:, None, None], 1)[:, 0]  # [B, T]
 
     loss = _ranking_loss(retriever.query(queries), retriever.document(batch.sources), args.margin)
     loss.backward()
@@ -466,20 +495,20 @@ def _supervised_update(args: Args, actor: Actor, optimizer: optim.Optimizer, bat
 
 
 def _pretrain_update(
-    args: Args, actor: Actor, critic: Seq2Seq, optimizer: optim.Optimizer, batch: Batch, reward: _Reward
+    args: Args, actor: Actor, critic: Seq2Seq, optimizer: optim.Optimizer, batch: Batch, compute_reward: _Reward
 ) -> Tensors:
     """Only the critic learns."""
-    logs: list[Tensors] = []
+    logs = []
     for micro_batch in batch.split(args.micro_batch_size):
         with frozen(actor):
             memory = actor.encode(micro_batch.inputs)
-        tokens = sample(actor, memory, args.samples, args.max_length, temperature=args.temperature, trimmed=True)
-        rewards = reward(micro_batch, tokens)
-        _, log = _critic_backward(args, critic, micro_batch, tokens, rewards, logs)
+        rollout = _roll_out(args, actor, memory, micro_batch, compute_reward)
+        _, log = _critic_backward(args, critic, micro_batch, rollout)
         logs.append(log)
 
-    grad_norm = _optimizer_step(args, critic, optimizer)
-    return merge_logs(logs) | {"charts/critic_grad_norm": grad_norm}
+    log = merge_logs(logs)
+    grad_norm = _critic_step(args, critic, optimizer, log["tokens"])
+    return log | {"charts/critic_grad_norm": grad_norm}
 
 
 def _rl_update(
@@ -488,23 +517,24 @@ def _rl_update(
     critic: Seq2Seq | None,
     optimizers: dict[str, optim.Optimizer],
     batch: Batch,
-    reward: _Reward,
+    compute_reward: _Reward,
     start_model: Actor | None,
 ) -> Tensors:
     """By default the loop runs once: sample, reward, and take one step for each network."""
     logs = []
-    critic_logs: list[Tensors] = []
+    critic_logs = []
     for micro_batch in batch.split(args.micro_batch_size):
-        # Sample and reward, without gradients.
+        # Encode once, with gradients, for both the sampling and the scoring below.
         memory = actor.encode(micro_batch.inputs)
-        tokens = sample(actor, memory, args.samples, args.max_length, temperature=args.temperature, trimmed=True)
-        rewards = reward(micro_batch, tokens)  # [B, K]
+        rollout = _roll_out(args, actor, memory, micro_batch, compute_reward)
+        tokens = rollout.tokens
+        rewards = rollout.rewards
         mask = tokens != PAD  # [B, K, T]
 
         # The critic predicts the reward before each token. The advantages use its values from before its own step.
         values = torch.zeros_like(mask, dtype=torch.float32)
         if critic:
-            values, critic_log = _critic_backward(args, critic, micro_batch, tokens, rewards, critic_logs)
+            values, critic_log = _critic_backward(args, critic, micro_batch, rollout)
             critic_logs.append(critic_log)
         advantages = _advantages(args, rewards, values, mask)
 
@@ -525,7 +555,7 @@ def _rl_update(
     log = merge_logs(logs)
     if critic:
         log |= merge_logs(critic_logs)
-        log["charts/critic_grad_norm"] = _optimizer_step(args, critic, optimizers["critic_optimizer"])
+        log["charts/critic_grad_norm"] = _critic_step(args, critic, optimizers["critic_optimizer"], log["tokens"])
     log["charts/grad_norm"] = _optimizer_step(args, actor, optimizers["optimizer"])
     return log
 
@@ -535,18 +565,18 @@ def _rl_update(
 _Evaluate = Callable[[Split], Evaluation]
 
 
-def _metric(args: Args) -> str:
+def _xe_metric(args: Args) -> str:
     """The validation score that picks xe.pt."""
     return "mrr" if args.reward == "retrieval" else "bleu"
 
 
 def _rl_metric(args: Args) -> str:
-    """The one that picks best.pt."""
-    return "reward" if args.reward_fn else _metric(args)
+    """The validation score that picks best.pt."""
+    return "reward" if args.reward_fn else _xe_metric(args)
 
 
-def _reward_metric(args: Args) -> str:
-    """The one that is the reward's mean, which --plateau-decay watches in RL."""
+def _plateau_metric(args: Args) -> str:
+    """The validation score that --plateau-decay watches in RL: the mean of the reward."""
     if args.reward_fn or args.reward == "retrieval":
         return _rl_metric(args)
     return "codenn_bleu" if args.bleu_variant == "codenn" else "sentence_bleu"
@@ -578,6 +608,7 @@ def _train_retriever(
     """Teach it to find sources by their references. It ends with the weights of its best validation."""
     batches = Batches(len(train), args.batch_size, epochs, args.seed, phase)
     optimizer = _optimizer("adam", retriever)
+    saved = {phase: retriever}  # checkpoints hold it under the phase's name
     for step in run.steps(phase, batches, retriever=retriever, optimizer=optimizer):
         scores = [row["mrr"] for row in run.history]
         lr = args.retriever_lr * _lr_factor(args, step, batches.updates, scores)
@@ -587,20 +618,20 @@ def _train_retriever(
         run.log({**log, "charts/learning_rate": lr})
         if run.validation_due:
             mrr = _mrr(_cosines(args, retriever, valid))
-            run.validate(Evaluation({"mrr": mrr}), {phase: mrr}, **{phase: retriever})
+            run.validate(Evaluation({"mrr": mrr}), keep_best={phase: mrr}, **saved)
     if epochs:
-        run.load(f"{phase}.pt", **{phase: retriever})
+        run.load(f"{phase}.pt", **saved)
 
 
 def _train_supervised(args: Args, run: Run, data: PairData, networks: Networks, evaluate_on: _Evaluate) -> None:
-    """Imitate the references. xe.pt is the actor with the best validation score, and the starting one competes."""
+    """Imitate the references. xe.pt is the actor with the best validation score, and the initial weights count too."""
     actor = networks.generator
 
     def validate() -> None:
         evaluation = evaluate_on(data.held_out["valid"])
-        score = evaluation.scores[_metric(args)]
+        score = evaluation.scores[_xe_metric(args)]
         keep_best = {"xe": score}
-        if not args.reward_fn:  # an own reward may prefer an untrained model's babble, so it judges only from RL on
+        if not args.reward_fn:  # a custom reward may favour untrained output, so it picks best.pt only in RL
             keep_best["best"] = score
         run.validate(evaluation, keep_best, generator=actor, **_retrievers(args, networks))
 
@@ -619,7 +650,9 @@ def _train_supervised(args: Args, run: Run, data: PairData, networks: Networks, 
             validate()
 
 
-def _pretrain_critic(args: Args, run: Run, data: PairData, networks: Networks, reward: _Reward) -> optim.Optimizer:
+def _pretrain_critic(
+    args: Args, run: Run, data: PairData, networks: Networks, compute_reward: _Reward
+) -> optim.Optimizer:
     """The critic learns to predict the frozen actor's rewards. Returns its optimiser, which goes on in RL."""
     critic = networks.critic
     batches = Batches(len(data.train), args.batch_size, args.critic_epochs, args.seed, "critic")
@@ -627,7 +660,7 @@ def _pretrain_critic(args: Args, run: Run, data: PairData, networks: Networks, r
     optimizer.param_groups[0]["lr"] = args.critic_lr
     for step in run.steps("critic", batches, critic=critic, critic_optimizer=optimizer):
         batch = data.train.batch(batches[step])
-        log = _pretrain_update(args, networks.generator, critic, optimizer, batch, reward)
+        log = _pretrain_update(args, networks.generator, critic, optimizer, batch, compute_reward)
         run.log({**log, "charts/learning_rate": args.critic_lr})
     return optimizer
 
@@ -638,7 +671,7 @@ def _train_rl(
     data: PairData,
     networks: Networks,
     evaluate_on: _Evaluate,
-    reward: _Reward,
+    compute_reward: _Reward,
     critic_optimizer: optim.Optimizer | None,
 ) -> None:
     """Raise the reward. best.pt is the actor with the best validation score."""
@@ -654,14 +687,14 @@ def _train_rl(
 
     batches = Batches(len(data.train), args.batch_size, args.rl_epochs, args.seed, "rl", updates=args.rl_steps)
     for step in run.steps("rl", batches, **saved, **optimizers):
-        scores = [row[_reward_metric(args)] for row in run.history]
+        scores = [row[_plateau_metric(args)] for row in run.history]
         factor = _lr_factor(args, step, batches.updates, scores)
         optimizers["optimizer"].param_groups[0]["lr"] = args.lr * factor
         if critic_optimizer:
             critic_optimizer.param_groups[0]["lr"] = args.critic_lr * factor
 
         batch = data.train.batch(batches[step])
-        log = _rl_update(args, actor, critic, optimizers, batch, reward, start_model)
+        log = _rl_update(args, actor, critic, optimizers, batch, compute_reward, start_model)
         run.log({**log, "charts/learning_rate": args.lr * factor})
         if run.validation_due:
             evaluation = evaluate_on(data.held_out["valid"])
@@ -713,9 +746,9 @@ def _check(args: Args) -> None:
         refuse_unused(args, "pool_size", "retriever_width", "retriever_lr", "margin", because="to --reward bleu")
         refuse_unused(args, "retriever_epochs", "search_epochs", because="to --reward bleu")
     if args.reward_fn:
-        refuse_unused(args, "reward", "bleu_variant", because="beside --reward-fn")
+        refuse_unused(args, "reward", "bleu_variant", because="with --reward-fn")
     if args.rl_steps is not None:
-        refuse_unused(args, "rl_epochs", because="beside --rl-steps")
+        refuse_unused(args, "rl_epochs", because="with --rl-steps")
     if not _uses_critic(args):
         critic_flags = ("critic_width", "critic_epochs", "critic_lr", "gae_lambda")
         refuse_unused(args, *critic_flags, because=f"to --baseline {args.baseline}")
@@ -764,7 +797,7 @@ def _choose_reward(args: Args, run: Run, data: PairData, networks: Networks) -> 
 def _keep_last_policy(run: Run, actor: Actor) -> bool:
     """The searcher will take the actor's place in last.pt, so RL's last policy goes to final.pt.
 
-    A run that resumes in that phase gets it back from there. Returns False if the run is too old to have the file.
+    A run that resumes in that phase gets it back from there. Returns False if an earlier release began the run.
     """
     if run.phase != "searcher":
         run.save("final.pt", generator=actor)
@@ -779,7 +812,7 @@ def main(args: Args) -> Results | None:
     """Train, and return what results.json holds."""
     args = check_args(args, _SCRIPT)
     _check(args)
-    run = Run(args, _SCRIPT, metric=_metric(args), former={"xe_lr": 4e-3})
+    run = Run(args, _SCRIPT, metric=_xe_metric(args), former={"xe_lr": 4e-3})  # the default in older run folders
     if run.finished:
         return run.results
     init = Checkpoint.load(Path(args.init), "--init", task="text to text") if args.init else None
@@ -814,7 +847,7 @@ def main(args: Args) -> Results | None:
     for name, retriever in retrievers.items():
         _train_retriever(args, run, name, retriever, args.retriever_epochs, data.train, data.held_out["valid"])
 
-    # Phase 1: supervised learning. Its best model also competes for best.pt.
+    # Phase 1: supervised learning. Its best model is also a candidate for best.pt.
     _train_supervised(args, run, data, networks, evaluate_on)
     run.load("xe.pt", generator=actor)
     before = evaluate_held_out()
@@ -825,15 +858,15 @@ def main(args: Args) -> Results | None:
     # Phase 2: the critic. From here on there is no dropout, so the actor that scores a sample is the one that drew it.
     actor.eval()
     networks.critic.eval()
-    reward = _choose_reward(args, run, data, networks)
+    compute_reward = _choose_reward(args, run, data, networks)
     critic_optimizer = None
     if _uses_critic(args):
-        critic_optimizer = _pretrain_critic(args, run, data, networks, reward)
+        critic_optimizer = _pretrain_critic(args, run, data, networks, compute_reward)
         if args.critic_epochs or (init and "critic" in init.states):
             run.attach("xe.pt", "best.pt", critic=networks.critic)
 
     # Phase 3: RL.
-    _train_rl(args, run, data, networks, evaluate_on, reward, critic_optimizer)
+    _train_rl(args, run, data, networks, evaluate_on, compute_reward, critic_optimizer)
     final = None
     if not searches or _keep_last_policy(run, actor):
         final = evaluate_held_out()

@@ -10,6 +10,7 @@ the length limit, which is only a constant factor.
     python beam_baseline.py
 
 Shapes: B images, K captions for each, T tokens. "xe" is the supervised phase, after its cross-entropy loss.
+`memory` is what the encoder makes of the input, a dict of tensors. `ranks` are the processes under torchrun.
 """
 
 import copy
@@ -56,6 +57,7 @@ _SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no 
 _GENERATOR_CLASS: type[Generator] | None = None  # to replace --model, define a class above this line and name it here
 
 
+# Plain types work too. Positive[...] and its like check a range, and Auto[...] is None until a default is filled in.
 @dataclass
 class Args:
     exp_name: str = _SCRIPT
@@ -89,7 +91,7 @@ class Args:
     batch_size: Positive[int] = 32
     """images in an update"""
     micro_batch_size: Positive[int | None] = None
-    """accumulate an update's gradient over so many images at a time, to save memory"""
+    """accumulate an update's gradient over this many images at a time, to save memory"""
 
     # RL
     beam_size: Positive[int] = 5
@@ -119,7 +121,7 @@ class Args:
     label_smoothing: BelowOne[float] = 0.05
     """the share of each target that is spread over the vocabulary"""
     scheduled_sampling: BelowOne[float] = 0.0
-    """the chance that the model reads its own word in place of the reference's rises from 0 to this"""
+    """the final probability of feeding the model its own word instead of the reference's; it rises from 0"""
 
     # The optimiser
     weight_decay: NonNegative[float] = 0.1
@@ -159,11 +161,11 @@ class Args:
     eval_every: Positive[int | None] = None
     """updates between validations, each of which also saves; without it, one epoch"""
     eval_limit: Positive[int | None] = None
-    """evaluate only the first so many images of a split"""
+    """evaluate only this many images from the start of a split"""
     eval_beam_size: Positive[int] = 1
     """the beam width in evaluation and prediction; 1 is greedy"""
     patience: NonNegative[int] = 0
-    """end a phase after so many validations without a new best; 0 never does"""
+    """end a phase after this many validations without a new best; 0 never does"""
     keep_checkpoints: bool = False
     """also keep the weights of every validation"""
 
@@ -188,7 +190,10 @@ class Args:
 
 
 def _reward(args: Args, cider_d: CiderD, batch: Batch, tokens: Tensor) -> Tensor:
-    """Captions [B, K, T] -> rewards [B, K]. A caption is its words, then END, then PAD."""
+    """Captions [B, K, T] -> rewards [B, K]. A caption is its words, then END, then PAD.
+
+    It is used only for training. Validation picks best.pt by plain CIDEr-D, in `_train_rl`.
+    """
     refs = batch.refs
     if not args.reward_end_token:
         tokens = without_end(tokens)
@@ -215,7 +220,7 @@ def _policy_loss(log_prob: Tensor, advantages: Tensor) -> Tensor:
 
 
 def _top_words_loss(scores: Tensor, targets: Tensor) -> Tensor:
-    """The review network's auxiliary loss, summed over the references.
+    """The auxiliary loss of --model review_net and fusion, summed over the references. Other models have none.
 
     Of the C most frequent words, each one in a reference should outscore those that are not by a margin of 1.
     scores [B, heads, C], targets [B, refs, T]
@@ -224,7 +229,7 @@ def _top_words_loss(scores: Tensor, targets: Tensor) -> Tensor:
     top_words = torch.arange(size, device=scores.device) + FIRST_WORD  # ids are in order of frequency
     present = (targets[..., None] == top_words).any(2)  # [B, refs, C]
 
-    # List each reference's top words. The lists are P long, and `is_word` is 0 where one is filled up.
+    # List each reference's top words. The lists are P long, and `is_word` is 0 on their padding.
     is_word, words = present.float().topk(min(targets.shape[2], size))  # [B, refs, P]
     scores = scores.transpose(0, 1)[:, :, None].expand(-1, *present.shape)  # [heads, B, refs, C]
     present_scores = scores.gather(3, words.expand(heads, -1, -1, -1))  # [heads, B, refs, P]
@@ -236,7 +241,7 @@ def _top_words_loss(scores: Tensor, targets: Tensor) -> Tensor:
 
 
 def _reference_count(batch: Batch) -> Tensor:
-    """Under torchrun it is the mean over the processes, whose gradients are averaged too."""
+    """The number of references in the batch, averaged over torchrun's processes, as the gradients are."""
     return ranks.average((batch.targets[..., 0] != PAD).sum())
 
 
@@ -244,7 +249,7 @@ def _reference_count(batch: Batch) -> Tensor:
 
 
 def _optimizer(args: Args, model: Generator) -> optim.Optimizer:
-    """Its learning rate is set at every step."""
+    """The training loop sets its learning rate."""
     return optim.AdamW(model.parameters(), betas=(0.9, 0.98), weight_decay=args.weight_decay, fused=True)
 
 
@@ -269,7 +274,7 @@ def _supervised_update(
         inputs = targets
         if args.scheduled_sampling:
             inputs = mix_in_samples(model, memory, targets, args.scheduled_sampling * progress)
-        scored = teacher_force(model, memory, targets, forbid=False, inputs=inputs)
+        scored = teacher_force(model, memory, targets, forbid=False, inputs=inputs)  # references may hold UNKNOWN
 
         nll = -scored.log_prob().sum()
         uniform_nll = -scored.mean_log_prob().sum()
@@ -296,10 +301,10 @@ class _Rollout:
 
 
 @torch.no_grad()
-def _roll_out(args: Args, model: Generator, memory: Tensors, batch: Batch, reward: Reward) -> _Rollout:
+def _roll_out(args: Args, model: Generator, memory: Tensors, batch: Batch, compute_reward: Reward) -> _Rollout:
     """Search for captions, and reward them."""
     tokens = beam_search(model, memory, args.beam_size, args.max_length, trimmed=True)
-    rewards = reward(batch, tokens)
+    rewards = compute_reward(batch, tokens)
     advantages, baselines = _advantages(args.baseline, rewards)
     return _Rollout(tokens, rewards, baselines, advantages)
 
@@ -307,7 +312,7 @@ def _roll_out(args: Args, model: Generator, memory: Tensors, batch: Batch, rewar
 def _rl_loss(
     args: Args, model: Generator, memory: Tensors, batch: Batch, rollout: _Rollout, start_model: Generator | None
 ) -> tuple[Tensor, Tensors]:
-    """The loss of the header, as a mean over the captions, and what to log."""
+    """The loss in the module's docstring, as a mean over the captions, and what to log."""
     token_count = (rollout.tokens != PAD).sum()
 
     # Score the beam in one pass, with gradients.
@@ -340,7 +345,7 @@ def _rl_update(
     model: Generator,
     optimizer: optim.Optimizer,
     batch: Batch,
-    reward: Reward,
+    compute_reward: Reward,
     start_model: Generator | None,
 ) -> Tensors:
     """Search, score, and take one step."""
@@ -348,9 +353,10 @@ def _rl_update(
     optimizer.zero_grad()
     for micro_batch in batch.split(args.micro_batch_size):
         memory = model.encode(micro_batch.features)
-        rollout = _roll_out(args, model, memory, micro_batch, reward)
+        rollout = _roll_out(args, model, memory, micro_batch, compute_reward)
         loss, log = _rl_loss(args, model, memory, micro_batch, rollout, start_model)
-        loss = loss * (len(micro_batch.images) / len(batch.images))
+        share = len(micro_batch.images) / len(batch.images)
+        loss = share * loss
         if "top_words" in memory:  # review_net and fusion
             top_words_loss = _top_words_loss(memory["top_words"], micro_batch.targets)
             loss = loss + args.top_words_weight * (top_words_loss / _reference_count(batch))
@@ -381,12 +387,12 @@ def _evaluate_held_out(args: Args, run: Run, data: CaptionData, model: Generator
 
 
 def _train_supervised(args: Args, run: Run, data: CaptionData, model: Generator) -> None:
-    """Imitate the references. xe.pt is the model with the best validation CIDEr-D, and the starting one competes."""
+    """Imitate the references. xe.pt is the model with the best validation CIDEr-D, and the initial weights count too."""
 
     def validate() -> None:
         evaluation = _evaluate(args, run, data, model, data.valid)
         keep_best = {"xe": evaluation.scores["cider_d"]}
-        if not args.reward_fn:  # an own reward may prefer an untrained model's babble, so it judges only from RL on
+        if not args.reward_fn:  # a custom reward may favour untrained output, so it judges only in RL
             keep_best["best"] = evaluation.scores["cider_d"]
         run.validate(evaluation, keep_best, generator=model)
 
@@ -408,16 +414,16 @@ def _train_supervised(args: Args, run: Run, data: CaptionData, model: Generator)
 
 
 def _train_rl(args: Args, run: Run, data: CaptionData, model: Generator, before: Evaluation) -> None:
-    """Raise the reward. best.pt is the model with the best validation score, and the one `before` RL competes."""
+    """Raise the reward. best.pt is the model with the best validation score, and the one `before` RL counts too."""
     metric = "reward" if args.reward_fn else "cider_d"
     if not run.has_checkpoint("best"):
         run.validate(before, {"best": before.scores[metric]}, generator=model)
 
     if run.own_reward:
-        reward = on_captions(run.own_reward, data)
+        compute_reward = on_captions(run.own_reward, data)
     else:
         refs = data.train.refs if args.reward_end_token else data.train.refs.without_end()
-        reward = partial(_reward, args, CiderD(refs, run.device))
+        compute_reward = partial(_reward, args, CiderD(refs, run.device))
 
     model.eval()  # no dropout, so the model that scores a caption is the one that found it
     start_model = copy.deepcopy(model) if args.kl_coef else None
@@ -431,7 +437,7 @@ def _train_rl(args: Args, run: Run, data: CaptionData, model: Generator, before:
         optimizer.param_groups[0]["lr"] = lr
 
         batch = data.train.batch(batches[step], upcoming=batches[step + 1])
-        log = _rl_update(args, model, optimizer, batch, reward, start_model)
+        log = _rl_update(args, model, optimizer, batch, compute_reward, start_model)
         if args.ema_decay:
             _update_average(average, model, args.ema_decay)
         run.log({**log, "charts/learning_rate": lr})
@@ -449,9 +455,9 @@ def _check(args: Args) -> None:
     if not args.data:
         refuse_unused(args, "fields", because="without --data")
     if args.reward_fn:
-        refuse_unused(args, "cider_weight", "bleu_weight", "reward_end_token", because="beside --reward-fn")
+        refuse_unused(args, "cider_weight", "bleu_weight", "reward_end_token", because="with --reward-fn")
     if args.rl_steps is not None:
-        refuse_unused(args, "rl_epochs", because="beside --rl-steps")
+        refuse_unused(args, "rl_epochs", because="with --rl-steps")
     if args.cider_weight == args.bleu_weight == 0:
         raise InputError("--cider-weight and --bleu-weight are both 0, so there is no reward. Raise one")
     if args.beam_size < 2:

@@ -12,6 +12,7 @@ scene as the baseline, and the KL term.
 
 A monologue is all of the Teller's messages in a game, as one sequence. A scene is [58, 6]: six fields for each piece.
 Shapes: B scenes, K monologues for each, T tokens, M messages. "xe" is the supervised phase, after its cross-entropy.
+`memory` is what the encoder makes of the input, a dict of tensors. `ranks` are the processes under torchrun.
 """
 
 from dataclasses import dataclass, replace
@@ -69,6 +70,7 @@ from common.scoring import teacher_force, teacher_force_with
 _SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
 
 
+# Plain types work too. Positive[...] and its like check a range, and Auto[...] is None until a default is filled in.
 @dataclass
 class Args:
     exp_name: str = _SCRIPT
@@ -100,7 +102,7 @@ class Args:
     batch_size: Positive[int] = 16
     """scenes in an update of the Teller"""
     micro_batch_size: Positive[int | None] = None
-    """accumulate the Teller's gradient over so many scenes at a time, to save memory"""
+    """accumulate the Teller's gradient over this many scenes at a time, to save memory"""
 
     # RL
     samples: Positive[int] = 4
@@ -154,7 +156,7 @@ class Args:
     tag_width: Positive[int] = 32
     """the size of each of a piece's six tag vectors, and of an attention head"""
     columns: Positive[int] = 3
-    """the Teller sees positions on a grid with so many columns"""
+    """the Teller sees positions on a grid with this many columns"""
     rows: Positive[int] = 2
     """the rows of that grid"""
     checklist: bool = True
@@ -182,9 +184,9 @@ class Args:
     eval_every: Positive[int | None] = None
     """updates between validations, each of which also saves; without it, one epoch"""
     eval_limit: Positive[int | None] = None
-    """evaluate only the first so many games of a split"""
+    """evaluate only this many games from the start of a split"""
     patience: NonNegative[int] = 0
-    """end a phase after so many validations without a new best; 0 never does"""
+    """end a phase after this many validations without a new best; 0 never does"""
     keep_checkpoints: bool = False
     """also keep the weights of every validation"""
 
@@ -290,7 +292,7 @@ def _undrawn_loss(args: Args, teller: Teller, states: Tensor, batch: Monologue) 
     ends = message_ends(tokens, args.message_length)
     is_start = pad(ends, (1, -1), value=True) & (tokens != PAD)  # the first token, and each one after an end
 
-    # List each monologue's starts. The lists are M + 1 long, and the labels are IGNORED where one is filled up.
+    # List each monologue's starts. The lists are M + 1 long, and the labels are IGNORED on their padding.
     starts = is_start.argsort(dim=1, descending=True, stable=True)
     starts = starts[:, : batch.undrawn.shape[1]]  # [B, M + 1]
     is_filler = ~is_start.gather(1, starts)
@@ -393,7 +395,7 @@ def _rl_loss(
     advantages: Tensor,
     token_count: Tensor,
 ) -> tuple[Tensor, Tensors]:
-    """A micro-batch's share of the header's loss, and of what is logged. `token_count` is the whole batch's."""
+    """A micro-batch's share of the RL loss, and of what is logged. `token_count` is the whole batch's."""
     # Score the samples in one pass, with gradients.
     memory = teller.encode(batch.scenes, batch.most_pieces)
     scored = teacher_force(teller, memory, tokens, temperature=args.temperature)
@@ -487,7 +489,7 @@ def _train_drawer(args: Args, run: Run, data: Games, agents: _Agents, half: str,
 def _train_supervised(
     args: Args, run: Run, data: Games, agents: _Agents, monologues: Monologues, init: Checkpoint | None
 ) -> None:
-    """Imitate the half's human Tellers. xe.pt has the judge's best validation score, and the starting one competes."""
+    """Imitate the half's human Tellers. xe.pt has the judge's best validation score; the initial weights count too."""
     teller = agents.teller.train()
     if args.xe_epochs:
         teller.rescale(1)  # one from --init may have been sharpened for RL
@@ -516,7 +518,7 @@ def _train_supervised(
 
 
 def _train_rl(args: Args, run: Run, data: Games, agents: _Agents) -> None:
-    """REINFORCE with the partner. best.pt has the judge's best validation score, and xe.pt competes."""
+    """REINFORCE with the partner. best.pt has the judge's best validation score, and xe.pt counts too."""
     scenes = target_scenes(data.halves[args.half])
     batches = Batches(len(scenes), args.batch_size, args.rl_epochs, args.seed, "rl", updates=args.rl_steps)
     teller = agents.teller.eval()  # no dropout, so the Teller that scores a monologue is the one that sampled it
@@ -541,7 +543,7 @@ def _train_rl(args: Args, run: Run, data: Games, agents: _Agents) -> None:
 def _check(args: Args) -> None:
     """Refuse flags that do not go together."""
     if args.rl_steps is not None:
-        refuse_unused(args, "rl_epochs", because="beside --rl-steps")
+        refuse_unused(args, "rl_epochs", because="with --rl-steps")
     if args.data is None and args.predict is None:
         refuse_unused(args, "fields", because="without --data or --predict")
     if args.baseline != "constant":

@@ -4,14 +4,19 @@
 Train or load three discriminators, and freeze them. After a supervised phase, sample K questions y for each passage
 and minimise
     -(reward(y) - baseline) * log p(y) + nll_weight * the supervised loss + kl_coef * KL(p || p before RL),
-    reward = sum of gamma * advantage over the discriminators, minus penalties for repeating and for never ending.
+where the reward is a weighted sum of three terms, minus penalties for repeating and for never ending:
+    fluency:       minus the log of a language model's perplexity;
+    relevance:     from a classifier's probability that this is a real question on the passage;
+    answerability: from the probability that a reader, a question-answering model, gives to the real answer.
+The paper calls the terms' weights gamma. They are no discounts.
 Departures from the paper, whose rewards all have cheap exploits: the generator is shown the answer and the reader must
-find it; fluency is the log of the perplexity; copied spans are negatives; and the other samples are the baseline.
+find it; fluency takes the log; the classifier learns to reject copied spans; and the other samples are the baseline.
 
     python discriminator_rl.py
 
 Shapes: B passages, K questions for each, T tokens in a question, S in what the generator reads. "xe" is the supervised
 phase, after its cross-entropy loss.
+`memory` is what the encoder makes of the input, a dict of tensors. `ranks` are the processes under torchrun.
 """
 
 import copy
@@ -82,6 +87,7 @@ _GENERATOR_CLASS: type[Asker] = PointerGenerator  # a copy can name its own subc
 _NEGATIVES = ("mismatched", "outside_entity", "inside_entity", "copied")  # the relevance classifier's false questions
 
 
+# Plain types work too. Positive[...] and its like check a range, and Auto[...] is None until a default is filled in.
 @dataclass
 class Args:
     exp_name: str = _SCRIPT
@@ -113,7 +119,7 @@ class Args:
     batch_size: Positive[int] = 32
     """passages in an update"""
     micro_batch_size: Positive[int | None] = None
-    """accumulate an update's gradient over so many passages at a time, to save memory"""
+    """accumulate an update's gradient over this many passages at a time, to save memory"""
 
     # RL
     samples: Positive[int] = 4
@@ -125,9 +131,9 @@ class Args:
     kl_coef: NonNegative[float] = 0.0
     """the weight of the KL penalty to the model before RL"""
     nll_weight: NonNegative[float] = 0.2
-    """the weight of the supervised loss in RL"""
+    """the weight in RL of the supervised loss, which includes the coverage loss"""
     nll_every: Positive[int] = 1
-    """add that loss to one RL update in so many"""
+    """add the supervised loss every this many RL updates"""
     sign_balancing: bool = False
     """give the negative advantages at most a third of the weight, as the original code does"""
     length_norm: bool = False
@@ -139,21 +145,21 @@ class Args:
 
     # The built-in reward
     fluency_gamma: NonNegative[float] = 0.1
-    """the weight of the fluency advantage; with 0, its discriminator is neither trained nor loaded"""
+    """the weight of the fluency term; with 0, its discriminator is neither trained nor loaded"""
     relevance_gamma: NonNegative[float] = 0.5
-    """the weight of the relevance advantage, likewise"""
+    """the weight of the relevance term; with 0, its discriminator is neither trained nor loaded"""
     answerability_gamma: NonNegative[float] = 3.0
-    """the weight of the answerability advantage, likewise"""
+    """the weight of the answerability term; with 0, its discriminator is neither trained nor loaded"""
     fluency_alpha: Positive[float] = 10.0
-    """the perplexity whose advantage is 0. The alphas only shift the reward, which a baseline undoes"""
+    """the perplexity whose fluency term is 0. The alphas only shift the reward, which a baseline undoes"""
     relevance_alpha: Positive[float] = 0.5
-    """the relevance advantage is ln(alpha / (1 - p + epsilon)), where p is the classifier's probability"""
+    """the relevance term is ln(alpha / (1 - p + epsilon)), where p is the classifier's probability"""
     answerability_alpha: Positive[float] = 0.5
-    """the answerability advantage has the same form, with the reader's confidence as p"""
+    """the answerability term is ln(alpha / (1 - p + epsilon)), where p is the reader's confidence"""
     epsilon: Positive[float] = 0.1
-    """keeps those two advantages finite as p nears 1"""
+    """keeps the relevance and answerability terms finite as p nears 1"""
     log_perplexity: bool = True
-    """the fluency advantage is ln(alpha / perplexity), and not the paper's alpha - perplexity"""
+    """the fluency term is ln(alpha / perplexity), and not the paper's alpha - perplexity"""
     span: Literal["gold", "best"] = "gold"
     """gold: the reader's confidence in the real answer; best: in its own best answer, as in the paper"""
     repeat_penalty: NonNegative[float] = 0.5
@@ -165,13 +171,13 @@ class Args:
     fluency_model: str | None = None
     """a Hugging Face language model, such as distilbert/distilgpt2, in place of training a small one"""
     relevance_model: str | None = None
-    """a Hugging Face classifier, such as cross-encoder/ms-marco-MiniLM-L6-v2, likewise"""
+    """a Hugging Face classifier, such as cross-encoder/ms-marco-MiniLM-L6-v2, in place of a small one"""
     answerability_model: str | None = None
-    """a Hugging Face reader, such as distilbert/distilbert-base-cased-distilled-squad, likewise"""
+    """a Hugging Face reader, such as distilbert/distilbert-base-cased-distilled-squad, in place of a small one"""
     discriminator_device: str | None = None
-    """where those pretrained models run, such as cpu or cuda:1; without it, beside the generator"""
+    """where pretrained discriminators run, such as cpu or cuda:1; without it, beside the generator"""
     chunk_size: Positive[int] = 16
-    """the texts that those pretrained models read at once"""
+    """the texts that pretrained discriminators read at once"""
     discriminator_width: Positive[int] = 96
     """the size of the small discriminators' hidden states"""
     discriminator_lr: Positive[float] = 5e-3
@@ -191,7 +197,7 @@ class Args:
     coverage_weight: NonNegative[float] = 0.1
     """the weight of the coverage loss, which penalises attending to the same words again"""
     curriculum_epochs: NonNegative[int] = 0
-    """the first so many supervised epochs go from the shortest source to the longest"""
+    """for this many supervised epochs, go from the shortest source to the longest"""
 
     # The optimiser
     max_grad_norm: Positive[float] = 5.0
@@ -201,7 +207,7 @@ class Args:
     plateau_decay: Positive[AtMostOne[float]] = 1.0
     """multiply the generator's learning rate by this at each plateau"""
     plateau_patience: Positive[int] = 3
-    """a plateau is so many validations without a new best"""
+    """a plateau is this many validations without a new best"""
     min_lr: NonNegative[float] = 1e-6
     """plateaus do not lower the learning rate below this"""
 
@@ -215,19 +221,19 @@ class Args:
     width: Positive[int] = 192
     """the size of the small generator's hidden states"""
     embed_width: Positive[int] = 128
-    """the size of its word vectors"""
+    """the size of the small generator's word vectors"""
     answer: Literal["sep", "enc", "none"] = "sep"
     """sep: it reads the answer after the passage; enc: its decoder starts from the answer's words; none: no answer"""
     position_feature: bool = True
-    """it sees each word's distance from the answer, unless --answer is none"""
+    """the small generator sees each word's distance from the answer, unless --answer is none"""
     case_feature: bool = True
-    """it sees whether a word is capitalised, a number or a sign"""
+    """the small generator sees whether a word is capitalised, a number or a sign"""
     tag_feature: bool = False
-    """it sees the data's "tags", one for each word of the context"""
+    """the small generator sees the data's "tags", one for each word of the context"""
     copy: bool = True
-    """it can copy words from the passage, also those outside its vocabulary"""
+    """the small generator can copy words from the passage, also those outside its vocabulary"""
     coverage: bool = True
-    """its attention sees how much each word has been attended to"""
+    """the small generator's attention sees how much each word has been attended to"""
 
     # Data and evaluation
     tokenized: Literal["auto", "yes", "no"] = "auto"
@@ -235,7 +241,7 @@ class Args:
     vocab_size: Positive[int] = 2000
     """the most words that the networks know; the generator can still copy any other"""
     min_count: Positive[int] = 3
-    """a known word is in at least so many training passages or their questions"""
+    """a known word is in at least this many training passages or their questions"""
     window: Positive[int] = 40
     """the tokens around the answer that the generator reads"""
     passage_length: Positive[int] = 100
@@ -245,11 +251,11 @@ class Args:
     eval_every: Positive[int | None] = None
     """updates between validations, each of which also saves; without it, one epoch"""
     eval_limit: Positive[int | None] = None
-    """evaluate only the first so many examples of a split"""
+    """evaluate only this many examples from the start of a split"""
     eval_beam_size: Positive[int] = 1
     """the beam width in evaluation and prediction; 1 is greedy"""
     patience: NonNegative[int] = 0
-    """end a phase after so many validations without a new best; 0 never does"""
+    """end a phase after this many validations without a new best; 0 never does"""
     keep_checkpoints: bool = False
     """also keep the weights of every validation"""
 
@@ -283,7 +289,7 @@ def _focal_loss(classifier: nn.Module, batch: Batch, questions: Tensor) -> Tenso
     exists = questions[..., 0] != PAD  # not every passage allows every kind of false question
     logits = classifier(batch, questions)  # [B, K]
     log_p = nn.functional.logsigmoid(logits * torch.where(is_real, 1, -1))  # of the right class
-    class_weight = torch.where(is_real, 1.0, 0.6)
+    class_weight = torch.where(is_real, 1.0, 0.6)  # the false ones are several times as many
     focus = (1 - log_p.exp()) ** 2
     return -(class_weight * focus * log_p * exists).sum()
 
@@ -300,15 +306,17 @@ _DISCRIMINATOR_LOSSES = {"fluency": _fluency_loss, "relevance": _focal_loss, "an
 # The reward and the generator's losses
 
 
-def _repeated_pairs(questions: Tensor) -> Tensor:
-    """How many pairs of neighbouring words each question has already used, [B, K]."""
+def _repeated_bigrams(questions: Tensor) -> Tensor:
+    """How many of each question's bigrams repeat an earlier one, [B, K]."""
     rows = questions.flatten(0, 1)
-    counts = count_ngrams(rows, rows[:, None])[1]  # [T, 1, B * K]: how often the pair at each position occurs
-    repeats = 1 - 1 / counts.clamp(min=1)  # so the n places of a pair add up to n - 1
+    _, bigram_counts, *_ = count_ngrams(rows, rows[:, None])  # [T, 1, B * K]: how often a position's bigram occurs
+
+    # A bigram that occurs n times adds 1 - 1 / n at each of its positions, and so n - 1 in all.
+    repeats = 1 - 1 / bigram_counts.clamp(min=1)
     return repeats.sum((0, 1)).view(questions.shape[:2])
 
 
-def _confidence_advantage(p: Tensor, alpha: float, epsilon: float) -> Tensor:
+def _confidence_term(p: Tensor, alpha: float, epsilon: float) -> Tensor:
     return (alpha / (1 - p + epsilon)).log()
 
 
@@ -316,21 +324,21 @@ def _confidence_advantage(p: Tensor, alpha: float, epsilon: float) -> Tensor:
 def _rewards(args: Args, discriminators: Discriminators, batch: Batch, questions: Tensor) -> Tensors:
     """Word ids [B, K, T] -> the reward, and each discriminator's score, [B, K]. A question ends with END, then PAD."""
     truncated = (questions != END).all(2)
-    reward = -args.repeat_penalty * _repeated_pairs(questions) - args.truncation_penalty * truncated
+    reward = -args.repeat_penalty * _repeated_bigrams(questions) - args.truncation_penalty * truncated
     scores = {}
 
     if "fluency" in discriminators:
         log_perplexity = discriminators["fluency"](batch, questions)
         if args.log_perplexity:
-            advantage = math.log(args.fluency_alpha) - log_perplexity
+            term = math.log(args.fluency_alpha) - log_perplexity
         else:
-            advantage = args.fluency_alpha - log_perplexity.exp()
-        reward += args.fluency_gamma * advantage
+            term = args.fluency_alpha - log_perplexity.exp()
+        reward += args.fluency_gamma * term
         scores["fluency"] = -log_perplexity
 
     if "relevance" in discriminators:
         p = discriminators["relevance"](batch, questions).sigmoid()
-        reward += args.relevance_gamma * _confidence_advantage(p, args.relevance_alpha, args.epsilon)
+        reward += args.relevance_gamma * _confidence_term(p, args.relevance_alpha, args.epsilon)
         scores["relevance"] = p
 
     if "answerability" in discriminators:
@@ -338,7 +346,7 @@ def _rewards(args: Args, discriminators: Discriminators, batch: Batch, questions
         if args.span == "best":
             span = best_span(log_probs)
         p = span_log_prob(log_probs, span).exp()
-        reward += args.answerability_gamma * _confidence_advantage(p, args.answerability_alpha, args.epsilon)
+        reward += args.answerability_gamma * _confidence_term(p, args.answerability_alpha, args.epsilon)
         scores["answerability"] = p
 
     return {"reward": reward} | scores
@@ -436,7 +444,7 @@ def _rl_loss(
 
 
 def _optimizer(network: nn.Module) -> optim.Optimizer:
-    """Its learning rate is set at every step."""
+    """The training loop sets its learning rate."""
     return optim.AdamW(network.parameters(), betas=(0.9, 0.98), fused=True)
 
 
@@ -509,12 +517,14 @@ class _Rollout:
     scores: Tensors  # the reward and its parts, each [B, K]
 
 
-def _roll_out(args: Args, model: Asker, batch: Batch, rewards: Rewards) -> _Rollout:
+def _roll_out(args: Args, model: Asker, batch: Batch, compute_rewards: Rewards) -> _Rollout:
     """Sample questions, and reward them."""
     memory = model.encode(batch.inputs)
     tokens = sample(model, memory, args.samples, args.max_length, temperature=args.temperature, trimmed=True)
-    rewarded_batch, questions = in_words(model, memory, batch, tokens)  # the generator has tokens of its own
-    return _Rollout(batch, memory, tokens, rewards(rewarded_batch, questions))
+
+    # The generator writes subwords, or places to copy from. The discriminators read word ids.
+    rewarded_batch, questions = in_words(model, memory, batch, tokens)
+    return _Rollout(batch, memory, tokens, compute_rewards(rewarded_batch, questions))
 
 
 def _rl_update(
@@ -522,7 +532,7 @@ def _rl_update(
     model: Asker,
     optimizer: optim.Optimizer,
     batch: Batch,
-    rewards: Rewards,
+    compute_rewards: Rewards,
     with_nll: bool,
     start_model: Asker | None = None,
 ) -> Tensors:
@@ -532,11 +542,11 @@ def _rl_update(
 
     # Reward all the samples first, as sign balancing looks at the whole batch.
     model.eval()  # no dropout, so the model that scores a question is the one that sampled it
-    with torch.set_grad_enabled(not accumulating):
-        rollouts = [_roll_out(args, model, micro_batch, rewards) for micro_batch in micro_batches]
+    with torch.set_grad_enabled(not accumulating):  # only the encoder has a graph, which the loss then reuses
+        rollouts = [_roll_out(args, model, micro_batch, compute_rewards) for micro_batch in micro_batches]
     scores = join_batches([rollout.scores for rollout in rollouts])
-    reward = scores.pop("reward")  # [B, K]
-    advantages = _advantages(args.baseline, reward)
+    rewards = scores.pop("reward")  # [B, K]
+    advantages = _advantages(args.baseline, rewards)
     if args.sign_balancing:
         advantages = _balance_signs(advantages)
 
@@ -550,7 +560,7 @@ def _rl_update(
             memory = model.encode(rollout.batch.inputs)
         loss, log = _rl_loss(args, model, memory, rollout.batch, rollout.tokens, its_advantages, start_model)
         if with_nll:
-            model.train()
+            model.train()  # dropout for this term only
             supervised_loss, _ = _supervised_loss(args, model, rollout.batch)
             loss = loss + args.nll_weight * supervised_loss
             model.eval()
@@ -560,7 +570,7 @@ def _rl_update(
 
     grad_norm = _optimizer_step(args, model, optimizer)
     return {
-        "charts/episodic_return": reward.mean(),
+        "charts/episodic_return": rewards.mean(),
         **merge_logs(logs),
         **{f"charts/{name}": score.mean() for name, score in scores.items()},
         "charts/abs_advantage": advantages.abs().mean(),
@@ -617,7 +627,7 @@ def _train_discriminator(args: Args, run: Run, data: QuestionData, name: str, ne
 def _train_supervised(
     args: Args, run: Run, train: Split, model: Asker, evaluator: Evaluator, discriminators: dict[str, nn.Module]
 ) -> None:
-    """Imitate the real questions. xe.pt has the lowest validation perplexity, and the starting model competes."""
+    """Imitate the real questions. xe.pt has the lowest validation perplexity, and the initial weights count too."""
 
     def validate() -> None:
         evaluation = evaluator.validation(model)
@@ -659,9 +669,9 @@ def _train_rl(
     model: Asker,
     evaluator: Evaluator,
     discriminators: dict[str, nn.Module],
-    rewards: Rewards,
+    compute_rewards: Rewards,
 ) -> None:
-    """REINFORCE. best.pt has the highest `_selection`, best_bleu.pt the highest BLEU, and the start competes."""
+    """REINFORCE. best.pt has the highest `_selection`, best_bleu.pt the highest BLEU, and the start counts too."""
 
     def validate() -> None:
         evaluation = evaluator.validation(model)
@@ -680,7 +690,7 @@ def _train_rl(
 
         batch = train.batch(batches[step])
         with_nll = args.nll_weight > 0 and step % args.nll_every == 0
-        log = _rl_update(args, model, optimizer, batch, rewards, with_nll, start_model)
+        log = _rl_update(args, model, optimizer, batch, compute_rewards, with_nll, start_model)
         run.log({**log, "charts/learning_rate": lr})
         if run.validation_due:
             validate()
@@ -699,7 +709,7 @@ def _check_reward_flags(args: Args) -> None:
         shared = ("discriminator_device", "discriminator_width", "discriminator_lr", "passage_length", "epsilon")
         penalties = ("repeat_penalty", "truncation_penalty", "selection", "perplexity_weight")
         built_in = (*fluency, *relevance, *answerability, *gammas, *shared, *penalties)
-        refuse_unused(args, *built_in, because="beside --reward-fn")
+        refuse_unused(args, *built_in, because="with --reward-fn")
 
     if not args.fluency_gamma:
         refuse_unused(args, *fluency, because="with --fluency-gamma 0")
@@ -722,7 +732,7 @@ def _check(args: Args) -> None:
     """Refuse flags that do not go together."""
     _check_reward_flags(args)
     if args.rl_steps is not None:
-        refuse_unused(args, "rl_epochs", because="beside --rl-steps")
+        refuse_unused(args, "rl_epochs", because="with --rl-steps")
     if args.plateau_decay == 1:
         refuse_unused(args, "plateau_patience", "min_lr", because="without --plateau-decay")
     if not args.nll_weight:
@@ -737,15 +747,15 @@ def _check(args: Args) -> None:
         raise InputError("--predict needs --init, a trained model, and goes without --data and --track")
 
 
-def _with_defaults(args: Args, init: Checkpoint | None, small: dict[str, nn.Module]) -> Args:
-    """Fill in the defaults that depend on other flags. `small` are the discriminators that can be trained."""
+def _with_defaults(args: Args, init: Checkpoint | None, trainable: dict[str, nn.Module]) -> Args:
+    """Fill in the defaults that depend on other flags. `trainable` are the small discriminators."""
     if is_pretrained(args, init):
         args = fill_in(args, xe_lr=3e-4, lr=1e-4)
     else:
         args = fill_in(args, xe_lr=3e-3, lr=5e-4)
 
     def epochs(name: str, given: float | None, default: float) -> float:
-        is_untrained = name in small and not (init and name in init.states)
+        is_untrained = name in trainable and not (init and name in init.states)
         if is_untrained and given == 0:
             raise InputError(f"--{name}-epochs 0 leaves it untrained. To go without it, use --{name}-gamma 0")
         return default if is_untrained else 0
@@ -772,7 +782,7 @@ def main(args: Args) -> Results | None:
     """Train, and return what results.json holds."""
     args = check_args(args, _SCRIPT)
     _check(args)
-    run = Run(args, _SCRIPT, metric="reward", former={"xe_lr": 3e-3, "lr": 5e-4})
+    run = Run(args, _SCRIPT, metric="reward", former={"xe_lr": 3e-3, "lr": 5e-4})  # defaults in older run folders
     if run.finished:
         return run.results
     init = Checkpoint.load(Path(args.init), "--init", task="questions") if args.init else None
@@ -788,30 +798,30 @@ def main(args: Args) -> Results | None:
     data = load_questions(args, init, run.device, args.fields, args.languages, run.stored_model)
     model = build_generator(args, data.train.lexicon, init, run.device, _GENERATOR_CLASS)
     discriminators = build_discriminators(args, data.train.lexicon, init, run.device)
-    small = {name: network for name, network in discriminators.items() if isinstance(network, nn.Module)}
-    args = _with_defaults(args, init, small)
+    trainable = {name: network for name, network in discriminators.items() if isinstance(network, nn.Module)}
+    args = _with_defaults(args, init, trainable)
     _check_answers(args, data.train, discriminators)
     description = data.description | {"architecture": architecture}
     if _GENERATOR_CLASS is not PointerGenerator:
         description["generator_class"] = _GENERATOR_CLASS.__name__
     run.open(description, data.fingerprint, args)
 
-    # Phase 1: train the small discriminators. Then see whether cheating pays.
-    for name, network in small.items():
+    # Phase 1: train the small discriminators. Then score degenerate questions, to check for reward hacking.
+    for name, network in trainable.items():
         _train_discriminator(args, run, data, name, network)
-    rewards = partial(_rewards, args, discriminators)
+    compute_rewards = partial(_rewards, args, discriminators)
     if run.own_reward:
-        rewards = partial(_own_rewards, run.own_reward)
-    write_json(run.dir / "audit.json", audit(rewards, data.held_out["valid"]))
-    evaluator = Evaluator(data.held_out, args, rewards)
+        compute_rewards = partial(_own_rewards, run.own_reward)
+    write_json(run.dir / "audit.json", audit(compute_rewards, data.held_out["valid"]))
+    evaluator = Evaluator(data.held_out, args, compute_rewards)
 
     # Phase 2: supervised learning.
-    _train_supervised(args, run, data.train, model, evaluator, small)
+    _train_supervised(args, run, data.train, model, evaluator, trainable)
     run.load("xe.pt", generator=model)
     before = evaluator.held_out(model)
 
     # Phase 3: RL.
-    _train_rl(args, run, data.train, model, evaluator, small, rewards)
+    _train_rl(args, run, data.train, model, evaluator, trainable, compute_rewards)
     final = evaluator.held_out(model)
 
     # Report the best model.

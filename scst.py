@@ -9,6 +9,7 @@ counts in the reward, dropout is off in RL, and further epochs on a batch use PP
     python scst.py --lr 5e-5
 
 Shapes: B images, K captions for each, T tokens. "xe" is the supervised phase, after its cross-entropy loss.
+`memory` is what the encoder makes of the input, a dict of tensors. `ranks` are the processes under torchrun.
 """
 
 import copy
@@ -55,6 +56,7 @@ _SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no 
 _GENERATOR_CLASS: type[Generator] | None = None  # to replace --model, define a class above this line and name it here
 
 
+# Plain types work too. Positive[...] and its like check a range, and Auto[...] is None until a default is filled in.
 @dataclass
 class Args:
     exp_name: str = _SCRIPT
@@ -88,7 +90,7 @@ class Args:
     batch_size: Positive[int] = 32
     """images in an update"""
     micro_batch_size: Positive[int | None] = None
-    """accumulate an update's gradient over so many images at a time, to save memory"""
+    """accumulate an update's gradient over this many images at a time, to save memory"""
 
     # RL
     samples: Positive[int] = 5
@@ -124,7 +126,7 @@ class Args:
     label_smoothing: BelowOne[float] = 0.05
     """the share of each target that is spread over the vocabulary"""
     scheduled_sampling: BelowOne[float] = 0.0
-    """the chance that the model reads its own word in place of the reference's rises from 0 to this"""
+    """the final probability of feeding the model its own word instead of the reference's; it rises from 0"""
 
     # The optimiser
     optimizer: Literal["adam", "rmsprop", "sgd", "adagrad", "adadelta"] = "adam"
@@ -166,11 +168,11 @@ class Args:
     eval_every: Positive[int | None] = None
     """updates between validations, each of which also saves; without it, one epoch"""
     eval_limit: Positive[int | None] = None
-    """evaluate only the first so many images of a split"""
+    """evaluate only this many images from the start of a split"""
     eval_beam_size: Positive[int] = 1
     """the beam width in evaluation and prediction; 1 is greedy"""
     patience: NonNegative[int] = 0
-    """end a phase after so many validations without a new best; 0 never does"""
+    """end a phase after this many validations without a new best; 0 never does"""
     keep_checkpoints: bool = False
     """also keep the weights of every validation"""
 
@@ -195,7 +197,10 @@ class Args:
 
 
 def _reward(args: Args, cider_d: CiderD, batch: Batch, tokens: Tensor) -> Tensor:
-    """Captions [B, K, T] -> rewards [B, K]. A caption is its words, then END, then PAD."""
+    """Captions [B, K, T] -> rewards [B, K]. A caption is its words, then END, then PAD.
+
+    It is used only for training. Validation picks best.pt by plain CIDEr-D, in `_train_rl`.
+    """
     refs = batch.refs
     if not args.reward_end_token:
         tokens = without_end(tokens)
@@ -234,7 +239,7 @@ def _policy_loss(log_ratio: Tensor, advantages: Tensor, mask: Tensor, clip_coef:
 
 
 def _top_words_loss(scores: Tensor, targets: Tensor) -> Tensor:
-    """The review network's auxiliary loss, summed over the references.
+    """The auxiliary loss of --model review_net and fusion, summed over the references. Other models have none.
 
     Of the C most frequent words, each one in a reference should outscore those that are not by a margin of 1.
     scores [B, heads, C], targets [B, refs, T]
@@ -243,7 +248,7 @@ def _top_words_loss(scores: Tensor, targets: Tensor) -> Tensor:
     top_words = torch.arange(size, device=scores.device) + FIRST_WORD  # ids are in order of frequency
     present = (targets[..., None] == top_words).any(2)  # [B, refs, C]
 
-    # List each reference's top words. The lists are P long, and `is_word` is 0 where one is filled up.
+    # List each reference's top words. The lists are P long, and `is_word` is 0 on their padding.
     is_word, words = present.float().topk(min(targets.shape[2], size))  # [B, refs, P]
     scores = scores.transpose(0, 1)[:, :, None].expand(-1, *present.shape)  # [heads, B, refs, C]
     present_scores = scores.gather(3, words.expand(heads, -1, -1, -1))  # [heads, B, refs, P]
@@ -255,7 +260,7 @@ def _top_words_loss(scores: Tensor, targets: Tensor) -> Tensor:
 
 
 def _reference_count(batch: Batch) -> Tensor:
-    """Under torchrun it is the mean over the processes, whose gradients are averaged too."""
+    """The number of references in the batch, averaged over torchrun's processes, as the gradients are."""
     return ranks.average((batch.targets[..., 0] != PAD).sum())
 
 
@@ -263,7 +268,7 @@ def _reference_count(batch: Batch) -> Tensor:
 
 
 def _optimizer(args: Args, model: Generator) -> optim.Optimizer:
-    """Its learning rate is set at every step."""
+    """The training loop sets its learning rate."""
     weight_decay = args.weight_decay or 0.0
     if args.optimizer == "adam":
         return optim.AdamW(model.parameters(), betas=(0.9, 0.98), weight_decay=weight_decay, fused=True)
@@ -292,7 +297,7 @@ def _supervised_update(
         inputs = targets
         if args.scheduled_sampling:
             inputs = mix_in_samples(model, memory, targets, args.scheduled_sampling * progress)
-        scored = teacher_force(model, memory, targets, forbid=False, inputs=inputs)
+        scored = teacher_force(model, memory, targets, forbid=False, inputs=inputs)  # references may hold UNKNOWN
 
         nll = -scored.log_prob().sum()
         uniform_nll = -scored.mean_log_prob().sum()
@@ -320,11 +325,19 @@ class _Rollout:
 
 
 @torch.no_grad()
-def _roll_out(args: Args, model: Generator, memory: Tensors, batch: Batch, reward: Reward) -> _Rollout:
+def _roll_out(args: Args, model: Generator, memory: Tensors, batch: Batch, compute_reward: Reward) -> _Rollout:
     """Sample captions, and reward them."""
     with_greedy = args.baseline == "greedy"
-    tokens = sample(model, memory, args.samples, args.max_length, with_greedy, args.temperature, trimmed=True)
-    rewards = reward(batch, tokens)
+    tokens = sample(
+        model,
+        memory,
+        samples=args.samples,
+        max_length=args.max_length,
+        with_greedy=with_greedy,
+        temperature=args.temperature,
+        trimmed=True,  # T is the longest caption's length, and not max_length
+    )
+    rewards = compute_reward(batch, tokens)
     greedy_reward = None
     if with_greedy:  # it came as one more caption, the last
         greedy_reward = rewards[:, -1:]
@@ -337,14 +350,14 @@ def _roll_out(args: Args, model: Generator, memory: Tensors, batch: Batch, rewar
 def _rl_loss(
     args: Args, model: Generator, memory: Tensors, batch: Batch, rollout: _Rollout, start_model: Generator | None
 ) -> tuple[Tensor, Tensors]:
-    """The loss of the header, as a mean over the captions, and what to log."""
+    """The loss in the module's docstring, as a mean over the captions, and what to log."""
     mask = rollout.tokens != PAD
     token_count = mask.sum()
 
     # Score the samples in one pass, with gradients.
     scored = teacher_force(model, memory, rollout.tokens, temperature=args.temperature)
     log_prob = scored.log_prob()  # [B, K, T], with 0 on padding
-    if rollout.old_log_prob is None:
+    if rollout.old_log_prob is None:  # in the first epoch, the policy is still the one that sampled
         rollout.old_log_prob = log_prob.detach()
     log_ratio = log_prob - rollout.old_log_prob
     loss = _policy_loss(log_ratio, rollout.advantages, mask, args.clip_coef)
@@ -379,7 +392,7 @@ def _rl_update(
     model: Generator,
     optimizer: optim.Optimizer,
     batch: Batch,
-    reward: Reward,
+    compute_reward: Reward,
     start_model: Generator | None,
 ) -> Tensors:
     """By default both loops run once: sample, score, and take one step."""
@@ -390,10 +403,11 @@ def _rl_update(
         optimizer.zero_grad()
         for i, micro_batch in enumerate(micro_batches):
             memory = model.encode(micro_batch.features)
-            if epoch == 0:
-                rollouts.append(_roll_out(args, model, memory, micro_batch, reward))
+            if epoch == 0:  # later epochs learn from the same samples
+                rollouts.append(_roll_out(args, model, memory, micro_batch, compute_reward))
             loss, log = _rl_loss(args, model, memory, micro_batch, rollouts[i], start_model)
-            loss = loss * (len(micro_batch.images) / len(batch.images))
+            share = len(micro_batch.images) / len(batch.images)
+            loss = share * loss
             if "top_words" in memory:  # review_net and fusion
                 top_words_loss = _top_words_loss(memory["top_words"], micro_batch.targets)
                 loss = loss + args.top_words_weight * (top_words_loss / _reference_count(batch))
@@ -418,12 +432,12 @@ def _evaluate_held_out(args: Args, run: Run, data: CaptionData, model: Generator
 
 
 def _train_supervised(args: Args, run: Run, data: CaptionData, model: Generator) -> None:
-    """Imitate the references. xe.pt is the model with the best validation CIDEr-D, and the starting one competes."""
+    """Imitate the references. xe.pt is the model with the best validation CIDEr-D, and the initial weights count too."""
 
     def validate() -> None:
         evaluation = _evaluate(args, run, data, model, data.valid)
         keep_best = {"xe": evaluation.scores["cider_d"]}
-        if not args.reward_fn:  # an own reward may prefer an untrained model's babble, so it judges only from RL on
+        if not args.reward_fn:  # a custom reward may favour untrained output, so it judges only in RL
             keep_best["best"] = evaluation.scores["cider_d"]
         run.validate(evaluation, keep_best, generator=model)
 
@@ -445,16 +459,16 @@ def _train_supervised(args: Args, run: Run, data: CaptionData, model: Generator)
 
 
 def _train_rl(args: Args, run: Run, data: CaptionData, model: Generator, before: Evaluation) -> None:
-    """Raise the reward. best.pt is the model with the best validation score, and the one `before` RL competes."""
+    """Raise the reward. best.pt is the model with the best validation score, and the one `before` RL counts too."""
     metric = "reward" if args.reward_fn else "cider_d"
     if not run.has_checkpoint("best"):
         run.validate(before, {"best": before.scores[metric]}, generator=model)
 
     if run.own_reward:
-        reward = on_captions(run.own_reward, data)
+        compute_reward = on_captions(run.own_reward, data)
     else:
         refs = data.train.refs if args.reward_end_token else data.train.refs.without_end()
-        reward = partial(_reward, args, CiderD(refs, run.device))
+        compute_reward = partial(_reward, args, CiderD(refs, run.device))
 
     model.eval()  # no dropout, so the model that scores a caption is the one that sampled it
     start_model = copy.deepcopy(model) if args.kl_coef else None
@@ -467,7 +481,7 @@ def _train_rl(args: Args, run: Run, data: CaptionData, model: Generator, before:
         optimizer.param_groups[0]["lr"] = lr
 
         batch = data.train.batch(batches[step], upcoming=batches[step + 1])
-        log = _rl_update(args, model, optimizer, batch, reward, start_model)
+        log = _rl_update(args, model, optimizer, batch, compute_reward, start_model)
         run.log({**log, "charts/learning_rate": lr})
         if run.validation_due:
             evaluation = _evaluate(args, run, data, model, data.valid)
@@ -482,9 +496,9 @@ def _check(args: Args) -> None:
     if not args.data:
         refuse_unused(args, "fields", because="without --data")
     if args.reward_fn:
-        refuse_unused(args, "cider_weight", "bleu_weight", "reward_end_token", because="beside --reward-fn")
+        refuse_unused(args, "cider_weight", "bleu_weight", "reward_end_token", because="with --reward-fn")
     if args.rl_steps is not None:
-        refuse_unused(args, "rl_epochs", because="beside --rl-steps")
+        refuse_unused(args, "rl_epochs", because="with --rl-steps")
     if args.ppo_epochs == 1:
         refuse_unused(args, "clip_coef", because="until --ppo-epochs is 2 or more")
     if args.cider_weight == args.bleu_weight == 0:

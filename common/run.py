@@ -277,6 +277,10 @@ class Run:
         metric = self._metric if is_generator else next(iter(scores))
         mark = "*" if improved else " "
         line = f"{phase} {progress['step']:>6}: valid {evaluation.label(metric)} {scores[metric]:7.3f}{mark}"
+        trained = self._log.latest
+        if "charts/episodic_return" in trained and "charts/episodic_length" in trained:
+            line += f" (train reward {trained['charts/episodic_return']:.3g}, "
+            line += f"length {trained['charts/episodic_length']:.1f})"
         if evaluation.samples:
             line += "  " + evaluation.samples[0]["output"]
         self._log.say(line)

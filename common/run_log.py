@@ -38,6 +38,7 @@ class RunLog:
         self._started = started
         self._flat_rows = 0
         self.reader_gone = False
+        self.latest: dict[str, float] = {}  # this phase's last row of updates
 
     def say(self, line: str) -> None:
         """Print a line above the progress bar. A closed pipe must not keep the run from saving."""
@@ -49,6 +50,7 @@ class RunLog:
 
     def begin_phase(self, updates: int) -> tqdm:
         """The phase's progress bar, which shows only on a terminal."""
+        self.latest = {}
         self._updates = updates
         self._first_step = self._progress["step"]
         self._phase_time = self._row_time = self._line_time = time.monotonic()
@@ -75,6 +77,7 @@ class RunLog:
 
     def write_updates(self, row: dict[str, float]) -> None:
         """Record and show what `add_update` returned."""
+        self.latest = row
         self._watch_advantages(row)
         self.write(row)
         losses = [name for name in row if name.startswith("losses/")]

@@ -63,8 +63,8 @@ def test_expected_gradient_by_enumeration(baseline, temperature, monkeypatch):
     exact = gradient(model, -(p * reward(batch, captions)[0]).sum())
     assert p.sum().item() == pytest.approx(1) and exact.norm() > 0.1
 
-    def draw(pair, model, memory, samples, max_length, with_greedy, sampled_at, trimmed):
-        assert sampled_at == temperature
+    def draw(pair, model, memory, samples, max_length, with_greedy, **options):
+        assert options["temperature"] == temperature
         return captions[:, [*pair, 3] if with_greedy else pair]  # any fixed caption is an unbiased baseline
 
     args = scst.Args(baseline=baseline, temperature=temperature, samples=2, max_length=2, ent_coef=0, **UNCLIPPED)
