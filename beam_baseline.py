@@ -387,7 +387,7 @@ def _evaluate_held_out(args: Args, run: Run, data: CaptionData, model: Generator
 
 
 def _train_supervised(args: Args, run: Run, data: CaptionData, model: Generator) -> None:
-    """Imitate the references. xe.pt is the model with the best validation CIDEr-D, and the initial weights count too."""
+    """Imitate the references. xe.pt has the best validation CIDEr-D, and the initial weights count too."""
 
     def validate() -> None:
         evaluation = _evaluate(args, run, data, model, data.valid)
