@@ -18,7 +18,6 @@ Shapes: B inputs, K outputs for each, T tokens. "xe" is the supervised phase, af
 `memory` is what the encoder makes of the input, a dict of tensors. `ranks` are the processes under torchrun.
 """
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -52,7 +51,7 @@ from common.decoding import sample
 from common.errors import InputError
 from common.metrics.bleu import bleu_counts, codenn_bleu, sentence_bleu, text_counts
 from common.metrics.retrieval import duplicate_groups, reciprocal_rank
-from common.models.generator import Tensors, frozen
+from common.models.generator import Tensors, frozen, frozen_copy
 from common.models.hugging_face import Pretrained
 from common.own_reward import OwnReward
 from common.padding import FIRST_WORD, PAD, without_end
@@ -80,7 +79,7 @@ class Args:
 
     # The usual flags
     data: str | None = None
-    """a file or folder of pairs; without it, a generated toy task"""
+    """a file or folder of pairs, or with --reward-fn of inputs alone; without it, a generated toy task"""
     run_dir: str | None = None
     """the run's folder, or else a new one under runs/; given alone, it resumes the run that it holds"""
     init: str | None = None
@@ -92,7 +91,7 @@ class Args:
     reward_fn: RewardFn = None
     """your own reward in place of the built-in: function(texts, examples) -> a number for each text"""
     xe_epochs: Epochs[Auto[float]] = None
-    """supervised epochs (default: 6 for bleu, 3 for retrieval, or 0 with --init)"""
+    """supervised epochs (default: 6 for bleu, 3 for retrieval, or 0 with --init or without references)"""
     rl_epochs: Epochs[float] = 1.0
     """RL epochs"""
     rl_steps: NonNegative[int | None] = None
@@ -164,7 +163,9 @@ class Args:
 
     # The model
     model: str | None = None
-    """a Hugging Face encoder-decoder, by name or folder, as the actor; the sizes below then shape only the critic"""
+    """a Hugging Face encoder-decoder or decoder-only model as the actor; the sizes below then shape only the critic"""
+    lora_rank: NonNegative[int] = 0
+    """train only LoRA adapters of this rank in --model; 0 trains every weight"""
     prompt: str = "{src}"
     """what --model reads for an input, such as "translate German to English: {src}" """
     languages: tuple[str, ...] = ()
@@ -200,9 +201,9 @@ class Args:
     min_count: Positive[int] = 2
     """words that occur less often in training are unknown"""
     max_source_length: Positive[Auto[int]] = None
-    """the most tokens in an input (default: enough for 99.9% of the training inputs, and at most 120)"""
+    """the most tokens in an input (default: enough for 99.9% of them, and at most 120; 1024 for prompts)"""
     max_length: Positive[Auto[int]] = None
-    """the most tokens in an output, its end included (default: enough for 99.9%, at most 50, for retrieval 20)"""
+    """the most tokens in an output, its end included (default: likewise, at most 50; 20 for retrieval, 64 for prompts)"""
     eval_files: tuple[str, ...] = ()
     """more files to evaluate on before and after RL"""
     eval_every: Positive[int | None] = None
@@ -582,6 +583,10 @@ def _plateau_metric(args: Args) -> str:
     return "codenn_bleu" if args.bleu_variant == "codenn" else "sentence_bleu"
 
 
+def _sampled_at_once(args: Args) -> int:
+    return (args.micro_batch_size or args.batch_size) * args.samples
+
+
 def _uses_critic(args: Args) -> bool:
     return args.baseline in ("both", "critic")
 
@@ -629,7 +634,7 @@ def _train_supervised(args: Args, run: Run, data: PairData, networks: Networks, 
 
     def validate() -> None:
         evaluation = evaluate_on(data.held_out["valid"])
-        score = evaluation.scores[_xe_metric(args)]
+        score = evaluation.scores[_xe_metric(args) if data.train.has_refs else "reward"]
         keep_best = {"xe": score}
         if not args.reward_fn:  # a custom reward may favour untrained output, so it picks best.pt only in RL
             keep_best["best"] = score
@@ -676,7 +681,7 @@ def _train_rl(
 ) -> None:
     """Raise the reward. best.pt is the actor with the best validation score."""
     actor = networks.generator
-    start_model = copy.deepcopy(actor).requires_grad_(False) if args.kl_coef else None
+    start_model = frozen_copy(actor) if args.kl_coef else None
     saved: dict[str, nn.Module] = {"generator": actor, **_retrievers(args, networks)}
     optimizers = {"optimizer": _optimizer(args.optimizer, actor)}
     critic = None
@@ -708,7 +713,14 @@ def _search(args: Args, run: Run, data: PairData, networks: Networks) -> dict[st
     """
     annotated = {}
     for name, split in {"train": data.train, **data.held_out}.items():
-        tokens = generate(networks.generator, split.inputs, args, data.target, mask_repeats=True)
+        tokens = generate(
+            networks.generator,
+            split.inputs,
+            args,
+            data.target,
+            mask_repeats=True,
+            sampled_at_once=_sampled_at_once(args),
+        )
         write_annotations(run.dir, name, split, data.target.decode(tokens))
         annotated[name] = replace(split, sources=data.target.as_words(tokens))
     searcher = networks.searcher
@@ -786,6 +798,13 @@ def _with_defaults(args: Args, init: Checkpoint | None) -> Args:
     return fill_in(args, xe_epochs=6, lr=5e-4, retriever_epochs=0, search_epochs=0)
 
 
+def _without_supervised_phase(args: Args) -> Args:
+    if args.xe_epochs:
+        raise InputError("--xe-epochs means nothing without references. Leave the flag out")
+    refuse_unused(args, "xe_lr", "label_smoothing", because="without references")
+    return fill_in(args, xe_epochs=0)
+
+
 def _choose_reward(args: Args, run: Run, data: PairData, networks: Networks) -> _Reward:
     if run.own_reward:
         return partial(_own_reward, run.own_reward, data.target)
@@ -825,6 +844,8 @@ def main(args: Args) -> Results | None:
     longest_output = 20 if args.reward == "retrieval" else 50
     rules = splitting_rules(run.stored_model)
     data = load_pairs(args, init, run.device, longest_output, args.fields, args.languages, rules)
+    if not data.train.has_refs:
+        args = _without_supervised_phase(args)
     searches = args.reward == "retrieval" and args.search_epochs != 0
     args = _with_defaults(replace(args, **sizes, **data.settings), init)
     networks = build_networks(args, sizes, data.source, data.target, init, run.device, _GENERATOR_CLASS)
@@ -837,7 +858,7 @@ def main(args: Args) -> Results | None:
     constant = constant_output(data)
 
     def evaluate_on(split: Split) -> Evaluation:
-        evaluation = evaluate(actor, split, args, data.target, constant, retrievers)
+        evaluation = evaluate(actor, split, args, data.target, constant, retrievers, _sampled_at_once(args))
         return run.rewarded(evaluation, split.examples)
 
     def evaluate_held_out() -> dict[str, Evaluation]:

@@ -19,7 +19,6 @@ phase, after its cross-entropy loss.
 `memory` is what the encoder makes of the input, a dict of tensors. `ranks` are the processes under torchrun.
 """
 
-import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -53,7 +52,7 @@ from common.errors import InputError
 from common.files import write_json
 from common.metrics.ngrams import count_ngrams
 from common.metrics.spans import best_span, span_log_prob
-from common.models.generator import Tensors, frozen
+from common.models.generator import Tensors, frozen, frozen_copy
 from common.models.hugging_face import Pretrained
 from common.own_reward import OwnReward
 from common.padding import END, PAD
@@ -80,7 +79,7 @@ from common.questions.pointer import PointerGenerator
 from common.questions.predict import predict, writing_settings
 from common.report import Evaluation, merge_logs
 from common.run import Results, Run
-from common.scoring import teacher_force, teacher_force_with
+from common.scoring import scored_in_parts, teacher_force_with
 
 _SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
 _GENERATOR_CLASS: type[Asker] = PointerGenerator  # a copy can name its own subclass here
@@ -213,7 +212,9 @@ class Args:
 
     # The model
     model: str | None = None
-    """a Hugging Face encoder-decoder, by name or folder, in place of the small generator"""
+    """a Hugging Face encoder-decoder or decoder-only model, by name or folder, in place of the small generator"""
+    lora_rank: NonNegative[int] = 0
+    """train only LoRA adapters of this rank in --model; 0 trains every weight"""
     prompt: str = "Ask a question whose answer is {answer}: {marked}"
     """what --model reads; {context} is the window, and {marked} the same with asterisks around the answer"""
     languages: tuple[str, ...] = ()
@@ -384,15 +385,11 @@ def _coverage_loss(attention: Tensor) -> Tensor:
     return torch.minimum(attention, earlier_mean).sum()
 
 
-def _supervised_loss(args: Args, model: Asker, batch: Batch) -> tuple[Tensor, Tensors]:
+def _supervised_loss(args: Args, model: PointerGenerator, batch: Batch) -> tuple[Tensor, Tensors]:
     """Summed over a real question's tokens and averaged over the passages, and what to log."""
     memory = model.encode(batch.inputs)
     targets = real_tokens(model, memory, batch)  # [B, 1, T]
     token_count = (targets != PAD).sum()
-
-    if isinstance(model, Pretrained):  # it has no single attention, and so no coverage loss
-        nll = -teacher_force(model, memory, targets, forbid=False).log_prob().sum()
-        return nll / len(targets), {"losses/xe_loss": nll / token_count, "tokens": token_count}
 
     scored, attention = teacher_force_with(model.with_attention, memory, targets)
     nll = -scored.log_prob().sum()
@@ -402,7 +399,26 @@ def _supervised_loss(args: Args, model: Asker, batch: Batch) -> tuple[Tensor, Te
     return loss, log
 
 
-def _rl_loss(
+def _supervised_backward(args: Args, model: Asker, batch: Batch, weight: float) -> Tensors:
+    """Add `weight` times the supervised loss's gradient to the model's. Returns what to log."""
+    if not isinstance(model, Pretrained):
+        loss, log = _supervised_loss(args, model, batch)
+        (weight * loss).backward()
+        return log
+
+    # A pretrained model has no single attention, and so no coverage loss. Its vocabulary is large, so it goes in parts.
+    memory = model.encode(batch.inputs)
+    targets = real_tokens(model, memory, batch)
+    token_count = (targets != PAD).sum()
+    nlls = []
+    for scored in scored_in_parts(model, memory, targets, forbid=False):
+        nll = -scored.log_prob().sum()
+        (weight * nll / len(targets)).backward()
+        nlls.append(nll.detach())
+    return {"losses/xe_loss": torch.stack(nlls).sum() / token_count, "tokens": token_count}
+
+
+def _rl_backward(
     args: Args,
     model: Asker,
     memory: Tensors,
@@ -410,34 +426,40 @@ def _rl_loss(
     tokens: Tensor,
     advantages: Tensor,
     start_model: Asker | None,
-) -> tuple[Tensor, Tensors]:
-    """The policy gradient's loss and the KL penalty, as means over the sampled questions, and what to log."""
+    share: float,
+) -> Tensors:
+    """Add a micro-batch, which is this `share` of the update, to the gradient of the RL loss. Returns what to log.
+
+    The policy gradient's loss and the KL penalty are means over the sampled questions.
+    """
     lengths = (tokens != PAD).sum(2)  # [B, K]
     token_count = lengths.sum()
-
-    # Score the samples in one pass, with gradients.
-    scored = teacher_force(model, memory, tokens, temperature=args.temperature)
-    log_prob = scored.log_prob().sum(2)  # [B, K]
-    gain = advantages * log_prob
     if args.length_norm:
-        gain = gain / lengths
-    loss = -gain.mean()
-
-    log = {
-        "charts/episodic_length": lengths.float().mean(),
-        "losses/policy_loss": loss,
-        "losses/entropy": -log_prob.sum() / token_count,  # estimated from the samples
-        "tokens": token_count,
-    }
-
+        advantages = advantages / lengths
+    score = partial(scored_in_parts, tokens=tokens, temperature=args.temperature)
     if start_model:
         with torch.no_grad():
-            start_memory = start_model.encode(batch.inputs)
-            start_scored = teacher_force(start_model, start_memory, tokens, temperature=args.temperature)
-        kl = scored.kl(start_scored)  # [B, K, T]
-        loss = loss + args.kl_coef * kl.sum(2).mean()
-        log["losses/kl_to_start"] = kl.sum() / token_count
-    return loss, log
+            start_parts = score(start_model, start_model.encode(batch.inputs))
+
+    # Score the samples with gradients. Each part holds some of the tokens, so the parts' losses add up.
+    log = {"charts/episodic_length": lengths.float().mean(), "tokens": token_count}
+    for scored in score(model, memory):
+        log_prob = scored.log_prob().sum(2)  # [B, K]
+        loss = -(advantages * log_prob).mean()
+        terms = {
+            "losses/policy_loss": loss,
+            "losses/entropy": -log_prob.sum() / token_count,  # estimated from the samples
+        }
+        if start_model:
+            with torch.no_grad():
+                start_scored = next(start_parts)
+            kl = scored.kl(start_scored)  # [B, K, T]
+            loss = loss + args.kl_coef * kl.sum(2).mean()
+            terms["losses/kl_to_start"] = kl.sum() / token_count
+        (share * loss).backward()
+        for name, term in terms.items():
+            log[name] = log.get(name, 0) + term.detach()
+    return log
 
 
 # One update of each phase
@@ -500,10 +522,8 @@ def _supervised_update(args: Args, model: Asker, optimizer: optim.Optimizer, bat
     logs = []
     optimizer.zero_grad()
     for micro_batch in batch.split(args.micro_batch_size):
-        loss, log = _supervised_loss(args, model, micro_batch)
         share = len(micro_batch.items) / len(batch.items)
-        (share * loss).backward()
-        logs.append(log)
+        logs.append(_supervised_backward(args, model, micro_batch, share))
 
     grad_norm = _optimizer_step(args, model, optimizer)
     return merge_logs(logs) | {"charts/grad_norm": grad_norm}
@@ -558,15 +578,13 @@ def _rl_update(
         memory = rollout.memory
         if accumulating:  # to save memory, the encoder's graph was not kept
             memory = model.encode(rollout.batch.inputs)
-        loss, log = _rl_loss(args, model, memory, rollout.batch, rollout.tokens, its_advantages, start_model)
+        share = len(its_advantages) / len(advantages)
+        log = _rl_backward(args, model, memory, rollout.batch, rollout.tokens, its_advantages, start_model, share)
+        logs.append(log)
         if with_nll:
             model.train()  # dropout for this term only
-            supervised_loss, _ = _supervised_loss(args, model, rollout.batch)
-            loss = loss + args.nll_weight * supervised_loss
+            _supervised_backward(args, model, rollout.batch, share * args.nll_weight)
             model.eval()
-        share = len(its_advantages) / len(advantages)
-        (share * loss).backward()
-        logs.append(log)
 
     grad_norm = _optimizer_step(args, model, optimizer)
     return {
@@ -680,7 +698,7 @@ def _train_rl(
 
     if not run.has_checkpoint("best"):
         validate()
-    start_model = copy.deepcopy(model).eval() if args.kl_coef else None
+    start_model = frozen_copy(model) if args.kl_coef else None
     batches = Batches(len(train), args.batch_size, args.rl_epochs, args.seed, "rl", updates=args.rl_steps)
     optimizer = _optimizer(model)
     for step in run.steps("rl", batches, generator=model, optimizer=optimizer):
@@ -813,7 +831,8 @@ def main(args: Args) -> Results | None:
     if run.own_reward:
         compute_rewards = partial(_own_rewards, run.own_reward)
     write_json(run.dir / "audit.json", audit(compute_rewards, data.held_out["valid"]))
-    evaluator = Evaluator(data.held_out, args, compute_rewards)
+    sampled_at_once = (args.micro_batch_size or args.batch_size) * args.samples
+    evaluator = Evaluator(data.held_out, args, compute_rewards, sampled_at_once)
 
     # Phase 2: supervised learning.
     _train_supervised(args, run, data.train, model, evaluator, trainable)

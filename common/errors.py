@@ -8,6 +8,10 @@ class InputError(Exception):
     """A bad flag or file. The message names the culprit and the remedy; scripts print it and exit with status 2."""
 
 
+class NoOutputs(InputError):
+    """The data has inputs, but no references. A caller that can do without them reads it again."""
+
+
 def require(module: str, extra: str) -> Any:
     """Import an optional dependency, or say which extra provides it."""
     try:

@@ -55,13 +55,10 @@ def closing_table(before: dict[str, Evaluation], after: dict[str, Evaluation]) -
         lines.append(line)
 
     for old, new in zip(before["test"].samples, after["test"].samples, strict=True):
-        lines += [
-            "",
-            f"{new['id']}  {new.get('input', '')}".strip(),
-            f"  reference: {new['reference']}",
-            f"  before RL: {old['output']}",
-            f"  after RL:  {new['output']}",
-        ]
+        lines += ["", f"{new['id']}  {new.get('input', '')}".strip()]
+        if "reference" in new:
+            lines.append(f"  reference: {new['reference']}")
+        lines += [f"  before RL: {old['output']}", f"  after RL:  {new['output']}"]
     return "\n".join(lines)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -190,6 +190,19 @@ def teacher_force_in_slices(
     finally:
         relay.holding = False
         relay.send(copy)
+
+
+def scored_in_parts(
+    model: Generator, memory: Tensors, tokens: Tensor, *, forbid: bool = True, temperature: float = 1.0
+) -> Iterator[Scored]:
+    """`teacher_force_in_slices` for a generator that states its `slice_size`, and `teacher_force` for any other."""
+    size = getattr(model, "slice_size", None)
+    if size:
+        yield from teacher_force_in_slices(
+            cast(_WithHead, model), memory, tokens, size, forbid=forbid, temperature=temperature
+        )
+    else:
+        yield teacher_force(model, memory, tokens, forbid=forbid, temperature=temperature)
 
 
 def teacher_force_with(

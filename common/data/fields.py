@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from common.data.records import Record, plain_name
-from common.errors import InputError
+from common.errors import InputError, NoOutputs
 
 Columns = dict[str, list[str]]  # a field -> the columns that hold it
 
@@ -89,7 +89,10 @@ class Fields:
         advice = f"Say which, for example with --fields {as_flag(suggested)}"
         if records[0].in_table and not any(chosen.values()):
             advice = f"In a table with no header they are 1, 2 and so on. {advice}"
-        raise InputError(f"{path}: cannot tell which column holds {' and '.join(unclear)}. {listing}. {advice}")
+        message = f"{path}: cannot tell which column holds {' and '.join(unclear)}. {listing}. {advice}"
+        if unclear == [self.output_field] and not self.usual_matches(self.output_field, _unused(columns, chosen)):
+            raise NoOutputs(message)
+        raise InputError(message)
 
 
 def as_flag(columns: Columns) -> str:

@@ -18,7 +18,7 @@ from common.data.records import (
     table_records,
 )
 from common.data.splits import Example, Splits, split_named
-from common.errors import InputError
+from common.errors import InputError, NoOutputs
 from common.files import all_lines, read_text
 
 _LINE_OF_NAMES = re.compile(r'[\w."]*([,;\t|] ?[\w."]+)+\n')
@@ -48,14 +48,14 @@ class Reader(Fields):
         for named, files in find_files(path, self.usual_files, "--data").items():
             # A test set's outputs are often withheld, so only training data must have every column.
             for_training = named in (None, "train")
-            records = self._read(files, path, need_output=for_training, strict=for_training)
+            records = self._read(files, path, need_output=for_training and self.need_output, strict=for_training)
             if not records:
                 splits.setdefault(named or "train", [])
             for record, split in zip(records, _splits_of(records, named), strict=True):
                 splits.setdefault(split, []).append(record.values)
 
         for name in ("valid", "test"):
-            if splits.get(name) and not any(self.has_output(example) for example in splits[name]):
+            if self.need_output and splits.get(name) and not any(self.has_output(example) for example in splits[name]):
                 print(f'Passed over the {name} split, as none of its examples has "{self.output_field}"')
                 del splits[name]
         return splits
@@ -120,7 +120,7 @@ class Reader(Fields):
 
         if self.need_output:
             if not fields_named and short_names < 2:
-                raise InputError(
+                raise NoOutputs(
                     f"{path}: not a format that seqrl reads (see docs/data.md). If it is a table with no header, "
                     f"number its columns: --fields {self.input_field}=1 {self.output_field}=2"
                 )

@@ -1,5 +1,6 @@
-"""A Hugging Face encoder-decoder's own tokeniser. Its ids stand after our four special ones, and its end is END."""
+"""A Hugging Face model's own tokeniser. Its ids stand after our four special ones, and its end is END."""
 
+import os
 import re
 import tempfile
 import unicodedata
@@ -14,8 +15,10 @@ from common.checkpoint import Checkpoint
 from common.cli import inherit, refuse_unused
 from common.data.ragged import Ragged
 from common.errors import InputError
-from common.hub import from_pretrained
+from common.hub import from_pretrained, loading
 from common.padding import END, FIRST_WORD, pad_rows
+
+Messages = list[dict[str, str]]  # a chat: each has a "role" and a "content"
 
 _FIELD = re.compile(r"\{(\w+)\}")
 _LISTED = 30  # characters or language codes in one message
@@ -60,13 +63,29 @@ def _characters(text: str) -> set[str]:
 
 
 class Subwords:
-    """`files` are the model's configuration and tokeniser, so that a checkpoint needs no download.
+    """An encoder-decoder's. `files` are the model's configuration and tokeniser, so that a checkpoint needs no download.
 
     `languages` are a multilingual model's codes for the inputs and for the outputs.
+    `lora` has the `rank` of the model's adapters, and the name or absolute folder of their `base`.
+    `ends` are the ids of a decoder-only model's end tokens, the tokeniser's first.
     """
 
-    def __init__(self, model: str, prompt: str, files: dict[str, bytes], languages: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        model: str,
+        prompt: str,
+        files: dict[str, bytes],
+        languages: Sequence[str] = (),
+        lora: dict[str, Any] | None = None,
+        ends: Sequence[int] = (),
+    ) -> None:
         self.description: dict[str, Any] = {"model": model, "prompt": prompt, "files": files}
+        if lora:
+            self.description["lora"] = lora
+        if ends:
+            self.description["ends"] = list(ends)
+        self.lora = lora
+        self.ends = list(ends)
         self.model = model
         self._prompt = prompt
         self.config, self.tokenizer = _load_files(model, files)
@@ -82,8 +101,22 @@ class Subwords:
             self.language_ids = list(tags.values())
             self.target_tag = tags[languages[1]]
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The flags that chose it."""
+        return {"model": self.model, "prompt": self._prompt, "lora_rank": self.lora["rank"] if self.lora else 0}
+
     def prompt(self, **fields: str) -> str:
         return _FIELD.sub(lambda match: fields[match[1]], self._prompt)
+
+    def chat(self, messages: Messages) -> Messages:
+        """The chat, with its last message as the {src} of the prompt."""
+        *earlier, last = messages
+        return [*earlier, last | {"content": self.prompt(src=last["content"])}]
+
+    def prompt_length(self) -> int:
+        """The tokens of the prompt alone."""
+        return len(self._sources([_FIELD.sub("", self._prompt)])[0])
 
     def _report(self, name: str, rows: list[list[int]], limit: int) -> None:
         unknown = sum(row.count(self.tokenizer.unk_token_id) for row in rows)
@@ -105,23 +138,32 @@ class Subwords:
             f"{len(texts):,} {name}: {_abridged(shown)}"
         )
 
-    def input_ids(self, texts: list[str], limit: int, name: str) -> list[list[int]]:
-        """One that is cut keeps its last token, the tokeniser's mark of the end, and a language tag after that."""
-        limit = min(limit, self.longest)
-        rows = self.tokenizer(texts, split_special_tokens=True).input_ids
+    def _sources(self, texts: Sequence[str | Messages]) -> list[list[int]]:
+        if not all(isinstance(text, str) for text in texts):
+            raise InputError(f"--model {self.model} has no chat template. Name one that has, or give inputs as text")
+        return self.tokenizer(texts, split_special_tokens=True).input_ids
+
+    def _input_room(self, output_length: int) -> int:
+        return self.longest
+
+    def _cut(self, row: list[int], limit: int) -> list[int]:
+        """It keeps its last token, the tokeniser's mark of the end, and a language tag after that."""
+        closing = 2 if row[-1] in self.language_ids else 1
+        return row[: max(0, limit - closing)] + row[-closing:]
+
+    def input_ids(
+        self, texts: Sequence[str | Messages], limit: int, name: str, output_length: int = 0
+    ) -> list[list[int]]:
+        """Each is cut to `limit`, or to what the model can read if it is to write so long an output."""
+        limit = min(limit, self._input_room(output_length))
+        rows = self._sources(texts)
         self._report(name, rows, limit)
+        rows = [self._cut(row, limit) if len(row) > limit else row for row in rows]
+        return [[i + FIRST_WORD for i in row] for row in rows]
 
-        def cut(row: list[int]) -> list[int]:
-            if len(row) <= limit:
-                return row
-            closing = 2 if row[-1] in self.language_ids else 1
-            return row[: max(0, limit - closing)] + row[-closing:]
-
-        return [[i + FIRST_WORD for i in cut(row)] for row in rows]
-
-    def inputs(self, texts: list[str], limit: int, name: str) -> Tensor:
+    def inputs(self, texts: Sequence[str | Messages], limit: int, name: str, output_length: int = 0) -> Tensor:
         """`input_ids`, padded to [N, S]."""
-        return pad_rows(self.input_ids(texts, limit, name))
+        return pad_rows(self.input_ids(texts, limit, name, output_length))
 
     def _targets(self, texts: list[str]) -> list[list[int]]:
         end = self.tokenizer.eos_token_id
@@ -157,9 +199,55 @@ class Subwords:
         return [" ".join(text.split()) for text in texts]
 
 
+class _DecoderOnlySubwords(Subwords):
+    """Inputs go through the chat template, if there is one. Outputs keep their spaces and line ends."""
+
+    def _sources(self, texts: Sequence[str | Messages]) -> list[list[int]]:
+        if not self.tokenizer.chat_template:
+            return [row or [self.ends[0]] for row in super()._sources(texts)]  # it needs a token to continue from
+        chats = [[{"role": "user", "content": text}] if isinstance(text, str) else text for text in texts]
+        try:
+            return self.tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)["input_ids"]
+        except Exception as error:  # the template is the model's, and can raise anything
+            raise InputError(f"--model {self.model}: its chat template refuses an input ({error})") from error
+
+    def _input_room(self, output_length: int) -> int:
+        if output_length >= self.longest:
+            raise InputError(
+                f"--max-length {output_length}: --model {self.model} has only {self.longest} positions for the input "
+                "and the output together. Lower it"
+            )
+        return self.longest - output_length
+
+    def _cut(self, row: list[int], limit: int) -> list[int]:
+        """It keeps the opening of the template and the prompt, and then its end, which the model is to continue."""
+        [empty] = self._sources([_FIELD.sub("", self._prompt)])
+        opening = len(os.path.commonprefix([row, empty]))  # type: ignore[type-var]
+        opening = min(opening, limit - 1)
+        return row[:opening] + row[opening - limit :]
+
+    def _targets(self, texts: list[str]) -> list[list[int]]:
+        rows = self.tokenizer(texts, add_special_tokens=False, split_special_tokens=True).input_ids
+        return [[*row, self.ends[0]] for row in rows]
+
+    def decode(self, tokens: Tensor) -> list[str]:
+        rows = [[i - FIRST_WORD for i in row if i >= FIRST_WORD] for row in tokens.tolist()]
+        rows = [[i for i in row if i not in self.ends] for row in rows]
+        return [self.tokenizer.decode(row, clean_up_tokenization_spaces=False) for row in rows]
+
+
+def stored_subwords(description: dict[str, Any]) -> Subwords:
+    """From their `description`, as a checkpoint holds it."""
+    kind = _DecoderOnlySubwords if description.get("ends") else Subwords
+    return kind(**description)
+
+
 class _ModelFlags(Protocol):
-    model: str | None
+    @property
+    def model(self) -> str | None: ...
+
     prompt: str
+    lora_rank: int
 
 
 def is_pretrained(args: _ModelFlags, init: Checkpoint | None) -> bool:
@@ -187,18 +275,46 @@ def _check_languages(model: str, tokenizer: Any, languages: Sequence[str]) -> No
         )
 
 
-def _new_subwords(model: str, prompt: str, fields: Sequence[str], languages: Sequence[str]) -> Subwords:
+def _check_writes_text(model: str, config: Any) -> None:
+    with loading("--model", model) as transformers:
+        if not config.is_encoder_decoder and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise InputError(
+                f"--model {model}: this {config.model_type} model does not write text. Name an encoder-decoder such "
+                "as google/flan-t5-small, or a decoder-only model such as HuggingFaceTB/SmolLM2-135M-Instruct"
+            )
+
+
+def _end_tokens(model: str, config: Any, tokenizer: Any) -> list[int]:
+    """All that end a decoder-only model's output. A chat model often names more in its generation config."""
+    with loading("--model", model) as transformers:
+        try:
+            named = transformers.GenerationConfig.from_pretrained(model).eos_token_id
+        except OSError:  # it has none
+            named = getattr(config, "eos_token_id", None)
+    others = [named] if isinstance(named, int) else named or []
+    ends = [i for i in dict.fromkeys([tokenizer.eos_token_id, *others]) if i is not None and 0 <= i < len(tokenizer)]
+    if not ends:
+        raise InputError(f"--model {model}: it has no end token, so it cannot be a generator. Name a model that has")
+    return ends
+
+
+def _new_subwords(model: str, prompt: str, fields: Sequence[str], languages: Sequence[str], lora_rank: int) -> Subwords:
     used = set(_FIELD.findall(prompt))
     if not used or not used <= set(fields):
         allowed = ", ".join("{" + field + "}" for field in fields)
         raise InputError(f"--prompt {prompt}: its fields must be among {allowed}, and one is needed")
 
     config = from_pretrained("AutoConfig", model, "--model")
-    if not config.is_encoder_decoder:
-        raise InputError(f"--model {model}: not an encoder-decoder. Name one, such as google/flan-t5-small")
+    _check_writes_text(model, config)
     tokenizer = from_pretrained("AutoTokenizer", model, "--model")
     _check_languages(model, tokenizer, languages)
-    return Subwords(model, prompt, _save_files(config, tokenizer), languages)
+    description = {"model": model, "prompt": prompt, "files": _save_files(config, tokenizer), "languages": languages}
+    if not config.is_encoder_decoder:
+        description["ends"] = _end_tokens(model, config, tokenizer)
+    if lora_rank:
+        base = os.path.abspath(model) if os.path.isdir(model) else model
+        description["lora"] = {"rank": lora_rank, "base": base}
+    return stored_subwords(description)
 
 
 def choose_subwords(
@@ -212,19 +328,23 @@ def choose_subwords(
 
     `fields` may stand in the prompt. `idle` names the small generator's flags, which a pretrained one refuses.
     """
+    lora_rank = getattr(args, "lora_rank", 0)  # copies of released scripts lack it
     if not is_pretrained(args, init):
         refuse_unused(args, "model", because="with --init, which brings the generator")
         refuse_unused(args, "prompt", because="without --model")
         if languages:
             raise InputError("--languages means nothing without --model. Leave the flag out")
+        if lora_rank:
+            raise InputError("--lora-rank means nothing without --model. Leave the flag out")
         return None
 
     refuse_unused(args, *_names(idle), because="to a pretrained generator")
     if init is None:
-        return _new_subwords(str(args.model), args.prompt, _names(fields), languages)
+        return _new_subwords(str(args.model), args.prompt, _names(fields), languages, lora_rank)
 
     saved = init.model["pretrained"]
-    inherit(args, {"model": saved["model"], "prompt": saved["prompt"]})
+    subwords = stored_subwords(saved)
+    inherit(args, subwords.settings)
     if languages and list(languages) != saved.get("languages"):
         raise InputError(f"--languages {' '.join(languages)}: the model of --init has others. Leave the flag out")
-    return Subwords(**saved)
+    return subwords

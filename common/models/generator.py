@@ -1,5 +1,6 @@
 """What every text generator offers, and all that decoding and scoring ask of one."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ Position = int | Tensor  # a compiled step gets a tensor, so that every step is 
 NEVER = -1e9  # finite, so that probability times log-probability is 0 and not NaN
 
 _Model = TypeVar("_Model")
+_Network = TypeVar("_Network", bound=nn.Module)
 _Value = TypeVar("_Value")
 _rollout_cache: ContextVar[dict[object, Any] | None] = ContextVar("rollout_cache", default=None)
 
@@ -57,6 +59,12 @@ def frozen(network: nn.Module) -> Iterator[None]:
     with torch.no_grad():
         yield
     network.train(training)
+
+
+def frozen_copy(network: _Network) -> _Network:
+    """The network as it is now, without dropout or gradients. Weights that are not trained are shared, not copied."""
+    shared = {id(weight): weight for weight in network.parameters() if not weight.requires_grad}
+    return copy.deepcopy(network, shared).requires_grad_(False).eval()
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,16 @@ from common.checkpoint import Checkpoint
 from common.data.subwords import Subwords
 from common.errors import InputError, require
 from common.hub import from_pretrained, loading
+from common.models import lora
 from common.models.generator import NEVER, Generator, Position, Tensors
 from common.padding import END, FIRST_WORD, PAD, START, Packing
 
 # Given a mask of padding, transformers reads from the device whether it masks anything, at every step.
 # These models also take a finished additive mask, which they use unread.
 _TAKE_ADDITIVE_MASKS = ("t5", "mt5", "bart", "mbart", "marian", "m2m_100")
+_LOGITS_ON_CPU = 2**22  # in a slice
+_LOGITS_ON_GPU = 2**26
+_ROWS = 32  # outputs that are decoded at once, where no flag says how many
 
 
 def _opening(network: Any, subwords: Subwords) -> list[int]:
@@ -95,32 +100,73 @@ def _as_state(cache: Any) -> Tensors:
 
 
 class Pretrained(Generator):
-    """With `init`, nothing is downloaded, and the weights are yet to be restored from it."""
+    """With `init`, the weights are yet to be restored from it, and nothing is downloaded unless it holds only LoRA."""
 
+    _AUTO_CLASS = "AutoModelForSeq2SeqLM"
     never: Tensor
 
     def __init__(self, subwords: Subwords, init: Checkpoint | None) -> None:
         super().__init__()
         self.subwords = subwords
-        if init:
+        if subwords.ends and self._AUTO_CLASS == Pretrained._AUTO_CLASS:
+            name = type(self).__name__
+            raise InputError(f"--model {subwords.model} has no encoder, so {name} must derive from DecoderOnly")
+        if subwords.lora:
+            self.network = from_pretrained(self._AUTO_CLASS, subwords.lora["base"], "--model").train()
+            self._base_checksum = lora.checksum(self.network)
+            with loading("--model", subwords.model):
+                lora.add_adapters(self.network, subwords.lora["rank"])
+        elif init:
             with loading("--model", subwords.model) as transformers:
-                kind = transformers.AutoModelForSeq2SeqLM
+                kind = getattr(transformers, self._AUTO_CLASS)
                 self.network = kind.from_config(subwords.config, dtype=torch.float32, trust_remote_code=False)
             self._untie(init.states.get("generator", {}))
         else:
-            self.network = from_pretrained("AutoModelForSeq2SeqLM", subwords.model, "--model").train()
+            self.network = from_pretrained(self._AUTO_CLASS, subwords.model, "--model").train()
         _freeze_position_tables(self.network)
 
-        self._opening = _opening(self.network, subwords)
-        self._end = subwords.tokenizer.eos_token_id
-        never = pad(_forbidden(self.network, subwords), (FIRST_WORD, 0))
+        never = pad(self._set_up_decoder(), (FIRST_WORD, 0))
         self.register_buffer("never", NEVER * never, persistent=False)
 
-        # T5Gemma squashes its logits into this range.
+        # Some Gemmas squash their logits into this range.
         self._logit_cap = getattr(subwords.config.get_text_config(decoder=True), "final_logit_softcapping", None)
+
+    def _set_up_decoder(self) -> Tensor:
+        """Find how an output opens and ends. Returns which of the model's ids [V] are never written."""
+        self._opening = _opening(self.network, self.subwords)
+        self._end = self.subwords.tokenizer.eos_token_id
+
         # Its name differs between versions of transformers, and the wrong one would be ignored without an error.
         arguments = inspect.signature(self.network.forward).parameters
         self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
+        return _forbidden(self.network, self.subwords)
+
+    @property
+    def slice_size(self) -> int:
+        """How many tokens to project onto the vocabulary at once."""
+        logits = _LOGITS_ON_CPU if self.never.is_cpu else _LOGITS_ON_GPU
+        return max(1, logits // len(self.never))
+
+    def state_dict(self, *arguments: Any, **options: Any) -> Any:
+        """With LoRA, only the adapters, and a checksum of the weights that they adapt."""
+        state = super().state_dict(*arguments, **options)
+        if not self.subwords.lora:
+            return state
+        adapters = {name: weight for name, weight in state.items() if ".lora_" in name}
+        return adapters | {"base_checksum": self._base_checksum}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        if not self.subwords.lora:
+            return super().load_state_dict(state_dict, strict, assign)
+        adapters = dict(state_dict)
+        if adapters.keys() != self.state_dict().keys():
+            raise ValueError("other LoRA adapters")
+        if adapters.pop("base_checksum") != self._base_checksum:
+            raise InputError(
+                f"--model {self.subwords.lora['base']}: its weights have changed since the checkpoint's LoRA adapters "
+                "were trained on them. Put the old ones back, or start from the run's export, its model/ folder"
+            )
+        return super().load_state_dict(adapters, strict=False, assign=assign)
 
     def _untie(self, saved: Tensors) -> None:
         """Flan-T5's configuration ties the output layer to the word vectors, though its weights differ."""
@@ -202,20 +248,17 @@ class Pretrained(Generator):
     def forward(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor:
         return self.head(self.outputs(memory, previous, packing))
 
-    def _generation_config(self, beam_size: int, max_length: int | None, mask_repeats: bool) -> Any:
-        """Our decoders' rules. The base model's own, such as a minimum length or an n-gram ban, are left out."""
-        forbidden = self.never[FIRST_WORD:].nonzero()[:, 0].tolist()
-        forbidden.remove(self._end)
+    def _warn_of_repeats(self) -> None:
+        print("Warning: the exported model may repeat tokens. Its generation config cannot express --mask-repeats")
+
+    def _generation_options(self, forbidden: list[int], max_length: int | None, mask_repeats: bool) -> dict[str, Any]:
+        """The part of the generation config that depends on the kind of model."""
         options = {
             "decoder_start_token_id": self._opening[0],
             "eos_token_id": self._end,
             "pad_token_id": self.subwords.tokenizer.pad_token_id,
             "suppress_tokens": forbidden,
-            "num_beams": beam_size,
-            "max_new_tokens": max_length,
         }
-        if beam_size > 1:
-            options |= {"length_penalty": 0.0, "renormalize_logits": True}
         if len(self._opening) == 2:
             # The language tag is forced once, as a token more. A bad word gives way to that; a suppressed one does not.
             tag = self._opening[1]
@@ -226,23 +269,49 @@ class Pretrained(Generator):
         if mask_repeats and self._opening[0] in forbidden:
             options["no_repeat_ngram_size"] = 1
         elif mask_repeats:  # the ban would cover the start token, which is also BART's end
-            print("Warning: the exported model may repeat tokens. Its generation config cannot express --mask-repeats")
+            self._warn_of_repeats()
+        return options
+
+    def _generation_config(self, beam_size: int, max_length: int | None, mask_repeats: bool) -> Any:
+        """Our decoders' rules. The base model's own, such as a minimum length or an n-gram ban, are left out."""
+        forbidden = self.never[FIRST_WORD:].nonzero()[:, 0].tolist()
+        forbidden.remove(self._end)
+        options: dict[str, Any] = {"num_beams": beam_size, "max_new_tokens": max_length}
+        if beam_size > 1:
+            options |= {"length_penalty": 0.0, "renormalize_logits": True}
+        options |= self._generation_options(forbidden, max_length, mask_repeats)
         return require("transformers", "pretrained").GenerationConfig(**options)
 
     def export(
         self, folder: Path, beam_size: int = 1, max_length: int | None = None, mask_repeats: bool = False
     ) -> None:
-        """Save it so that `from_pretrained` loads it, and `generate` decodes as `beam_search` with these arguments."""
+        """Save it so that `from_pretrained` loads it, and `generate` decodes as `beam_search` with these arguments.
+
+        LoRA adapters are merged into those weights. They also go alone into `folder`/adapter, for peft.
+        """
         if ranks.rank():
             return
         self.network.generation_config = self._generation_config(beam_size, max_length, mask_repeats)
 
         # Tied weights must stay one tensor on the host, or they would be saved twice.
         weights = self.network.state_dict(keep_vars=True)
-        on_host = {id(weight): weight.detach().cpu() for weight in weights.values()}
+        on_host = {id(weight): weight.detach().cpu().float() for weight in weights.values()}
         state = {name: on_host[id(weight)] for name, weight in weights.items()}
         try:
+            if self.subwords.lora:
+                state = lora.merged(self.network, state)
+                lora.save_adapters(self.network, folder / "adapter", self.subwords.lora["base"])
             self.network.save_pretrained(folder, state_dict=state)
             self.subwords.tokenizer.save_pretrained(folder)
         except Exception as error:  # safetensors has an error class of its own
             raise InputError(f"{folder}: cannot write it ({error})") from error
+
+
+def rows_at_once(model: Generator, most: int, in_training: int | None = None) -> int:
+    """How many outputs to decode at once in an evaluation. A small generator takes the `most`.
+
+    A pretrained one takes no more than it samples at once `in_training`, so that the micro-batch bounds its memory.
+    """
+    if not isinstance(model, Pretrained):
+        return most
+    return min(most, in_training or _ROWS)

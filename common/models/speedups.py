@@ -59,6 +59,10 @@ def _wrap(owner: nn.Module, name: str, wrapper: Callable[..., Any], device: torc
 
 
 def _use_bf16(model: Generator, device: torch.device) -> None:
+    if isinstance(model, Pretrained) and model.subwords.lora:  # autocast would cast frozen matrices anew at every call
+        for weight in model.parameters():
+            if weight.ndim == 2 and not weight.requires_grad:
+                weight.data = weight.data.bfloat16()
     for name in _ENTRY_POINTS:
         part = getattr(model, name, None)
         if isinstance(part, nn.Module):

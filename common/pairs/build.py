@@ -11,10 +11,11 @@ from common.checkpoint import Checkpoint
 from common.cli import flag, inherit, refuse_unused
 from common.data.text import Vocabulary
 from common.errors import InputError
+from common.models.decoder_only import pretrained_class
 from common.models.encoder import Directions
 from common.models.hugging_face import Pretrained
 from common.models.speedups import SpeedFlags, speed_up
-from common.pairs.data import Side
+from common.pairs.data import PairData, Side
 from common.pairs.retriever import Retriever
 from common.pairs.seq2seq import Seq2Seq
 from common.pairs.word_vectors import read_word_vectors
@@ -70,7 +71,9 @@ def choose_sizes(args: _SizeFlags, init: Checkpoint | None) -> dict[str, Any]:
         refuse_unused(args, *weight_flags, because="with --init, which brings the weights")
         owners = {"critic_width": "critic", "retriever_width": "retriever"}
         held = [name for name in sizes if owners.get(name, "generator") in init.states]
-        sizes |= inherit(args, {name: init.model["architecture"][name] for name in held})
+        saved = init.model.get("architecture")  # a pretrained generator that was trained alone has none
+        if saved:
+            sizes |= inherit(args, {name: saved[name] for name in held})
 
     halved = ["retriever_width"]
     if sizes["brnn"] == "concat":
@@ -91,7 +94,7 @@ def build_generator(
 ) -> Actor:
     """The actor, before `init`'s weights are restored. A class of one's own derives from `Seq2Seq` or `Pretrained`."""
     if target.subwords and generator_class is Seq2Seq:
-        generator_class = Pretrained
+        generator_class = pretrained_class(target.subwords)
     if init:
         init.require_class(generator_class)
 
@@ -103,6 +106,16 @@ def build_generator(
         raise InputError(f"--model brings the generator, so {generator_class.__name__} must derive from Pretrained")
     shape = {name: sizes[name] for name in _SHAPE}
     return generator_class((len(source), len(target)), dropout, sizes["width"], **shape)
+
+
+def build_pretrained(args: SpeedFlags, data: PairData, init: Checkpoint | None, device: torch.device) -> Pretrained:
+    """A pretrained generator alone, with the weights of `init` if there is one."""
+    actor = build_generator({}, data.source, data.target, 0.0, init)
+    assert isinstance(actor, Pretrained)
+    if init:
+        init.restore(generator=actor)
+    speed_up(args, actor.to(device))
+    return actor
 
 
 def _start_uniform(network: nn.Module, bound: float) -> None:

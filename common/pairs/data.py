@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -14,16 +15,18 @@ from common.cli import RewardFn, refuse_unused
 from common.data.placement import send
 from common.data.ragged import Ragged
 from common.data.splits import Example, Splits, complete_splits, stable_hash
-from common.data.subwords import Subwords, choose_subwords
+from common.data.subwords import Messages, Subwords, choose_subwords
 from common.data.text import RULES, Vocabulary, composed, describe_splitting, join_words, looks_tokenized, split_words
-from common.errors import InputError
+from common.errors import InputError, NoOutputs
 from common.files import check_outputs
 from common.metrics.bleu import choose_tokenizer
-from common.padding import FIRST_WORD, known, trim
-from common.pairs.files import read_pair_file, read_pairs
+from common.padding import END, FIRST_WORD, known, trim
+from common.pairs.files import read_pair_file, read_pairs, read_prompt_file, read_prompts
 from common.pairs.toy import toy_pairs
 
 _LONGEST_INPUT = 120  # tokens: the default length limit follows the data, up to this
+LONGEST_PROMPT = 1024  # the default limit of a decoder-only model's inputs, and of inputs without references
+FREE_LENGTH = 64  # the default limit of outputs where there are no references
 LONGEST_REFERENCE = 4  # times the length limit; an output earns next to nothing against a longer one
 
 
@@ -74,13 +77,13 @@ class Side:
         groups = [[self.split(text)] for text in self.decode(tokens)]
         return send(self.known(self.encode(groups)[:, 0]), tokens.device)
 
-    def inputs(self, texts: list[str], name: str) -> Tensor | None:
+    def inputs(self, texts: Sequence[str | Messages], name: str, output_length: int = 0) -> Tensor | None:
         """What a pretrained generator reads for these inputs, or None if the generator reads words."""
-        if not self.subwords:
+        subwords = self.subwords
+        if not subwords:
             return None
-        prompt_length = self.subwords.lengths([self.subwords.prompt(src="")])[0]
-        prompts = [self.subwords.prompt(src=text) for text in texts]
-        return self.subwords.inputs(prompts, self.max_length + prompt_length, name)
+        prompts = [subwords.prompt(src=text) if isinstance(text, str) else subwords.chat(text) for text in texts]
+        return subwords.inputs(prompts, self.max_length + subwords.prompt_length(), name, output_length)
 
 
 @dataclass
@@ -132,6 +135,7 @@ class Split:
     device: torch.device  # where its batches go
     subwords: tuple[Tensor, Ragged] | tuple[()] = ()
     bleu_tokenizer: str = "none"  # sacrebleu's name for the one that suits the data set
+    has_refs: bool = True  # if not, `refs` and `targets` hold an empty one for each example
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -184,12 +188,15 @@ class PairData:
             settings["model"] = pretrained["model"]
             settings["prompt"] = pretrained["prompt"]
             settings["languages"] = tuple(pretrained.get("languages", ()))
+            if self.target.subwords.lora:
+                settings["lora_rank"] = self.target.subwords.lora["rank"]
         return settings
 
 
 class SideFlags(Protocol):
     model: str | None
     prompt: str
+    lora_rank: int
     max_source_length: int | None
     max_length: int | None
 
@@ -267,21 +274,42 @@ def _without_blanks(examples: list[Example], name: str) -> list[Example]:
     return kept
 
 
-def _read_splits(args: DataFlags, fields: tuple[str, ...]) -> Splits:
-    """train, valid and test, and then each of the --eval-files under its own name."""
-    if args.data:
-        found = read_pairs(Path(args.data), fields)
-    else:
+def without_blank_inputs(examples: list[Example], name: str) -> list[Example]:
+    kept = [example for example in examples if example["src"].strip()]
+    if len(kept) < len(examples):
+        print(f"{name}: left out {len(examples) - len(kept):,} blank inputs")
+    if not kept:
+        raise InputError(f"{name}: no example has an input. Add some")
+    return kept
+
+
+def _read_data(args: DataFlags, fields: tuple[str, ...]) -> tuple[Splits, bool]:
+    """The splits that --data has, and whether they have references."""
+    if not args.data:
         print("No --data: using a small generated toy task")
-        found = toy_pairs()
-    splits = complete_splits({name: _without_blanks(found[name], f"--data ({name})") for name in found})
+        return toy_pairs(), True
+    try:
+        return read_pairs(Path(args.data), fields), True
+    except NoOutputs as error:
+        if not args.reward_fn:
+            raise InputError(f"{error}. To train without references, give --reward-fn") from error
+    print("--data has no references, so there is no supervised phase, and only --reward-fn scores the outputs")
+    return read_prompts(Path(args.data), fields), False
+
+
+def _read_splits(args: DataFlags, fields: tuple[str, ...]) -> tuple[Splits, bool]:
+    """train, valid and test, and then each of the --eval-files under its own name. Also whether they have references."""
+    found, has_refs = _read_data(args, fields)
+    usable = _without_blanks if has_refs else without_blank_inputs
+    splits = complete_splits({name: usable(found[name], f"--data ({name})") for name in found})
 
     for path in map(Path, args.eval_files):
         name = path.name.partition(".")[0]
         while name in splits:
             name += "_file"
-        splits[name] = _without_blanks(read_pair_file(path, fields=fields), f"--eval-files {path}")
-    return splits
+        examples = read_pair_file(path, fields=fields) if has_refs else read_prompt_file(path, fields)
+        splits[name] = usable(examples, f"--eval-files {path}")
+    return splits, has_refs
 
 
 def encode_texts(side: Side, groups: list[list[str]], name: str, limit: int = 0) -> Ragged:
@@ -301,19 +329,50 @@ def encode_sources(source: Side, texts: list[str], name: str) -> Tensor:
     return source.known(encode_texts(source, [[text] for text in texts], name).first_rows())
 
 
-def _encode_split(examples: list[Example], name: str, source: Side, target: Side, device: torch.device) -> Split:
-    inputs = [example["src"] for example in examples]
-    outputs = [example["refs"] for example in examples]
-    sources = encode_sources(source, inputs, f"{name} inputs")
-    refs = encode_texts(target, outputs, f"{name} references", LONGEST_REFERENCE * target.max_length)
-    targets = replace(refs, ids=known(refs.ids, len(target))).cut(target.max_length)
-    split = Split(examples, sources, refs, targets, device)
+def text_or_chat(example: Example) -> str | Messages:
+    return example.get("src_messages", example["src"])
 
-    prompts = source.inputs(inputs, f"{name} inputs")
+
+def _encode_split(
+    examples: list[Example], name: str, source: Side, target: Side, device: torch.device, has_refs: bool
+) -> Split:
+    nothing = Ragged.from_lists([[END]] for _ in examples)
+    split = Split(examples, nothing.first_rows(), nothing, nothing, device, has_refs=has_refs)
+    if source.words:  # there are none if only a pretrained generator reads the inputs
+        split.sources = encode_sources(source, [example["src"] for example in examples], f"{name} inputs")
+    if has_refs:
+        outputs = [example["refs"] for example in examples]
+        split.refs = encode_texts(target, outputs, f"{name} references", LONGEST_REFERENCE * target.max_length)
+        split.targets = replace(split.refs, ids=known(split.refs.ids, len(target))).cut(target.max_length)
+
+    prompts = source.inputs([text_or_chat(example) for example in examples], f"{name} inputs", target.max_length)
     if prompts is not None and target.subwords:
-        labels = target.subwords.target_ids(outputs, target.max_length, f"{name} references")
-        split.subwords = (prompts, Ragged.from_lists(labels))
+        labels = nothing
+        if has_refs:
+            labels = Ragged.from_lists(target.subwords.target_ids(outputs, target.max_length, f"{name} references"))
+        split.subwords = (prompts, labels)
     return split
+
+
+def encode_splits(
+    splits: Splits, source: Side, target: Side, device: torch.device, eval_limit: int | None, has_refs: bool
+) -> tuple[Split, dict[str, Split]]:
+    """The training split, and the others by name."""
+    train = _encode_split(splits["train"], "train", source, target, device, has_refs)
+    seen_inputs = {example["src"] for example in splits["train"]}
+    held_out = {}
+    for name, examples in splits.items():
+        if name == "train":
+            continue
+        if eval_limit and eval_limit < len(examples):
+            print(f"{name}: --eval-limit takes the first {eval_limit:,} of {len(examples):,} examples")
+            examples = examples[:eval_limit]
+        held_out[name] = _encode_split(examples, name, source, target, device, has_refs)
+
+        overlap = sum(example["src"] in seen_inputs for example in examples)
+        if overlap:
+            print(f"Warning: {overlap:,} {name} inputs also occur in the training split, which can raise the scores")
+    return train, held_out
 
 
 def _fingerprint(splits: Splits, every_field: bool) -> str:
@@ -334,35 +393,35 @@ def load_pairs(
     rules: int = RULES,
 ) -> PairData:
     """Load what the flags name, and print what was found. `longest_output` caps the default of --max-length."""
-    splits = _read_splits(args, fields)
+    splits, has_refs = _read_splits(args, fields)
     train_inputs = [example["src"] for example in splits["train"]]
-    train_outputs = [ref for example in splits["train"] for ref in example["refs"]]
+    train_outputs = [ref for example in splits["train"] for ref in example["refs"]] if has_refs else []
 
     # The vocabularies come from the checkpoint, or from the training split alone.
     if init:
         source, target = saved_sides(args, init, languages)
+        subwords = target.subwords
     else:
         subwords = _choose_subwords(args, None, languages)
-        source = _new_side(args, train_inputs, args.max_source_length, _LONGEST_INPUT, subwords, rules)
-        target = _new_side(args, train_outputs, args.max_length, longest_output, subwords, rules)
+        if not (has_refs or subwords):
+            raise InputError("--data has no references to learn to write from. Name a pretrained model with --model")
+        source = Side([], False, args.max_source_length or 0, subwords, rules)
+        target = Side([], False, args.max_length or 0, subwords, rules)
+
+    # A pretrained generator's checkpoint can lack one too.
+    if not source.words:
+        if subwords and (subwords.ends or not has_refs):
+            source.max_length = source.max_length or LONGEST_PROMPT
+        source = _new_side(args, train_inputs, source.max_length, _LONGEST_INPUT, subwords, rules)
+    if has_refs and not target.words:
+        target = _new_side(args, train_outputs, target.max_length, longest_output, subwords, rules)
+    target.max_length = target.max_length or FREE_LENGTH
     for name, side in (("Inputs", source), ("Outputs", target)):
-        print(f"{name}: {len(side.words):,} words, {describe_splitting(side.tokenized, side.rules)}")
-    bleu_tokenizer = choose_tokenizer(train_outputs, target.tokenized)
+        if side.words:
+            print(f"{name}: {len(side.words):,} words, {describe_splitting(side.tokenized, side.rules)}")
 
-    train = _encode_split(splits["train"], "train", source, target, device)
-    train.bleu_tokenizer = bleu_tokenizer
-    seen_inputs = set(train_inputs)
-    held_out = {}
-    for name, examples in splits.items():
-        if name == "train":
-            continue
-        if args.eval_limit and args.eval_limit < len(examples):
-            print(f"{name}: --eval-limit takes the first {args.eval_limit:,} of {len(examples):,} examples")
-            examples = examples[: args.eval_limit]
-        held_out[name] = _encode_split(examples, name, source, target, device)
-        held_out[name].bleu_tokenizer = bleu_tokenizer
-
-        overlap = sum(example["src"] in seen_inputs for example in examples)
-        if overlap:
-            print(f"Warning: {overlap:,} {name} inputs also occur in the training split, which can raise the scores")
+    bleu_tokenizer = choose_tokenizer(train_outputs, target.tokenized) if has_refs else "none"
+    train, held_out = encode_splits(splits, source, target, device, args.eval_limit, has_refs)
+    for split in (train, *held_out.values()):
+        split.bleu_tokenizer = bleu_tokenizer
     return PairData(train, held_out, source, target, _fingerprint(splits, every_field=bool(args.reward_fn)))

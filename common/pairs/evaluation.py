@@ -15,11 +15,12 @@ from common.metrics.bleu import TOKENIZERS, bleu_counts, codenn_bleu, corpus_ble
 from common.metrics.habits import habits
 from common.metrics.retrieval import pool_scores, reciprocal_rank
 from common.models.generator import Generator, frozen
+from common.models.hugging_face import rows_at_once
 from common.padding import FIRST_WORD, PAD, trim, without_end
 from common.pairs.data import LONGEST_REFERENCE, PairData, Side, Split
 from common.pairs.retriever import Retriever
 from common.report import Evaluation, one_line
-from common.scoring import teacher_force
+from common.scoring import scored_in_parts
 
 _ROWS = 250  # hypotheses decoded at once
 _SHOWN = 5  # examples that every evaluation shows
@@ -41,9 +42,17 @@ class _EvaluationFlags(DecodingFlags, Protocol):
 
 
 def generate(
-    model: Generator, sources: Tensor, args: DecodingFlags, target: Side, mask_repeats: bool = False
+    model: Generator,
+    sources: Tensor,
+    args: DecodingFlags,
+    target: Side,
+    mask_repeats: bool = False,
+    sampled_at_once: int | None = None,
 ) -> Tensor:
-    """The best output for each source [N, S], without dropout: [N, max_length], in input order, on the host."""
+    """The best output for each source [N, S], without dropout: [N, max_length], in input order, on the host.
+
+    `sampled_at_once` are the samples of a micro-batch, which bound a pretrained generator's memory here too.
+    """
     device = next(model.parameters()).device
     mask_repeats = mask_repeats or args.mask_repeats
     order = (sources != PAD).sum(1).argsort(stable=True)  # so that sources of a like length share a batch
@@ -53,7 +62,7 @@ def generate(
         beams = beam_search(model, memory, args.eval_beam_size, target.max_length, mask_repeats)
         return beams[:, 0].cpu()
 
-    chunks = ranks.chunks(len(order), _ROWS // args.eval_beam_size)
+    chunks = ranks.chunks(len(order), rows_at_once(model, _ROWS, sampled_at_once) // args.eval_beam_size)
     with frozen(model):
         outputs = torch.cat(ranks.spread(best_outputs, chunks))
     return outputs[order.argsort()]
@@ -61,6 +70,8 @@ def generate(
 
 def constant_output(data: PairData) -> str:
     """The one text with the best sentence BLEU on some training references, built word by word."""
+    if not data.train.has_refs:
+        return ""
     target = replace(data.target, subwords=None)
     stride = max(1, len(data.train) // _CONSTANT_EXAMPLES)
     sentences = []
@@ -84,13 +95,14 @@ def constant_output(data: PairData) -> str:
     return best_text
 
 
-def _perplexity(model: Generator, split: Split) -> float:
+def _perplexity(model: Generator, split: Split, sampled_at_once: int | None) -> float:
     def sums(index: Tensor) -> Tensor:
         batch = split.batch(index)
-        log_prob = teacher_force(model, model.encode(batch.inputs), batch.labels, forbid=False).log_prob()
+        parts = scored_in_parts(model, model.encode(batch.inputs), batch.labels, forbid=False)
+        log_prob = torch.stack([scored.log_prob().sum() for scored in parts])
         return torch.stack([log_prob.sum(), (batch.labels != PAD).sum()]).cpu()
 
-    chunks = ranks.chunks(len(split), _ROWS // 4)
+    chunks = ranks.chunks(len(split), rows_at_once(model, _ROWS, sampled_at_once) // 4)
     with frozen(model):
         log_prob, token_count = torch.stack(ranks.spread(sums, chunks)).sum(0)
     return (-log_prob.double() / token_count).exp().item()
@@ -105,12 +117,23 @@ def search_scores(retriever: Retriever, queries: Tensor, documents: Tensor, pool
 
 
 def _shown(row: dict[str, Any]) -> dict[str, str]:
-    return {
-        "id": str(row["id"]),
-        "input": one_line(row["src"]),
-        "output": row["text"],
-        "reference": one_line(row["refs"][0]),
-    }
+    shown = {"id": str(row["id"]), "input": one_line(row["src"]), "output": row["text"].replace("\n", "\\n")}
+    if "refs" in row:
+        shown["reference"] = one_line(row["refs"][0])
+    return shown
+
+
+def evaluate_outputs(
+    model: Generator, split: Split, args: DecodingFlags, target: Side, sampled_at_once: int | None = None
+) -> Evaluation:
+    """The outputs, and the scores that need no references."""
+    tokens = generate(model, split.inputs, args, target, sampled_at_once=sampled_at_once)
+    texts = target.decode(tokens)
+    rows = []
+    for example, text in zip(split.examples, texts, strict=True):
+        rows.append({"id": example["id"], "text": text, "src": example["src"]})
+    scores = habits(tokens, [text.split() for text in texts])
+    return Evaluation(scores, rows, [_shown(row) for row in rows[:_SHOWN]])
 
 
 def evaluate(
@@ -120,9 +143,12 @@ def evaluate(
     target: Side,
     constant: str,
     retrievers: dict[str, Retriever],
+    sampled_at_once: int | None = None,
 ) -> Evaluation:
     """Every BLEU times 100, against the references' original text. A `retriever` gives `mrr`, a `judge` `judge_mrr`."""
-    tokens = generate(model, split.inputs, args, target)
+    if not split.has_refs:
+        return evaluate_outputs(model, split, args, target, sampled_at_once)
+    tokens = generate(model, split.inputs, args, target, sampled_at_once=sampled_at_once)
     texts = target.decode(tokens)
     refs = [example["refs"] for example in split.examples]
     tokenize = TOKENIZERS[split.bleu_tokenizer]
@@ -147,7 +173,7 @@ def evaluate(
         "constant_bleu": 100 * corpus_bleu(constant_counts.sum(0)).item(),
         **{name: values.mean().item() for name, values in per_example.items()},
         "constant_codenn_bleu": 100 * codenn_bleu(constants, refs).mean().item(),
-        "perplexity": _perplexity(model, split),
+        "perplexity": _perplexity(model, split, sampled_at_once),
         **habits(tokens, [text.split() for text in texts]),
     }
 
@@ -165,8 +191,8 @@ def evaluate(
 
 def write_outputs(folder: Path, name: str, rows: list[dict[str, Any]]) -> None:
     """The rows as JSON Lines, their texts alone for sacrebleu, and ids and texts for CodeNN's scorer."""
-    texts = [f"{row['text']}\n" for row in rows]
-    texts_with_ids = [f"{one_line(str(row['id']))}\t{row['text']}\n" for row in rows]
+    texts = [f"{one_line(row['text'])}\n" for row in rows]
+    texts_with_ids = [f"{one_line(str(row['id']))}\t{one_line(row['text'])}\n" for row in rows]
     write_jsonl(folder / f"{name}.jsonl", rows)
     write_text(folder / f"{name}.txt", "".join(texts))
     write_text(folder / f"{name}.tsv", "".join(texts_with_ids))

@@ -1,13 +1,26 @@
-"""What text-to-text files mean. An example is a dict with an `id`, the input `src` and the wanted outputs, `refs`."""
+"""What text-to-text files mean. An example is a dict with an `id`, the input `src` and the wanted outputs, `refs`.
+
+If the input is a chat, its messages are in `src_messages`, and `src` is their text.
+"""
 
 import re
 from pathlib import Path
 from typing import ClassVar
 
+from common.data.fields import Columns
 from common.data.reader import Reader
-from common.data.records import Header, Record, as_records, is_json, parallel_records, table_records
+from common.data.records import (
+    Header,
+    Record,
+    as_records,
+    is_array_of_objects,
+    is_json,
+    parallel_records,
+    table_records,
+)
 from common.data.splits import Example, Splits
-from common.errors import InputError
+from common.data.subwords import Messages
+from common.errors import InputError, NoOutputs
 from common.files import numbered_lines, read_text
 
 _CODENN_ROW = re.compile(r"\d+\t(\d+)\t([^\t]*)\t(.*)\t[^\t]*")  # post, example, title, code, weight
@@ -27,6 +40,7 @@ class _PairReader(Reader):
             "src",
             "(source|input)(_text|_sentence|s)?|text|article|document|dialogue|context|question|prompt|instruction"
             "|snippet|mr|meaning_representation",
+            "messages|conversations?|chat",
         ),
         "refs": (
             "docstring_tokens",
@@ -41,6 +55,7 @@ class _PairReader(Reader):
     usual_files = r"\.(src|source|jsonl)(\.gz)?$|\.src\.txt$|^src\b.*\.txt$"
     input_field = "src"
     output_field = "refs"
+    reads_refs = True
 
     def __init__(self, fields: tuple[str, ...], need_output: bool = True) -> None:
         super().__init__(fields, need_output)
@@ -51,6 +66,17 @@ class _PairReader(Reader):
         if name == "src" and {"instruction", "input"} <= set(columns) and "src" not in columns:  # Alpaca
             return ["instruction", "input"]
         return super().choose(name, columns)
+
+    def match(self, records: list[Record], path: Path, required: list[str], strict: bool) -> Columns:
+        """A chat that ends with the assistant's turn brings its reference, unless a column has one."""
+        try:
+            return super().match(records, path, required, strict)
+        except NoOutputs:
+            columns = super().match(records, path, ["src"], strict)
+            chat = _chat(records[0], columns["src"])
+            if not chat or chat[-1]["role"] != "assistant":
+                raise
+            return columns | {"refs": columns["src"]}
 
     def read_own_format(self, text: str, path: Path) -> list[Record] | None:
         first = text.strip().partition("\n")[0]
@@ -102,6 +128,25 @@ class _PairReader(Reader):
             return False
         return all(cells) and not all(re.fullmatch(r"\w+", cell, re.ASCII) for cell in cells)
 
+    def _sides(self, record: Record) -> Example:
+        """The input, and the references if they are read."""
+        chat = _chat(record, record.columns["src"])
+        replies = []
+        if chat and chat[-1]["role"] == "assistant":
+            replies.append(chat.pop()["content"])
+            if not chat:
+                raise InputError(f"{record.where}: its chat has only the assistant's message. Put the user's before it")
+
+        sides: Example
+        if chat:
+            sides = {"src": chat_text(chat), "src_messages": chat}
+        else:
+            sides = {"src": record.text("src")}
+        if self.reads_refs:
+            has_own_column = record.columns.get("refs") not in (None, record.columns["src"])
+            sides["refs"] = replies if chat and not has_own_column else record.texts("refs")
+        return sides
+
     def convert(self, records: list[Record]) -> list[Record]:
         for record in records:
             values = record.values
@@ -110,15 +155,42 @@ class _PairReader(Reader):
                 example["id"] = values.get("url", record.number)
                 if "partition" in values:
                     example["split"] = values["partition"]
-            example |= values | {"src": record.text("src"), "refs": record.texts("refs")}
+            example |= values | self._sides(record)
             if record.columns["src"] == ["snippet"] and "question_id" in values:  # CoNaLa
                 example["id"] = values["question_id"]  # a question's snippets stay in one split
-                if "refs" not in self.given and values.get("rewritten_intent"):
+                if self.reads_refs and "refs" not in self.given and values.get("rewritten_intent"):
                     example["refs"] = [str(values["rewritten_intent"])]
             if "id" in record.columns:
                 example["id"] = record.text("id")
             record.values = example
         return records
+
+
+class _PromptReader(_PairReader):
+    """Every column but the input's stays as it is, whatever it holds."""
+
+    reads_refs = False
+
+
+def is_chat(value: object) -> bool:
+    def is_message(item: object) -> bool:
+        return isinstance(item, dict) and isinstance(item.get("role"), str) and isinstance(item.get("content"), str)
+
+    return isinstance(value, list) and len(value) > 0 and all(map(is_message, value))
+
+
+def chat_text(chat: Messages) -> str:
+    return "\n".join(message["content"] for message in chat)
+
+
+def _chat(record: Record, columns: list[str]) -> Messages:
+    """The messages that the input's column holds, or none if it holds something else."""
+    value = record.get(columns[0]) if len(columns) == 1 else None
+    if is_chat(value):
+        return list(value or [])
+    if is_array_of_objects(value) and not record.in_table:
+        raise InputError(f'{record.where}: each message in "{columns[0]}" needs a "role" and a "content", both strings')
+    return []
 
 
 def _target_file(path: Path) -> Path:
@@ -129,7 +201,7 @@ def _target_file(path: Path) -> Path:
     for file in sorted(path.parent.iterdir()):
         if file.name.lower().removesuffix(".gz") == name.lower():
             return file
-    raise InputError(f"{path}: there is no {name} beside it, with the wanted output for each line")
+    raise NoOutputs(f"{path}: there is no {name} beside it, with the wanted output for each line")
 
 
 def _read_codenn(text: str, path: Path) -> list[Record]:
@@ -158,3 +230,12 @@ def read_pair_file(path: Path, need_refs: bool = True, fields: tuple[str, ...] =
 def read_pairs(path: Path, fields: tuple[str, ...] = ()) -> Splits:
     """The splits that a file or folder holds, which need not be all three."""
     return _PairReader(fields).read_splits(path)
+
+
+def read_prompt_file(path: Path, fields: tuple[str, ...] = ()) -> list[Example]:
+    return _PromptReader(fields, need_output=False).read_examples(path)
+
+
+def read_prompts(path: Path, fields: tuple[str, ...] = ()) -> Splits:
+    """`read_pairs` for inputs that need no references."""
+    return _PromptReader(fields, need_output=False).read_splits(path)

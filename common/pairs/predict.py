@@ -1,5 +1,6 @@
 """A trained text-to-text model at work on new inputs: for --predict, and for `common.load`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -7,13 +8,13 @@ from typing import Any, Protocol
 import torch
 
 from common.checkpoint import Checkpoint
-from common.data.subwords import Subwords
+from common.data.subwords import Messages, stored_subwords
 from common.errors import InputError
 from common.models.speedups import SpeedFlags, speed_up
 from common.pairs.build import Actor, build_generator
-from common.pairs.data import Side, SideFlags, encode_sources, saved_sides, stored_side
+from common.pairs.data import Side, SideFlags, encode_sources, saved_sides, stored_side, text_or_chat
 from common.pairs.evaluation import DecodingFlags, generate, write_outputs
-from common.pairs.files import read_pair_file
+from common.pairs.files import chat_text, is_chat, read_pair_file
 from common.pairs.seq2seq import Seq2Seq
 
 
@@ -25,18 +26,19 @@ class TextToText:
     eval_beam_size: int
     mask_repeats: bool
 
-    def generate(self, inputs: list[str]) -> list[str]:
-        """An output for each input. A blank input gets a blank output."""
-        if isinstance(inputs, str) or not all(isinstance(text, str) for text in inputs):
+    def generate(self, inputs: Sequence[str | Messages]) -> list[str]:
+        """An output for each input, which is a text or a list of chat messages. A blank input gets a blank output."""
+        if isinstance(inputs, str) or not all(isinstance(item, str) or is_chat(item) for item in inputs):
             raise InputError('generate: this model reads text. Pass a list of strings, such as ["a b", "c"]')
         if len(inputs) == 0:
             return []
 
-        sources = self.source.inputs(inputs, "inputs")
+        texts = [item if isinstance(item, str) else chat_text(item) for item in inputs]
+        sources = self.source.inputs(inputs, "inputs", self.target.max_length)
         if sources is None:
-            sources = encode_sources(self.source, inputs, "inputs")
+            sources = encode_sources(self.source, texts, "inputs")
         outputs = self.target.decode(generate(self.model, sources, self, self.target))
-        return [output if text.strip() else "" for text, output in zip(inputs, outputs, strict=True)]
+        return [output if text.strip() else "" for text, output in zip(texts, outputs, strict=True)]
 
 
 def _restore(
@@ -68,10 +70,10 @@ def load(
 
     subwords = None
     if "pretrained" in checkpoint.model:
-        subwords = Subwords(**checkpoint.model["pretrained"])
+        subwords = stored_subwords(checkpoint.model["pretrained"])
     source = stored_side(checkpoint.model["source"], subwords, None)
     target = stored_side(checkpoint.model["target"], subwords, max_length)
-    model = _restore(checkpoint, checkpoint.model["architecture"], source, target, generator_class)
+    model = _restore(checkpoint, checkpoint.model.get("architecture", {}), source, target, generator_class)
     return TextToText(model.to(device), source, target, beam_size, mask_repeats)
 
 
@@ -96,7 +98,7 @@ def predict(
     writer = TextToText(model, source, target, args.eval_beam_size, args.mask_repeats)
 
     examples = read_pair_file(Path(str(args.predict)), need_refs=False, fields=fields)
-    texts = writer.generate([example["src"] for example in examples])
+    texts = writer.generate([text_or_chat(example) for example in examples])
     rows = []
     for example, text in zip(examples, texts, strict=True):
         rows.append({"id": example["id"], "text": text, "src": example["src"]})

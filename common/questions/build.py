@@ -9,6 +9,7 @@ from torch import nn
 from common.checkpoint import Checkpoint
 from common.cli import flag, inherit, refuse_unused
 from common.errors import InputError
+from common.models.decoder_only import pretrained_class
 from common.models.hugging_face import Pretrained
 from common.models.speedups import speed_up
 from common.questions import discriminators
@@ -92,7 +93,7 @@ def generator_from(
 ) -> Asker:
     """On the host, and with the weights of `init` if there is one."""
     if lexicon.subwords and generator_class is PointerGenerator:
-        generator_class = Pretrained
+        generator_class = pretrained_class(lexicon.subwords)
     if init:
         init.require_class(generator_class)
 
@@ -148,9 +149,9 @@ def build_discriminators(
     ]
 
     built: Discriminators = {}
-    for name, (gamma, model, small_class, pretrained_class) in zip(_DISCRIMINATOR_NAMES, kinds, strict=True):
+    for name, (gamma, model, small_class, large_class) in zip(_DISCRIMINATOR_NAMES, kinds, strict=True):
         if model:
-            built[name] = pretrained_class(model, flag(f"{name}_model"), pretrained_device, args.chunk_size)
+            built[name] = large_class(model, flag(f"{name}_model"), pretrained_device, args.chunk_size)
         elif gamma:
             network: nn.Module = small_class(len(lexicon), args.discriminator_width, args.dropout)
             if init and name in init.states:

@@ -282,7 +282,7 @@ class Split:
         self._questions = Ragged.from_lists([self._question_ids(item.question)] for item in self.items)
         self._spans = torch.tensor([item.span for item in self.items])
         if lexicon.subwords:
-            inputs = lexicon.subwords.input_ids(prompts, _LONGEST_PROMPT, f"{name} prompts")
+            inputs = lexicon.subwords.input_ids(prompts, _LONGEST_PROMPT, f"{name} prompts", args.max_length)
             questions = [[example["question"]] for example in examples]
             targets = lexicon.subwords.target_ids(questions, args.max_length, f"{name} questions")
             self._prompts = Ragged.from_lists([ids] for ids in inputs)
@@ -347,6 +347,7 @@ class QuestionData:
 class ModelFlags(Protocol):
     model: str | None
     prompt: str
+    lora_rank: int
 
 
 class DataFlags(LengthFlags, ModelFlags, Protocol):

@@ -17,15 +17,15 @@ from common.metrics.bleu import TOKENIZERS, corpus_bleu, text_counts
 from common.metrics.habits import word_habits
 from common.metrics.rouge import text_rouge_l
 from common.models.generator import Tensors, frozen
-from common.models.hugging_face import Pretrained
+from common.models.hugging_face import Pretrained, rows_at_once
 from common.padding import END, FIRST_WORD, PAD, trim
 from common.questions.audit import Rewards, join_batches
 from common.questions.build import Asker
 from common.questions.data import Batch, Split
 from common.report import Evaluation, one_line
-from common.scoring import teacher_force
+from common.scoring import scored_in_parts
 
-_HYPOTHESES = 128  # decoded at once, over all the beams of a batch
+HYPOTHESES = 128  # the most that are decoded at once, over all the beams of a batch
 _SAMPLES = 5
 _QUESTION_WORDS = ("what year", "what", "who", "when", "where", "which", "why", "how")
 _QUESTION_WORD = re.compile(rf"\b({'|'.join(_QUESTION_WORDS)})(m|se)?\b")  # also "whom" and "whose"
@@ -56,15 +56,19 @@ def best_questions(model: Asker, memory: Tensors, batch: Batch, args: DecodingFl
     return in_words(model, memory, batch, beams[:, :1])
 
 
-def decoding_batches(split: Split, args: DecodingFlags) -> tuple[Tensor, ...]:
-    return ranks.chunks(len(split), _HYPOTHESES // args.eval_beam_size)
+def decoding_batches(split: Split, args: DecodingFlags, hypotheses: int = HYPOTHESES) -> tuple[Tensor, ...]:
+    return ranks.chunks(len(split), hypotheses // args.eval_beam_size)
 
 
 def _token_counts(model: Asker, memory: Tensors, batch: Batch, questions: Tensor) -> Tensors:
     """Sums over a batch, each of shape [1]: how the model predicts the real questions, and what its own ones hold."""
     targets = real_tokens(model, memory, batch)
-    scored = teacher_force(model, memory, targets, forbid=False)
     is_real = targets != PAD
+    log_prob = torch.zeros_like(targets, dtype=torch.float32)
+    likeliest = torch.zeros_like(targets)
+    for scored in scored_in_parts(model, memory, targets, forbid=False):
+        log_prob += scored.log_prob()
+        likeliest += scored.likeliest()
 
     in_window = (batch.source.ids == END).cumsum(1) == 0  # the answer follows END
     window = batch.source.ids * in_window  # [B, S]
@@ -72,8 +76,8 @@ def _token_counts(model: Asker, memory: Tensors, batch: Batch, questions: Tensor
     is_in_window = (questions[..., None] == window[:, None, None]).any(3)
 
     counted = {
-        "log_prob": scored.log_prob(),
-        "predicted": (scored.likeliest() == targets) & is_real,
+        "log_prob": log_prob,
+        "predicted": (likeliest == targets) & is_real,
         "real": is_real,
         "copied": is_in_window & is_word,
         "words": is_word,
@@ -115,7 +119,11 @@ def _samples(predictions: list[dict[str, Any]]) -> list[dict[str, str]]:
     ]
 
 
-def evaluate(model: Asker, split: Split, args: DecodingFlags, rewards: Rewards) -> Evaluation:
+def evaluate(
+    model: Asker, split: Split, args: DecodingFlags, rewards: Rewards, sampled_at_once: int | None = None
+) -> Evaluation:
+    """`sampled_at_once` are the samples of a micro-batch, which bound a pretrained generator's memory here too."""
+
     def measure(index: Tensor) -> tuple[list[str], Tensors, Tensors]:
         batch = split.batch(index)
         memory = model.encode(batch.inputs)
@@ -125,8 +133,9 @@ def evaluate(model: Asker, split: Split, args: DecodingFlags, rewards: Rewards) 
         return batch.texts(questions), earned, counts
 
     # Ask about every passage.
+    hypotheses = rows_at_once(model, HYPOTHESES, sampled_at_once)
     with frozen(model):
-        parts = ranks.spread(measure, decoding_batches(split, args))
+        parts = ranks.spread(measure, decoding_batches(split, args, hypotheses))
     texts = [text for batch_texts, _, _ in parts for text in batch_texts]
     each = join_batches([earned for _, earned, _ in parts])  # every example's scores
     counts = join_batches([batch_counts for _, _, batch_counts in parts])
@@ -160,8 +169,8 @@ def evaluate(model: Asker, split: Split, args: DecodingFlags, rewards: Rewards) 
 
 
 def _checksum(network: nn.Module) -> tuple[int, ...]:
-    """For each tensor of weights, the sum of its bit patterns. Any update changes these."""
-    sums = [weight.detach().view(torch.int32).sum() for weight in network.parameters()]
+    """For each tensor of trained weights, the sum of its bit patterns. Any update changes these."""
+    sums = [weight.detach().view(torch.int32).sum() for weight in network.parameters() if weight.requires_grad]
     return tuple(torch.stack(sums).tolist())
 
 
@@ -172,7 +181,10 @@ class Evaluator:
     and best.pt is often the last model, or the one before RL.
     """
 
-    def __init__(self, splits: dict[str, Split], args: DecodingFlags, rewards: Rewards) -> None:
+    def __init__(
+        self, splits: dict[str, Split], args: DecodingFlags, rewards: Rewards, sampled_at_once: int | None = None
+    ) -> None:
+        self._sampled_at_once = sampled_at_once
         self._splits = splits
         self._args = args
         self._rewards = rewards
@@ -181,7 +193,7 @@ class Evaluator:
     def _evaluate(self, model: Asker, name: str) -> Evaluation:
         key = (name, _checksum(model))
         if key not in self._done:
-            evaluation = evaluate(model, self._splits[name], self._args, self._rewards)
+            evaluation = evaluate(model, self._splits[name], self._args, self._rewards, self._sampled_at_once)
             if name == "valid":  # there can be many, and nothing reads their predictions
                 evaluation = replace(evaluation, predictions=[])
             self._done[key] = evaluation

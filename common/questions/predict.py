@@ -12,13 +12,14 @@ from common import ranks
 from common.checkpoint import Checkpoint
 from common.cli import given_flags
 from common.data.splits import Example
-from common.data.subwords import Subwords
+from common.data.subwords import stored_subwords
 from common.errors import InputError
 from common.files import write_jsonl, write_text
 from common.models.generator import frozen
+from common.models.hugging_face import rows_at_once
 from common.questions.build import Asker, GeneratorFlags, build_generator, generator_from
 from common.questions.data import LengthFlags, Lexicon, ModelFlags, Split, generator_subwords, stored_lexicon
-from common.questions.evaluation import DecodingFlags, best_questions, decoding_batches
+from common.questions.evaluation import HYPOTHESES, DecodingFlags, best_questions, decoding_batches
 from common.questions.files import read_question_file
 from common.questions.pointer import PointerGenerator
 
@@ -63,8 +64,9 @@ class QuestionWriter:
             batch, questions = best_questions(self.model, memory, batch, self.flags)
             return batch.texts(questions)
 
+        hypotheses = rows_at_once(self.model, HYPOTHESES)
         with frozen(self.model):
-            parts = ranks.spread(ask_batch, decoding_batches(split, self.flags))
+            parts = ranks.spread(ask_batch, decoding_batches(split, self.flags, hypotheses))
         texts = (text for part in parts for text in part)
         return [next(texts) if example["context"].strip() else "" for example in examples]
 
@@ -118,7 +120,7 @@ def load(
 
     lexicon = stored_lexicon(checkpoint)
     if "pretrained" in checkpoint.model:
-        lexicon.subwords = Subwords(**checkpoint.model["pretrained"])
+        lexicon.subwords = stored_subwords(checkpoint.model["pretrained"])
     architecture = checkpoint.model["architecture"]
     model = generator_from(architecture, lexicon, 0.0, checkpoint, generator_class).to(device).eval()
     return QuestionWriter(model, lexicon, settings, architecture["answer"] != "none", device)

@@ -94,11 +94,11 @@ def test_the_prompt_of_a_question():
     [
         ({"model": "./nowhere/at/all"}, "--model ./nowhere"), ({"prompt": "{text}"}, "--prompt"),
         ({"width": 6}, "--width"),
-        ({"model": None, "prompt": "x"}, "--prompt means nothing"), ({"model": "gpt"}, "not an encoder-decoder"),
+        ({"model": None, "prompt": "x"}, "--prompt means nothing"), ({"model": "vit"}, "--model vit"),
     ],
 )  # fmt: skip
 def test_mistakes(name, change, message):
     script, flags = pretrained_run(name)
-    transformers.GPT2Config().save_pretrained("gpt")
+    transformers.ViTConfig().save_pretrained("vit")
     with pytest.raises(InputError, match=message):
         train(script, flags | change)

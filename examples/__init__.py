@@ -1,0 +1,1 @@
+"""Further algorithms, written like the five scripts and over the same common/."""

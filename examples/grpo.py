@@ -1,0 +1,269 @@
+# Docs and results: docs/language_models.md
+"""Group relative policy optimisation (GRPO: Shao et al., 2024) for a pretrained language model.
+
+Sample K outputs y for each prompt x, standardise their rewards within that group, and minimise
+    -advantage(y) * log p(y | x) + kl_coef * KL(p || p before RL).
+Departures from GRPO: each batch of samples takes one step, so the probability ratio is 1 and needs no clipping; an
+output's loss is not divided by its length, which would bias it; and the KL is exact at each token, and off by default.
+With --baseline loo it is RLOO (Ahmadian et al., 2024), except that the KL is in the loss and not in the reward.
+
+    python examples/grpo.py
+
+Shapes: B prompts, K outputs for each, T tokens.
+"""
+
+import sys
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated, ClassVar, Literal
+
+import torch
+import tyro
+from torch import Tensor, optim
+
+_FILE = Path(globals().get("__file__", "examples/notebook"))  # a notebook has no __file__
+sys.path.insert(0, str(_FILE.absolute().parents[1]))  # so that it runs in a checkout that is not installed
+
+# ruff: noqa: E402
+from common import ranks
+from common.checkpoint import Checkpoint
+from common.cli import Auto, NonNegative, Positive, RewardFn, check_args, fill_in, launch, refuse_unused
+from common.data.splits import Batches
+from common.decoding import sample
+from common.errors import InputError
+from common.models.generator import Tensors, frozen_copy
+from common.models.hugging_face import Pretrained
+from common.own_reward import OwnReward
+from common.padding import PAD, trim
+from common.pairs.build import build_pretrained
+from common.pairs.data import Batch, PairData, Split
+from common.pairs.evaluation import evaluate_outputs
+from common.pairs.prompts import load_prompts
+from common.report import Evaluation, merge_logs
+from common.run import Results, Run
+from common.scoring import scored_in_parts
+from examples import format_task
+
+
+@dataclass
+class Args:
+    exp_name: str = _FILE.stem
+    """the name of this experiment"""
+    seed: int = 1
+    """seeds the adapters, the batch order and the samples"""
+
+    # The task
+    data: str | None = None
+    """a file or folder of prompts, as text or chat messages; without it, the task of format_task.py"""
+    fields: tuple[str, ...] = ()
+    """which column holds the prompt, such as src=question"""
+    reward_fn: RewardFn = None
+    """the reward: function(texts, examples) -> a number for each text"""
+    run_dir: str | None = None
+    """the run's folder, or else a new one under runs/; given alone, it resumes the run that it holds"""
+    init: str | None = None
+    """a checkpoint to start from; it brings the model and the prompt"""
+
+    # The model
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """a Hugging Face decoder-only or encoder-decoder model, by name or folder"""
+    lora_rank: NonNegative[int] = 16
+    """train only LoRA adapters of this rank; 0 trains every weight"""
+    prompt: str = "{src}"
+    """what the model is told for an input, inside its chat template if it has one"""
+    max_source_length: Positive[Auto[int]] = None
+    """the most tokens in an input (default: 1024)"""
+    max_length: Positive[Auto[int]] = None
+    """the most tokens in an output, its end included (default: 64, or 16 without --data)"""
+
+    # RL
+    rl_steps: NonNegative[int] = 100
+    """updates"""
+    lr: Annotated[Positive[Auto[float]], tyro.conf.arg(aliases=["--learning-rate"])] = None
+    """the learning rate, which decays linearly to 0 (default: 5e-4 with LoRA, else 1e-5)"""
+    batch_size: Positive[int] = 4
+    """prompts in an update"""
+    micro_batch_size: Positive[int | None] = None
+    """accumulate an update's gradient over so many prompts at a time, to save memory"""
+    samples: Positive[int] = 8
+    """outputs sampled for each prompt"""
+    temperature: Positive[float] = 1.0
+    """the logits are divided by this, both to sample and to score the samples"""
+    baseline: Literal["group", "loo"] = "group"
+    """group: standardise the rewards of a prompt's samples (GRPO); loo: subtract the other samples' mean (RLOO)"""
+    kl_coef: NonNegative[float] = 0.0
+    """the weight of the KL penalty to the model before RL"""
+    max_grad_norm: Positive[float] = 1.0
+    """the gradient's norm is clipped to this"""
+
+    # Evaluation
+    eval_every: Positive[int | None] = 25
+    """updates between validations, each of which also saves"""
+    eval_limit: Positive[int | None] = None
+    """evaluate only the first so many examples of a split"""
+    patience: NonNegative[int] = 0
+    """stop after so many validations without a new best; 0 never does"""
+    keep_checkpoints: bool = False
+    """also keep the weights of every validation"""
+
+    # Device and tracking
+    cuda: bool = True
+    """use a GPU if there is one"""
+    torch_deterministic: bool = True
+    """on a GPU, use only kernels that give the same result every time; they are slower"""
+    bf16: bool = False
+    """run the model in bfloat16; trained weights, log-probabilities and rewards stay float32"""
+    track: bool = False
+    """mirror the run to Weights & Biases"""
+    wandb_project_name: str = "seqrl"
+    """the wandb project"""
+    wandb_entity: str | None = None
+    """the wandb team"""
+
+    # Flags of the five scripts that are fixed here
+    predict: ClassVar[None] = None
+    compile: ClassVar[bool] = False
+    eval_beam_size: ClassVar[int] = 1
+    mask_repeats: ClassVar[bool] = False
+
+
+def _advantages(baseline: str, rewards: Tensor) -> Tensor:
+    """[B, K] -> [B, K]"""
+    if baseline == "loo":  # leave one out
+        others = (rewards.sum(1, keepdim=True) - rewards) / (rewards.shape[1] - 1)
+        return rewards - others
+    std, mean = torch.std_mean(rewards, 1, keepdim=True)
+    return (rewards - mean) / (std + 1e-4)
+
+
+def _sample_and_backward(
+    args: Args, model: Pretrained, batch: Batch, reward: OwnReward, start_model: Pretrained | None, share: float
+) -> Tensors:
+    """Add a micro-batch, which is this `share` of the update, to the gradient. Returns what to log."""
+    # Read each prompt once. Sample without gradients, and reward the texts.
+    memory = model.encode(batch.inputs)
+    tokens = trim(sample(model, memory, args.samples, args.max_length, temperature=args.temperature))
+    texts = model.subwords.decode(tokens.flatten(0, 1))
+    rewards = reward(texts, batch.examples, tokens.device)  # [B, K]
+    advantages = _advantages(args.baseline, rewards)
+
+    token_count = (tokens != PAD).sum()
+    log = {
+        "charts/episodic_return": rewards.mean(),
+        "charts/episodic_length": token_count / rewards.numel(),
+        "charts/abs_advantage": advantages.abs().mean(),
+        "tokens": token_count,
+    }
+
+    # Score the samples with gradients. Each part holds some of the tokens, so the parts' losses add up.
+    score = partial(scored_in_parts, tokens=tokens, temperature=args.temperature)
+    if start_model:
+        start_parts = score(start_model, start_model.encode(batch.inputs))
+    for scored in score(model, memory):
+        log_prob = scored.log_prob().sum(2)  # [B, K]
+        loss = -(advantages * log_prob).mean()
+        terms = {"losses/policy_loss": loss, "losses/entropy": -log_prob.sum() / token_count}
+        if start_model:
+            kl = scored.kl(next(start_parts))  # [B, K, T]
+            loss = loss + args.kl_coef * kl.sum(2).mean()
+            terms["losses/kl_to_start"] = kl.sum() / token_count
+        (share * loss).backward()
+        for name, term in terms.items():
+            log[name] = log.get(name, 0) + term.detach()
+    return log
+
+
+def _rl_update(
+    args: Args,
+    model: Pretrained,
+    optimizer: optim.Optimizer,
+    batch: Batch,
+    reward: OwnReward,
+    start_model: Pretrained | None,
+) -> Tensors:
+    logs = []
+    optimizer.zero_grad()
+    for micro_batch in batch.split(args.micro_batch_size):
+        share = len(micro_batch.examples) / len(batch.examples)
+        logs.append(_sample_and_backward(args, model, micro_batch, reward, start_model, share))
+
+    ranks.average_gradients(model)
+    grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm)
+    optimizer.step()
+    return merge_logs(logs) | {"charts/grad_norm": grad_norm}
+
+
+def _evaluate(args: Args, run: Run, data: PairData, model: Pretrained, split: Split) -> Evaluation:
+    """Greedy outputs. The scores are --reward-fn's mean, or else the share that passes each of the task's checks."""
+    sampled_at_once = (args.micro_batch_size or args.batch_size) * args.samples
+    evaluation = evaluate_outputs(model, split, args, data.target, sampled_at_once)
+    if not args.reward_fn:
+        rows = evaluation.predictions
+        passed = [format_task.checks(row["text"], example) for row, example in zip(rows, split.examples, strict=True)]
+        evaluation.predictions = [row | results for row, results in zip(rows, passed, strict=True)]
+        evaluation.scores = {name: fmean(results[name] for results in passed) for name in passed[0]} | evaluation.scores
+    return run.rewarded(evaluation, split.examples)
+
+
+def _train(args: Args, run: Run, data: PairData, model: Pretrained, before: Evaluation) -> None:
+    """Raise the reward. best.pt is the model with the best validation score, and the one `before` RL competes."""
+    metric = "reward" if args.reward_fn else "success"
+    if not run.has_checkpoint("best"):
+        run.validate(before, {"best": before.scores[metric], "xe": before.scores[metric]}, generator=model)
+
+    reward = run.own_reward or OwnReward(format_task.reward)
+    start_model = frozen_copy(model) if args.kl_coef else None
+    batches = Batches(len(data.train), args.batch_size, 0, args.seed, "rl", updates=args.rl_steps)
+    optimizer = optim.Adam(model.parameters(), betas=(0.9, 0.98), fused=True)
+    for step in run.steps("rl", batches, generator=model, optimizer=optimizer):
+        lr = args.lr * (1 - step / batches.updates)
+        optimizer.param_groups[0]["lr"] = lr
+
+        log = _rl_update(args, model, optimizer, data.train.batch(batches[step]), reward, start_model)
+        run.log({**log, "charts/learning_rate": lr})
+        if run.validation_due:
+            evaluation = _evaluate(args, run, data, model, data.held_out["valid"])
+            run.validate(evaluation, {"best": evaluation.scores[metric]}, generator=model)
+
+
+def main(args: Args) -> Results:
+    """Train, and return what results.json holds."""
+    args = check_args(args, _FILE.stem)
+    if not args.data:
+        refuse_unused(args, "fields", because="without --data")
+    if args.data and not args.reward_fn:
+        raise InputError("--data needs a reward. Give --reward-fn FILE.py:FUNCTION")
+    if args.samples < 2:
+        raise InputError("--samples must be 2 or more, as the baseline compares a prompt's samples")
+    run = Run(args, _FILE.stem, metric="success")
+    if run.finished:
+        return run.results
+
+    # Load the prompts and the model, and open the run folder.
+    init = Checkpoint.load(Path(args.init), "--init", task="text to text") if args.init else None
+    if not (args.data or init):
+        args = fill_in(args, max_length=16)
+    data = load_prompts(args, init, run.device, format_task.toy_prompts)
+    model = build_pretrained(args, data, init, run.device)
+    model.eval()  # no dropout, so the model that scores a sample is the one that drew it
+    args = replace(args, max_length=data.target.max_length, **model.subwords.settings)
+    args = fill_in(args, max_source_length=data.source.max_length, lr=5e-4 if args.lora_rank else 1e-5)
+    run.open(data.description, data.fingerprint, args)
+
+    def evaluate_held_out() -> dict[str, Evaluation]:
+        return {name: _evaluate(args, run, data, model, split) for name, split in data.held_out.items()}
+
+    # Train, and report the best model.
+    before = evaluate_held_out()
+    _train(args, run, data, model, before["valid"])
+    final = evaluate_held_out()
+    run.load("best.pt", generator=model)
+    after = evaluate_held_out()
+    model.export(run.dir / "model", max_length=args.max_length)
+    return run.finish(before, after, final)
+
+
+if __name__ == "__main__":
+    launch(main, Args)
