@@ -203,7 +203,7 @@ class Args:
     max_source_length: Positive[Auto[int]] = None
     """the most tokens in an input (default: enough for 99.9% of them, and at most 120; 1024 for prompts)"""
     max_length: Positive[Auto[int]] = None
-    """the most tokens in an output, its end included (default: likewise, at most 50; 20 for retrieval, 64 for prompts)"""
+    """the most tokens in an output, its end included (default: likewise, at most 50; retrieval 20, prompts 64)"""
     eval_files: tuple[str, ...] = ()
     """more files to evaluate on before and after RL"""
     eval_every: Positive[int | None] = None
@@ -711,16 +711,10 @@ def _search(args: Args, run: Run, data: PairData, networks: Networks) -> dict[st
 
     Returns each held-out split's MRR when searching by the inputs, by their annotations, and by both.
     """
+    annotate = partial(generate, mask_repeats=True, sampled_at_once=_sampled_at_once(args))
     annotated = {}
     for name, split in {"train": data.train, **data.held_out}.items():
-        tokens = generate(
-            networks.generator,
-            split.inputs,
-            args,
-            data.target,
-            mask_repeats=True,
-            sampled_at_once=_sampled_at_once(args),
-        )
+        tokens = annotate(networks.generator, split.inputs, args, data.target)
         write_annotations(run.dir, name, split, data.target.decode(tokens))
         annotated[name] = replace(split, sources=data.target.as_words(tokens))
     searcher = networks.searcher

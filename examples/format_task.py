@@ -14,7 +14,7 @@ from common.data.splits import SPLITS, Example, Splits
 # Each format's instruction, and what stands before and after the answer.
 _FORMATS = {
     "json": ('Reply in JSON, as {"answer": "..."}.', '{"answer": "', '"}'),
-    "label": ('Reply with "Answer:" and one word.', "Answer: ", ""),
+    "label": ('Start with "Answer:", then give one word.', "Answer: ", ""),
     "bold": ("Reply with one word in bold, as **...**.", "**", "**"),
     "tag": ("Reply with one word in tags, as <answer>...</answer>.", "<answer>", "</answer>"),
 }
@@ -86,6 +86,13 @@ def checks(text: str, example: Example) -> dict[str, bool]:
 
 
 def reward(texts: list[str], examples: list[Example]) -> list[float]:
-    """The share of the checks that each text passes. At first few samples succeed, and the steps lead there."""
-    passed = [checks(text, example) for text, example in zip(texts, examples, strict=True)]
-    return [sum(results.values()) / len(results) for results in passed]
+    """The share of the checks that each text passes. At first few samples succeed, and the steps lead there.
+
+    Nothing counts without the right opening. Otherwise the model settles for the right word in a plain sentence.
+    """
+    rewards = []
+    for text, example in zip(texts, examples, strict=True):
+        passed = checks(text, example)
+        share = sum(passed.values()) / len(passed)
+        rewards.append(share if passed["right_opening"] else 0.0)
+    return rewards

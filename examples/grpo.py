@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 import torch
 import tyro
@@ -67,7 +67,7 @@ class Args:
     """a checkpoint to start from; it brings the model and the prompt"""
 
     # The model
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model: str | None = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """a Hugging Face decoder-only or encoder-decoder model, by name or folder"""
     lora_rank: NonNegative[int] = 16
     """train only LoRA adapters of this rank; 0 trains every weight"""
@@ -123,10 +123,10 @@ class Args:
     """the wandb team"""
 
     # Flags of the five scripts that are fixed here
-    predict: ClassVar[None] = None
-    compile: ClassVar[bool] = False
-    eval_beam_size: ClassVar[int] = 1
-    mask_repeats: ClassVar[bool] = False
+    predict = None
+    compile = False
+    eval_beam_size = 1
+    mask_repeats = False
 
 
 def _advantages(baseline: str, rewards: Tensor) -> Tensor:

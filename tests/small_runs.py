@@ -67,11 +67,43 @@ def without(flags, *names):
     return {name: value for name, value in flags.items() if name not in names}
 
 
-def tiny_hugging_face(kind, folder):
-    """An untrained "t5" or "bart" whose tokens are characters. As in Flan-T5, the t5's output layer is its own."""
+CHAT_TEMPLATE = (
+    "{% if messages[0].role != 'system' %}<turn>system:be kind</turn>{% endif %}"
+    "{% for message in messages %}<turn>{{ message.role }}:{{ message.content }}</turn>{% endfor %}"
+    "{% if add_generation_prompt %}<turn>assistant:{% endif %}"
+)
+
+
+def _tiny_decoder_only(kind, folder):
+    """Only the gpt2 lacks a chat template. The others also end at </turn>, and the mistral has a sliding window."""
     import tokenizers
     import transformers
 
+    tokens = ["<unk>", "<turn>", "</s>", "</turn>", *" \n:?ABabcdefghijklmnopqrstuvwxyz"]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({t: n for n, t in enumerate(tokens)}, [], unk_token="<unk>"))
+    backend.decoder = tokenizers.decoders.Fuse()
+    backend.add_special_tokens(tokens[:4])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", unk_token="<unk>")
+    sizes = {"vocab_size": len(tokens), "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"initializer_range": 0.3, "bos_token_id": None, "eos_token_id": 2, "max_position_embeddings": 256}
+    if kind != "gpt2":
+        tokenizer.chat_template = CHAT_TEMPLATE
+        sizes |= {"num_key_value_heads": 2, "intermediate_size": 16, "eos_token_id": [2, 3]}
+    if kind == "mistral":
+        sizes["sliding_window"] = 6
+    tokenizer.save_pretrained(folder)
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return str(folder)
+
+
+def tiny_hugging_face(kind, folder):
+    """An untrained model whose tokens are characters. As in Flan-T5, the t5's output layer is its own."""
+    import tokenizers
+    import transformers
+
+    if kind not in ("t5", "bart"):
+        return _tiny_decoder_only(kind, folder)
     specials = ["<pad>", "</s>", "<unk>"] if kind == "t5" else ["<s>", "<pad>", "</s>", "<unk>"]
     ids = {token: n for n, token in enumerate([*specials, *" abcdefghijklmnopqrstuvwxyz?"])}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(ids, [], unk_token="<unk>"))

@@ -23,7 +23,8 @@ from models.test_generators import ALL, GENERATORS
 from small_runs import SCRIPTS, small_run, tiny_hugging_face, without
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-OWN_GENERATORS = [name for name in GENERATORS if name not in ("t5", "bart")]
+PRETRAINED = ("t5", "bart", "gpt2", "llama")
+OWN_GENERATORS = [name for name in GENERATORS if name not in PRETRAINED]
 
 
 @pytest.fixture(autouse=True)
@@ -113,6 +114,7 @@ OPTIONS = [
     ("a2c_seq2seq", {"reward": "retrieval", "pool_size": 3, "retriever_width": 4, "input_feeding": True, "layers": 2}),
     ("a2c_seq2seq", {"model": "t5"}),
     ("a2c_seq2seq", {"model": "bart", "bf16": True}),
+    ("a2c_seq2seq", {"model": "llama", "lora_rank": 2, "bf16": True, "kl_coef": 0.1}),
 ]
 
 
@@ -120,7 +122,7 @@ OPTIONS = [
 def test_a_stopped_run_resumes_exactly_and_its_model_opens_on_a_cpu(name, options, monkeypatch, capsys):
     script, flags = small_run(name)
     flags |= options | {"cuda": True}
-    if options.get("model") in ("t5", "bart"):
+    if options.get("model") in PRETRAINED:
         flags = without(flags, "width") | {"model": tiny_hugging_face(options["model"], "pretrained")}
     train(script, flags, run_dir="whole")
     assert "Running on cuda" in capsys.readouterr().out

@@ -63,7 +63,7 @@ def _characters(text: str) -> set[str]:
 
 
 class Subwords:
-    """An encoder-decoder's. `files` are the model's configuration and tokeniser, so that a checkpoint needs no download.
+    """`files` are the model's configuration and tokeniser, so that a checkpoint needs no download.
 
     `languages` are a multilingual model's codes for the inputs and for the outputs.
     `lora` has the `rank` of the model's adapters, and the name or absolute folder of their `base`.
@@ -222,8 +222,9 @@ class _DecoderOnlySubwords(Subwords):
     def _cut(self, row: list[int], limit: int) -> list[int]:
         """It keeps the opening of the template and the prompt, and then its end, which the model is to continue."""
         [empty] = self._sources([_FIELD.sub("", self._prompt)])
-        opening = len(os.path.commonprefix([row, empty]))  # type: ignore[type-var]
-        opening = min(opening, limit - 1)
+        opening = 0
+        while opening < min(len(empty), limit - 1) and row[opening] == empty[opening]:
+            opening += 1
         return row[:opening] + row[opening - limit :]
 
     def _targets(self, texts: list[str]) -> list[list[int]]:
@@ -243,9 +244,7 @@ def stored_subwords(description: dict[str, Any]) -> Subwords:
 
 
 class _ModelFlags(Protocol):
-    @property
-    def model(self) -> str | None: ...
-
+    model: str | None
     prompt: str
     lora_rank: int
 
@@ -308,7 +307,8 @@ def _new_subwords(model: str, prompt: str, fields: Sequence[str], languages: Seq
     _check_writes_text(model, config)
     tokenizer = from_pretrained("AutoTokenizer", model, "--model")
     _check_languages(model, tokenizer, languages)
-    description = {"model": model, "prompt": prompt, "files": _save_files(config, tokenizer), "languages": languages}
+    files = _save_files(config, tokenizer)
+    description: dict[str, Any] = {"model": model, "prompt": prompt, "files": files, "languages": languages}
     if not config.is_encoder_decoder:
         description["ends"] = _end_tokens(model, config, tokenizer)
     if lora_rank:

@@ -25,7 +25,7 @@ from common.padding import END, FIRST_WORD, PAD, START, OneStep, Packing
 
 _HIDDEN = 2**30  # as a key's position, it comes after every query
 
-# A name such as "keys 3", and those of the tokens that are read now [N, H, T, D] -> all that they attend to [N, H, L, D]
+# A name such as "keys 3", and those of the new tokens [N, H, T, D] -> all that these attend to [N, H, L, D]
 _Join = Callable[[str, Tensor], Tensor]
 
 

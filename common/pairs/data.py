@@ -298,7 +298,7 @@ def _read_data(args: DataFlags, fields: tuple[str, ...]) -> tuple[Splits, bool]:
 
 
 def _read_splits(args: DataFlags, fields: tuple[str, ...]) -> tuple[Splits, bool]:
-    """train, valid and test, and then each of the --eval-files under its own name. Also whether they have references."""
+    """train, valid and test, and then each of the --eval-files under its own name; and if they have references."""
     found, has_refs = _read_data(args, fields)
     usable = _without_blanks if has_refs else without_blank_inputs
     splits = complete_splits({name: usable(found[name], f"--data ({name})") for name in found})
@@ -330,7 +330,7 @@ def encode_sources(source: Side, texts: list[str], name: str) -> Tensor:
 
 
 def text_or_chat(example: Example) -> str | Messages:
-    return example.get("src_messages", example["src"])
+    return example.get("src_messages") or example["src"]
 
 
 def _encode_split(

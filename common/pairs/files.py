@@ -137,11 +137,9 @@ class _PairReader(Reader):
             if not chat:
                 raise InputError(f"{record.where}: its chat has only the assistant's message. Put the user's before it")
 
-        sides: Example
+        sides: Example = {"src": chat_text(chat) if chat else record.text("src")}
         if chat:
-            sides = {"src": chat_text(chat), "src_messages": chat}
-        else:
-            sides = {"src": record.text("src")}
+            sides["src_messages"] = chat
         if self.reads_refs:
             has_own_column = record.columns.get("refs") not in (None, record.columns["src"])
             sides["refs"] = replies if chat and not has_own_column else record.texts("refs")

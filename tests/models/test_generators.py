@@ -10,6 +10,7 @@ import torch
 import a2c_seq2seq
 from common.data.subwords import choose_subwords
 from common.decoding import beam_search, greedy, sample
+from common.models.decoder_only import pretrained_class
 from common.models.generator import forbid_specials
 from common.models.hugging_face import Pretrained
 from common.models.speedups import speed_up
@@ -35,7 +36,8 @@ def pointer():
 
 def pretrained(kind):
     subwords = choose_subwords(a2c_seq2seq.Args(model=tiny_hugging_face(kind, kind)), None, "src", "")
-    return Pretrained(subwords, None).eval(), subwords.inputs(["a", "a long one", "two"], 20, "").__getitem__
+    model = pretrained_class(subwords)(subwords, None).eval()
+    return model, subwords.inputs(["a", "a long one", "two"], 20, "").__getitem__
 
 
 GENERATORS = {  # each gives a model without dropout, and a function from rows of three inputs to those inputs
@@ -45,6 +47,8 @@ GENERATORS = {  # each gives a model without dropout, and a function from rows o
     "teller": lambda: (tiny_teller(), SCENES[:3].__getitem__),
     "t5": partial(pretrained, "t5"),
     "bart": partial(pretrained, "bart"),
+    "gpt2": partial(pretrained, "gpt2"),
+    "llama": partial(pretrained, "llama"),
 }
 ALL = slice(None)
 pytestmark = pytest.mark.parametrize("name", GENERATORS)

@@ -1,0 +1,175 @@
+"""Whole runs on prompts: examples/grpo.py, and decoder-only models and LoRA in the scripts."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import a2c_seq2seq
+from common import load
+from common.errors import InputError
+from common.models.generator import frozen_copy
+from common.own_reward import OwnReward
+from common.padding import PAD
+from common.pairs.files import read_pairs
+from common.scoring import teacher_force
+from examples import format_task, grpo
+
+from helpers import assert_same_run, before_update, frozen, read_jsonl, same, train, weights, write_jsonl
+from small_runs import small_run, tiny_hugging_face, without
+
+REWARD = """
+def share_of_letter(texts, examples):
+    return [text.count(example["answer"]["letter"]) / 6 for text, example in zip(texts, examples)]
+"""
+
+
+@pytest.fixture
+def flags():
+    """Prompts as text and as chats, with a column that only the reward can read."""
+    rows = []
+    for n in range(20):
+        text = f"A  {'b' * n}\n"
+        chat = [{"role": "system", "content": "B"}, {"role": "user", "content": text}]
+        rows.append({"prompt": chat if n % 2 else text, "answer": {"letter": "a"}})
+    write_jsonl(Path("prompts.jsonl"), rows)
+    Path("reward.py").write_text(REWARD)
+    return {
+        "data": "prompts.jsonl", "reward_fn": "reward.py:share_of_letter", "model": tiny_hugging_face("llama", "llama"),
+        "lora_rank": 2, "max_length": 6, "batch_size": 4, "rl_steps": 4, "eval_every": 2, "lr": 0.03, "run_dir": "run",
+        "cuda": False,
+    }  # fmt: skip
+
+
+def texts(folder):
+    return [row["text"] for row in read_jsonl(Path(folder, "predictions.jsonl"))]
+
+
+def test_grpo_raises_the_reward_and_its_checkpoint_writes_the_same(flags):
+    results = train(grpo, flags, rl_steps=15, eval_every=15, lr=0.1)
+    assert results["after_rl"]["test"]["reward"] > results["before_rl"]["test"]["reward"] + 0.3
+    prompts = {n: row["prompt"] for n, row in enumerate(read_jsonl(Path("prompts.jsonl")), 1)}
+    tested = [prompts[row["id"]] for row in read_jsonl(Path("run/predictions.jsonl"))]
+    assert load("run/best.pt", "cpu").generate(tested) == texts("run")
+    again = train(grpo, without(flags, "model", "lora_rank"), init="run/best.pt", rl_steps=0, run_dir="again")
+    assert again["before_rl"] == results["after_rl"]
+
+
+def test_a_killed_lora_run_resumes_to_identical_weights(flags, monkeypatch):
+    flags |= {"kl_coef": 0.1, "micro_batch_size": 3}
+    train(grpo, flags, run_dir="whole")
+    before_update(monkeypatch, grpo, "rl", 4, lambda *_: sys.exit(9))
+    with pytest.raises(SystemExit):
+        train(grpo, flags)
+    grpo.main(grpo.Args(run_dir="run"))
+    assert_same_run("run", "whole")
+    assert not same(weights("run/last.pt"), weights("run/xe.pt"))
+
+
+@pytest.mark.parametrize(("baseline", "micro_batch_size"), [("group", None), ("loo", 2)])
+def test_grpos_gradient_is_the_headers(flags, baseline, micro_batch_size, monkeypatch):
+    options = {"baseline": baseline, "micro_batch_size": micro_batch_size, "kl_coef": 0.3, "max_grad_norm": 1e9}
+    args = grpo.Args(**flags | options, samples=3)
+    data = grpo.load_prompts(args, None, torch.device("cpu"), dict)
+    model = grpo.build_pretrained(args, data, None, torch.device("cpu")).eval()
+    start = frozen_copy(model)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    for weight in trained:
+        torch.nn.init.normal_(weight, std=0.3)
+    batch = data.train.batch(torch.arange(3))
+    tokens = grpo.sample(model, model.encode(batch.inputs), 3, 6)
+    rewards = torch.tensor([[0.0, 1, 2], [1, 1, 1], [4, 0, 2]])
+
+    samples = iter(tokens.split(micro_batch_size or 3))
+    given = iter(rewards.split(micro_batch_size or 3))
+    monkeypatch.setattr(grpo, "sample", lambda *_, **__: next(samples))
+    reward = OwnReward(lambda texts, examples: next(given).flatten())
+    log = grpo._rl_update(args, model, frozen(model), batch, reward, start)
+
+    advantages = torch.tensor([[-1.0, 0, 1], [0, 0, 0], [1, -1, 0]])
+    if baseline == "loo":
+        advantages = torch.tensor([[-1.5, 0, 1.5], [0, 0, 0], [3, -3, 0]])
+    scored = teacher_force(model, model.encode(batch.inputs), tokens)
+    kl = scored.kl(teacher_force(start, start.encode(batch.inputs), tokens))
+    loss = (-advantages[..., None] * scored.log_prob() + 0.3 * kl).sum() / 9
+    expected = torch.autograd.grad(loss, trained)
+    torch.testing.assert_close([weight.grad for weight in trained], list(expected), atol=1e-3, rtol=1e-3)
+    assert log["tokens"] == (tokens != PAD).sum()
+
+
+def test_with_no_data_the_headline_is_the_success_rate(flags):
+    results = train(grpo, without(flags, "data", "reward_fn"), rl_steps=1, eval_limit=2, samples=2, batch_size=1)
+    assert results["metric"] == "success" and results["after_rl"]["test"]["success"] == 0
+
+
+def test_only_the_right_word_in_the_right_format_succeeds():
+    example = {"format": "json", "answer": "blue", "wrong": "red"}
+    outputs = ['{"answer": "Blue"}', '{"answer": "red"}', "It is blue.", '{"answer": "blue red"}', "**blue**", ""]
+    assert format_task.reward(outputs, [example] * 6) == [1, 0.5, 0, 0.25, 0, 0]
+    splits = format_task.toy_prompts()
+    answers = [{example["answer"] for example in examples} for examples in splits.values()]
+    assert len(set.union(*answers)) == sum(map(len, answers))
+    assert all(e["answer"] in e["src"] and e["wrong"] in e["src"] for e in splits["test"])
+
+
+def test_a2c_takes_prompts_without_references(flags):
+    seen = []
+
+    def reward(texts, examples):
+        seen.extend(examples)
+        return [len(text) for text in texts]
+
+    rows = [{"prompt": row["prompt"], "extra": [n]} for n, row in enumerate(read_jsonl(Path("prompts.jsonl")))]
+    write_jsonl(Path("prompts.jsonl"), rows)
+    flags = without(flags, "max_length") | {"reward_fn": reward, "rl_steps": 1, "embed_width": 4, "critic_width": 4}
+    flags |= {"batch_size": 1, "samples": 2, "critic_epochs": 0.01}
+    results = train(a2c_seq2seq, flags)
+    assert set(results["after_rl"]["test"]) == {"reward", "length", "repetition", "distinct", "dangling", "truncated"}
+    assert results["seconds"]["xe"] == 0 and results["rl_updates"] == 1
+    assert json.loads(Path("run/config.json").read_text())["args"]["max_length"] == 64
+    assert all(example["prompt"] == rows[example["extra"][0]]["prompt"] for example in seen)
+
+    mistakes = [({"reward_fn": None}, "give --reward-fn"), ({"xe_epochs": 1}, "--xe-epochs means nothing")]
+    mistakes += [({"model": None, "lora_rank": 0}, "--model"), ({"model": None}, "--lora-rank means nothing")]
+    for change, message in mistakes:
+        with pytest.raises(InputError, match=message):
+            train(a2c_seq2seq, flags | change, run_dir="refused")
+
+
+@pytest.mark.parametrize(("name", "kind"), [("a2c_seq2seq", "gpt2"), ("discriminator_rl", "llama")])
+def test_a_decoder_only_model_learns_from_references_in_both_scripts(name, kind):
+    script, flags = small_run(name)
+    flags = without(flags, "width", "embed_width") | {"model": tiny_hugging_face(kind, kind), "lora_rank": 2}
+    results = train(script, flags, kl_coef=0.1, bf16=name == "discriminator_rl", rl_epochs=0.25, eval_limit=2)
+    first = read_jsonl(Path("run/metrics.jsonl"))
+    perplexities = [row["valid/perplexity"] for row in first if row["phase"] == "xe" and "valid/perplexity" in row]
+    assert perplexities[1] < 0.8 * perplexities[0] and results["rl_updates"] == 1
+    new = {"init": "run/best.pt", "predict": f"{flags['data']}/test.jsonl", "run_dir": "new", "max_length": 8}
+    script.main(script.Args(**new, bf16=name == "discriminator_rl"))
+    assert texts("new")[:2] == texts("run")
+
+
+def test_a_chat_that_ends_with_the_assistant_brings_its_reference():
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    write_jsonl(Path("chats.jsonl"), [{"messages": chat}] * 2)
+    example = read_pairs(Path("chats.jsonl"))["train"][0]
+    assert (example["src_messages"], example["refs"], example["messages"]) == (chat[:1], ["Hello"], chat)
+    write_jsonl(Path("chats.jsonl"), [{"messages": chat}, {"messages": [{"from": "human"}]}])
+    with pytest.raises(InputError, match=r'line 2: each message in "messages" needs a "role"'):
+        read_pairs(Path("chats.jsonl"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"reward_fn": None}, "--data needs a reward"),
+        ({"samples": 1}, "--samples"),
+        ({"model": "gpt2"}, "--model gpt2 has no chat template"),
+    ],
+)
+def test_grpos_mistakes(flags, change, message, refusal):
+    tiny_hugging_face("gpt2", "gpt2")
+    assert message in refusal(grpo, flags | change)
+    assert not Path("run").exists()
