@@ -93,7 +93,10 @@ def _tiny_decoder_only(kind, folder):
         sizes["sliding_window"] = 6
     tokenizer.save_pretrained(folder)
     config = transformers.AutoConfig.for_model(kind, **sizes)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    if kind == "gpt2":  # so that outputs end
+        model.transformer.ln_f.bias.data = 1.5 * model.transformer.wte.weight.data[2]
+    model.save_pretrained(folder)
     return str(folder)
 
 

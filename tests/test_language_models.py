@@ -22,7 +22,7 @@ from small_runs import small_run, tiny_hugging_face, without
 
 REWARD = """
 def share_of_letter(texts, examples):
-    return [text.count(example["answer"]["letter"]) / 6 for text, example in zip(texts, examples)]
+    return [sum(map(text.count, example["answer"]["letters"])) / 6 for text, example in zip(texts, examples)]
 """
 
 
@@ -33,7 +33,7 @@ def flags():
     for n in range(20):
         text = f"A  {'b' * n}\n"
         chat = [{"role": "system", "content": "B"}, {"role": "user", "content": text}]
-        rows.append({"prompt": chat if n % 2 else text, "answer": {"letter": "a"}})
+        rows.append({"prompt": chat if n % 2 else text, "answer": {"letters": "abcdefgh"}})
     write_jsonl(Path("prompts.jsonl"), rows)
     Path("reward.py").write_text(REWARD)
     return {
@@ -48,7 +48,7 @@ def texts(folder):
 
 
 def test_grpo_raises_the_reward_and_its_checkpoint_writes_the_same(flags):
-    results = train(grpo, flags, rl_steps=15, eval_every=15, lr=0.1)
+    results = train(grpo, flags, rl_steps=15, eval_every=15)
     assert results["after_rl"]["test"]["reward"] > results["before_rl"]["test"]["reward"] + 0.3
     prompts = {n: row["prompt"] for n, row in enumerate(read_jsonl(Path("prompts.jsonl")), 1)}
     tested = [prompts[row["id"]] for row in read_jsonl(Path("run/predictions.jsonl"))]
