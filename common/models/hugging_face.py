@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, pad
+from torch.nn.functional import pad
 
 from common import padding, ranks
 from common.checkpoint import Checkpoint
@@ -16,6 +16,7 @@ from common.data.subwords import Subwords
 from common.errors import InputError, require
 from common.hub import from_pretrained, loading
 from common.models import lora
+from common.models.frozen_linear import frozen_linear
 from common.models.generator import NEVER, Generator, Position, Tensors
 from common.padding import END, FIRST_WORD, PAD, START, Packing
 
@@ -224,7 +225,7 @@ class Pretrained(Generator):
     def head(self, outputs: Tensor) -> Tensor:
         """Our special tokens go in front. The end moves to END, and the other three are impossible."""
         layer = self.network.get_output_embeddings()
-        logits = linear(outputs, layer.weight, getattr(self.network, "final_logits_bias", layer.bias))
+        logits = frozen_linear(outputs, layer.weight, getattr(self.network, "final_logits_bias", layer.bias))
         if self._logit_cap:
             logits = (logits / self._logit_cap).tanh() * self._logit_cap
 

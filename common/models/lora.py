@@ -2,15 +2,28 @@
 
 import dataclasses
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from common.errors import require
+from common.models.frozen_linear import frozen_linear
 from common.models.generator import Tensors
 
 _ADAPTER = "default"  # peft's name for a network's only adapter
+
+
+def _forward(layer: Any, x: Tensor) -> Tensor:
+    """What peft's layer computes, W x + B A x, in fewer and faster operations."""
+    base = layer.base_layer
+    weight = base.weight.T if layer.fan_in_fan_out else base.weight
+    rows = x.flatten(0, -2)
+    low_rank = linear(rows, layer.lora_A[_ADAPTER].weight)
+    y = torch.addmm(frozen_linear(rows, weight, base.bias), low_rank, layer.lora_B[_ADAPTER].weight.T)
+    return y.view(*x.shape[:-1], -1)
 
 
 def add_adapters(network: Any, rank: int) -> None:
@@ -24,6 +37,9 @@ def add_adapters(network: Any, rank: int) -> None:
         fan_in_fan_out=any(type(layer).__name__ == "Conv1D" for layer in network.modules()),  # GPT-2's are transposed
     )
     peft.inject_adapter_in_model(config, network, _ADAPTER)
+    for layer in network.modules():
+        if type(layer) is peft.tuners.lora.Linear and type(layer.base_layer).__name__ in ("Linear", "Conv1D"):
+            layer.forward = MethodType(_forward, layer)
 
 
 def checksum(network: Any) -> Tensor:

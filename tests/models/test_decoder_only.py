@@ -60,7 +60,10 @@ def written(model, inputs, max_length=12):
 @pytest.mark.parametrize(("kind", "lora_rank"), [("gpt2", 0), ("gpt2", 2), ("llama", 0), ("llama", 2), ("mistral", 0)])
 def test_the_gradient_is_that_of_a_plain_unshared_forward_pass(kind, lora_rank, monkeypatch):
     model, inputs = build(kind, lora_rank)
-    plain = copy.deepcopy(model.network)
+    model.export(Path("export"))
+    plain = transformers.AutoModelForCausalLM.from_pretrained(kind)
+    if lora_rank:
+        plain = peft.PeftModel.from_pretrained(plain, "export/adapter", is_trainable=True).eval()
     monkeypatch.setattr(hugging_face, "_LOGITS_ON_CPU", 7 * len(model.never))
     memory = model.encode(inputs)
     tokens = sample(model, memory, 4, 12, temperature=2)
