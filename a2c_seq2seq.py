@@ -159,7 +159,7 @@ class Args:
     decay_after: Positive[int] = 1
     """--plateau-decay starts after this many validations of a phase"""
     slice_size: Positive[int] = 1024
-    """tokens projected onto the vocabulary at once; fewer take less memory, for the same gradient"""
+    """the most tokens projected onto the vocabulary at once; fewer take less memory, for the same gradient"""
 
     # The model
     model: str | None = None

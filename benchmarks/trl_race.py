@@ -175,9 +175,7 @@ def _time_peer(peer: str, settings: dict[str, Any], prompt_tokens: int) -> dict[
 
 def _race(args: Args, prompt_tokens: int) -> None:
     ours = in_own_process(_time_ours, "seqrl", vars(args), prompt_tokens)
-    print(
-        f"\n| Prompts of {prompt_tokens} tokens | Tokens | Seconds | Times ours | Peak GB | Times ours |"
-    )
+    print(f"\n| Prompts of {prompt_tokens} tokens | Tokens | Seconds | Times ours | Peak GB | Times ours |")
     print("|---" * 6 + "|")
     for name in ("seqrl", *args.peers):
         found = ours if name == "seqrl" else in_own_process(_time_peer, name, vars(args), prompt_tokens)
@@ -204,7 +202,7 @@ def _success(trainer: Any, examples: list[Example], max_length: int | None) -> f
 
 def _train_peer(args: Args, minutes: float) -> None:
     """The minutes count only its updates, and not its start or its evaluation."""
-    ours = grpo.Args(max_length=16, lr=5e-4, bf16=args.bf16)
+    ours = grpo.Args(max_length=16, lr=1e-3, bf16=args.bf16)
     splits = format_task.toy_prompts()
 
     def reward(completions: list[Any], **columns: Any) -> list[float]:

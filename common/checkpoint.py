@@ -1,6 +1,5 @@
 """Checkpoint files: tensors and plain values only, versioned, and written atomically."""
 
-import io
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,10 +40,13 @@ class Checkpoint:
         if ranks.rank():
             return
         contents = {"format": _FORMAT, "model": self.model, "states": self.states, "progress": self.progress}
-        buffer = io.BytesIO()  # so that a full disk is a plain OSError, and not an error inside torch's writer
-        torch.save(_on_host(contents, {}), buffer)
         with atomic_write(self.path) as file:
-            file.write(buffer.getbuffer())
+            try:
+                torch.save(_on_host(contents, {}), file)
+            except RuntimeError as error:
+                if isinstance(error.__context__, OSError):  # such as a full disk, after which torch's writer fails too
+                    raise error.__context__ from None
+                raise
 
     @classmethod
     def load(cls, path: Path, role: str = "checkpoint", task: str | None = None) -> "Checkpoint":

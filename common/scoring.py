@@ -175,6 +175,7 @@ def teacher_force_in_slices(
     To save memory, call `backward` on each slice's loss before taking the next slice. The slices' gradients go through
     the rest of the model together, with the last slice's or when the loop is left. Any later one goes through at once.
     """
+    size = min(size, getattr(model, "slice_size", size))  # a pretrained model has its own limit
     outputs, places = _along(model.outputs, memory, tokens)
     relay = _Relay(model, outputs)
     copy = outputs.detach()

@@ -8,8 +8,10 @@ format nor a list of guesses passes. The splits share no name and no answer.
 
 import random
 import re
+from statistics import fmean
 
 from common.data.splits import SPLITS, Example, Splits
+from common.report import Evaluation
 
 # Each format's instruction, and what stands before and after the answer.
 _FORMATS = {
@@ -83,6 +85,14 @@ def checks(text: str, example: Example) -> dict[str, bool]:
         "right_format": in_format is not None,
         "right_opening": text.startswith(before),
     }
+
+
+def checked(evaluation: Evaluation, examples: list[Example]) -> Evaluation:
+    """With the checks in each prediction, and the share that passes each in front of the scores."""
+    passed = [checks(row["text"], example) for row, example in zip(evaluation.predictions, examples, strict=True)]
+    shares = {name: fmean(results[name] for results in passed) for name in passed[0]}
+    predictions = [row | results for row, results in zip(evaluation.predictions, passed, strict=True)]
+    return Evaluation(shares | evaluation.scores, predictions, evaluation.samples)
 
 
 def reward(texts: list[str], examples: list[Example]) -> list[float]:

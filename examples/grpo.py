@@ -16,7 +16,6 @@ import sys
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 from typing import Annotated, Literal
 
 import torch
@@ -38,7 +37,7 @@ from common.models.hugging_face import Pretrained
 from common.own_reward import OwnReward
 from common.padding import PAD, trim
 from common.pairs.build import build_pretrained
-from common.pairs.data import Batch, PairData, Split
+from common.pairs.data import Batch, PairData
 from common.pairs.evaluation import evaluate_outputs
 from common.pairs.prompts import load_prompts
 from common.report import Evaluation, merge_logs
@@ -79,10 +78,10 @@ class Args:
     """the most tokens in an output, its end included (default: 64, or 16 without --data)"""
 
     # RL
-    rl_steps: NonNegative[int] = 100
+    rl_steps: NonNegative[int] = 60
     """updates"""
     lr: Annotated[Positive[Auto[float]], tyro.conf.arg(aliases=["--learning-rate"])] = None
-    """the learning rate, which decays linearly to 0 (default: 5e-4 with LoRA, else 1e-5)"""
+    """the learning rate, which decays linearly to 0 (default: 1e-3 with LoRA, else 1e-5)"""
     batch_size: Positive[int] = 4
     """prompts in an update"""
     micro_batch_size: Positive[int | None] = None
@@ -99,7 +98,7 @@ class Args:
     """the gradient's norm is clipped to this"""
 
     # Evaluation
-    eval_every: Positive[int | None] = 25
+    eval_every: Positive[int | None] = 20
     """updates between validations, each of which also saves"""
     eval_limit: Positive[int | None] = None
     """evaluate only the first so many examples of a split"""
@@ -195,16 +194,14 @@ def _rl_update(
     return merge_logs(logs) | {"charts/grad_norm": grad_norm}
 
 
-def _evaluate(args: Args, run: Run, data: PairData, model: Pretrained, split: Split) -> Evaluation:
-    """Greedy outputs. The scores are --reward-fn's mean, or else the share that passes each of the task's checks."""
+def _evaluate(args: Args, run: Run, data: PairData, model: Pretrained, name: str) -> Evaluation:
+    """Greedy outputs for a split, scored by --reward-fn or else by the task's checks."""
+    split = data.held_out[name]
     sampled_at_once = (args.micro_batch_size or args.batch_size) * args.samples
     evaluation = evaluate_outputs(model, split, args, data.target, sampled_at_once)
-    if not args.reward_fn:
-        rows = evaluation.predictions
-        passed = [format_task.checks(row["text"], example) for row, example in zip(rows, split.examples, strict=True)]
-        evaluation.predictions = [row | results for row, results in zip(rows, passed, strict=True)]
-        evaluation.scores = {name: fmean(results[name] for results in passed) for name in passed[0]} | evaluation.scores
-    return run.rewarded(evaluation, split.examples)
+    if args.reward_fn:
+        return run.rewarded(evaluation, split.examples)
+    return format_task.checked(evaluation, split.examples)
 
 
 def _train(args: Args, run: Run, data: PairData, model: Pretrained, before: Evaluation) -> None:
@@ -224,7 +221,7 @@ def _train(args: Args, run: Run, data: PairData, model: Pretrained, before: Eval
         log = _rl_update(args, model, optimizer, data.train.batch(batches[step]), reward, start_model)
         run.log({**log, "charts/learning_rate": lr})
         if run.validation_due:
-            evaluation = _evaluate(args, run, data, model, data.held_out["valid"])
+            evaluation = _evaluate(args, run, data, model, "valid")
             run.validate(evaluation, {"best": evaluation.scores[metric]}, generator=model)
 
 
@@ -249,20 +246,16 @@ def main(args: Args) -> Results:
     model = build_pretrained(args, data, init, run.device)
     model.eval()  # no dropout, so the model that scores a sample is the one that drew it
     args = replace(args, max_length=data.target.max_length, **model.subwords.settings)
-    args = fill_in(args, max_source_length=data.source.max_length, lr=5e-4 if args.lora_rank else 1e-5)
+    args = fill_in(args, max_source_length=data.source.max_length, lr=1e-3 if args.lora_rank else 1e-5)
     run.open(data.description, data.fingerprint, args)
 
-    def evaluate_held_out() -> dict[str, Evaluation]:
-        return {name: _evaluate(args, run, data, model, split) for name, split in data.held_out.items()}
-
     # Train, and report the best model.
-    before = evaluate_held_out()
+    before = {name: _evaluate(args, run, data, model, name) for name in data.held_out}
     _train(args, run, data, model, before["valid"])
-    final = evaluate_held_out()
     run.load("best.pt", generator=model)
-    after = evaluate_held_out()
+    after = {name: _evaluate(args, run, data, model, name) for name in data.held_out}
     model.export(run.dir / "model", max_length=args.max_length)
-    return run.finish(before, after, final)
+    return run.finish(before, after)
 
 
 if __name__ == "__main__":
