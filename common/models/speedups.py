@@ -62,7 +62,7 @@ def _use_bf16(model: Generator, device: torch.device) -> None:
     if isinstance(model, Pretrained) and model.subwords.lora:  # autocast would cast frozen matrices anew at every call
         for weight in model.parameters():
             if weight.ndim == 2 and not weight.requires_grad:
-                weight.data = weight.data.bfloat16()
+                torch.utils.swap_tensors(weight, nn.Parameter(weight.detach().bfloat16(), requires_grad=False))
     for name in _ENTRY_POINTS:
         part = getattr(model, name, None)
         if isinstance(part, nn.Module):
