@@ -1,7 +1,7 @@
 """examples/grpo.py beside TRL, which must be installed: the time and memory of an update, or a whole run.
 
     python -m benchmarks.trl_race
-    python -m benchmarks.trl_race --train-minutes 20
+    python -m benchmarks.trl_race --train-minutes 10 20 30
 
 Both sides have the same model, LoRA adapters, prompts, batch and precision, and no KL penalty. In the timed updates
 neither may write its end token, so both write equally many tokens. Each measurement has a process of its own.
@@ -50,10 +50,8 @@ class Args:
     """timed updates, after one to warm up; the median counts"""
     bf16: bool = False
     """bfloat16 on both sides"""
-    train_minutes: float | None = None
-    """instead, train the first of --peers for so long on grpo.py's task, with grpo.py's defaults"""
-    train_steps: int = grpo.Args.rl_steps
-    """the most updates of that training, over which its learning rate decays"""
+    train_minutes: tuple[float, ...] = ()
+    """instead, train the first of --peers on grpo.py's task with its defaults, and test it after so many minutes"""
 
 
 def _prompts(count: int, tokens: int) -> list[Example]:
@@ -200,8 +198,8 @@ def _success(trainer: Any, examples: list[Example], max_length: int | None) -> f
     return fmean(passed)
 
 
-def _train_peer(args: Args, minutes: float) -> None:
-    """The minutes count only its updates, and not its start or its evaluation."""
+def _train_peer(args: Args) -> None:
+    """The minutes count only its updates, and not its start or its tests."""
     ours = grpo.Args(max_length=16, lr=1e-3, bf16=args.bf16)
     splits = format_task.toy_prompts()
 
@@ -210,22 +208,29 @@ def _train_peer(args: Args, minutes: float) -> None:
         examples = [{name: columns[name][i] for name in ("format", "answer", "wrong")} for i in range(len(texts))]
         return format_task.reward(texts, examples)
 
-    def is_late() -> bool:
-        return time.perf_counter() - start > 60 * minutes
+    marks = sorted(args.train_minutes)
+
+    def test_if_due() -> bool:
+        nonlocal start
+        trained = time.perf_counter() - start
+        updates = trainer.state.global_step
+        if trained > 60 * marks[0] or updates == ours.rl_steps:
+            success = _success(trainer, splits["test"], ours.max_length)
+            print(f"{updates} updates in {trained / 60:.1f} minutes: test success {success:.3f}")
+            marks.pop(0)
+            start = time.perf_counter() - trained
+        return not marks
 
     with tempfile.TemporaryDirectory() as folder:
-        options = {"output_dir": folder, "max_steps": args.train_steps}
-        trainer = _trainer(args.peers[0], ours, splits["train"], reward, is_late, **options)
+        options = {"output_dir": folder, "max_steps": ours.rl_steps}
+        trainer = _trainer(args.peers[0], ours, splits["train"], reward, test_if_due, **options)
         start = time.perf_counter()
         trainer.train()
-    print(f"{trainer.state.global_step} updates in {(time.perf_counter() - start) / 60:.1f} minutes")
-    for name in ("valid", "test"):
-        print(f"{name} success: {_success(trainer, splits[name], ours.max_length):.3f}")
 
 
 def main(args: Args) -> None:
     if args.train_minutes:
-        _train_peer(args, args.train_minutes)
+        _train_peer(args)
         return
     for prompt_tokens in args.prompt_tokens:
         _race(args, prompt_tokens)

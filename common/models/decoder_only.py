@@ -24,6 +24,7 @@ from common.models.hugging_face import Pretrained
 from common.padding import END, FIRST_WORD, PAD, START, OneStep, Packing
 
 _HIDDEN = 2**30  # as a key's position, it comes after every query
+_WINDOW_IN_MASK = ("doge", "llama4_text", "phimoe", "qwen2_moe")  # these tell only their own masks of their windows
 
 # A name such as "keys 3", and those of the new tokens [N, H, T, D] -> all that these attend to [N, H, L, D]
 _Join = Callable[[str, Tensor], Tensor]
@@ -125,6 +126,11 @@ class DecoderOnly(Pretrained):
             f"--model {self.subwords.model}: seqrl cannot run this {self.subwords.config.model_type} model. "
             "Name one with plain causal attention, such as HuggingFaceTB/SmolLM2-135M-Instruct"
         )
+        config = self.network.config
+        window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
+        if window and config.model_type in _WINDOW_IN_MASK:  # a short text would not show it
+            raise refusal
+
         allowed = (self.never[FIRST_WORD:] == 0).nonzero()[:, 0]
         words = [i for i in allowed[-100:].tolist() if i not in self.subwords.ends]
         ids = torch.tensor((10 * words)[:10]).view(2, 5)

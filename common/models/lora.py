@@ -6,7 +6,7 @@ from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from common.errors import require
@@ -29,16 +29,22 @@ def _forward(layer: Any, x: Tensor) -> Tensor:
 def add_adapters(network: Any, rank: int) -> None:
     """In place, on every linear layer but the output layer. Their scale, alpha / rank, is 1, and they start at 0."""
     peft = require("peft", "pretrained")
+    transposed = require("transformers.pytorch_utils", "pretrained").Conv1D  # GPT-2's linear layer
+
+    # peft's "all-linear" would also take the tables of a mixture of experts, which `merged` does not know.
+    layers = {name: layer for name, layer in network.named_modules() if isinstance(layer, (nn.Linear, transposed))}
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=rank,
-        target_modules="all-linear",
+        target_modules=[name for name, layer in layers.items() if layer is not network.get_output_embeddings()],
         task_type="SEQ_2_SEQ_LM" if network.config.is_encoder_decoder else "CAUSAL_LM",
-        fan_in_fan_out=any(type(layer).__name__ == "Conv1D" for layer in network.modules()),  # GPT-2's are transposed
+        fan_in_fan_out=any(isinstance(layer, transposed) for layer in layers.values()),
     )
     peft.inject_adapter_in_model(config, network, _ADAPTER)
     for layer in network.modules():
-        if type(layer) is peft.tuners.lora.Linear and type(layer.base_layer).__name__ in ("Linear", "Conv1D"):
+        if isinstance(layer, peft.tuners.lora.ParamWrapper):
+            raise ValueError("LoRA would adapt its experts, which seqrl cannot export. Set --lora-rank 0")
+        if isinstance(layer, peft.tuners.lora.Linear) and type(layer.base_layer) in (nn.Linear, transposed):
             layer.forward = MethodType(_forward, layer)
 
 

@@ -8,7 +8,7 @@ import torch
 
 from common.checkpoint import Checkpoint
 from common.data.splits import Splits, complete_splits, stable_hash
-from common.data.subwords import choose_subwords
+from common.data.subwords import choose_subwords, is_pretrained
 from common.errors import InputError
 from common.pairs.data import (
     FREE_LENGTH,
@@ -39,7 +39,7 @@ def load_prompts(
         found = toy()
     splits = complete_splits({name: without_blank_inputs(found[name], f"--data ({name})") for name in found})
 
-    subwords = choose_subwords(args, init, fields=("src",), idle=())
+    subwords = choose_subwords(args, init, fields=("src",), idle=()) if is_pretrained(args, init) else None
     if not subwords:
         raise InputError("this script needs a pretrained generator. Name one with --model, or its run with --init")
     source = Side([], tokenized=False, max_length=LONGEST_PROMPT, subwords=subwords)
