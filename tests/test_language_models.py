@@ -10,6 +10,7 @@ import torch
 import a2c_seq2seq
 from common import load
 from common.errors import InputError
+from common.models.decoder_only import DecoderOnly
 from common.models.generator import frozen_copy
 from common.own_reward import OwnReward
 from common.padding import PAD
@@ -55,6 +56,30 @@ def test_grpo_raises_the_reward_and_its_checkpoint_writes_the_same(flags):
     assert load("run/best.pt", "cpu").generate(tested) == texts("run")
     again = train(grpo, without(flags, "model", "lora_rank"), init="run/best.pt", rl_steps=0, run_dir="again")
     assert again["before_rl"] == results["after_rl"]
+    write_jsonl(Path("new.jsonl"), [{"prompt": prompt} for prompt in tested])
+    a2c_seq2seq.main(a2c_seq2seq.Args(init="run/best.pt", predict="new.jsonl", run_dir="new"))
+    assert texts("new") == texts("run")
+
+
+def test_the_micro_batch_bounds_the_rows_and_the_slice_bounds_the_logits(flags, monkeypatch):
+    sizes = {"step": [], "head": []}
+
+    def watch(name, rows_at):
+        method = getattr(DecoderOnly, name)
+
+        def watched(model, *arguments):
+            sizes[name].append(len(arguments[rows_at]))
+            return method(model, *arguments)
+
+        monkeypatch.setattr(DecoderOnly, name, watched)
+
+    watch("step", 2)
+    watch("head", 0)
+    monkeypatch.setattr(DecoderOnly, "slice_size", 7)
+    train(grpo, without(flags, "data", "reward_fn"), rl_steps=1, eval_limit=5, samples=2, micro_batch_size=2)
+    assert max(sizes["step"]) == 4 and max(sizes["head"]) == 7
+    results = json.loads(Path("run/results.json").read_text())
+    assert results["metric"] == "success" and results["after_rl"]["test"]["success"] == 0
 
 
 def test_a_killed_lora_run_resumes_to_identical_weights(flags, monkeypatch):
@@ -97,11 +122,6 @@ def test_grpos_gradient_is_the_headers(flags, baseline, micro_batch_size, monkey
     expected = torch.autograd.grad(loss, trained)
     torch.testing.assert_close([weight.grad for weight in trained], list(expected), atol=1e-3, rtol=1e-3)
     assert log["tokens"] == (tokens != PAD).sum()
-
-
-def test_with_no_data_the_headline_is_the_success_rate(flags):
-    results = train(grpo, without(flags, "data", "reward_fn"), rl_steps=1, eval_limit=2, samples=2, batch_size=1)
-    assert results["metric"] == "success" and results["after_rl"]["test"]["success"] == 0
 
 
 def test_only_the_right_word_in_the_right_format_succeeds():

@@ -119,7 +119,9 @@ class Subwords:
         return len(self._sources([_FIELD.sub("", self._prompt)])[0])
 
     def _report(self, name: str, rows: list[list[int]], limit: int) -> None:
-        unknown = sum(row.count(self.tokenizer.unk_token_id) for row in rows)
+        unknown = 0
+        if self.tokenizer.unk_token_id not in self.ends:  # GPT-2 names its end token for both
+            unknown = sum(row.count(self.tokenizer.unk_token_id) for row in rows)
         share = unknown / max(1, sum(map(len, rows)))
         cut = sum(len(row) > limit for row in rows)
         print(f"{name}, in --model's tokens: {cut:,} of {len(rows):,} cut to {limit}; {share:.1%} unknown")
