@@ -1,5 +1,6 @@
 """Products with a matrix that gets no gradient. They are most of the work of decoding, and of training with LoRA."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,11 +33,22 @@ class _Product(torch.autograd.Function):
         return _product(gradient, weight.T), None
 
 
+def suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    is_float32 = x.dtype == weight.dtype == torch.float32
+    return _USE_ONEDNN and x.is_cpu and is_float32 and not torch.is_autocast_enabled("cpu")
+
+
 def frozen_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`linear` for x [M, D]. It is faster if no gradient is asked for `weight`, but right in any case."""
     with_gradients = torch.is_grad_enabled()
-    is_plain = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if not _USE_ONEDNN or not is_plain or (with_gradients and weight.requires_grad):
+    if not suits_onednn(x, weight) or (with_gradients and weight.requires_grad):
         return linear(x, weight, bias)
     y = _Product.apply(x, weight) if with_gradients else _product(x, weight)
     return y if bias is None else y + bias
+
+
+def packed_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """The same without gradients, for many calls with few rows. It keeps a copy of `weight` in oneDNN's blocks."""
+    blocks = torch.ops.mkldnn._reorder_linear_weight(weight, _FEW_ROWS)
+    multiply = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: multiply(x, blocks, bias, "none", [], "")

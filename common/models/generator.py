@@ -80,6 +80,10 @@ def rollout() -> Iterator[None]:
         _rollout_cache.reset(outer)
 
 
+def in_rollout() -> bool:
+    return _rollout_cache.get() is not None
+
+
 def once_per_rollout(method: Callable[[_Model], _Value]) -> Callable[[_Model], _Value]:
     """For a method whose result depends only on the weights: all steps of one rollout share it."""
 
