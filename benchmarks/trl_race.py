@@ -1,7 +1,7 @@
 """examples/grpo.py beside TRL, which must be installed: the time and memory of an update, or a whole run.
 
     python -m benchmarks.trl_race
-    python -m benchmarks.trl_race --train-minutes 10 20 30
+    python -m benchmarks.trl_race --train-minutes 15
 
 Both sides have the same model, LoRA adapters, prompts, batch and precision, and no KL penalty. In the timed updates
 neither may write its end token, so both write equally many tokens. Each measurement has a process of its own.
@@ -38,7 +38,7 @@ _TEMPLATE_AND_INSTRUCTION = 36  # tokens of a prompt that are not those words
 class Args:
     prompt_tokens: tuple[int, ...] = (100, 40)
     """the lengths of the prompts, with the chat template; each gives a table"""
-    peers: tuple[str, ...] = ("grpo", "rloo")
+    peers: tuple[str, ...] = ("grpo+malloc",)
     """TRL's settings: grpo or rloo, perhaps with +checkpointing, +static (its cache) or +malloc (our allocator's)"""
     batch_size: int = 2
     """prompts in a timed update"""
