@@ -13,6 +13,7 @@ import torch
 
 # Parameters of glibc's mallopt.
 _M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
 
 
@@ -31,6 +32,14 @@ def configure(device: torch.device, deterministic: bool) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         libc.mallopt(_M_MMAP_MAX, 0)
+
+
+def hand_back_large_blocks() -> None:
+    """Undo `configure` for blocks above 16 MiB. A pretrained model's are so large that the heap would keep growing."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**24)
+        libc.mallopt(_M_MMAP_MAX, 2**16)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from common import padding, ranks
+from common import padding, process, ranks
 from common.checkpoint import Checkpoint
 from common.data.subwords import Subwords
 from common.errors import InputError, require
@@ -112,6 +112,9 @@ class Pretrained(Generator):
         if subwords.ends and self._AUTO_CLASS == Pretrained._AUTO_CLASS:
             name = type(self).__name__
             raise InputError(f"--model {subwords.model} has no encoder, so {name} must derive from DecoderOnly")
+        if not subwords.lora:  # the gradients of its word vectors are such blocks
+            process.hand_back_large_blocks()
+
         if subwords.lora:
             self.network = from_pretrained(self._AUTO_CLASS, subwords.lora["base"], "--model").train()
             self._base_checksum = lora.checksum(self.network)
