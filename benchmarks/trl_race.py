@@ -209,6 +209,7 @@ def _train_peer(args: Args) -> None:
         return format_task.reward(texts, examples)
 
     marks = sorted(args.train_minutes)
+    start = 0.0  # set when training begins, and moved on by the time that tests take
 
     def test_if_due() -> bool:
         nonlocal start
