@@ -18,6 +18,11 @@ from helpers import before_update
 from small_runs import SCRIPTS, small_run
 
 
+def search(model, memory, samples, max_length, **_):
+    """In place of `sample`."""
+    return beam_search(model, memory, samples, max_length)
+
+
 def record(name, run_dir, certain=False, stop=None, **changes):
     """Each update's seed, weights and gradient. If `certain`, nothing is left to chance, and the weights stay."""
     (script, flags), updates, clip = small_run(name), [], torch.nn.utils.clip_grad_norm_
@@ -37,7 +42,7 @@ def record(name, run_dir, certain=False, stop=None, **changes):
             patch.setattr(
                 false_questions, "_false_question", lambda *a: false(*a[:3], random.Random(a[1].example["id"]))
             )
-            patch.setattr(script, "sample", lambda *a, **_: beam_search(*a[:4]), raising=False)
+            patch.setattr(script, "sample", search, raising=False)
             patch.setattr(torch, "rand_like", torch.ones_like)
             fields = vars(script.Args())
             changes |= {

@@ -202,7 +202,7 @@ def test_no_weights_are_evaluated_twice_on_a_split(flags, whole, monkeypatch):
     from_checkpoint = flags | SKIPPED | {"init": str(whole / "best.pt")}
 
     def splits():
-        return [split.items[0].example["id"] for _, split, _, _ in evaluations]
+        return [split.items[0].example["id"] for _, split, *_ in evaluations]
 
     results = train(script, from_checkpoint, rl_epochs=0)
     assert splits() == ["valid-0", "test-0"]
