@@ -70,7 +70,10 @@ def _example(split: str, number: int, rng: random.Random) -> Example:
 
 def toy_prompts() -> Splits:
     rng = random.Random(0)
-    return {split: [_example(split, number, rng) for number in range(_SIZES[split])] for split in SPLITS}
+    splits = {}
+    for split in SPLITS:
+        splits[split] = [_example(split, number, rng) for number in range(_SIZES[split])]
+    return splits
 
 
 def checks(text: str, example: Example) -> dict[str, bool]:

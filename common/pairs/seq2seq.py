@@ -119,7 +119,8 @@ class Seq2Seq(Generator):
         x = words
         for layer, lstm in enumerate(self._lstms()):
             h, c = f"h{layer}", f"c{layer}"
-            state[h], state[c] = lstm.scan([lstm.inputs[0](x)], state[h], state[c], packing.rows)
+            from_x = lstm.inputs[0](x)
+            state[h], state[c] = lstm.scan([from_x], state[h], state[c], packing.rows)
             x = self.dropout(state[h])
         return self._output_layers(memory)(x, packing)
 
@@ -135,7 +136,8 @@ class Seq2Seq(Generator):
             for layer, lstm in enumerate(lstms):
                 h, c = f"h{layer}", f"c{layer}"
                 from_x = lstm.inputs[-1](x)
-                state[h], state[c] = lstm.step([word, from_x] if layer == 0 else [from_x], state[h], state[c])
+                inputs = [word, from_x] if layer == 0 else [from_x]  # only the first layer reads the word
+                state[h], state[c] = lstm.step(inputs, state[h], state[c])
                 x = self.dropout(state[h])
             state["feed"] = output_layers(x, OneStep(x))
             outputs.append(state["feed"])

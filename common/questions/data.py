@@ -415,7 +415,8 @@ def _read_splits(path: str | None, fields: tuple[str, ...]) -> Splits:
     splits = {}
     blank = 0
     for name, examples in found.items():
-        splits[name] = [example for example in examples if example["context"].strip() and example["question"].strip()]
+        with_passage = [example for example in examples if example["context"].strip()]
+        splits[name] = [example for example in with_passage if example["question"].strip()]
         blank += len(examples) - len(splits[name])
     if blank:
         print(f"Left out {blank:,} examples with a blank passage or question")
