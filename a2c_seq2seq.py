@@ -4,6 +4,7 @@
 
 After a supervised phase and the critic's pretraining, sample K outputs y for each input x and minimise
     actor:  -sum_t A_t * log p(y_t | x, y_<t) - ent_coef * entropy + kl_coef * KL(p || p before RL)
+            + nll_weight * the supervised loss
     critic: mean_t (R - V_t)^2,
 where R is the reward of y, V_t is the critic's value of (x, y_<t), and the papers' advantage is A_t = R - V_t.
 Departures from the papers: by default A_t also subtracts the other samples' mean of R - V_0, dropout is off in RL, the
@@ -18,6 +19,7 @@ Shapes: B inputs, K outputs for each, T tokens. "xe" is the supervised phase, af
 `memory` is what the encoder makes of the input, a dict of tensors. `ranks` are the processes under torchrun.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -28,7 +30,7 @@ from typing import Annotated, Literal
 import torch
 import tyro
 from torch import Tensor, nn, optim
-from torch.nn.functional import pad
+from torch.nn.functional import cross_entropy, pad
 
 from common import ranks
 from common.checkpoint import Checkpoint
@@ -50,16 +52,18 @@ from common.data.splits import Batches
 from common.decoding import sample
 from common.errors import InputError
 from common.metrics.bleu import bleu_counts, codenn_bleu, sentence_bleu, text_counts
+from common.metrics.ngrams import repeated_bigrams
 from common.metrics.retrieval import duplicate_groups, reciprocal_rank
 from common.models.generator import Tensors, frozen, frozen_copy
 from common.models.hugging_face import Pretrained
+from common.optimizer_options import check_optimizer, optimizer_options
 from common.own_reward import OwnReward
 from common.padding import FIRST_WORD, PAD, without_end
 from common.pairs.build import Actor, Networks, build_networks, choose_sizes
 from common.pairs.data import Batch, PairData, Side, Split, load_pairs, splitting_rules
 from common.pairs.evaluation import constant_output, evaluate, generate, search_scores, write_annotations, write_outputs
 from common.pairs.predict import predict
-from common.pairs.retriever import Retriever
+from common.pairs.retriever import AnyRetriever
 from common.pairs.seq2seq import Seq2Seq
 from common.report import Evaluation, merge_logs
 from common.run import Results, Run
@@ -114,6 +118,8 @@ class Args:
     """the weight of the KL penalty to the model before RL"""
     ent_coef: NonNegative[float] = 0.0
     """the weight of the entropy bonus"""
+    nll_weight: NonNegative[float] = 0.0
+    """the weight in RL of the references' negative log-likelihood"""
     gamma: Positive[AtMostOne[float]] = 1.0
     """the discount for each token"""
     gae_lambda: AtMostOne[float] = 1.0
@@ -126,18 +132,26 @@ class Args:
     # The built-in rewards
     bleu_variant: Literal["smoothed", "codenn"] = "smoothed"
     """bleu: add-one smoothing on the model's tokens, or CodeNN's variant on the text"""
+    repeat_penalty: NonNegative[float] = 0.0
+    """the cost of each pair of tokens that the output has already used"""
+    bleu_weight: NonNegative[float] = 0.0
+    """retrieval: add this times sentence BLEU (0 to 1) to the reward"""
     pool_size: Positive[int] = 50
     """retrieval: the candidates in a ranking"""
+    retriever_model: Literal["lstm", "bag"] = "lstm"
+    """retrieval: CoaCor's LSTMs with a margin loss, or bags of words with a softmax loss, which learn far faster"""
     retriever_width: Positive[int] = 128
     """retrieval: the size of the retrievers' word vectors and states"""
     retriever_epochs: Epochs[Auto[float]] = None
     """retrieval: epochs for the reward's retriever, and for the judge that checks it (default: 4)"""
     search_epochs: Epochs[Auto[float]] = None
     """retrieval: epochs for the retriever that searches the actor's outputs after RL; 0 leaves it out (default: 4)"""
+    retriever_batch_size: Positive[Auto[int]] = None
+    """retrieval: pairs in a retriever's update, which are each other's negatives (default: --batch-size)"""
     retriever_lr: Positive[float] = 5e-3
     """retrieval: the retrievers' learning rate"""
     margin: Positive[float] = 0.2
-    """retrieval: the margin of the retrievers' ranking loss"""
+    """retrieval: the margin of the LSTM retrievers' ranking loss"""
 
     # The supervised phase
     xe_lr: Positive[Auto[float]] = None
@@ -150,6 +164,10 @@ class Args:
     # The optimiser
     optimizer: Literal["adam", "rmsprop", "sgd", "adagrad", "adadelta"] = "adam"
     """the optimiser of the actor and the critic; the default learning rates suit adam"""
+    optimizer_options: tuple[str, ...] = ()
+    """settings of that optimiser in torch, such as betas=0.9,0.999"""
+    keep_moments: bool = False
+    """RL goes on with the optimiser of the supervised phase, and not with a new one"""
     max_grad_norm: Positive[float] = 5.0
     """each network's gradient norm is clipped to this"""
     anneal_lr: bool = True
@@ -158,6 +176,8 @@ class Args:
     """multiply the learning rate by this after each validation that is worse than the one before it"""
     decay_after: Positive[int] = 1
     """--plateau-decay starts after this many validations of a phase"""
+    min_lr: NonNegative[float] = 0.0
+    """end a phase once --plateau-decay has brought its peak learning rate below this"""
     slice_size: Positive[int] = 1024
     """the most tokens projected onto the vocabulary at once; fewer take less memory, for the same gradient"""
 
@@ -212,6 +232,8 @@ class Args:
     """evaluate only this many examples from the start of a split"""
     eval_beam_size: Positive[int] = 1
     """the beam width in evaluation and prediction; 1 is greedy"""
+    control_beam_size: NonNegative[int] = 5
+    """the closing table also shows the model before RL with a beam this wide; 0 leaves that out"""
     mask_repeats: bool = False
     """in evaluation and prediction, never write a token twice"""
     patience: NonNegative[int] = 0
@@ -263,7 +285,7 @@ def _own_reward(function: OwnReward, target: Side, batch: Batch, tokens: Tensor)
     return function(texts, batch.examples, tokens.device)
 
 
-def _retrieval_reward(retriever: Retriever, train: Split, pool_size: int, target: Side) -> _Reward:
+def _retrieval_reward(retriever: AnyRetriever, train: Split, pool_size: int, target: Side) -> _Reward:
     """With a sample as the query, 1 / the rank of its own input in a pool of random training inputs."""
     with frozen(retriever):
         documents = retriever.document.many(train.sources)  # [N, D], encoded once
@@ -288,6 +310,16 @@ def _retrieval_reward(retriever: Retriever, train: Split, pool_size: int, target
         has_words = (words[:, 0] >= FIRST_WORD).view(batch_size, samples)
         return reciprocal_rank(cosines) * has_words
 
+    return reward
+
+
+def _mixed_reward(args: Args, main_reward: _Reward, target: Side, batch: Batch, tokens: Tensor) -> Tensor:
+    """One of the rewards above, with the terms that keep the text readable."""
+    reward = main_reward(batch, tokens)
+    if args.bleu_weight:
+        reward = reward + args.bleu_weight * _bleu_reward("smoothed", target, batch, tokens)
+    if args.repeat_penalty:
+        reward = reward - args.repeat_penalty * repeated_bigrams(tokens)
     return reward
 
 
@@ -416,6 +448,26 @@ def _actor_backward(
     return totals
 
 
+def _supervised_backward(args: Args, actor: Actor, memory: Tensors, batch: Batch, weight: Tensor | float) -> Tensor:
+    """Add `weight` times the references' summed cross-entropy to the gradient. Returns their summed -log p."""
+    nlls = []
+    for scored in teacher_force_in_slices(actor, memory, batch.labels, args.slice_size, forbid=False):
+        nll = -scored.log_prob().sum()
+        loss = nll
+        if args.label_smoothing:
+            uniform_nll = -scored.mean_log_prob().sum()
+            loss = torch.lerp(nll, uniform_nll, args.label_smoothing)
+        (weight * loss).backward()
+        nlls.append(nll.detach())
+    return torch.stack(nlls).sum()
+
+
+def _softmax_loss(queries: Tensor, documents: Tensor) -> Tensor:
+    """Each query should pick its own document out of the batch. Both are [B, D]."""
+    logits = 7 * queries @ documents.T  # [B, B]. Sharper logits overfit
+    return cross_entropy(logits, torch.arange(len(logits), device=logits.device))
+
+
 def _ranking_loss(queries: Tensor, documents: Tensor, margin: float) -> Tensor:
     """Each query's cosine with its own document should beat that with any other by the margin. Both are [B, D]."""
     cosines = queries @ documents.T  # [B, B]
@@ -428,12 +480,20 @@ def _ranking_loss(queries: Tensor, documents: Tensor, margin: float) -> Tensor:
 # One update of each phase
 
 
-def _optimizer(kind: str, network: nn.Module) -> optim.Optimizer:
-    """The training loop sets its learning rate."""
-    if kind == "adam":
-        return optim.Adam(network.parameters(), betas=(0.9, 0.98), fused=True)
+def _optimizer(args: Args, network: nn.Module) -> optim.Optimizer:
+    """For the actor or the critic. The training loop sets its learning rate."""
+    options = optimizer_options(args)
+    if args.optimizer == "adam":
+        options = {"betas": (0.9, 0.98)} | options
+        return optim.Adam(network.parameters(), fused=True, **options)
     others = {"rmsprop": optim.RMSprop, "sgd": optim.SGD, "adagrad": optim.Adagrad, "adadelta": optim.Adadelta}
-    return others[kind](network.parameters())
+    return others[args.optimizer](network.parameters(), **options)
+
+
+def _retriever_optimizer(args: Args, retriever: AnyRetriever) -> optim.Optimizer:
+    # A large epsilon keeps Adam from moving a bag's rare words as far as its frequent ones.
+    epsilon = 1e-4 if args.retriever_model == "bag" else 1e-8
+    return optim.Adam(retriever.parameters(), betas=(0.9, 0.98), eps=epsilon, fused=True)
 
 
 def _optimizer_step(args: Args, network: nn.Module, optimizer: optim.Optimizer) -> Tensor:
@@ -453,24 +513,34 @@ def _critic_step(args: Args, critic: Seq2Seq, optimizer: optim.Optimizer, token_
     return _optimizer_step(args, critic, optimizer)
 
 
+def _plateau_factor(args: Args, scores: list[float]) -> float:
+    """`scores` are the phase's validations so far; higher is better."""
+    setbacks = sum(new < old for old, new in pairwise(scores[args.decay_after - 1 :]))
+    return args.plateau_decay**setbacks
+
+
 def _lr_factor(args: Args, step: int, updates: int, scores: list[float]) -> float:
-    """What the peak learning rate is multiplied by. `scores` are the phase's validations so far; higher is better."""
-    factor = 1.0
+    """What the peak learning rate is multiplied by."""
+    factor = _plateau_factor(args, scores)
     if args.anneal_lr:
         warm_up = (step + 1) / (0.05 * updates)
-        factor = min(warm_up, 1 - step / updates)
-    setbacks = sum(new < old for old, new in pairwise(scores[args.decay_after - 1 :]))
-    return factor * args.plateau_decay**setbacks
+        factor *= min(warm_up, 1 - step / updates)
+    return factor
 
 
-def _retriever_update(args: Args, retriever: Retriever, optimizer: optim.Optimizer, batch: Batch) -> Tensors:
+def _retriever_update(args: Args, retriever: AnyRetriever, optimizer: optim.Optimizer, batch: Batch) -> Tensors:
     """The batch's other inputs are the negatives, so it is never split into micro-batches."""
     # The query is a random one of each input's references. Adding 1 to the real ones keeps padding from being picked.
     is_reference = batch.targets[..., 0] != PAD  # [B, refs]
     chosen = (torch.rand(is_reference.shape, device=is_reference.device) + is_reference).argmax(1)
     queries = batch.targets.take_along_dim(chosen[:, None, None], 1)[:, 0]  # [B, T]
 
-    loss = _ranking_loss(retriever.query(queries), retriever.document(batch.sources), args.margin)
+    query_vectors = retriever.query(queries)
+    document_vectors = retriever.document(batch.sources)
+    if args.retriever_model == "bag":
+        loss = _softmax_loss(query_vectors, document_vectors)
+    else:
+        loss = _ranking_loss(query_vectors, document_vectors, args.margin)
     loss.backward()
     grad_norm = _optimizer_step(args, retriever, optimizer)
     return {"losses/ranking_loss": loss, "charts/grad_norm": grad_norm, "tokens": (queries != PAD).sum()}
@@ -482,14 +552,8 @@ def _supervised_update(args: Args, actor: Actor, optimizer: optim.Optimizer, bat
     nlls = []
     for micro_batch in batch.split(args.micro_batch_size):
         memory = actor.encode(micro_batch.inputs)
-        for scored in teacher_force_in_slices(actor, memory, micro_batch.labels, args.slice_size, forbid=False):
-            nll = -scored.log_prob().sum() / token_count
-            loss = nll
-            if args.label_smoothing:
-                uniform_nll = -scored.mean_log_prob().sum() / token_count
-                loss = torch.lerp(nll, uniform_nll, args.label_smoothing)
-            loss.backward()
-            nlls.append(nll.detach())
+        nll = _supervised_backward(args, actor, memory, micro_batch, weight=1 / token_count)
+        nlls.append(nll / token_count)
 
     grad_norm = _optimizer_step(args, actor, optimizer)
     return {"losses/xe_loss": torch.stack(nlls).sum(), "charts/grad_norm": grad_norm, "tokens": token_count}
@@ -542,6 +606,10 @@ def _rl_update(
         # The actor scores its samples in one pass, with gradients.
         share = len(micro_batch.index) / len(batch.index)
         actor_log = _actor_backward(args, actor, memory, micro_batch, tokens, advantages, start_model, share)
+        if args.nll_weight:  # like the actor's loss, it is a sum over tokens and a mean over inputs
+            weight = args.nll_weight / len(batch.index)
+            nll = _supervised_backward(args, actor, memory, micro_batch, weight)
+            actor_log["losses/xe_loss"] = nll / (micro_batch.labels != PAD).sum()
 
         token_count = mask.sum()
         sample_log = {
@@ -564,6 +632,7 @@ def _rl_update(
 # The phases. `run.steps` counts a phase's updates, and saves and restores what it is given, so that the run can resume
 
 _Evaluate = Callable[[Split], Evaluation]
+_Optimizers = dict[str, optim.Optimizer]  # the actor's is "optimizer", and the critic's "critic_optimizer"
 
 
 def _xe_metric(args: Args) -> str:
@@ -591,14 +660,18 @@ def _uses_critic(args: Args) -> bool:
     return args.baseline in ("both", "critic")
 
 
-def _retrievers(args: Args, networks: Networks) -> dict[str, Retriever]:
+def _has_rl(args: Args) -> bool:
+    return args.rl_epochs > 0 and args.rl_steps != 0
+
+
+def _retrievers(args: Args, networks: Networks) -> dict[str, AnyRetriever]:
     """The one that gives the reward, and a judge that is trained apart and only evaluates. Checkpoints hold both."""
     if args.reward != "retrieval":
         return {}
     return {"retriever": networks.retriever, "judge": networks.judge}
 
 
-def _cosines(args: Args, retriever: Retriever, split: Split) -> Tensor:
+def _cosines(args: Args, retriever: AnyRetriever, split: Split) -> Tensor:
     """Each example's first reference searches a pool of the split's sources, with its own in front: [N, pool]."""
     return search_scores(retriever, split.targets.first_rows(), split.sources, args.pool_size)
 
@@ -608,11 +681,11 @@ def _mrr(cosines: Tensor) -> float:
 
 
 def _train_retriever(
-    args: Args, run: Run, phase: str, retriever: Retriever, epochs: float, train: Split, valid: Split
+    args: Args, run: Run, phase: str, retriever: AnyRetriever, epochs: float, train: Split, valid: Split
 ) -> None:
     """Teach it to find sources by their references. It ends with the weights of its best validation."""
-    batches = Batches(len(train), args.batch_size, epochs, args.seed, phase)
-    optimizer = _optimizer("adam", retriever)
+    batches = Batches(len(train), args.retriever_batch_size, epochs, args.seed, phase)
+    optimizer = _retriever_optimizer(args, retriever)
     saved = {phase: retriever}  # checkpoints hold it under the phase's name
     for step in run.steps(phase, batches, retriever=retriever, optimizer=optimizer):
         scores = [row["mrr"] for row in run.history]
@@ -628,7 +701,14 @@ def _train_retriever(
         run.load(f"{phase}.pt", **saved)
 
 
-def _train_supervised(args: Args, run: Run, data: PairData, networks: Networks, evaluate_on: _Evaluate) -> None:
+def _end_below_min_lr(args: Args, run: Run, peak_lr: float, scores: list[float]) -> None:
+    if peak_lr * _plateau_factor(args, scores) < args.min_lr:
+        run.end_phase("as the learning rate is below --min-lr")
+
+
+def _train_supervised(
+    args: Args, run: Run, data: PairData, networks: Networks, evaluate_on: _Evaluate, optimizer: optim.Optimizer
+) -> None:
     """Imitate the references. xe.pt is the actor with the best validation score, and the initial weights count too."""
     actor = networks.generator
 
@@ -640,34 +720,36 @@ def _train_supervised(args: Args, run: Run, data: PairData, networks: Networks, 
             keep_best["best"] = score
         run.validate(evaluation, keep_best, generator=actor, **_retrievers(args, networks))
 
+    def scores_so_far() -> list[float]:
+        return [-row["perplexity"] for row in run.history]
+
     if not run.has_checkpoint("xe"):
         validate()
     batches = Batches(len(data.train), args.batch_size, args.xe_epochs, args.seed, "xe")
-    optimizer = _optimizer(args.optimizer, actor)
     for step in run.steps("xe", batches, generator=actor, optimizer=optimizer):
-        scores = [-row["perplexity"] for row in run.history]
-        lr = args.xe_lr * _lr_factor(args, step, batches.updates, scores)
+        lr = args.xe_lr * _lr_factor(args, step, batches.updates, scores_so_far())
         optimizer.param_groups[0]["lr"] = lr
 
         log = _supervised_update(args, actor, optimizer, data.train.batch(batches[step]))
         run.log({**log, "charts/learning_rate": lr})
         if run.validation_due:
             validate()
+            _end_below_min_lr(args, run, args.xe_lr, scores_so_far())
 
 
 def _pretrain_critic(
-    args: Args, run: Run, data: PairData, networks: Networks, compute_reward: _Reward
-) -> optim.Optimizer:
-    """The critic learns to predict the frozen actor's rewards. Returns its optimiser, which goes on in RL."""
+    args: Args, run: Run, data: PairData, networks: Networks, compute_reward: _Reward, optimizers: _Optimizers
+) -> None:
+    """The critic learns to predict the frozen actor's rewards. Its optimiser goes on in RL."""
     critic = networks.critic
     batches = Batches(len(data.train), args.batch_size, args.critic_epochs, args.seed, "critic")
-    optimizer = _optimizer(args.optimizer, critic)
+    optimizer = optimizers["critic_optimizer"]
     optimizer.param_groups[0]["lr"] = args.critic_lr
-    for step in run.steps("critic", batches, critic=critic, critic_optimizer=optimizer):
+    saved = optimizers if args.keep_moments else {"critic_optimizer": optimizer}  # the actor's moments wait for RL
+    for step in run.steps("critic", batches, critic=critic, **saved):
         batch = data.train.batch(batches[step])
         log = _pretrain_update(args, networks.generator, critic, optimizer, batch, compute_reward)
         run.log({**log, "charts/learning_rate": args.critic_lr})
-    return optimizer
 
 
 def _train_rl(
@@ -677,26 +759,26 @@ def _train_rl(
     networks: Networks,
     evaluate_on: _Evaluate,
     compute_reward: _Reward,
-    critic_optimizer: optim.Optimizer | None,
+    optimizers: _Optimizers,
 ) -> None:
     """Raise the reward. best.pt is the actor with the best validation score."""
     actor = networks.generator
     start_model = frozen_copy(actor) if args.kl_coef else None
     saved: dict[str, nn.Module] = {"generator": actor, **_retrievers(args, networks)}
-    optimizers = {"optimizer": _optimizer(args.optimizer, actor)}
     critic = None
-    if critic_optimizer:
+    if _uses_critic(args):
         critic = networks.critic
         saved["critic"] = critic
-        optimizers["critic_optimizer"] = critic_optimizer
+
+    def scores_so_far() -> list[float]:
+        return [row[_plateau_metric(args)] for row in run.history]
 
     batches = Batches(len(data.train), args.batch_size, args.rl_epochs, args.seed, "rl", updates=args.rl_steps)
     for step in run.steps("rl", batches, **saved, **optimizers):
-        scores = [row[_plateau_metric(args)] for row in run.history]
-        factor = _lr_factor(args, step, batches.updates, scores)
+        factor = _lr_factor(args, step, batches.updates, scores_so_far())
         optimizers["optimizer"].param_groups[0]["lr"] = args.lr * factor
-        if critic_optimizer:
-            critic_optimizer.param_groups[0]["lr"] = args.critic_lr * factor
+        if critic:
+            optimizers["critic_optimizer"].param_groups[0]["lr"] = args.critic_lr * factor
 
         batch = data.train.batch(batches[step])
         log = _rl_update(args, actor, critic, optimizers, batch, compute_reward, start_model)
@@ -704,9 +786,12 @@ def _train_rl(
         if run.validation_due:
             evaluation = evaluate_on(data.held_out["valid"])
             run.validate(evaluation, {"best": evaluation.scores[_rl_metric(args)]}, **saved)
+            _end_below_min_lr(args, run, args.lr, scores_so_far())
 
 
-def _search(args: Args, run: Run, data: PairData, networks: Networks) -> dict[str, dict[str, float]]:
+def _search(
+    args: Args, run: Run, data: PairData, networks: Networks, phase: str, searcher: AnyRetriever
+) -> dict[str, dict[str, float]]:
     """CoaCor's end use: real references search for their inputs, helped by the actor's annotations of those inputs.
 
     Returns each held-out split's MRR when searching by the inputs, by their annotations, and by both.
@@ -715,11 +800,10 @@ def _search(args: Args, run: Run, data: PairData, networks: Networks) -> dict[st
     annotated = {}
     for name, split in {"train": data.train, **data.held_out}.items():
         tokens = annotate(networks.generator, split.inputs, args, data.target)
-        write_annotations(run.dir, name, split, data.target.decode(tokens))
         annotated[name] = replace(split, sources=data.target.as_words(tokens))
-    searcher = networks.searcher
-    _train_retriever(args, run, "searcher", searcher, args.search_epochs, annotated["train"], annotated["valid"])
-    run.attach("best.pt", searcher=searcher)
+        if phase == "searcher":
+            write_annotations(run.dir, name, split, data.target.decode(tokens))
+    _train_retriever(args, run, phase, searcher, args.search_epochs, annotated["train"], annotated["valid"])
 
     by_input = {name: _cosines(args, networks.retriever, split) for name, split in data.held_out.items()}
     by_annotation = {name: _cosines(args, searcher, annotated[name]) for name in data.held_out}
@@ -731,9 +815,11 @@ def _search(args: Args, run: Run, data: PairData, networks: Networks) -> dict[st
     weights = [tenths / 10 for tenths in range(11)]
     best_weight = max(weights, key=partial(mixed_mrr, "valid"))
     scores = {}
-    for name in data.held_out:
+    for name, split in data.held_out.items():
+        by_judge = _cosines(args, networks.judge, split)
         scores[name] = {
             "search_by_input": _mrr(by_input[name]),
+            "search_by_input_twice": _mrr(by_input[name] + by_judge),  # a second retriever helps with no annotations
             "search_by_annotation": _mrr(by_annotation[name]),
             "search_by_both": mixed_mrr(name, best_weight),
             "search_weight": best_weight,
@@ -750,23 +836,32 @@ def _check(args: Args) -> None:
         refuse_unused(args, "bleu_variant", because="to --reward retrieval")
     else:
         refuse_unused(args, "pool_size", "retriever_width", "retriever_lr", "margin", because="to --reward bleu")
-        refuse_unused(args, "retriever_epochs", "search_epochs", because="to --reward bleu")
+        refuse_unused(args, "retriever_epochs", "search_epochs", "retriever_batch_size", because="to --reward bleu")
+        refuse_unused(args, "retriever_model", "bleu_weight", because="to --reward bleu")
+    if args.retriever_model == "bag":
+        refuse_unused(args, "margin", because="to --retriever-model bag")
     if args.reward_fn:
-        refuse_unused(args, "reward", "bleu_variant", because="with --reward-fn")
+        refuse_unused(args, "reward", "bleu_variant", "repeat_penalty", because="with --reward-fn")
     if args.rl_steps is not None:
         refuse_unused(args, "rl_epochs", because="with --rl-steps")
     if not _uses_critic(args):
         critic_flags = ("critic_width", "critic_epochs", "critic_lr", "gae_lambda")
         refuse_unused(args, *critic_flags, because=f"to --baseline {args.baseline}")
     if args.plateau_decay == 1:
-        refuse_unused(args, "decay_after", because="without --plateau-decay")
+        refuse_unused(args, "decay_after", "min_lr", because="without --plateau-decay")
+    if args.init and not args.xe_epochs:
+        refuse_unused(args, "keep_moments", because="without a supervised phase")
     if not (args.data or args.eval_files or args.predict):
         refuse_unused(args, "fields", because="without a file to read")
+    check_optimizer(args, partial(_optimizer, args))
 
     if args.baseline in ("both", "loo", "group") and args.samples < 2:
         raise InputError(f"--baseline {args.baseline} compares samples. Raise --samples, or use --baseline critic")
-    if args.reward == "retrieval" and min(args.pool_size, args.batch_size) < 2:
-        raise InputError("--reward retrieval ranks inputs, so --pool-size and --batch-size must be 2 or more")
+    if args.reward == "retrieval" and min(args.pool_size, args.retriever_batch_size or args.batch_size) < 2:
+        raise InputError(
+            "--reward retrieval ranks inputs, so --pool-size and --batch-size, or --retriever-batch-size, "
+            "must be 2 or more"
+        )
     if args.predict and (not args.init or args.data or args.eval_files or args.track):
         raise InputError("--predict needs --init, a trained model, and goes without --data, --eval-files and --track")
 
@@ -774,7 +869,7 @@ def _check(args: Args) -> None:
 def _with_defaults(args: Args, init: Checkpoint | None) -> Args:
     """Fill in the defaults that depend on other flags. A network that --init holds is not trained again."""
     held = init.states if init else {}
-    has_rl = args.rl_epochs > 0 and args.rl_steps != 0
+    has_rl = _has_rl(args)
     if args.model:
         args = fill_in(args, xe_lr=3e-4, lr=1e-4)
     if "generator" in held:
@@ -786,7 +881,7 @@ def _with_defaults(args: Args, init: Checkpoint | None) -> Args:
     if "searcher" in held and not args.xe_epochs and not has_rl:  # it fits only the annotations of an unchanged actor
         args = fill_in(args, search_epochs=0)
 
-    args = fill_in(args, xe_lr=4e-3, critic_epochs=0.1)
+    args = fill_in(args, xe_lr=4e-3, critic_epochs=0.1, retriever_batch_size=args.batch_size)
     if args.reward == "retrieval":
         return fill_in(args, xe_epochs=3, lr=1e-3, retriever_epochs=4, search_epochs=4)
     return fill_in(args, xe_epochs=6, lr=5e-4, retriever_epochs=0, search_epochs=0)
@@ -795,7 +890,7 @@ def _with_defaults(args: Args, init: Checkpoint | None) -> Args:
 def _without_supervised_phase(args: Args) -> Args:
     if args.xe_epochs:
         raise InputError("--xe-epochs means nothing without references. Leave the flag out")
-    refuse_unused(args, "xe_lr", "label_smoothing", because="without references")
+    refuse_unused(args, "xe_lr", "label_smoothing", "nll_weight", "keep_moments", because="without references")
     return fill_in(args, xe_epochs=0)
 
 
@@ -803,8 +898,10 @@ def _choose_reward(args: Args, run: Run, data: PairData, networks: Networks) -> 
     if run.own_reward:
         return partial(_own_reward, run.own_reward, data.target)
     if args.reward == "retrieval":
-        return _retrieval_reward(networks.retriever, data.train, args.pool_size, data.target)
-    return partial(_bleu_reward, args.bleu_variant, data.target)
+        main_reward = _retrieval_reward(networks.retriever, data.train, args.pool_size, data.target)
+    else:
+        main_reward = partial(_bleu_reward, args.bleu_variant, data.target)
+    return partial(_mixed_reward, args, main_reward, data.target)
 
 
 def _keep_last_policy(run: Run, actor: Actor) -> bool:
@@ -812,7 +909,7 @@ def _keep_last_policy(run: Run, actor: Actor) -> bool:
 
     A run that resumes in that phase gets it back from there. Returns False if an earlier release began the run.
     """
-    if run.phase != "searcher":
+    if run.phase not in ("searcher", "xe_searcher"):
         run.save("final.pt", generator=actor)
     elif ranks.from_first((run.dir / "final.pt").exists):
         run.load("final.pt", generator=actor)
@@ -851,47 +948,63 @@ def main(args: Args) -> Results | None:
     run.open(description, data.fingerprint, args)
     constant = constant_output(data)
 
-    def evaluate_on(split: Split) -> Evaluation:
-        evaluation = evaluate(actor, split, args, data.target, constant, retrievers, _sampled_at_once(args))
+    def evaluate_on(split: Split, beam_size: int = args.eval_beam_size) -> Evaluation:
+        decoding = replace(args, eval_beam_size=beam_size)
+        evaluation = evaluate(actor, split, decoding, data.target, constant, retrievers, _sampled_at_once(args))
         return run.rewarded(evaluation, split.examples)
 
-    def evaluate_held_out() -> dict[str, Evaluation]:
-        return {name: evaluate_on(split) for name, split in data.held_out.items()}
+    def evaluate_held_out(beam_size: int = args.eval_beam_size) -> dict[str, Evaluation]:
+        return {name: evaluate_on(split, beam_size) for name, split in data.held_out.items()}
 
     # Phase 0, for retrieval: the retriever and the judge.
     for name, retriever in retrievers.items():
         _train_retriever(args, run, name, retriever, args.retriever_epochs, data.train, data.held_out["valid"])
 
     # Phase 1: supervised learning. Its best model is also a candidate for best.pt.
-    _train_supervised(args, run, data, networks, evaluate_on)
+    xe_optimizer = _optimizer(args, actor)
+    _train_supervised(args, run, data, networks, evaluate_on, xe_optimizer)
     run.load("xe.pt", generator=actor)
     before = evaluate_held_out()
     if not run.has_checkpoint("best"):
         keep_best = {"best": before["valid"].scores[_rl_metric(args)]}
         run.validate(before["valid"], keep_best, generator=actor, **retrievers)
 
+    # Beam search on that model is the cheap alternative that RL has to beat.
+    control = None
+    if args.control_beam_size > args.eval_beam_size:
+        control = evaluate_held_out(args.control_beam_size)
+
     # Phase 2: the critic. From here on there is no dropout, so the actor that scores a sample is the one that drew it.
     actor.eval()
     networks.critic.eval()
     compute_reward = _choose_reward(args, run, data, networks)
-    critic_optimizer = None
+    optimizers = {"optimizer": xe_optimizer if args.keep_moments else _optimizer(args, actor)}
+    del xe_optimizer  # its moments take twice the memory of the weights
     if _uses_critic(args):
-        critic_optimizer = _pretrain_critic(args, run, data, networks, compute_reward)
+        optimizers["critic_optimizer"] = _optimizer(args, networks.critic)
+        _pretrain_critic(args, run, data, networks, compute_reward, optimizers)
         if args.critic_epochs or (init and "critic" in init.states):
             run.attach("xe.pt", "best.pt", critic=networks.critic)
 
     # Phase 3: RL.
-    _train_rl(args, run, data, networks, evaluate_on, compute_reward, critic_optimizer)
+    _train_rl(args, run, data, networks, evaluate_on, compute_reward, optimizers)
     final = None
     if not searches or _keep_last_policy(run, actor):
         final = evaluate_held_out()
     run.load("best.pt", generator=actor)
     after = evaluate_held_out()
 
-    # Phase 4, for retrieval: search with the best actor's annotations.
+    # Phase 4, for retrieval: search with the best actor's annotations, and as a control with the supervised actor's.
     if searches:
-        for name, scores in _search(args, run, data, networks).items():
+        xe_searcher = copy.deepcopy(networks.searcher)
+        for name, scores in _search(args, run, data, networks, "searcher", networks.searcher).items():
             after[name].scores |= scores
+        run.attach("best.pt", searcher=networks.searcher)
+    if searches and args.search_epochs and _has_rl(args):
+        run.load("xe.pt", generator=actor)
+        for name, scores in _search(args, run, data, networks, "xe_searcher", xe_searcher).items():
+            before[name].scores |= scores
+        run.load("best.pt", generator=actor)
 
     # Report the best model.
     for name, evaluation in after.items():
@@ -899,7 +1012,7 @@ def main(args: Args) -> Results | None:
         write_outputs(run.dir, file_name, evaluation.predictions)
     if isinstance(actor, Pretrained):
         actor.export(run.dir / "model", args.eval_beam_size, args.max_length, args.mask_repeats)
-    return run.finish(before, after, final)
+    return run.finish(before, after, final, control)
 
 
 if __name__ == "__main__":

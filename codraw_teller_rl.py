@@ -51,12 +51,13 @@ from common.codraw.data import (
     target_scenes,
 )
 from common.codraw.drawer import Drawer, unit_positions
-from common.codraw.evaluation import as_messages, drawer_quality, evaluate, games_page, yardsticks
+from common.codraw.evaluation import as_messages, drawer_quality, evaluate, games_page, with_nearest_drawer, yardsticks
 from common.codraw.files import read_scenes
+from common.codraw.nearest_drawer import NearestDrawer
 from common.codraw.page import ClipArt, load_clip_art
 from common.codraw.predict import inherited_limits, write_predictions
 from common.codraw.scenes import DEPTH, FLIP, PRESENT, SUBTYPE
-from common.codraw.similarity import scene_similarity
+from common.codraw.similarity import position_errors, scene_similarity
 from common.codraw.teller import Teller, message_ends
 from common.data.splits import Batches, Example
 from common.decoding import sample
@@ -131,6 +132,8 @@ class Args:
     """the cost of every message"""
     uninformative_penalty: NonNegative[float] = 0.3
     """a message that does not raise the similarity earns minus this"""
+    distance_penalty: NonNegative[float] = 0.0
+    """the similarity charges 1 for a piece's distance from its place; the reward charges this much more"""
     message_length: Positive[int] = 50
     """the most tokens in a message, its end included"""
     max_messages: Positive[int] = 50
@@ -185,6 +188,8 @@ class Args:
     """updates between validations, each of which also saves; without it, one epoch"""
     eval_limit: Positive[int | None] = None
     """evaluate only this many games from the start of a split"""
+    nearest_drawer: bool = False
+    """also score the test and validation games with the paper's nearest-neighbour Drawer; needs seqrl[codraw]"""
     patience: NonNegative[int] = 0
     """end a phase after this many validations without a new best; 0 never does"""
     keep_checkpoints: bool = False
@@ -219,11 +224,14 @@ class _Agents:
     judge: Drawer  # the other half's, whose canvases give the scores and so pick the checkpoints
 
 
+def _other_half(args: Args) -> str:
+    return "b" if args.half == "a" else "a"
+
+
 def _agents(args: Args, description: dict[str, Any], init: Checkpoint | None, device: torch.device) -> _Agents:
     teller, supervised, drawers = build_agents(args, description, init, device, generator_class=Teller)
-    other_half = "b" if args.half == "a" else "a"
     partner = drawers[f"drawer_{args.half}"]
-    judge = drawers[f"drawer_{other_half}"]
+    judge = drawers[f"drawer_{_other_half(args)}"]
     return _Agents(teller, supervised, drawers, partner, judge)
 
 
@@ -376,7 +384,11 @@ def _roll_out(args: Args, teller: Teller, partner: Drawer, batch: Targets) -> tu
     # Only text passes to the Drawer.
     canvases = partner.play(dialogues).unflatten(0, tokens.shape[:2])  # [B, K, M + 1, 58, 6]
     similarities = scene_similarity(canvases, batch.scenes[:, None, None], batch.most_pieces)  # [B, K, M + 1]
-    rewards = _token_rewards(args, similarities, ends)
+    scores = similarities
+    if args.distance_penalty:  # a position is worth little beside a piece, so the Teller is slow to learn to give it
+        distances = position_errors(canvases, batch.scenes[:, None, None])
+        scores = similarities - args.distance_penalty * distances
+    rewards = _token_rewards(args, scores, ends)
 
     log = {
         "charts/similarity": similarities[..., -1].mean(),
@@ -454,11 +466,15 @@ def _evaluate(args: Args, agents: _Agents, games: list[Example]) -> Evaluation:
     return evaluate(agents.teller, agents.supervised, agents.judge, agents.partner, games, args, args.temperature)
 
 
-def _evaluate_held_out(args: Args, data: Games, agents: _Agents) -> dict[str, Evaluation]:
+def _evaluate_held_out(
+    args: Args, data: Games, agents: _Agents, nearest: NearestDrawer | None
+) -> dict[str, Evaluation]:
     evaluations = {}
     for split, games in data.held_out.items():
         evaluations[split] = _evaluate(args, agents, games)
-        evaluations[split].scores |= yardsticks(agents.drawers, games)
+        if nearest:
+            evaluations[split] = with_nearest_drawer(evaluations[split], nearest, games)
+        evaluations[split].scores |= yardsticks(agents.drawers, games, data.halves[args.half])
     return evaluations
 
 
@@ -599,6 +615,7 @@ def main(args: Args) -> Results | None:
     description = describe(args, data, init)
     agents = _agents(args, description, init, run.device)
     monologues = Monologues(data.halves[args.half], agents.teller.vocabulary.words, args, run.device)
+    nearest = NearestDrawer(data.halves[_other_half(args)]) if args.nearest_drawer else None
     run.open(description | class_of(agents.teller), data.fingerprint, args)
 
     # Phase 1: a Drawer for each half.
@@ -608,15 +625,15 @@ def main(args: Args) -> Results | None:
     # Phase 2: the Teller's supervised learning.
     _train_supervised(args, run, data, agents, monologues, init)
     run.load("xe.pt", generator=agents.teller, supervised=agents.supervised)
-    before = _evaluate_held_out(args, data, agents)
+    before = _evaluate_held_out(args, data, agents, nearest)
 
     # Phase 3: RL.
     _train_rl(args, run, data, agents)
-    final = _evaluate_held_out(args, data, agents)
+    final = _evaluate_held_out(args, data, agents, nearest)
 
     # Report the best Teller.
     run.load("best.pt", generator=agents.teller)
-    after = _evaluate_held_out(args, data, agents)
+    after = _evaluate_held_out(args, data, agents, nearest)
     stages = {"Before RL": before["test"], "After RL": after["test"]}
     run.write_page("games", games_page(agents.judge, data.held_out["test"], art, stages))
     return run.finish(before, after, final)

@@ -10,7 +10,8 @@ where the reward is a weighted sum of three terms, minus penalties for repeating
     answerability: from the probability that a reader, a question-answering model, gives to the real answer.
 The paper calls the terms' weights gamma. They are no discounts.
 Departures from the paper, whose rewards all have cheap exploits: the generator is shown the answer and the reader must
-find it; fluency takes the log; the classifier learns to reject copied spans; and the other samples are the baseline.
+find it; fluency takes the log; the classifier learns to reject copied spans and clozes; and the other samples are the
+baseline.
 
     python discriminator_rl.py
 
@@ -24,7 +25,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 import tyro
@@ -50,12 +51,14 @@ from common.data.subwords import is_pretrained
 from common.decoding import sample
 from common.errors import InputError
 from common.files import write_json
-from common.metrics.ngrams import count_ngrams
+from common.metrics.bleu import bleu_counts, sentence_bleu
+from common.metrics.ngrams import repeated_bigrams
 from common.metrics.spans import best_span, span_log_prob
 from common.models.generator import Tensors, frozen, frozen_copy
 from common.models.hugging_face import Pretrained
+from common.optimizer_options import check_optimizer, optimizer_options
 from common.own_reward import OwnReward
-from common.padding import END, PAD
+from common.padding import END, FIRST_WORD, PAD, without_end
 from common.questions.audit import (
     Rewards,
     answerability_quality,
@@ -73,7 +76,7 @@ from common.questions.build import (
     describe_networks,
 )
 from common.questions.data import Batch, QuestionData, Split, load_questions
-from common.questions.evaluation import Evaluator, in_words, real_tokens
+from common.questions.evaluation import Evaluator, copied_words, in_words, real_tokens
 from common.questions.false_questions import with_false_questions
 from common.questions.pointer import PointerGenerator
 from common.questions.predict import predict, writing_settings
@@ -83,7 +86,7 @@ from common.scoring import scored_in_parts, teacher_force_with
 
 _SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
 _GENERATOR_CLASS: type[Asker] = PointerGenerator  # a copy can name its own subclass here
-_NEGATIVES = ("mismatched", "outside_entity", "inside_entity", "copied")  # the relevance classifier's false questions
+_NEGATIVES = ("mismatched", "outside_entity", "inside_entity", "copied", "cloze")  # the classifier's false questions
 
 
 # Plain types work too. Positive[...] and its like check a range, and Auto[...] is None until a default is filled in.
@@ -133,6 +136,10 @@ class Args:
     """the weight in RL of the supervised loss, which includes the coverage loss"""
     nll_every: Positive[int] = 1
     """add the supervised loss every this many RL updates"""
+    nll_below: float | None = None
+    """also add the supervised loss whenever the policy loss is below this, as the original code does"""
+    rl_curriculum_epochs: NonNegative[int] = 0
+    """for this many RL epochs, go from the shortest source to the longest"""
     sign_balancing: bool = False
     """give the negative advantages at most a third of the weight, as the original code does"""
     length_norm: bool = False
@@ -165,6 +172,10 @@ class Args:
     """the cost of each pair of words that the question has already used"""
     truncation_penalty: NonNegative[float] = 1.0
     """the cost of reaching --max-length without an end"""
+    copy_penalty: NonNegative[float] = 0.0
+    """this times the share of the question's words that are in the window is taken off; a reader pays for copying"""
+    bleu_weight: NonNegative[float] = 0.0
+    """this times sentence BLEU (0 to 1) against the real question is added"""
 
     # The discriminators
     fluency_model: str | None = None
@@ -201,6 +212,8 @@ class Args:
     # The optimiser
     max_grad_norm: Positive[float] = 5.0
     """the gradient's norm is clipped to this"""
+    optimizer_options: tuple[str, ...] = ()
+    """settings of torch's AdamW for the generator, such as betas=0.9,0.999 weight_decay=0"""
     anneal_lr: bool = True
     """in each phase, warm the learning rate up and then decay it linearly to 0"""
     plateau_decay: Positive[AtMostOne[float]] = 1.0
@@ -244,7 +257,7 @@ class Args:
     min_count: Positive[int] = 3
     """a known word is in at least this many training passages or their questions"""
     window: Positive[int] = 40
-    """the tokens around the answer that the generator reads"""
+    """the tokens that the generator reads: around the answer, or with --answer none from the passage's start"""
     passage_length: Positive[int] = 100
     """the tokens around the answer that the discriminators read"""
     max_length: Positive[int] = 30
@@ -255,6 +268,8 @@ class Args:
     """evaluate only this many examples from the start of a split"""
     eval_beam_size: Positive[int] = 1
     """the beam width in evaluation and prediction; 1 is greedy"""
+    control_beam_size: NonNegative[int] = 5
+    """the closing table also shows the model before RL with a beam this wide; 0 leaves that out"""
     patience: NonNegative[int] = 0
     """end a phase after this many validations without a new best; 0 never does"""
     keep_checkpoints: bool = False
@@ -307,16 +322,6 @@ _DISCRIMINATOR_LOSSES = {"fluency": _fluency_loss, "relevance": _focal_loss, "an
 # The reward and the generator's losses
 
 
-def _repeated_bigrams(questions: Tensor) -> Tensor:
-    """How many of each question's bigrams repeat an earlier one, [B, K]."""
-    rows = questions.flatten(0, 1)
-    _, bigram_counts, *_ = count_ngrams(rows, rows[:, None])  # [T, 1, B * K]: how often a position's bigram occurs
-
-    # A bigram that occurs n times adds 1 - 1 / n at each of its positions, and so n - 1 in all.
-    repeats = 1 - 1 / bigram_counts.clamp(min=1)
-    return repeats.sum((0, 1)).view(questions.shape[:2])
-
-
 def _confidence_term(p: Tensor, alpha: float, epsilon: float) -> Tensor:
     return (alpha / (1 - p + epsilon)).log()
 
@@ -325,8 +330,16 @@ def _confidence_term(p: Tensor, alpha: float, epsilon: float) -> Tensor:
 def _rewards(args: Args, discriminators: Discriminators, batch: Batch, questions: Tensor) -> Tensors:
     """Word ids [B, K, T] -> the reward, and each discriminator's score, [B, K]. A question ends with END, then PAD."""
     truncated = (questions != END).all(2)
-    reward = -args.repeat_penalty * _repeated_bigrams(questions) - args.truncation_penalty * truncated
+    reward = -args.repeat_penalty * repeated_bigrams(questions) - args.truncation_penalty * truncated
     scores = {}
+
+    if args.copy_penalty:
+        is_word = questions >= FIRST_WORD
+        copy_rate = copied_words(batch, questions).sum(2) / is_word.sum(2).clamp(min=1)
+        reward -= args.copy_penalty * copy_rate
+    if args.bleu_weight:
+        counts = bleu_counts(without_end(questions), without_end(batch.question))
+        reward += args.bleu_weight * sentence_bleu(counts)
 
     if "fluency" in discriminators:
         log_perplexity = discriminators["fluency"](batch, questions)
@@ -465,9 +478,10 @@ def _rl_backward(
 # One update of each phase
 
 
-def _optimizer(network: nn.Module) -> optim.Optimizer:
+def _optimizer(network: nn.Module, **options: Any) -> optim.Optimizer:
     """The training loop sets its learning rate."""
-    return optim.AdamW(network.parameters(), betas=(0.9, 0.98), fused=True)
+    options = {"betas": (0.9, 0.98)} | options
+    return optim.AdamW(network.parameters(), fused=True, **options)
 
 
 def _learning_rate(args: Args, lr: float, step: int, updates: int, scores: Sequence[float] = ()) -> float:
@@ -572,6 +586,7 @@ def _rl_update(
 
     # Learn.
     micro_advantages = advantages.split(args.micro_batch_size or len(advantages))
+    policy_loss = advantages.new_zeros(())
     logs = []
     optimizer.zero_grad()
     for rollout, its_advantages in zip(rollouts, micro_advantages, strict=True):
@@ -581,10 +596,17 @@ def _rl_update(
         share = len(its_advantages) / len(advantages)
         log = _rl_backward(args, model, memory, rollout.batch, rollout.tokens, its_advantages, start_model, share)
         logs.append(log)
-        if with_nll:
-            model.train()  # dropout for this term only
-            _supervised_backward(args, model, rollout.batch, share * args.nll_weight)
-            model.eval()
+        policy_loss += share * log["losses/policy_loss"]
+
+    # The supervised loss keeps the questions near real ones. A very negative policy loss can call it in.
+    if args.nll_below is not None and not with_nll:
+        with_nll = bool(ranks.average(policy_loss) < args.nll_below)
+    if with_nll:
+        model.train()  # dropout for this term only
+        for micro_batch in micro_batches:
+            share = len(micro_batch.items) / len(batch.items)
+            _supervised_backward(args, model, micro_batch, share * args.nll_weight)
+        model.eval()
 
     grad_norm = _optimizer_step(args, model, optimizer)
     return {
@@ -655,7 +677,7 @@ def _train_supervised(
         validate()
     batches = Batches(len(train), args.batch_size, args.xe_epochs, args.seed, "xe")
     source_lengths = train.source_lengths()
-    optimizer = _optimizer(model)
+    optimizer = _optimizer(model, **optimizer_options(args))
     for step in run.steps("xe", batches, generator=model, optimizer=optimizer):
         history = [-scores["perplexity"] for scores in run.history]
         lr = _learning_rate(args, args.xe_lr, step, batches.updates, history)
@@ -700,13 +722,17 @@ def _train_rl(
         validate()
     start_model = frozen_copy(model) if args.kl_coef else None
     batches = Batches(len(train), args.batch_size, args.rl_epochs, args.seed, "rl", updates=args.rl_steps)
-    optimizer = _optimizer(model)
+    source_lengths = train.source_lengths()
+    optimizer = _optimizer(model, **optimizer_options(args))
     for step in run.steps("rl", batches, generator=model, optimizer=optimizer):
         history = [_selection(args, scores) for scores in run.history]
         lr = _learning_rate(args, args.lr, step, batches.updates, history)
         optimizer.param_groups[0]["lr"] = lr
 
-        batch = train.batch(batches[step])
+        if step < args.rl_curriculum_epochs * batches.per_epoch:
+            batch = train.batch(batches.sorted_by(source_lengths, step))
+        else:
+            batch = train.batch(batches[step])
         with_nll = args.nll_weight > 0 and step % args.nll_every == 0
         log = _rl_update(args, model, optimizer, batch, compute_rewards, with_nll, start_model)
         run.log({**log, "charts/learning_rate": lr})
@@ -725,8 +751,9 @@ def _check_reward_flags(args: Args) -> None:
     if args.reward_fn:
         gammas = ("fluency_gamma", "relevance_gamma", "answerability_gamma")
         shared = ("discriminator_device", "discriminator_width", "discriminator_lr", "passage_length", "epsilon")
-        penalties = ("repeat_penalty", "truncation_penalty", "selection", "perplexity_weight")
-        built_in = (*fluency, *relevance, *answerability, *gammas, *shared, *penalties)
+        other_terms = ("repeat_penalty", "truncation_penalty", "copy_penalty", "bleu_weight")
+        selection = ("selection", "perplexity_weight")
+        built_in = (*fluency, *relevance, *answerability, *gammas, *shared, *other_terms, *selection)
         refuse_unused(args, *built_in, because="with --reward-fn")
 
     if not args.fluency_gamma:
@@ -754,7 +781,10 @@ def _check(args: Args) -> None:
     if args.plateau_decay == 1:
         refuse_unused(args, "plateau_patience", "min_lr", because="without --plateau-decay")
     if not args.nll_weight:
-        refuse_unused(args, "nll_every", because="with --nll-weight 0")
+        refuse_unused(args, "nll_every", "nll_below", because="with --nll-weight 0")
+    if args.nll_every == 1:
+        refuse_unused(args, "nll_below", because="until --nll-every is 2 or more")
+    check_optimizer(args, partial(_optimizer, **optimizer_options(args)))
     if args.selection == "ratio":
         refuse_unused(args, "perplexity_weight", because="to --selection ratio")
     if not (args.data or args.predict):
@@ -834,10 +864,14 @@ def main(args: Args) -> Results | None:
     sampled_at_once = (args.micro_batch_size or args.batch_size) * args.samples
     evaluator = Evaluator(data.held_out, args, compute_rewards, sampled_at_once)
 
-    # Phase 2: supervised learning.
+    # Phase 2: supervised learning. Beam search on its best model is the cheap alternative that RL has to beat.
     _train_supervised(args, run, data.train, model, evaluator, trainable)
     run.load("xe.pt", generator=model)
     before = evaluator.held_out(model)
+    control = None
+    if args.control_beam_size > args.eval_beam_size:
+        with_beam = replace(args, eval_beam_size=args.control_beam_size)
+        control = Evaluator(data.held_out, with_beam, compute_rewards, sampled_at_once).held_out(model)
 
     # Phase 3: RL.
     _train_rl(args, run, data.train, model, evaluator, trainable, compute_rewards)
@@ -848,7 +882,7 @@ def main(args: Args) -> Results | None:
     after = evaluator.held_out(model)
     if isinstance(model, Pretrained):
         model.export(run.dir / "model", args.eval_beam_size, args.max_length)
-    return run.finish(before, after, final)
+    return run.finish(before, after, final, control)
 
 
 if __name__ == "__main__":

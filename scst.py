@@ -13,6 +13,7 @@ Shapes: B images, K captions for each, T tokens. "xe" is the supervised phase, a
 """
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,7 @@ from common.captions.build import build_captioner, choose_architecture
 from common.captions.data import Batch, CaptionData, Split, load_captions
 from common.captions.evaluation import Reward, evaluate, on_captions, write_coco_results
 from common.captions.predict import predict
+from common.captions.retriever import PhotoRetriever, fit_retriever
 from common.checkpoint import Checkpoint
 from common.cli import (
     Auto,
@@ -45,8 +47,10 @@ from common.decoding import mix_in_samples, sample
 from common.errors import InputError
 from common.metrics.bleu import bleu_counts, coco_bleu
 from common.metrics.cider import CiderD
+from common.metrics.ngrams import repeated_bigrams
 from common.models.generator import Generator, Tensors
 from common.models.speedups import speed_up
+from common.optimizer_options import check_optimizer, optimizer_options
 from common.padding import FIRST_WORD, PAD, without_end
 from common.report import Evaluation, merge_logs
 from common.run import Results, Run
@@ -115,12 +119,20 @@ class Args:
     """the weight of CIDEr-D (0 to 10) in the reward"""
     bleu_weight: NonNegative[float] = 0.0
     """the weight of sentence BLEU-4 (0 to 1) in the reward"""
+    discriminability_weight: NonNegative[float] = 0.0
+    """the weight of log p(photo | caption) under a small retriever (Luo et al., 2018); use it with --kl-coef"""
+    repeat_penalty: NonNegative[float] = 0.0
+    """the cost of each pair of words that the caption has already used"""
     reward_end_token: bool = True
     """count the end token as a word in the reward; without it, captions learn to stop in mid-sentence"""
 
     # The supervised phase
     xe_lr: Positive[Auto[float]] = None
-    """the peak supervised learning rate, between a warm-up and a linear decay (default: LSTMs 8e-3, else 2e-3)"""
+    """the peak supervised learning rate (default: LSTMs 8e-3, else 2e-3)"""
+    xe_schedule: Literal["linear", "step", "noam"] = "linear"
+    """linear: a warm-up, then down to 0; step: times 0.8 after each period; noam: a warm-up, then 1 / sqrt(update)"""
+    xe_period: Positive[float] = 3.0
+    """step: the epochs between two decays; noam: the epochs of the warm-up"""
     dropout: BelowOne[float] = 0.2
     """dropout in the supervised phase"""
     label_smoothing: BelowOne[float] = 0.05
@@ -135,6 +147,10 @@ class Args:
     """decoupled for adam (AdamW), an L2 penalty for the others (default: 0.1 for adam, else 0)"""
     max_grad_norm: Positive[float] = 5.0
     """the gradient's norm is clipped to this"""
+    max_grad_value: Positive[float | None] = None
+    """clip each entry of the gradient to plus or minus this, in place of clipping its norm"""
+    optimizer_options: tuple[str, ...] = ()
+    """settings of torch's optimiser, such as betas=0.9,0.999; with decoupled_weight_decay=False, Adam's decay is L2"""
 
     # The model
     model: Literal["show_tell", "transformer", "review_net", "fusion", "meshed"] = "show_tell"
@@ -171,6 +187,8 @@ class Args:
     """evaluate only this many images from the start of a split"""
     eval_beam_size: Positive[int] = 1
     """the beam width in evaluation and prediction; 1 is greedy"""
+    control_beam_size: NonNegative[int] = 5
+    """the closing table also shows the model before RL with a beam this wide; 0 leaves that out"""
     patience: NonNegative[int] = 0
     """end a phase after this many validations without a new best; 0 never does"""
     keep_checkpoints: bool = False
@@ -196,7 +214,7 @@ class Args:
 # The reward and the losses
 
 
-def _reward(args: Args, cider_d: CiderD, batch: Batch, tokens: Tensor) -> Tensor:
+def _reward(args: Args, cider_d: CiderD, retriever: PhotoRetriever, batch: Batch, tokens: Tensor) -> Tensor:
     """Captions [B, K, T] -> rewards [B, K]. A caption is its words, then END, then PAD.
 
     It is used only for training. Validation picks best.pt by plain CIDEr-D, in `_train_rl`.
@@ -209,6 +227,10 @@ def _reward(args: Args, cider_d: CiderD, batch: Batch, tokens: Tensor) -> Tensor
     if args.bleu_weight:
         bleu4 = coco_bleu(bleu_counts(tokens, refs))[..., 3]
         reward += args.bleu_weight * bleu4
+    if args.discriminability_weight:
+        reward += args.discriminability_weight * retriever.log_prob(batch, tokens)
+    if args.repeat_penalty:
+        reward -= args.repeat_penalty * repeated_bigrams(tokens)
     return reward
 
 
@@ -269,17 +291,22 @@ def _reference_count(batch: Batch) -> Tensor:
 
 def _optimizer(args: Args, model: Generator) -> optim.Optimizer:
     """The training loop sets its learning rate."""
-    weight_decay = args.weight_decay or 0.0
+    options = {"weight_decay": args.weight_decay or 0.0} | optimizer_options(args)
     if args.optimizer == "adam":
-        return optim.AdamW(model.parameters(), betas=(0.9, 0.98), weight_decay=weight_decay, fused=True)
+        options = {"betas": (0.9, 0.98), "decoupled_weight_decay": True} | options
+        return optim.Adam(model.parameters(), fused=True, **options)
     others = {"rmsprop": optim.RMSprop, "sgd": optim.SGD, "adagrad": optim.Adagrad, "adadelta": optim.Adadelta}
-    return others[args.optimizer](model.parameters(), weight_decay=weight_decay)
+    return others[args.optimizer](model.parameters(), **options)
 
 
 def _optimizer_step(args: Args, model: Generator, optimizer: optim.Optimizer) -> Tensor:
     """Returns the gradient's norm before clipping."""
     ranks.average_gradients(model)
-    grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm)
+    if args.max_grad_value:
+        grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), torch.inf)
+        torch.nn.utils.clip_grad_value_(model.parameters(), args.max_grad_value)
+    else:
+        grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm)
     optimizer.step()
     return grad_norm
 
@@ -420,22 +447,25 @@ def _rl_update(
 
 # The phases. `run.steps` counts a phase's updates, and saves and restores what it is given, so that the run can resume
 
-
-def _evaluate(args: Args, run: Run, data: CaptionData, model: Generator, split: Split) -> Evaluation:
-    evaluation = evaluate(model, split, data.vocabulary, args.eval_beam_size)
-    return run.rewarded(evaluation, split.examples)
+_Evaluate = Callable[[Generator, Split], Evaluation]
 
 
-def _evaluate_held_out(args: Args, run: Run, data: CaptionData, model: Generator) -> dict[str, Evaluation]:
-    splits = {"valid": data.valid, "test": data.test}
-    return {name: _evaluate(args, run, data, model, split) for name, split in splits.items()}
+def _xe_lr(args: Args, step: int, batches: Batches) -> float:
+    period = args.xe_period * batches.per_epoch  # in updates
+    if args.xe_schedule == "step":
+        return args.xe_lr * 0.8 ** (step // period)
+    if args.xe_schedule == "noam":
+        warm_up = (step + 1) / period
+        return args.xe_lr * min(warm_up, warm_up**-0.5)
+    warm_up = (step + 1) / (0.05 * batches.updates)
+    return args.xe_lr * min(warm_up, 1 - step / batches.updates)
 
 
-def _train_supervised(args: Args, run: Run, data: CaptionData, model: Generator) -> None:
+def _train_supervised(args: Args, run: Run, data: CaptionData, model: Generator, evaluate_on: _Evaluate) -> None:
     """Imitate the references. xe.pt has the best validation CIDEr-D, and the initial weights count too."""
 
     def validate() -> None:
-        evaluation = _evaluate(args, run, data, model, data.valid)
+        evaluation = evaluate_on(model, data.valid)
         keep_best = {"xe": evaluation.scores["cider_d"]}
         if not args.reward_fn:  # a custom reward may favour untrained output, so it judges only in RL
             keep_best["best"] = evaluation.scores["cider_d"]
@@ -446,30 +476,28 @@ def _train_supervised(args: Args, run: Run, data: CaptionData, model: Generator)
     batches = Batches(len(data.train), args.batch_size, args.xe_epochs, args.seed, "xe")
     optimizer = _optimizer(args, model)
     for step in run.steps("xe", batches, generator=model, optimizer=optimizer):
-        progress = step / batches.updates
-        warm_up = (step + 1) / (0.05 * batches.updates)
-        lr = args.xe_lr * min(warm_up, 1 - progress)
+        lr = _xe_lr(args, step, batches)
         optimizer.param_groups[0]["lr"] = lr
 
         batch = data.train.batch(batches[step], upcoming=batches[step + 1])
-        log = _supervised_update(args, model, optimizer, batch, progress)
+        log = _supervised_update(args, model, optimizer, batch, progress=step / batches.updates)
         run.log({**log, "charts/learning_rate": lr})
         if run.validation_due:
             validate()
 
 
-def _train_rl(args: Args, run: Run, data: CaptionData, model: Generator, before: Evaluation) -> None:
-    """Raise the reward. best.pt is the model with the best validation score, and the one `before` RL counts too."""
+def _train_rl(
+    args: Args, run: Run, data: CaptionData, model: Generator, evaluate_on: _Evaluate, compute_reward: Reward
+) -> None:
+    """Raise the reward. best.pt is the model with the best validation score, and the one before RL counts too."""
     metric = "reward" if args.reward_fn else "cider_d"
+
+    def validate(generator: Generator) -> None:
+        evaluation = evaluate_on(generator, data.valid)
+        run.validate(evaluation, {"best": evaluation.scores[metric]}, generator=generator)
+
     if not run.has_checkpoint("best"):
-        run.validate(before, {"best": before.scores[metric]}, generator=model)
-
-    if run.own_reward:
-        compute_reward = on_captions(run.own_reward, data)
-    else:
-        refs = data.train.refs if args.reward_end_token else data.train.refs.without_end()
-        compute_reward = partial(_reward, args, CiderD(refs, run.device))
-
+        validate(model)
     model.eval()  # no dropout, so the model that scores a caption is the one that sampled it
     start_model = copy.deepcopy(model) if args.kl_coef else None
     batches = Batches(len(data.train), args.batch_size, args.rl_epochs, args.seed, "rl", updates=args.rl_steps)
@@ -484,8 +512,7 @@ def _train_rl(args: Args, run: Run, data: CaptionData, model: Generator, before:
         log = _rl_update(args, model, optimizer, batch, compute_reward, start_model)
         run.log({**log, "charts/learning_rate": lr})
         if run.validation_due:
-            evaluation = _evaluate(args, run, data, model, data.valid)
-            run.validate(evaluation, {"best": evaluation.scores[metric]}, generator=model)
+            validate(model)
 
 
 # Putting it together
@@ -496,12 +523,18 @@ def _check(args: Args) -> None:
     if not args.data:
         refuse_unused(args, "fields", because="without --data")
     if args.reward_fn:
-        refuse_unused(args, "cider_weight", "bleu_weight", "reward_end_token", because="with --reward-fn")
+        weights = ("cider_weight", "bleu_weight", "discriminability_weight", "repeat_penalty")
+        refuse_unused(args, *weights, "reward_end_token", because="with --reward-fn")
+    if args.xe_schedule == "linear":
+        refuse_unused(args, "xe_period", because="to --xe-schedule linear")
+    if args.max_grad_value:
+        refuse_unused(args, "max_grad_norm", because="with --max-grad-value")
+    check_optimizer(args, partial(_optimizer, args))
     if args.rl_steps is not None:
         refuse_unused(args, "rl_epochs", because="with --rl-steps")
     if args.ppo_epochs == 1:
         refuse_unused(args, "clip_coef", because="until --ppo-epochs is 2 or more")
-    if args.cider_weight == args.bleu_weight == 0:
+    if args.cider_weight == args.bleu_weight == args.discriminability_weight == 0:
         raise InputError("--cider-weight and --bleu-weight are both 0, so there is no reward. Raise one")
     if args.baseline in ("loo", "group") and args.samples < 2:
         raise InputError(f"--baseline {args.baseline} compares samples, so --samples must be 2 or more")
@@ -517,6 +550,13 @@ def _with_defaults(args: Args) -> Args:
         args = fill_in(args, xe_lr=8e-3, lr=7e-4)
     args = fill_in(args, xe_epochs=0 if args.init else 7)
     return fill_in(args, weight_decay=0.1 if args.optimizer == "adam" else 0)
+
+
+def _choose_reward(args: Args, run: Run, data: CaptionData, retriever: PhotoRetriever) -> Reward:
+    if run.own_reward:
+        return on_captions(run.own_reward, data)
+    refs = data.train.refs if args.reward_end_token else data.train.refs.without_end()
+    return partial(_reward, args, CiderD(refs, run.device), retriever)
 
 
 def main(args: Args) -> Results | None:
@@ -542,20 +582,33 @@ def main(args: Args) -> Results | None:
     speed_up(args, model)
     run.open(description, data.fingerprint, args)
 
-    # Phase 1: supervised learning.
-    _train_supervised(args, run, data, model)
+    # The retriever finds photos by their captions. It scores every evaluation, and can be part of the reward.
+    retriever = fit_retriever(data, args.seed)
+
+    def evaluate_on(generator: Generator, split: Split, beam_size: int = args.eval_beam_size) -> Evaluation:
+        evaluation = evaluate(generator, split, data.vocabulary, beam_size, retriever)
+        return run.rewarded(evaluation, split.examples)
+
+    def evaluate_held_out(beam_size: int = args.eval_beam_size) -> dict[str, Evaluation]:
+        return {"valid": evaluate_on(model, data.valid, beam_size), "test": evaluate_on(model, data.test, beam_size)}
+
+    # Phase 1: supervised learning. Beam search on its best model is the cheap alternative that RL has to beat.
+    _train_supervised(args, run, data, model, evaluate_on)
     run.load("xe.pt", generator=model)
-    before = _evaluate_held_out(args, run, data, model)
+    before = evaluate_held_out()
+    control = None
+    if args.control_beam_size > args.eval_beam_size:
+        control = evaluate_held_out(args.control_beam_size)
 
     # Phase 2: RL.
-    _train_rl(args, run, data, model, before["valid"])
-    final = _evaluate_held_out(args, run, data, model)
+    _train_rl(args, run, data, model, evaluate_on, _choose_reward(args, run, data, retriever))
+    final = evaluate_held_out()
 
     # Report the best model.
     run.load("best.pt", generator=model)
-    after = _evaluate_held_out(args, run, data, model)
+    after = evaluate_held_out()
     write_coco_results(run.dir, after["test"].predictions)
-    return run.finish(before, after, final)
+    return run.finish(before, after, final, control)
 
 
 if __name__ == "__main__":

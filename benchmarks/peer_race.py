@@ -125,7 +125,7 @@ def _race_method(
     model = copy.deepcopy(model).eval()
     our_optimizer = script._optimizer(settings, model)
     our_optimizer.param_groups[0]["lr"] = 1e-6
-    reward = partial(script._reward, settings, cider_d)
+    reward = partial(script._reward, settings, cider_d, None)
 
     rival = peer.build().to(batches[0].refs.device)
     rival.load_state_dict(peer.model.state_dict())

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from common.data.photos import open_photo
+from common.metrics.habits import worse_habits
 
 _STYLE = """body{font:16px system-ui,sans-serif;margin:24px;display:grid;gap:24px;
 grid-template-columns:repeat(auto-fill,minmax(240px,1fr))}figure{margin:0;overflow-wrap:anywhere}
@@ -41,18 +42,23 @@ def merge_logs(logs: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     return {name: x.sum() if name == "tokens" else x.float().mean() for name, x in stacked.items()}
 
 
-def closing_table(before: dict[str, Evaluation], after: dict[str, Evaluation]) -> str:
-    """Every score by split, before and after RL, then test samples."""
+def closing_table(
+    before: dict[str, Evaluation], after: dict[str, Evaluation], control: dict[str, Evaluation] | None = None
+) -> str:
+    """Every score by split: before RL, the same model with beam search if that is given, and after RL. Then samples."""
+    columns = []
+    for split in after:
+        columns.append((f"  {split} before", before[split]))
+        if control:
+            columns.append(("+ beam".rjust(10), control[split]))
+        columns.append(("after".rjust(10), after[split]))
+
     labels = {name: after["test"].label(name) for name in after["test"].scores}
     label_width = max(map(len, labels.values()))
-    heads = {split: f"  {split} before" for split in after}
-    lines = ["", " " * label_width + "".join(f"{head}{'after':>10}" for head in heads.values())]
+    lines = ["", " " * label_width + "".join(head for head, _ in columns)]
     for name, label in labels.items():
-        line = label.ljust(label_width)
-        for split, head in heads.items():
-            line += _cell(before[split].scores.get(name), len(head))
-            line += _cell(after[split].scores.get(name), 10)
-        lines.append(line)
+        cells = [_cell(evaluation.scores.get(name), len(head)) for head, evaluation in columns]
+        lines.append(label.ljust(label_width) + "".join(cells))
 
     for old, new in zip(before["test"].samples, after["test"].samples, strict=True):
         lines += ["", f"{new['id']}  {new.get('input', '')}".strip()]
@@ -63,7 +69,10 @@ def closing_table(before: dict[str, Evaluation], after: dict[str, Evaluation]) -
 
 
 def _cell(score: float | None, width: int) -> str:
-    return " " * width if score is None else f"{score:{width}.3f}"
+    if score is None:
+        return " " * width
+    digits = 0 if isinstance(score, int) else 3
+    return f"{score:{width}.{digits}f}"
 
 
 def verdict(results: dict[str, Any]) -> str:
@@ -80,6 +89,20 @@ def verdict(results: dict[str, Any]) -> str:
         scores = [f"{scores[metric]:.3f} on {split}" for split, scores in results["final"].items()]
         sentence += f" The last policy's {metric} is {', '.join(scores)}."
     return sentence
+
+
+def cautions(results: dict[str, Any]) -> list[str]:
+    """What speaks against the model that RL gave, on validation, from what results.json holds."""
+    if not results["best_rl_step"]:
+        return []
+    after = results["after_rl"]["valid"]
+    sentences = worse_habits(results["before_rl"]["valid"], after)
+    if "control" in results:
+        metric = results["metric"]
+        control = results["control"]["valid"][metric]
+        if control >= after[metric]:
+            sentences.append(f"beam search alone reaches {metric} {control:.3f}, and RL only {after[metric]:.3f}")
+    return sentences
 
 
 def photo_page(entries: list[tuple[Path, str, str]]) -> str:

@@ -18,7 +18,7 @@ from common.data.splits import Batches, Example, stable_hash
 from common.errors import InputError
 from common.files import parse_json, parse_json_lines, read_text, write_json, write_jsonl, write_text
 from common.own_reward import OwnReward
-from common.report import Evaluation, closing_table, verdict
+from common.report import Evaluation, cautions, closing_table, verdict
 from common.run_config import as_json
 from common.run_folder import FORMAT, FolderFlags, RunFolder
 from common.run_log import RunLog, mean_over_ranks
@@ -195,6 +195,11 @@ class Run:
         self._in_phase = False
         self._exit_on(self._stop_signal(signals))  # it may have come during the last save
 
+    def end_phase(self, reason: str) -> None:
+        """Make this update the phase's last. Call it after a validation, when the run is about to be saved."""
+        self._log.say(f"{self._progress['phase']}: stopping early, {reason}")
+        self._progress["done"].append(self._progress["phase"])
+
     def _out_of_patience(self) -> bool:
         patience = self._args.patience
         if not patience or self._progress["stale"] < patience:
@@ -345,22 +350,31 @@ class Run:
             self._tracker.log_page(name, page)
 
     def finish(
-        self, before: dict[str, Evaluation], after: dict[str, Evaluation], final: dict[str, Evaluation] | None = None
+        self,
+        before: dict[str, Evaluation],
+        after: dict[str, Evaluation],
+        final: dict[str, Evaluation] | None = None,
+        control: dict[str, Evaluation] | None = None,
     ) -> Results:
         """Write the test predictions and the results, and print the closing table.
 
         The evaluations go by split: `before` are those of xe.pt, `after` of best.pt, and `final` of RL's last policy.
+        The `control` is xe.pt with beam search.
         """
         write_jsonl(self.dir / "predictions.jsonl", after["test"].predictions)
         write_jsonl(self.dir / "before_rl.jsonl", before["test"].predictions)
+        if control:
+            write_jsonl(self.dir / "control.jsonl", control["test"].predictions)
 
         results: Results = {"format": FORMAT, "script": self._script, "seed": self._args.seed, "metric": self._metric}
         outcome: Results = {}
-        for stage, evaluations in {"before_rl": before, "after_rl": after, "final": final}.items():
+        stages = {"before_rl": before, "control": control, "after_rl": after, "final": final}
+        for stage, evaluations in stages.items():
             if evaluations:
                 outcome[stage] = {split: evaluation.scores for split, evaluation in evaluations.items()}
         outcome |= ranks.from_first(self._best_step)
         results |= outcome
+        results["warnings"] = cautions(results)
         if self._tracker:
             self._tracker.set_best(after["valid"].scores)
             self._tracker.finish(outcome)
@@ -370,8 +384,10 @@ class Run:
         results["seconds"] = seconds | {"other": total - sum(seconds.values())}
         write_json(self.dir / "results.json", results)
         self._folder.close()
-        print(closing_table(before, after))
+        print(closing_table(before, after, control))
         print(f"\n{verdict(results)}")
+        for warning in results["warnings"]:
+            print(f"Warning: on validation, {warning}")
         print(f"{total:.0f} s in all. The weights and predictions are in {self.dir}")
         return self.results
 

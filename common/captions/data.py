@@ -173,14 +173,27 @@ def _choose_encoders(args: ImageFlags, init: Checkpoint | None, has_photos: bool
     return encoders
 
 
+def reads_pooled_output(description: dict[str, Any] | None) -> bool:
+    """Whether a photo's first region is its encoder's pooled output. It is for a new model, which has no description.
+
+    The first release took the class token or the mean of the patches, and its models go on seeing that.
+    """
+    return description is None or description.get("pooled_output", False)
+
+
 def open_images(
-    locations: list[Location], examples: list[Example], args: ImageFlags, init: Checkpoint | None, device: torch.device
+    locations: list[Location],
+    examples: list[Example],
+    args: ImageFlags,
+    init: Checkpoint | None,
+    device: torch.device,
+    pooled: bool = False,
 ) -> tuple[list[Source], list[int], list[str]]:
     """The sources that the locations give, the numbers of the examples that all of them have, and the encoders."""
     encoders = _choose_encoders(args, init, has_photos=any(location.photos for location in locations))
     sources = []
     for location in join_locations(locations, examples):
-        sources += location.sources(examples, encoders, args.skip_missing, device)
+        sources += location.sources(examples, encoders, args.skip_missing, device, pooled)
 
     widths = [source.width for source in sources]
     if init and widths != init.model["feature_widths"]:
@@ -242,16 +255,18 @@ def load_captions(
 ) -> CaptionData:
     """Load what the flags name, and print what was found.
 
-    `fields` is --fields. `resumed` is the description of a stopped run, whose way of splitting words is then kept.
+    `fields` is --fields. `resumed` is the description of a stopped run, whose way of reading words and photos is kept.
     """
     # Captions become words, and each image is looked up in each source of features.
     splits, locations = _read(args, fields)
     train_texts = (ref for example in splits["train"] for ref in example["refs"])
-    splitting = choose_splitting(train_texts, init.model if init else resumed)
+    earlier = init.model if init else resumed
+    splitting = choose_splitting(train_texts, earlier)
+    pooled = reads_pooled_output(earlier)
     print(f"Captions: {describe_caption_splitting(**splitting)}")
     images = [image for name in SPLITS for image in _tokenize(splits[name], name, splitting)]
     examples = [image.example for image in images]
-    sources, usable, encoders = open_images(locations, examples, args, init, device)
+    sources, usable, encoders = open_images(locations, examples, args, init, device, pooled)
 
     # Each split's images, by their number in `images` and in the sources.
     places = {name: [i for i in usable if images[i].split == name] for name in SPLITS}
@@ -281,6 +296,7 @@ def load_captions(
         "words": vocabulary.words,
         "feature_widths": widths,
         "image_encoder": encoders,
+        "pooled_output": pooled,
         "splitting": splitting,
     }
     own_reward = bool(getattr(args, "reward_fn", None))  # a copy of a script need not have this flag

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from common import ranks
 from common.captions.data import Batch, CaptionData, Images, Split
+from common.captions.retriever import PhotoRetriever
 from common.data.text import Vocabulary, caption_text
 from common.decoding import beam_search
 from common.files import write_json
@@ -18,11 +19,13 @@ from common.metrics.habits import habits
 from common.metrics.rouge import rouge_l
 from common.models.generator import Generator, frozen
 from common.own_reward import OwnReward
-from common.padding import without_end
+from common.padding import PAD, without_end
 from common.report import Evaluation, one_line
+from common.scoring import teacher_force
 
 Reward = Callable[[Batch, Tensor], Tensor]  # a batch and its captions [B, K, T] -> rewards [B, K]
 _ROWS = 250  # captions that are decoded or scored at once
+_IMAGES_FORCED = 32  # images whose references are teacher-forced at once
 _SAMPLES = 5  # captions that every evaluation shows
 
 
@@ -52,8 +55,27 @@ def _score(tokens: Tensor, split: Split) -> tuple[Tensor, Tensor, Tensor]:
     return 100 * torch.cat(cider), 100 * torch.cat(rouge), torch.cat(counts).double()
 
 
-def evaluate(model: Generator, split: Split, vocabulary: Vocabulary, beam_size: int) -> Evaluation:
-    """The COCO scorer's metrics times 100: no end token, and document frequencies from the split itself."""
+def _xe_loss(model: Generator, split: Split) -> float:
+    """The cross-entropy of the references, for each of their tokens."""
+
+    def sums(index: Tensor) -> Tensor:
+        batch = split.batch(index)
+        scored = teacher_force(model, model.encode(batch.features), batch.targets, forbid=False)
+        return torch.stack([scored.log_prob().sum(), (batch.targets != PAD).sum()]).cpu()
+
+    with frozen(model):
+        parts = ranks.spread(sums, split.refs.chunks(_IMAGES_FORCED))
+    log_prob, token_count = torch.stack(parts).double().sum(0)
+    return (-log_prob / token_count).item()
+
+
+def evaluate(
+    model: Generator, split: Split, vocabulary: Vocabulary, beam_size: int, retriever: PhotoRetriever | None = None
+) -> Evaluation:
+    """The COCO scorer's metrics times 100: no end token, and document frequencies from the split itself.
+
+    A `retriever` adds `finds_photo`: the share of captions that find their own photo first, among the split's.
+    """
     tokens = best_captions(model, split, beam_size, split.max_length)
     words = vocabulary.decode(tokens)
     cider, rouge, counts = _score(tokens, split)
@@ -63,6 +85,10 @@ def evaluate(model: Generator, split: Split, vocabulary: Vocabulary, beam_size: 
     for order, bleu in enumerate(corpus_bleu.tolist(), 1):
         scores[f"bleu{order}"] = bleu
     scores["rouge_l"] = rouge.mean().item()
+    scores["xe_loss"] = _xe_loss(model, split)
+    if retriever:
+        found = retriever.finds_photo(split, tokens).double()
+        scores["finds_photo"] = found.mean().item()
     scores |= habits(tokens, words)
 
     sentence_bleu = 100 * coco_bleu(counts)[:, 3]
@@ -71,6 +97,8 @@ def evaluate(model: Generator, split: Split, vocabulary: Vocabulary, beam_size: 
     for i, example in enumerate(split.examples):
         text = caption_text(words[i], **split.splitting)
         own_scores = {"cider_d": cider[i].item(), "bleu4": sentence_bleu[i].item(), "rouge_l": rouge[i].item()}
+        if retriever:
+            own_scores["finds_photo"] = found[i].item()
         predictions.append({"id": example["id"], "text": text, **own_scores})
         if i < _SAMPLES:
             samples.append({"id": str(example["id"]), "output": text, "reference": one_line(example["refs"][0])})

@@ -251,14 +251,21 @@ class Location:
             return cls(label, {photo.relative_to(path).as_posix(): photo for photo in photos}, {})
         return cls(label, {}, index_folder(path, arrays))
 
-    def _encoded(self, keys: list[str], encoder: str, device: torch.device) -> dict[str, Reader | InputError]:
+    def _encoded(
+        self, keys: list[str], encoder: str, device: torch.device, pooled: bool
+    ) -> dict[str, Reader | InputError]:
         """For each of these photos, the reader of its features, or the reason why it has none."""
-        files = encode_photos([self.photos[key] for key in keys], encoder, device)
+        files = encode_photos([self.photos[key] for key in keys], encoder, device, pooled)
         readers = [partial(read_array, file) if isinstance(file, Path) else file for file in files]
         return dict(zip(keys, readers, strict=True))
 
     def sources(
-        self, examples: list[Example], encoders: list[str], skip_missing: bool, device: torch.device
+        self,
+        examples: list[Example],
+        encoders: list[str],
+        skip_missing: bool,
+        device: torch.device,
+        pooled: bool = False,
     ) -> list[Source]:
         """One source, or for photos one for each encoder. An image without features is an error or is skipped."""
         names = [_image_name(example) for example in examples]
@@ -282,7 +289,7 @@ class Location:
         if not self.photos:
             return [open_source(self.index)]
         found = [key for key in keys if key is not None]
-        return [open_source(self._encoded(found, encoder, device)) for encoder in encoders]
+        return [open_source(self._encoded(found, encoder, device, pooled)) for encoder in encoders]
 
 
 def join_locations(locations: list[Location], examples: list[Example]) -> list[Location]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from common.captions.build import ModelFlags, build_captioner, choose_architecture
-from common.captions.data import ImageFlags, Images, open_images
+from common.captions.data import ImageFlags, Images, open_images, reads_pooled_output
 from common.captions.evaluation import best_captions, write_coco_results
 from common.captions.features import Location, Source
 from common.checkpoint import Checkpoint
@@ -88,7 +88,8 @@ class Captioner:
             if not self.description["image_encoder"]:
                 encoders = " and ".join(self.image_encoders)
                 print(f"The model was trained on stored features. Taking them to be from {encoders}")
-            self._encoders = [load_encoder(encoder, self.device) for encoder in self.image_encoders]
+            pooled = reads_pooled_output(self.description)
+            self._encoders = [load_encoder(encoder, self.device, pooled) for encoder in self.image_encoders]
         return [encode([photo])[0] for encode in self._encoders]
 
     def _images(self, inputs: list[Any], first: int) -> Images:
@@ -190,7 +191,7 @@ def predict(
     examples = [{"id": name} for name in photos or locations[0].index]
     if not examples:
         raise InputError(f"{locations[0].label}: it holds no images")
-    sources, places, _ = open_images(locations, examples, args, init, device)
+    sources, places, _ = open_images(locations, examples, args, init, device, reads_pooled_output(init.model))
     images = Images([examples[i] for i in places], sources, places, device)
 
     texts = captioner.caption(images)

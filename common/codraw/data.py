@@ -86,6 +86,10 @@ def _before_the_peek(game: Example) -> _Unaided:
     return _Unaided(game["target"], messages, [*canvases, canvas])
 
 
+def canvas_before_the_peek(game: Example) -> np.ndarray:
+    return _before_the_peek(game).canvases[-1]
+
+
 def drawer_words(games: list[Example]) -> list[str]:
     messages = (message.split() for game in games for message in script(game))
     return Vocabulary.count(messages, 1).words

@@ -1,5 +1,6 @@
 """Using a Teller and its Drawers without training them: playing, scoring a split, and showing games."""
 
+from dataclasses import replace
 from itertools import chain
 from statistics import fmean
 from typing import Protocol
@@ -8,11 +9,21 @@ import torch
 from torch import Tensor
 
 from common import ranks
-from common.codraw.data import BREAK, Targets, last_canvas, script, send_targets, stack_scenes, target_scenes
+from common.codraw.data import (
+    BREAK,
+    Targets,
+    canvas_before_the_peek,
+    last_canvas,
+    script,
+    send_targets,
+    stack_scenes,
+    target_scenes,
+)
 from common.codraw.drawer import Drawer
+from common.codraw.nearest_drawer import NearestDrawer
 from common.codraw.page import ClipArt, Play, scene_page
-from common.codraw.scenes import format_scene
-from common.codraw.similarity import scene_similarity
+from common.codraw.scenes import PRESENT, X, Y, format_scene
+from common.codraw.similarity import scene_similarity, similarity_parts
 from common.codraw.teller import Teller, message_ends
 from common.data.splits import Example, stable_hash
 from common.decoding import greedy, sample
@@ -99,7 +110,6 @@ def _tell_all(
     return dialogues, {
         "perplexity": (-log_prob / token_count).exp().item(),
         "messages": len(messages) / len(dialogues),
-        "vocabulary": len(set(chain(*messages))),
         **word_habits(messages),
         "truncated": 1 - ended.item() / len(dialogues),
     }
@@ -143,6 +153,7 @@ def evaluate(
     similarity = scene_similarity(canvases, targets).tolist()
     similarity_own = scene_similarity(_final_canvases(partner, dialogues), targets).tolist()
     scores = {"similarity": fmean(similarity), "similarity_own": fmean(similarity_own)}
+    scores |= similarity_parts(canvases, targets)
 
     if temperature is not None:
         sampled, sampled_language = _tell_all(teller, supervised, targets, args, temperature)
@@ -173,11 +184,48 @@ def evaluate(
     return Evaluation(scores | language, predictions, samples, {"similarity": "greedy, crosstalk"})
 
 
-def yardsticks(drawers: dict[str, Drawer], games: list[Example]) -> dict[str, float]:
-    """What no Teller changes: the Drawers' scores on the human scripts, and the people's own."""
+def with_nearest_drawer(evaluation: Evaluation, drawer: NearestDrawer, games: list[Example]) -> Evaluation:
+    """The evaluation, with what a Drawer that has no network makes of the same messages, and of the human scripts."""
+    targets = target_scenes(games)
+    canvases = drawer.draw([row["messages"] for row in evaluation.predictions])
+    similarity = scene_similarity(canvases, targets).tolist()
+    from_scripts = drawer.draw([script(game) for game in games])
+    scores = {
+        "similarity_nearest": fmean(similarity),
+        "position_error_nearest": similarity_parts(canvases, targets)["position_error"],
+        "drawer_nearest": scene_similarity(from_scripts, targets).mean().item(),
+    }
+    predictions = [row | {"similarity_nearest": similarity[n]} for n, row in enumerate(evaluation.predictions)]
+    return replace(evaluation, scores=evaluation.scores | scores, predictions=predictions)
+
+
+def _without_positions(targets: Tensor, train: Tensor) -> Tensor:
+    """The targets, with every piece at its mean position in the training scenes. Both are [N, 58, 6]."""
+    counts = train[..., PRESENT, None].sum(0).clamp(min=1)
+    mean_positions = train[..., X : Y + 1].sum(0) / counts  # [58, 2]
+    canvases = targets.clone()
+    canvases[..., X : Y + 1] = mean_positions * targets[..., PRESENT, None]
+    return canvases
+
+
+def yardsticks(
+    drawers: dict[str, Drawer], games: list[Example], train: list[Example] | None = None
+) -> dict[str, float]:
+    """What no Teller changes: the Drawers' scores on the human scripts, and the people's own.
+
+    With the `train` games, also the score of a perfect list of pieces that says nothing of where they are.
+    """
+    targets = target_scenes(games)
+    host = torch.device("cpu")
     scores = {name: drawer_quality(drawer, games).scores["similarity"] for name, drawer in drawers.items()}
-    drawn = stack_scenes([last_canvas(game) for game in games], torch.device("cpu"))
-    scores["human"] = scene_similarity(drawn, target_scenes(games)).mean().item()
+    canvases = {
+        "human": stack_scenes([last_canvas(game) for game in games], host),
+        "human_before_peek": stack_scenes([canvas_before_the_peek(game) for game in games], host),
+    }
+    if train:
+        canvases["no_positions"] = _without_positions(targets, target_scenes(train))
+    for name, drawn in canvases.items():
+        scores[name] = scene_similarity(drawn, targets).mean().item()
     return scores
 
 

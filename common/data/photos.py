@@ -50,8 +50,11 @@ def open_photo(path: Path | Image) -> Image:
         raise InputError(f"{path}: not a readable image ({error})") from error
 
 
-def _pool(hidden: Tensor) -> Tensor:
-    """A vision model's last layer -> the global vector, and then the regions [B, 1 + _GRID ** 2, D]."""
+def _pool(hidden: Tensor, pooled: Tensor | None = None) -> Tensor:
+    """A vision model's last layer -> the global vector, and then the regions [B, 1 + _GRID ** 2, D].
+
+    The model's own `pooled` output is the global vector, if it is as wide as a region.
+    """
     if hidden.ndim == 4:  # a convolutional map [B, D, H, W]
         grid = hidden
         whole = hidden.mean((2, 3))
@@ -60,15 +63,22 @@ def _pool(hidden: Tensor) -> Tensor:
         grid = hidden[:, -side * side :].mT.unflatten(2, (side, side))
         has_class_token = hidden.shape[1] > side * side
         whole = hidden[:, 0] if has_class_token else hidden.mean(1)
+    if pooled is not None and pooled.numel() == whole.numel():
+        whole = pooled.flatten(1)
     regions = adaptive_avg_pool2d(grid, _GRID).flatten(2).mT
     return torch.cat([whole[:, None], regions], 1)
 
 
-def load_encoder(name: str, device: torch.device) -> Callable[[list[Image]], np.ndarray]:
-    """A function from the results of `open_photo` to their features [N, regions, D], in float16."""
+def load_encoder(name: str, device: torch.device, pooled: bool = False) -> Callable[[list[Image]], np.ndarray]:
+    """A function from the results of `open_photo` to their features [N, regions, D], in float16.
+
+    With `pooled`, the first region is the model's pooled output, if it has one.
+    """
     bicubic = require("PIL.Image", "pretrained").BICUBIC
     processor = from_pretrained("AutoImageProcessor", name, "--image-encoder")
-    model = from_pretrained("AutoModel", name, "--image-encoder")
+    model, report = from_pretrained("AutoModel", name, "--image-encoder", output_loading_info=True)
+    if any("pooler" in key for key in report["missing_keys"]):  # a ViT classifier's would be random weights
+        pooled = False
     model = getattr(model, "vision_model", model)  # CLIP and its like also have a text model
     model = model.eval().to(device, memory_format=torch.channels_last)
 
@@ -78,15 +88,18 @@ def load_encoder(name: str, device: torch.device) -> Callable[[list[Image]], np.
         height, width = processor(photos[0], return_tensors="pt").pixel_values.shape[2:]
         photos = [photo.resize((width, height), bicubic) for photo in photos]
         pixels = processor(photos, do_resize=False, do_center_crop=False, return_tensors="pt").pixel_values
-        hidden = model(pixels.to(device, memory_format=torch.channels_last)).last_hidden_state
-        return _pool(hidden).half().cpu().numpy()
+        output = model(pixels.to(device, memory_format=torch.channels_last))
+        pooler_output = output.get("pooler_output") if pooled else None
+        return _pool(output.last_hidden_state, pooler_output).half().cpu().numpy()
 
     return encode
 
 
-def _cache_file(photo: Path, encoder: str) -> Path:
+def _cache_file(photo: Path, encoder: str, pooled: bool) -> Path:
     """Named by the path, size and time of the photo and of a local encoder's weights, so that an edit is noticed."""
     key: list[object] = [encoder, _GRID]
+    if pooled:
+        key.append("pooled")
     for file in [photo, *sorted(Path(encoder).glob("*.safetensors"))]:
         status = file.stat()
         key.append((str(file.resolve()), status.st_size, status.st_mtime_ns))
@@ -108,19 +121,21 @@ def _uncached(files: list[Path]) -> list[int]:
     return sorted(set(chain(*each_rank)))
 
 
-def encode_photos(photos: list[Path], encoder: str, device: torch.device) -> list[Path | InputError]:
+def encode_photos(
+    photos: list[Path], encoder: str, device: torch.device, pooled: bool = False
+) -> list[Path | InputError]:
     """For each photo, the cached `.npy` of its features, or the reason why it has none.
 
     Under torchrun every rank must call it with the same photos, and each encodes a share of them.
     """
     distinct = list(dict.fromkeys(photos))
-    files = [_cache_file(photo, encoder) for photo in distinct]
+    files = [_cache_file(photo, encoder, pooled) for photo in distinct]
     results: dict[Path, Path | InputError] = dict(zip(distinct, files, strict=True))
     load_once = cache(load_encoder)
 
     def encode_batch(numbers: list[int]) -> dict[int, Tensor | str]:
         """For each photo, its features or its error message."""
-        encode = load_once(encoder, device)
+        encode = load_once(encoder, device, pooled)
         outcomes: dict[int, Tensor | str] = {}
         opened = {}
         for i in numbers:

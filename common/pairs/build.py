@@ -16,7 +16,7 @@ from common.models.encoder import Directions
 from common.models.hugging_face import Pretrained
 from common.models.speedups import SpeedFlags, speed_up
 from common.pairs.data import PairData, Side
-from common.pairs.retriever import Retriever
+from common.pairs.retriever import AnyRetriever, BagRetriever, Retriever
 from common.pairs.seq2seq import Seq2Seq
 from common.pairs.word_vectors import read_word_vectors
 
@@ -29,9 +29,9 @@ _SHAPE = ("embed_width", "layers", "brnn", "attention", "input_feeding", "modern
 class Networks:
     generator: Actor
     critic: Seq2Seq
-    retriever: Retriever  # finds inputs by their references, and gives the reward
-    judge: Retriever  # the same, trained apart
-    searcher: Retriever  # finds the generator's outputs by the references
+    retriever: AnyRetriever  # finds inputs by their references, and gives the reward
+    judge: AnyRetriever  # the same, trained apart
+    searcher: AnyRetriever  # finds the generator's outputs by the references
 
 
 class _SizeFlags(Protocol):
@@ -59,6 +59,7 @@ def choose_sizes(args: _SizeFlags, init: Checkpoint | None) -> dict[str, Any]:
         "width": args.width,
         "critic_width": args.critic_width,
         "retriever_width": args.retriever_width,
+        "retriever_model": getattr(args, "retriever_model", "lstm"),  # copies of the first release lack this flag
         "embed_width": args.embed_width,
         "layers": args.layers,
         "brnn": args.brnn,
@@ -69,10 +70,11 @@ def choose_sizes(args: _SizeFlags, init: Checkpoint | None) -> dict[str, Any]:
     if init:
         weight_flags = ("init_range", "source_vectors", "target_vectors")
         refuse_unused(args, *weight_flags, because="with --init, which brings the weights")
-        owners = {"critic_width": "critic", "retriever_width": "retriever"}
+        owners = {"critic_width": "critic", "retriever_width": "retriever", "retriever_model": "retriever"}
         held = [name for name in sizes if owners.get(name, "generator") in init.states]
         saved = init.model.get("architecture")  # a pretrained generator that was trained alone has none
         if saved:
+            saved = {"retriever_model": "lstm"} | saved  # the only kind in the first release
             sizes |= inherit(args, {name: saved[name] for name in held})
 
     halved = ["retriever_width"]
@@ -158,7 +160,9 @@ def build_networks(
     lstms = [critic] if isinstance(actor, Pretrained) else [actor, critic]
     _set_starting_weights(args, lstms, source, target, sizes["embed_width"])
 
-    def retriever(documents: Side) -> Retriever:
+    def retriever(documents: Side) -> AnyRetriever:
+        if sizes.get("retriever_model") == "bag":
+            return BagRetriever(target.words, documents.words, sizes["retriever_width"], args.dropout)
         return Retriever(len(target), len(documents), sizes["retriever_width"], args.dropout)
 
     networks = Networks(actor, critic, retriever=retriever(source), judge=retriever(source), searcher=retriever(target))

@@ -18,7 +18,7 @@ from common.models.generator import Generator, frozen
 from common.models.hugging_face import rows_at_once
 from common.padding import FIRST_WORD, PAD, trim, without_end
 from common.pairs.data import LONGEST_REFERENCE, PairData, Side, Split
-from common.pairs.retriever import Retriever
+from common.pairs.retriever import AnyRetriever
 from common.report import Evaluation, one_line
 from common.scoring import scored_in_parts
 
@@ -108,7 +108,7 @@ def _perplexity(model: Generator, split: Split, sampled_at_once: int | None) -> 
     return (-log_prob.double() / token_count).exp().item()
 
 
-def search_scores(retriever: Retriever, queries: Tensor, documents: Tensor, pool_size: int) -> Tensor:
+def search_scores(retriever: AnyRetriever, queries: Tensor, documents: Tensor, pool_size: int) -> Tensor:
     """Cosines [N, pool] of each query with its own document, then with the rest of its pool."""
     with frozen(retriever):
         query_vectors = retriever.query.many(queries)
@@ -142,7 +142,7 @@ def evaluate(
     args: _EvaluationFlags,
     target: Side,
     constant: str,
-    retrievers: dict[str, Retriever],
+    retrievers: dict[str, AnyRetriever],
     sampled_at_once: int | None = None,
 ) -> Evaluation:
     """Every BLEU times 100, against the references' original text. A `retriever` gives `mrr`, a `judge` `judge_mrr`."""

@@ -17,7 +17,7 @@ from common.report import Evaluation
 Discriminator = Callable[[Batch, Tensor], Any]  # it reads a batch's passages, and questions [B, K, T] on them
 Rewards = Callable[[Batch, Tensor], Tensors]  # questions [B, K, T] -> `reward`, and the scores it is made of, [B, K]
 
-_CHEATS = ("mismatched", "shuffled", "repeated", "copied")
+_CHEATS = ("mismatched", "shuffled", "repeated", "copied", "cloze")
 _BATCH_SIZE = 64
 _AUDITED = 256  # a split of twice as many passages, or more, is thinned out
 

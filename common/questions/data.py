@@ -256,12 +256,13 @@ class Split:
         # Cut each passage to a window for the generator, and to a longer one for the discriminators.
         self.items: list[Item] = []
         cut: Counter[str] = Counter()
+        hides_answer = getattr(args, "answer", None) == "none"  # a caller of the first release need not say
         prompts = []
         tag_ids = {tag: n for n, tag in enumerate(lexicon.tags, 1)}
         for example in examples:
             check_outputs([example["question"]], f"{name}, example {example['id']}")
             whole = read_passage(example, lexicon.tokenized, bool(tag_ids), lexicon.rules)
-            window = whole.window(args.window)
+            window = whole.opening(args.window) if hides_answer else whole.window(args.window)
             passage = whole.window(args.passage_length)
             question = lexicon.split(example["question"])
             answer = lexicon.split(example["answer"])[: args.window]
@@ -273,6 +274,8 @@ class Split:
                 prompts.append(_prompt(lexicon.subwords, window, example["answer"], lexicon.tokenized))
 
             cut[f"passages cut to --window {args.window}"] += len(whole.words) > args.window
+            if hides_answer:
+                cut["answers past that window"] += whole.span.stop > args.window
             cut[f"cut to --passage-length {args.passage_length}"] += len(whole.words) > args.passage_length
             cut[f"questions cut to --max-length {args.max_length}"] += len(question) >= args.max_length
         self._report(name, cut)

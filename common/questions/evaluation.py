@@ -60,6 +60,14 @@ def decoding_batches(split: Split, args: DecodingFlags, hypotheses: int = HYPOTH
     return ranks.chunks(len(split), hypotheses // args.eval_beam_size)
 
 
+def copied_words(batch: Batch, questions: Tensor) -> Tensor:
+    """Which of the word ids [B, K, T] are words of the generator's window."""
+    in_window = (batch.source.ids == END).cumsum(1) == 0  # the answer follows END
+    window = batch.source.ids * in_window  # [B, S]
+    is_in_window = (questions[..., None] == window[:, None, None]).any(3)
+    return is_in_window & (questions >= FIRST_WORD)
+
+
 def _token_counts(model: Asker, memory: Tensors, batch: Batch, questions: Tensor) -> Tensors:
     """Sums over a batch, each of shape [1]: how the model predicts the real questions, and what its own ones hold."""
     targets = real_tokens(model, memory, batch)
@@ -70,17 +78,12 @@ def _token_counts(model: Asker, memory: Tensors, batch: Batch, questions: Tensor
         log_prob += scored.log_prob()
         likeliest += scored.likeliest()
 
-    in_window = (batch.source.ids == END).cumsum(1) == 0  # the answer follows END
-    window = batch.source.ids * in_window  # [B, S]
-    is_word = questions >= FIRST_WORD
-    is_in_window = (questions[..., None] == window[:, None, None]).any(3)
-
     counted = {
         "log_prob": log_prob,
         "predicted": (likeliest == targets) & is_real,
         "real": is_real,
-        "copied": is_in_window & is_word,
-        "words": is_word,
+        "copied": copied_words(batch, questions),
+        "words": questions >= FIRST_WORD,
         "truncated": (questions != END).all(2),
     }
     return {name: values.sum()[None].cpu() for name, values in counted.items()}

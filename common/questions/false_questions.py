@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from itertools import groupby, islice, takewhile
 from typing import NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from common.data.text import SENTENCE_ENDS
 from common.questions.data import Batch, Item, Split
+from common.questions.passages import Passage
 
 _TRIES = 20  # other passages that are looked at for one false question
 
@@ -72,6 +73,30 @@ def _copied_span(item: Item, rng: random.Random) -> list[str]:
     return opening + stretch + question[-1:]
 
 
+def cloze(passage: Passage, before: int = 8, after: int = 6, blank: str = "what") -> list[str]:
+    """The answer's own sentence, with `blank` in the answer's place and at most so many words on each side.
+
+    Any reader can answer it, and no person would ask it. There is none if the passage does not hold the answer.
+    """
+    if not passage.span:
+        return []
+    earlier = reversed(passage.words[: passage.span.start])
+    left = list(islice(takewhile(_inside_sentence, earlier), before))
+    later = passage.words[passage.span.stop :]
+    right = list(islice(takewhile(_inside_sentence, later), after))
+    return [*reversed(left), blank, *right, "?"]
+
+
+def _inside_sentence(word: str) -> bool:
+    return word not in SENTENCE_ENDS
+
+
+def _random_cloze(item: Item, rng: random.Random) -> list[str]:
+    """Its length varies, and half the time the real question's first word is the blank."""
+    blank = rng.choice(["what", item.question[0].lower()])
+    return cloze(item.passage, before=rng.randint(4, 12), after=rng.randint(2, 10), blank=blank)
+
+
 def _false_question(kind: str, item: Item, split: Split, rng: random.Random) -> list[str]:
     """Its words, or none if this example allows no false question of that kind."""
     question = item.question
@@ -87,6 +112,8 @@ def _false_question(kind: str, item: Item, split: Split, rng: random.Random) -> 
             return _swap_entity(question, [passage], question, rng)
         case "copied":
             return _copied_span(item, rng)
+        case "cloze":
+            return _random_cloze(item, rng)
         case "shuffled":
             return rng.sample(question, len(question))
         case "repeated":

@@ -44,6 +44,10 @@ class Passage:
         span = range(self.span.start - start, min(self.span.stop, stop) - start)
         return Passage(self.words[start:stop], span, self.tags[start:stop])
 
+    def opening(self, size: int) -> "Passage":
+        """The first `size` words, with no trace of where the answer is."""
+        return Passage(self.words[:size], range(0), self.tags[:size])
+
     @cached_property
     def spellings(self) -> dict[str, str]:
         return usual_spellings(mid_sentence(self.words))

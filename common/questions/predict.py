@@ -90,10 +90,11 @@ class _Settings:
     passage_length: int = 100
     max_length: int = 30
     eval_beam_size: int = 1
+    answer: str = "sep"
 
 
 def _run_settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    stored = checkpoint.model["reading"] | checkpoint.model.get("settings", {})
+    stored = checkpoint.model["reading"] | checkpoint.model["architecture"] | checkpoint.model.get("settings", {})
     return {name: stored[name] for name in _Settings.__annotations__ if name in stored}
 
 
