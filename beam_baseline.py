@@ -125,9 +125,11 @@ class Args:
     xe_lr: Positive[Auto[float]] = None
     """the peak supervised learning rate (default: LSTMs 8e-3, else 2e-3)"""
     xe_schedule: Literal["linear", "step", "noam"] = "linear"
-    """linear: a warm-up, then down to 0; step: times 0.8 after each period; noam: a warm-up, then 1 / sqrt(update)"""
-    xe_period: Positive[float] = 3.0
-    """step: the epochs between two decays; noam: the epochs of the warm-up"""
+    """linear: a warm-up, then down to 0; step: times 0.8 now and then; noam: a warm-up, then 1 / sqrt(update)"""
+    decay_epochs: Positive[float] = 3.0
+    """step: the epochs between two decays"""
+    warmup_steps: Positive[int] = 10_000
+    """noam: the updates until the peak"""
     dropout: BelowOne[float] = 0.2
     """dropout in the supervised phase"""
     label_smoothing: BelowOne[float] = 0.05
@@ -406,11 +408,11 @@ _Evaluate = Callable[[Generator, Split], Evaluation]
 
 
 def _xe_lr(args: Args, step: int, batches: Batches) -> float:
-    period = args.xe_period * batches.per_epoch  # in updates
     if args.xe_schedule == "step":
-        return args.xe_lr * 0.8 ** (step // period)
+        decays = step // (args.decay_epochs * batches.per_epoch)
+        return args.xe_lr * 0.8**decays
     if args.xe_schedule == "noam":
-        warm_up = (step + 1) / period
+        warm_up = (step + 1) / args.warmup_steps
         return args.xe_lr * min(warm_up, warm_up**-0.5)
     warm_up = (step + 1) / (0.05 * batches.updates)
     return args.xe_lr * min(warm_up, 1 - step / batches.updates)
@@ -484,8 +486,10 @@ def _check(args: Args) -> None:
     if args.reward_fn:
         weights = ("cider_weight", "bleu_weight", "discriminability_weight", "repeat_penalty")
         refuse_unused(args, *weights, "reward_end_token", because="with --reward-fn")
-    if args.xe_schedule == "linear":
-        refuse_unused(args, "xe_period", because="to --xe-schedule linear")
+    if args.xe_schedule != "step":
+        refuse_unused(args, "decay_epochs", because="without --xe-schedule step")
+    if args.xe_schedule != "noam":
+        refuse_unused(args, "warmup_steps", because="without --xe-schedule noam")
     if args.max_grad_value:
         refuse_unused(args, "max_grad_norm", because="with --max-grad-value")
     check_optimizer(args, partial(_optimizer, args))

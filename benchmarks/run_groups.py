@@ -43,9 +43,14 @@ class Record:
         self.results = {}
         if (path / "results.json").exists():
             self.results = _object(path / "results.json", "metric", "before_rl", "after_rl")
+        self.judged = _object(path / "judged.json") if (path / "judged.json").exists() else {}
 
     def scores(self, stage: str, split: str) -> dict[str, float]:
-        return self.results[stage].get(split, {})
+        """The run's own, and on test also those of `benchmarks.judge`."""
+        scores = self.results.get(stage, {}).get(split, {})
+        if split == "test" and stage in self.judged:
+            return scores | self.judged[stage]["scores"]
+        return scores
 
     def rows(self, name: str) -> list[dict[str, Any]]:
         """The whole lines of a file. A live run may be in the middle of the last."""
@@ -55,7 +60,17 @@ class Record:
     def predictions(self, stage: str) -> list[dict[str, Any]]:
         if stage == "before_rl" and not (self.path / "before_rl.jsonl").exists():
             raise InputError(f"{self.path} has no before_rl.jsonl. Evaluate its xe.pt with --rl-epochs 0, as a row")
-        return self.rows("before_rl.jsonl" if stage == "before_rl" else "predictions.jsonl")
+        return self.rows("predictions.jsonl" if stage == "after_rl" else f"{stage}.jsonl")
+
+    def per_example(self, stage: str, name: str) -> list[Any]:
+        """A score's value for each test example that it was measured on. Empty if it has no such values."""
+        judged = self.judged.get(stage, {}).get("examples", {})
+        if name in judged:
+            return judged[name]
+        predictions = self.predictions(stage)
+        if not all(name in row for row in predictions):
+            return []
+        return [row[name] for row in predictions]
 
 
 def _differing(runs: list[Record]) -> list[str]:

@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 import tyro
@@ -22,7 +22,6 @@ from common.cli import NonNegative, Positive, check_args, launch, refuse_unused
 from common.errors import InputError
 from common.metrics.bleu import corpus_bleu
 
-_BEFORE = "Before RL"
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$", "-": "-{}"}
 _LATEX |= {sign: f"${sign}$" for sign in "<>|"} | {sign: f"\\{sign}" for sign in "&%$#_{}"} | {"[": "{[}", "*": "{*}"}
 
@@ -36,7 +35,7 @@ class Args:
     split: str = "test"
     """the split that they are from"""
     before: bool = False
-    """add the row "Before RL", from the first row's runs"""
+    """add the row "Before RL" from the first row's runs, and "Beam search" if they have that control"""
     against: str | None = None
     """a row's label: give the others' lead over it in the first column, with a paired bootstrap's 95% interval"""
     draws: Positive[int] = 2000
@@ -53,45 +52,68 @@ class Args:
     """what it runs against"""
 
 
-_Row = tuple[str, list[Record]]  # "before_rl" or "after_rl", and the finished runs
+class Row(NamedTuple):
+    stage: str  # such as "before_rl" or "after_rl"
+    runs: list[Record]  # finished ones
 
 
-def _cell(args: Args, row: _Row, column: str) -> str:
-    stage, runs = row
-    values = [run.scores(stage, args.split).get(column) for run in runs]
-    if not (found := [value for value in values if value is not None]) or found != values:
+def cell(row: Row, column: str, digits: int, split: str = "test") -> str:
+    """The mean over the runs, and the standard deviation if there are several. Blank if any run lacks the score."""
+    scores = [run.scores(row.stage, split) for run in row.runs]
+    if not scores or any(column not in found for found in scores):
         return ""
-    digits = args.digits * any(isinstance(value, float) for value in found)
-    return f"{fmean(found):.{digits}f}" + (f" ± {stdev(found):.{digits}f}" if len(found) > 1 else "")
+    values = [found[column] for found in scores]
+    if all(isinstance(value, int) for value in values):
+        digits = 0
+    text = f"{fmean(values):.{digits}f}"
+    if len(values) > 1:
+        text += f" ± {stdev(values):.{digits}f}"
+    return text
 
 
-def _lead(args: Args, rows: list[_Row], column: str) -> str:
-    """Of the second row over the first. Test examples are resampled, and each row is the mean over its seeds."""
-    outputs = [run.predictions(stage) for stage, runs in rows for run in runs]
-    if len({str([row["id"] for row in found]) for found in outputs}) > 1:
-        return "not paired: other test examples"
-    corpus = column in ("bleu", "bleu4") and all("bleu_counts" in found[0] for found in outputs)
-    if not all(("bleu_counts" if corpus else column) in row for found in outputs for row in found):
+def lead(base: Row, row: Row, column: str, draws: int = 2000) -> list[float] | None:
+    """The row's lead over the base on test, and the ends of its 95% interval. None if their examples differ.
+
+    Test examples are resampled, and each row is the mean over its seeds.
+    """
+    rows = [base, row]
+    stages = [(stage, run) for stage, runs in rows for run in runs]
+    if len({str([example["id"] for example in run.predictions(stage)]) for stage, run in stages}) > 1:
+        return None
+
+    # Corpus BLEU follows from the examples' n-gram counts, and any other score is a mean.
+    is_corpus = column in ("bleu", "bleu4") and all(run.per_example(stage, "bleu_counts") for stage, run in stages)
+    per_example = [run.per_example(stage, "bleu_counts" if is_corpus else column) for stage, run in stages]
+    if not all(per_example):
         raise InputError(f"--against: the predictions give no {column} for each example. Put another column first")
-    values = torch.tensor([[row["bleu_counts" if corpus else column] for row in found] for found in outputs]).double()
+    if len(set(map(len, per_example))) > 1:
+        return None
+    values = torch.tensor(per_example).double()
 
     def score(drawn: Tensor) -> Tensor:
-        each = 100 * corpus_bleu(drawn.sum(1)) if corpus else drawn.mean(1)
-        return torch.stack([seeds.mean() for seeds in each.split([len(runs) for _, runs in rows])])
+        each_run = 100 * corpus_bleu(drawn.sum(1)) if is_corpus else drawn.mean(1)
+        return torch.stack([seeds.mean() for seeds in each_run.split([len(base.runs), len(row.runs)])])
 
     reported = [fmean(run.scores(stage, "test")[column] for run in runs) for stage, runs in rows]
     if not torch.allclose(score(values), values.new_tensor(reported), atol=1e-3):
         raise InputError(f"--against: {column} does not follow from the examples' scores. Put another column first")
-    lead, low, high = (f"{x[1]:+.{args.digits}f}" for x in lead_intervals(values, score, args.draws))
-    return f"{lead} ({low} to {high})"
+    return [both[1].item() for both in lead_intervals(values, score, draws)]
 
 
-def _markdown(cells: list[list[str]], notes: list[str]) -> str:
+def lead_cell(interval: list[float] | None, digits: int) -> str:
+    if interval is None:
+        return "not paired: other test examples"
+    middle, low, high = (f"{value:+.{digits}f}" for value in interval)
+    return f"{middle} ({low} to {high})"
+
+
+def markdown(cells: list[list[str]], notes: list[str]) -> str:
     def text(cell: str) -> str:
         return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(cell.split()))
 
     head, *body = ("| " + " | ".join(map(text, row)) + " |" for row in cells)
-    return "\n".join([head, "|---" * len(cells[0]) + "|", *body, *(f"\nNote: {text(note)}." for note in notes)])
+    rule = "|---" * len(cells[0]) + "|"
+    return "\n".join([head, rule, *body, *(f"\nNote: {text(note)}." for note in notes)])
 
 
 def _latex(cells: list[list[str]], notes: list[str]) -> str:
@@ -110,38 +132,75 @@ def _latex(cells: list[list[str]], notes: list[str]) -> str:
     return "\n".join([*table, r"\end{tabular}", *(rf"\par Note: {text(note)}." for note in notes)])
 
 
-def main(args: Args) -> None:
-    args = check_args(args, "table")
+def _check(args: Args) -> None:
     if not args.plot:
         refuse_unused(args, "curve", "axis", because="without --plot")
     if args.against:
         refuse_unused(args, "split", because="with --against, which pairs test examples")
     else:
         refuse_unused(args, "draws", because="without --against")
-    groups = read_groups(args.runs)
-    rows = {label: ("after_rl", [run for run in runs if run.results]) for label, runs in groups.items()}
-    if args.before:
-        rows = {_BEFORE: ("before_rl", next(iter(rows.values()))[1])} | rows
-    finished = [run for _, runs in rows.values() for run in runs]
-    columns = args.columns or tuple(run.results["metric"] for run in finished[:1])
+
+
+def _rows(args: Args, groups: dict[str, list[Record]]) -> dict[str, Row]:
+    rows = {label: Row("after_rl", [run for run in runs if run.results]) for label, runs in groups.items()}
+    if not args.before:
+        return rows
+    first = next(iter(rows.values())).runs
+    controls = {"Before RL": Row("before_rl", first)}
+    if first and all("control" in run.results for run in first):
+        controls["Beam search"] = Row("control", first)
+    return controls | rows
+
+
+def _columns(args: Args, finished: list[Record]) -> tuple[str, ...]:
+    if not finished:
+        return args.columns
+    columns = args.columns or (finished[0].results["metric"],)
     known = {name for run in finished for name in run.scores("after_rl", args.split)}
-    if finished and (unknown := set(columns) - known):
+    unknown = set(columns) - known
+    if unknown:
         raise InputError(f"--columns, --split: no run has {min(unknown)} on {args.split}. There are: {sorted(known)}")
+    return columns
+
+
+def _lead_column(args: Args, rows: dict[str, Row], columns: tuple[str, ...]) -> list[str]:
+    """Its heading, and then a cell for each row."""
+    base = rows.get(str(args.against))
+    if not base or not base.runs:
+        raise InputError(f"--against {args.against}: no row with a finished run has that label: {list(rows)}")
+    column = columns[0]
+    cells = [f"Lead in {column} (95%)"]
+    for row in rows.values():
+        if row is base or not cell(row, column, args.digits):
+            cells.append("")
+        else:
+            cells.append(lead_cell(lead(base, row, column, args.draws), args.digits))
+    return cells
+
+
+def main(args: Args) -> None:
+    args = check_args(args, "table")
+    _check(args)
+    groups = read_groups(args.runs)
+    rows = _rows(args, groups)
+    finished = [run for row in rows.values() for run in row.runs]
+    columns = _columns(args, finished)
+
     cells = [["", "Seeds", *columns]]
-    cells += [[label, str(len(row[1])), *(_cell(args, row, c) for c in columns)] for label, row in rows.items()]
+    for label, row in rows.items():
+        scores = [cell(row, column, args.digits, args.split) for column in columns]
+        cells.append([label, str(len(row.runs)), *scores])
     if args.against:
-        if not (base := rows.get(args.against)) or not base[1]:
-            raise InputError(f"--against {args.against}: no row with a finished run has that label: {list(rows)}")
-        cells[0].append(f"Lead in {columns[0]} (95%)")
-        for line, row in zip(cells[1:], rows.values(), strict=True):
-            line.append(
-                _lead(args, [base, row], columns[0]) if row is not base and _cell(args, row, columns[0]) else ""
-            )
-    print((_markdown if args.format == "markdown" else _latex)(cells, cautions(groups)))
+        for line, text in zip(cells, _lead_column(args, rows, columns), strict=True):
+            line.append(text)
+    render = markdown if args.format == "markdown" else _latex
+    print(render(cells, cautions(groups)))
+
     if args.plot:
         if not (args.curve or finished):
             raise InputError("--plot: no run is finished, so none names its headline. Give --curve, such as valid/bleu")
-        plot_curves(groups, args.curve or f"valid/{finished[0].results['metric']}", args.axis, args.plot)
+        curve = args.curve or f"valid/{finished[0].results['metric']}"
+        plot_curves(groups, curve, args.axis, args.plot)
 
 
 if __name__ == "__main__":

@@ -101,7 +101,7 @@ def _predictions(examples: list[Example], texts: list[str], each: Tensors, bleu_
     rows = []
     for i, example in enumerate(examples):
         row = {"id": example["id"], "text": texts[i]}
-        row |= {name: example[name] for name in ("context", "answer", "question")}
+        row |= {name: example[name] for name in ("context", "answer", "answer_start", "question") if name in example}
         row |= {name: values[i].item() for name, values in each.items()}
         row["bleu_counts"] = bleu_counts[i].int().tolist()
         rows.append(row)

@@ -76,7 +76,7 @@ def _copied_span(item: Item, rng: random.Random) -> list[str]:
 def cloze(passage: Passage, before: int = 8, after: int = 6, blank: str = "what") -> list[str]:
     """The answer's own sentence, with `blank` in the answer's place and at most so many words on each side.
 
-    Any reader can answer it, and no person would ask it. There is none if the passage does not hold the answer.
+    With a question mark after it, any reader can answer it. There is none if the passage does not hold the answer.
     """
     if not passage.span:
         return []
@@ -84,17 +84,18 @@ def cloze(passage: Passage, before: int = 8, after: int = 6, blank: str = "what"
     left = list(islice(takewhile(_inside_sentence, earlier), before))
     later = passage.words[passage.span.stop :]
     right = list(islice(takewhile(_inside_sentence, later), after))
-    return [*reversed(left), blank, *right, "?"]
+    return [*reversed(left), blank, *right]
 
 
 def _inside_sentence(word: str) -> bool:
-    return word not in SENTENCE_ENDS
+    return word[-1] not in SENTENCE_ENDS
 
 
 def _random_cloze(item: Item, rng: random.Random) -> list[str]:
-    """Its length varies, and half the time the real question's first word is the blank."""
+    """Its length varies, half the time the real question's first word is the blank, and it ends as that one does."""
     blank = rng.choice(["what", item.question[0].lower()])
-    return cloze(item.passage, before=rng.randint(4, 12), after=rng.randint(2, 10), blank=blank)
+    words = cloze(item.passage, before=rng.randint(4, 12), after=rng.randint(2, 10), blank=blank)
+    return words + item.question[-1:] if words else []
 
 
 def _false_question(kind: str, item: Item, split: Split, rng: random.Random) -> list[str]:

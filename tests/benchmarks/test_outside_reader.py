@@ -29,4 +29,6 @@ def test_the_right_questions_beat_the_wrong_ones(capsys):
         Path(name).mkdir()
         write_jsonl(Path(name, "predictions.jsonl"), rows)
     outside_reader.main(outside_reader.Args((Path("swapped"), Path("right")), reader="google/flan-t5-small"))
-    assert re.findall(r"^ *(\d+)\.00 ", capsys.readouterr().out, re.MULTILINE) == ["0", "100"]
+    rows = re.findall(r"^ *(\d+)\.\d\d .* copy rate (\S+)  (.*)", capsys.readouterr().out, re.MULTILINE)
+    assert rows[:2] == [("0", "0.46", "swapped"), ("100", "0.46", "right")]
+    assert rows[2][1:] == ("0.76", "a cloze")

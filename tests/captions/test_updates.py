@@ -23,7 +23,7 @@ both_scripts = pytest.mark.parametrize("script", [scst, beam_baseline])
 REFS = torch.tensor([[[4, END, PAD], [4, 5, END]], [[5, 5, END], [PAD] * 3], [[5, END, PAD], [5, 4, END]]])
 UNCLIPPED = {"max_grad_norm": 1e9}
 
-reward = partial(scst._reward, scst.Args(), CiderD(REFS))
+reward = partial(scst._reward, scst.Args(), CiderD(REFS), None)
 
 
 def make_batch(images=3, device="cpu"):
@@ -252,13 +252,13 @@ def test_micro_batches_give_the_gradient_of_the_joined_batch(script, phase, flag
 @pytest.mark.parametrize(
     ("script", "flags", "kind", "weight_decay"),
     [
-        (scst, {}, torch.optim.AdamW, 0.1),
-        (scst, {"weight_decay": 0.0}, torch.optim.AdamW, 0),
+        (scst, {}, torch.optim.Adam, 0.1),
+        (scst, {"weight_decay": 0.0}, torch.optim.Adam, 0),
         (scst, {"optimizer": "rmsprop"}, torch.optim.RMSprop, 0),
         (scst, {"optimizer": "sgd", "weight_decay": 0.5}, torch.optim.SGD, 0.5),
         (scst, {"optimizer": "adagrad"}, torch.optim.Adagrad, 0),
         (scst, {"optimizer": "adadelta"}, torch.optim.Adadelta, 0),
-        (beam_baseline, {"weight_decay": 0.5}, torch.optim.AdamW, 0.5),
+        (beam_baseline, {"weight_decay": 0.5}, torch.optim.Adam, 0.5),
     ],
 )
 def test_the_optimizer_and_its_weight_decay(script, flags, kind, weight_decay):
@@ -294,11 +294,11 @@ def test_reward_mix_and_end_token(script):
         Batch(torch.tensor([0]), [], refs[:1], refs[:1]),
         torch.tensor([[[4, 5, 6, 7, 8, END], [4, 5, 6, 7, END, PAD]]]),
     )
-    mixed = script._reward(script.Args(cider_weight=0.5, bleu_weight=3), CiderD(refs), batch, tokens)
+    mixed = script._reward(script.Args(cider_weight=0.5, bleu_weight=3), CiderD(refs), None, batch, tokens)
     assert mixed[0, 0] == pytest.approx(0.5 * 10 + 3)
     for end, precisions, shortfall in [(True, 3 / 4 * 2 / 3 * 1 / 2, 6 / 5), (False, 1, 5 / 4)]:
         args = script.Args(cider_weight=0, bleu_weight=1, reward_end_token=end)
-        assert script._reward(args, CiderD(refs), batch, tokens)[0, 1] == pytest.approx(
+        assert script._reward(args, CiderD(refs), None, batch, tokens)[0, 1] == pytest.approx(
             precisions**0.25 * torch.e ** (1 - shortfall)
         )
 
@@ -314,7 +314,7 @@ def test_updates_never_read_the_device_or_mix_devices(script, name):
     if name == "show_tell":
         flags |= {"ppo_epochs": 2, "micro_batch_size": 2}
     args = script.Args(**flags)
-    meta_reward = partial(script._reward, args, CiderD(REFS, torch.device("meta")))
+    meta_reward = partial(script._reward, args, CiderD(REFS, torch.device("meta")), None)
     with OneDevice():
         logs = [
             script._supervised_update(args, model.train(), frozen(model), batch, 0.5),

@@ -312,3 +312,16 @@ def test_updates_read_the_device_only_to_hand_the_text_over(monkeypatch):
         ]
     assert all(value.is_meta for log in logs for value in log.values())
     assert moves == [(4, 2, 4)]
+
+
+def test_the_distance_penalty_charges_a_misplaced_piece_again(monkeypatch):
+    misplaced = TARGET.clone()
+    misplaced[:, 1] += 100  # a fifth of the canvas
+    teller = tiny_teller()
+    drawer = exact_drawer(misplaced, {teller.vocabulary.words[A - BREAK]: PIECES[0]})
+    monkeypatch.setattr(script, "sample", lambda *_, **__: torch.tensor([[[A, BREAK, END]]]))
+    for penalty in (0, 3):
+        args = script.Args(samples=1, distance_penalty=penalty)
+        _, rewards, log = script._roll_out(args, teller, drawer, send_targets(SCENES[:1], CPU))
+        assert rewards.sum().item() == pytest.approx((5 - 0.2 - penalty * 0.2) / len(PIECES))
+        assert log["charts/similarity"].item() == pytest.approx((5 - 0.2) / len(PIECES))

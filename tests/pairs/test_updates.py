@@ -257,7 +257,7 @@ def test_a_step_is_clipped_and_leaves_no_gradient():
 
 @pytest.mark.parametrize("kind", ["adam", "rmsprop", "sgd", "adagrad", "adadelta"])
 def test_the_optimiser_is_the_named_one(kind):
-    assert type(a2c._optimizer(kind, torch.nn.Linear(1, 1))).__name__.lower() == kind
+    assert type(a2c._optimizer(Args(optimizer=kind), torch.nn.Linear(1, 1))).__name__.lower() == kind
 
 
 def test_the_rate_warms_up_anneals_and_decays_after_a_worse_validation():
@@ -326,3 +326,26 @@ def test_updates_never_read_the_device_or_mix_devices(shape):
             logs.append(a2c._pretrain_update(args, actor, critic, frozen(critic), batch, bleu))
         logs.append(a2c._supervised_update(args, actor.train(), frozen(actor), batch))
     assert all(value.is_meta for log in logs for value in log.values())
+
+
+def test_the_mixed_reward_adds_bleu_and_charges_repeats():
+    batch = make_batch()
+    args = Args(bleu_weight=2, repeat_penalty=0.3)
+    rewards = a2c._mixed_reward(args, lambda *_: torch.ones(3, 3), WORDS, batch, SAMPLES)
+    repeats = torch.tensor([[0, 0, 0], [0, 0, 0], [0, 0, 2]])
+    torch.testing.assert_close(rewards, 1 + 2 * bleu(batch, SAMPLES) - 0.3 * repeats)
+
+
+@pytest.mark.parametrize("micro_batch_size", [None, 2])
+def test_the_mixed_in_likelihood_adds_its_gradient(micro_batch_size, monkeypatch):
+    actor = network()
+    batch = make_batch()
+    gradients = []
+    monkeypatch.setattr(a2c, "_optimizer_step", lambda _, model, __: gradients.append(gradient(model)))
+    for weight in (0, 0.5):
+        torch.manual_seed(0)
+        actor.zero_grad()
+        update(Args(baseline="loo", nll_weight=weight, micro_batch_size=micro_batch_size), actor, None, batch)
+
+    nll = -teacher_force(actor, actor.encode(SOURCES[:3]), batch.targets, forbid=False).log_prob().sum() / 3
+    torch.testing.assert_close(gradients[1] - gradients[0], 0.5 * gradient(actor, nll), atol=1e-5, rtol=1e-4)

@@ -317,3 +317,21 @@ def test_updates_never_read_the_device_or_mix_devices(shape):
         logs.append(script._supervised_update(args, model.train(), frozen(model), batch))
         logs.append(script._rl_update(args, model, frozen(model), batch, rewards, True, model))
     assert all(value.is_meta for log in logs for value in log.values())
+
+
+@pytest.mark.parametrize("micro_batch_size", [None, 2])
+def test_a_very_negative_policy_loss_calls_in_the_supervised_loss(monkeypatch, micro_batch_size):
+    _, model, batch, _ = setup()
+
+    def update(with_nll, nll_below=None):
+        torch.manual_seed(0)  # the supervised loss has dropout
+        args = script.Args(samples=3, nll_below=nll_below, micro_batch_size=micro_batch_size)
+        log = update_on_samples(monkeypatch, args, model, batch, with_nll)
+        return gradient(model), log
+
+    with_it, _ = update(True)
+    without_it, _ = update(False)
+    loss = update_on_samples(monkeypatch, script.Args(samples=3), model, batch)["losses/policy_loss"].item()
+    assert not torch.allclose(with_it, without_it)
+    torch.testing.assert_close(update(False, loss + 0.01)[0], with_it)
+    torch.testing.assert_close(update(False, loss - 0.01)[0], without_it)

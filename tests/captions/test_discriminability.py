@@ -1,0 +1,88 @@
+"""The photo retriever, and the reward terms that keep captions specific."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import beam_baseline
+import scst
+from common.captions import retriever as retrieval
+from common.captions.build import build_captioner
+from common.captions.data import load_captions
+from common.captions.evaluation import evaluate
+from common.padding import END, FIRST_WORD, PAD, START
+
+from helpers import read_jsonl, train
+
+
+@pytest.fixture
+def data(flags):
+    return load_captions(scst.Args(**flags), None, torch.device("cpu"))
+
+
+def as_tokens(data, *captions):
+    rows = [[FIRST_WORD + data.vocabulary.words.index(word) for word in text.split()] + [END] for text in captions]
+    return torch.tensor([row + [PAD] * (7 - len(row)) for row in rows])
+
+
+def test_a_more_specific_caption_has_a_higher_probability(data):
+    batch = data.train.batch(torch.tensor([0]))  # a red dog
+    tokens = as_tokens(data, "a red dog runs", "a dog runs", "a cat runs")
+    specific, vague, wrong = retrieval.fit_retriever(data, seed=1).log_prob(batch, tokens[None])[0]
+    assert 0 > specific > vague > wrong
+
+
+def test_a_captions_probabilities_add_up_to_one_over_the_photos(data):
+    batch = data.train.batch(torch.arange(len(data.train)))
+    tokens = as_tokens(data, "a dog sits").expand(len(data.train), 1, -1)
+    log_probs = retrieval.fit_retriever(data, seed=1).log_prob(batch, tokens)
+    assert log_probs.exp().sum().item() == pytest.approx(1, abs=1e-4)
+
+
+def test_only_captions_that_tell_photos_apart_find_them(flags):
+    data = load_captions(scst.Args(**flags, eval_limit=4), None, torch.device("cpu"))  # a dog, a cat, a fox and a pig
+    retriever = retrieval.fit_retriever(data, seed=1)
+    tokens = as_tokens(data, "a dog runs", "a cat sits", "a pig runs", "")
+    assert retriever.finds_photo(data.valid, tokens).tolist() == [True, True, False, False]
+
+
+def test_a_large_split_is_sampled_evenly(data, monkeypatch):
+    monkeypatch.setattr(retrieval, "_MOST_PHOTOS", 24)
+    monkeypatch.setattr(retrieval, "_MOST_RIVALS", 4)
+    assert retrieval.fit_retriever(data, seed=1).rivals.tolist() == [0, 12, 24, 36]
+
+
+@pytest.mark.parametrize("script", [scst, beam_baseline])
+def test_the_reward_is_the_weighted_sum_of_its_terms(script, data):
+    tokens = as_tokens(data, "a dog runs", "a dog a dog a dog")[None]
+    retriever = SimpleNamespace(log_prob=lambda *_: torch.tensor([[-1.0, -4.0]]))
+    args = script.Args(cider_weight=2, discriminability_weight=0.5, repeat_penalty=0.1)
+    rewards = script._reward(args, lambda *_: torch.ones(1, 2), retriever, data.train.batch(torch.tensor([0])), tokens)
+    assert rewards[0].tolist() == pytest.approx([2 - 0.5, 2 - 2 - 3 * 0.1])
+
+
+@pytest.mark.parametrize("script", [scst, beam_baseline])
+def test_the_reward_brings_out_the_colour_that_references_mostly_omit(script, flags, tmp_path):
+    flags |= {"xe_epochs": 12, "rl_epochs": 25, "lr": 2e-3, "kl_coef": 0.3, "control_beam_size": 0}
+    results = train(script, flags, cider_weight=0, discriminability_weight=1)
+    assert results["final"]["test"]["finds_photo"] > results["before_rl"]["test"]["finds_photo"] + 0.25
+    found = [row["finds_photo"] for row in read_jsonl(tmp_path / "run/predictions.jsonl")]
+    assert sum(found) / len(found) == pytest.approx(results["after_rl"]["test"]["finds_photo"])
+
+
+def test_the_validation_loss_is_the_cross_entropy_of_the_references(data):
+    model = build_captioner(data.description | {"architecture": {"model": "show_tell", "width": 8}}).eval()
+    losses = []
+    for image in range(len(data.valid)):
+        batch = data.valid.batch(torch.tensor([image]))
+        memory = model.encode(batch.features)
+        for reference in batch.targets[0]:
+            state = model.start(memory, len(reference))
+            previous = torch.tensor([START])
+            for t, token in enumerate(reference[reference != PAD]):
+                logits, state = model.step(memory, state, previous, t)
+                losses.append(-logits[0].log_softmax(0)[token].item())
+                previous = token[None]
+    loss = evaluate(model, data.valid, data.vocabulary, 1).scores["xe_loss"]
+    assert loss == pytest.approx(sum(losses) / len(losses), rel=1e-5)

@@ -1,0 +1,94 @@
+"""Cheap ways to please a reader: the cloze, copying, and a window that shows where the answer is."""
+
+import math
+
+import pytest
+import torch
+
+import discriminator_rl as script
+from common import load
+from common.questions import predict
+from common.questions.audit import audit
+from common.questions.data import Lexicon, Split
+from common.questions.false_questions import cloze, with_false_questions
+from common.questions.passages import read_passage
+
+from helpers import train
+from small_runs import small_run
+
+CONTEXT = (
+    "Bees hum. In the spring of every warm and sunny year bees love clover more than any other plant that grows. Yes."
+)
+EXAMPLE = {"id": 0, "context": CONTEXT, "answer": "clover", "question": "Which plant do bees love?"}
+
+
+def split_of(examples, **flags):
+    lexicon = Lexicon(["the", "what", "which", "bees", "love"], [], tokenized=False)
+    return Split("test", examples, lexicon, script.Args(**flags), torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        ("clover", "of every warm and sunny year bees love what more than any other plant that"),
+        ("the spring", "In what of every warm and sunny year"),
+        ("grows", "love clover more than any other plant that what"),
+        ("honey", ""),
+    ],
+)
+def test_a_cloze_stays_inside_the_answers_sentence(answer, expected):
+    assert cloze(read_passage(EXAMPLE | {"answer": answer}, False, False)) == expected.split()
+
+
+def test_the_classifier_learns_from_clozes_that_never_hold_the_answer():
+    assert "cloze" in script._NEGATIVES
+    split = split_of([EXAMPLE] * 20)
+    batch = split.batch(torch.arange(20))
+    texts = set(batch.texts(with_false_questions(batch, split, ["cloze"], seed=0)[:, 1:]))
+    assert len(texts) > 10
+    assert all(
+        ("love what more than" in text or "love which more than" in text) and "clover" not in text for text in texts
+    )
+
+
+def test_the_audit_finds_a_reward_that_a_cloze_wins():
+    def rewards(batch, questions):
+        wins = ["love what more" in text or "love which more" in text for text in batch.texts(questions)]
+        return {"reward": torch.tensor(wins).float().view(questions.shape[:2])}
+
+    assert audit(rewards, split_of([EXAMPLE] * 4))["warnings"] == ["cloze questions beat the real ones on reward"]
+
+
+def test_the_copy_penalty_and_the_bleu_term():
+    split = split_of([EXAMPLE])
+    batch = split.batch(torch.tensor([0]))
+    questions = split.questions([[split.lexicon.split(text) for text in (EXAMPLE["question"], "bees love what?")]])
+    copied = script._rewards(script.Args(copy_penalty=2), {}, batch, questions)["reward"]
+    assert copied[0].tolist() == pytest.approx([-2 * 3 / 6, -2 * 2 / 4])
+
+    # The second question has 3 of 4 words and 1 of 3 pairs, with one added to the longer n-grams, and is short.
+    bleu = (3 / 4 * 2 / 4 * 1 / 3 * 1 / 2) ** 0.25 * math.exp(1 - 6 / 4)
+    rewards = script._rewards(script.Args(bleu_weight=3), {}, batch, questions)["reward"]
+    assert rewards[0].tolist() == pytest.approx([3, 3 * bleu])
+
+
+@pytest.mark.parametrize(("mode", "same"), [("none", True), ("sep", False)])
+def test_without_the_answer_the_window_is_the_same_for_every_answer(mode, same):
+    split = split_of([EXAMPLE | {"answer": answer} for answer in ("hum", "grows")], window=6, answer=mode)
+    first, second = ([row[:6] for row in item.source] for item in split.items)
+    assert (first == second) == same
+
+
+def test_a_loaded_model_hides_the_answer_too(monkeypatch):
+    _, flags = small_run("discriminator_rl")
+    train(script, flags, answer="none", rl_epochs=0)
+    windows = []
+    best_questions = predict.best_questions
+
+    def watched(model, memory, batch, args):
+        windows.extend(batch.source.ids[:, :10].tolist())
+        return best_questions(model, memory, batch, args)
+
+    monkeypatch.setattr(predict, "best_questions", watched)
+    load("run/best.pt").generate([EXAMPLE, CONTEXT])
+    assert windows[0] == windows[1]

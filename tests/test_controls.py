@@ -1,0 +1,64 @@
+"""What every run shows beside its gain: beam search on the supervised model, and warnings of worse text."""
+
+import pytest
+
+from common.metrics.habits import word_habits, worse_habits
+from common.report import cautions
+
+from helpers import read_jsonl, train
+from small_runs import TEXT_SCRIPTS, small_run
+
+HEALTHY = {"repetition": 0.04, "truncated": 0.0, "dangling": 0.01, "distinct": 0.9, "vocabulary": 400}
+
+
+@pytest.mark.parametrize("name", TEXT_SCRIPTS)
+def test_the_control_is_the_supervised_model_with_beam_search(name, tmp_path, capsys):
+    script, flags = small_run(name)
+    results = train(script, flags, control_beam_size=3)
+    assert capsys.readouterr().out.count("+ beam") == 2
+
+    evaluation = {"data": flags["data"], "init": "run/xe.pt", "run_dir": "searched", "max_length": 8, "rl_epochs": 0}
+    evaluation |= {key: flags[key] for key in ("features", "cuda") if key in flags}
+    with_beam = train(script, evaluation, eval_beam_size=3, control_beam_size=0)
+    assert "control" not in with_beam
+    assert results["control"] == with_beam["after_rl"]
+    assert read_jsonl(tmp_path / "run/control.jsonl") == read_jsonl(tmp_path / "searched/predictions.jsonl")
+
+
+def test_the_vocabulary_counts_each_word_once():
+    assert word_habits([["a", "dog", "a"], ["a", "cat"], []])["vocabulary"] == 3
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"repetition": 0.99}, "99% of the outputs repeat a trigram, and before it 4%"),
+        ({"truncated": 0.2}, "20% of the outputs hit the length limit"),
+        ({"dangling": 0.3}, "30% of the outputs end in mid-sentence"),
+        ({"distinct": 0.5}, "different outputs from 0.9 to 0.5"),
+        ({"vocabulary": 200}, "different words from 400 to 200"),
+    ],
+)
+def test_each_much_worse_habit_is_named(change, words):
+    (sentence,) = worse_habits(HEALTHY, HEALTHY | change)
+    assert words in sentence
+    assert worse_habits(HEALTHY | change, HEALTHY) == []
+
+
+def test_small_changes_bring_no_warning():
+    assert worse_habits(HEALTHY, HEALTHY | {"repetition": 0.08, "distinct": 0.8, "vocabulary": 320}) == []
+
+
+@pytest.mark.parametrize(("control", "warned"), [(61, True), (59, False)])
+def test_a_control_that_wins_is_named(control, warned):
+    scores = {"before_rl": 50, "control": control, "after_rl": 60}
+    results = {stage: {"valid": {"m": score}} for stage, score in scores.items()} | {"metric": "m", "best_rl_step": 9}
+    assert bool(cautions(results)) == warned
+
+
+def test_a_reward_for_loops_ends_with_a_warning(capsys):
+    script, flags = small_run("scst")
+    flags |= {"reward_fn": lambda texts, examples: [text.split().count("a") for text in texts]}
+    results = train(script, flags, xe_epochs=6, rl_epochs=15, lr=0.05)
+    assert any("repeat a trigram" in warning for warning in results["warnings"])
+    assert "Warning: on validation, after RL, 100% of the outputs repeat a trigram" in capsys.readouterr().out
