@@ -36,6 +36,9 @@ VARIANTS = [  # every (piece, subtype) that has a picture
 _FIRST_OBJECT = [  # each piece's (type, object)
     (kind, number) for kind, names in enumerate(_TYPES.values()) for number, _ in enumerate(names.split(","))
 ]
+_SIZE_NAMES = ("large", "medium", "small")
+_POSE_NAMES = ("arms out", "arms up", "kicking", "running", "legs crossed", "sitting with legs out", "waving")
+_EXPRESSION_NAMES = ("angry", "laughing", "smiling", "sad", "surprised")
 _PALETTE = -10000  # a piece with this x or y is not on the canvas
 _FARTHEST = 30000  # coordinates must fit into int16
 
@@ -98,6 +101,20 @@ def format_scene(scene: Tensor | np.ndarray) -> str:
         kind, number = _type_and_object(piece, subtype)
         fields += [picture_name(piece, subtype), slot, number, kind, x, y, depth, flip]
     return ",".join(map(str, fields))
+
+
+def describe_scene(scene: Tensor | np.ndarray) -> list[str]:
+    """A line in words for each piece. Positions are percentages of the canvas, from its left and from its top."""
+    lines = []
+    for piece, x, y, depth, flip, subtype in placed(scene):
+        parts = [f"{_SIZE_NAMES[depth]} {NAMES[piece]}", f"{x / WIDTH:.0%} across", f"{y / HEIGHT:.0%} down"]
+        if piece in (BOY, GIRL):
+            pose, expression = divmod(subtype, EXPRESSIONS)
+            parts += [_POSE_NAMES[pose], _EXPRESSION_NAMES[expression], "facing left" if flip else "facing right"]
+        elif flip:
+            parts.append("mirrored")
+        lines.append(", ".join(parts))
+    return lines
 
 
 def count_pieces(scenes: Tensor) -> int:

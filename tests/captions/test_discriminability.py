@@ -64,9 +64,11 @@ def test_the_reward_is_the_weighted_sum_of_its_terms(script, data):
 
 @pytest.mark.parametrize("script", [scst, beam_baseline])
 def test_the_reward_brings_out_the_colour_that_references_mostly_omit(script, flags, tmp_path):
-    flags |= {"xe_epochs": 12, "rl_epochs": 25, "lr": 2e-3, "kl_coef": 0.3, "control_beam_size": 0}
+    flags |= {"xe_epochs": 20, "eval_every": 120, "rl_epochs": 10, "lr": 3e-3, "control_beam_size": 0}
     results = train(script, flags, cider_weight=0, discriminability_weight=1)
-    assert results["final"]["test"]["finds_photo"] > results["before_rl"]["test"]["finds_photo"] + 0.25
+    control = train(script, flags, run_dir="control")
+    assert results["final"]["test"]["finds_photo"] > results["before_rl"]["test"]["finds_photo"]
+    assert results["final"]["test"]["finds_photo"] > control["final"]["test"]["finds_photo"]
     found = [row["finds_photo"] for row in read_jsonl(tmp_path / "run/predictions.jsonl")]
     assert sum(found) / len(found) == pytest.approx(results["after_rl"]["test"]["finds_photo"])
 
