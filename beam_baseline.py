@@ -104,6 +104,8 @@ class Args:
     """mean: the beam's mean reward; group: standardise over the beam (GRPO)"""
     kl_coef: NonNegative[float] = 0.0
     """the weight of the KL penalty to the model before RL"""
+    encoder_dropout: bool = False
+    """keep --dropout on in the image's encoder in RL, against overfitting; the decoder's is always off"""
     anneal_lr: bool = True
     """decay the RL learning rate linearly to 0"""
     ema_decay: BelowOne[float] = 0.0
@@ -329,6 +331,14 @@ class _Rollout:
     advantages: Tensor  # [B, K]
 
 
+def _encode_for_rl(args: Args, model: Generator, batch: Batch) -> Tensors:
+    """The search and scoring share this memory, and so its dropout mask. They still see one and the same policy."""
+    model.train(args.encoder_dropout)
+    memory = model.encode(batch.features)
+    model.eval()
+    return memory
+
+
 @torch.no_grad()
 def _roll_out(args: Args, model: Generator, memory: Tensors, batch: Batch, compute_reward: Reward) -> _Rollout:
     """Search for captions, and reward them."""
@@ -381,7 +391,7 @@ def _rl_update(
     logs = []
     optimizer.zero_grad()
     for micro_batch in batch.split(args.micro_batch_size):
-        memory = model.encode(micro_batch.features)
+        memory = _encode_for_rl(args, model, micro_batch)
         rollout = _roll_out(args, model, memory, micro_batch, compute_reward)
         loss, log = _rl_loss(args, model, memory, micro_batch, rollout, start_model)
         share = len(micro_batch.images) / len(batch.images)
@@ -490,6 +500,8 @@ def _check(args: Args) -> None:
         refuse_unused(args, "decay_epochs", because="without --xe-schedule step")
     if args.xe_schedule != "noam":
         refuse_unused(args, "warmup_steps", because="without --xe-schedule noam")
+    if not args.dropout:
+        refuse_unused(args, "encoder_dropout", because="with --dropout 0")
     if args.max_grad_value:
         refuse_unused(args, "max_grad_norm", because="with --max-grad-value")
     check_optimizer(args, partial(_optimizer, args))

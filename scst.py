@@ -107,6 +107,8 @@ class Args:
     """the weight of the KL penalty to the model before RL"""
     ent_coef: NonNegative[float] = 0.004
     """the weight of the entropy bonus"""
+    encoder_dropout: bool = False
+    """keep --dropout on in the image's encoder in RL, against overfitting; the decoder's is always off"""
     anneal_lr: bool = True
     """decay the RL learning rate linearly to 0"""
     ppo_epochs: Positive[int] = 1
@@ -353,6 +355,14 @@ class _Rollout:
     old_log_prob: Tensor | None = None  # [B, K, T], under the policy that sampled
 
 
+def _encode_for_rl(args: Args, model: Generator, batch: Batch) -> Tensors:
+    """Sampling and scoring share this memory, and so its dropout mask. They still see one and the same policy."""
+    model.train(args.encoder_dropout)
+    memory = model.encode(batch.features)
+    model.eval()
+    return memory
+
+
 @torch.no_grad()
 def _roll_out(args: Args, model: Generator, memory: Tensors, batch: Batch, compute_reward: Reward) -> _Rollout:
     """Sample captions, and reward them."""
@@ -431,7 +441,7 @@ def _rl_update(
         logs = []
         optimizer.zero_grad()
         for i, micro_batch in enumerate(micro_batches):
-            memory = model.encode(micro_batch.features)
+            memory = _encode_for_rl(args, model, micro_batch)
             if epoch == 0:  # later epochs learn from the same samples
                 rollouts.append(_roll_out(args, model, memory, micro_batch, compute_reward))
             loss, log = _rl_loss(args, model, memory, micro_batch, rollouts[i], start_model)
@@ -531,6 +541,8 @@ def _check(args: Args) -> None:
         refuse_unused(args, "decay_epochs", because="without --xe-schedule step")
     if args.xe_schedule != "noam":
         refuse_unused(args, "warmup_steps", because="without --xe-schedule noam")
+    if not args.dropout:
+        refuse_unused(args, "encoder_dropout", because="with --dropout 0")
     if args.max_grad_value:
         refuse_unused(args, "max_grad_norm", because="with --max-grad-value")
     check_optimizer(args, partial(_optimizer, args))
@@ -538,6 +550,8 @@ def _check(args: Args) -> None:
         refuse_unused(args, "rl_epochs", because="with --rl-steps")
     if args.ppo_epochs == 1:
         refuse_unused(args, "clip_coef", because="until --ppo-epochs is 2 or more")
+    if args.ppo_epochs > 1 and args.encoder_dropout:
+        raise InputError("--encoder-dropout would give each of the --ppo-epochs another policy. Use one of the two")
     if args.cider_weight == args.bleu_weight == args.discriminability_weight == 0:
         raise InputError("--cider-weight and --bleu-weight are both 0, so there is no reward. Raise one")
     if args.baseline in ("loo", "group") and args.samples < 2:

@@ -88,3 +88,13 @@ def test_the_validation_loss_is_the_cross_entropy_of_the_references(data):
                 previous = token[None]
     loss = evaluate(model, data.valid, data.vocabulary, 1).scores["xe_loss"]
     assert loss == pytest.approx(sum(losses) / len(losses), rel=1e-5)
+
+
+@pytest.mark.parametrize("script", [scst, beam_baseline])
+def test_encoder_dropout_varies_the_memory_and_leaves_the_decoder_alone(script, data):
+    model = build_captioner(data.description | {"architecture": {"model": "show_tell", "width": 8}}, dropout=0.5)
+    batch = data.train.batch(torch.arange(4))
+    for dropout in (True, False):
+        first, second = (script._encode_for_rl(script.Args(encoder_dropout=dropout), model, batch) for _ in range(2))
+        assert torch.equal(first["image"], second["image"]) != dropout
+        assert not model.training
