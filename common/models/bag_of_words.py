@@ -8,7 +8,7 @@ from common.data.placement import send
 from common.padding import FIRST_WORD, PAD, trim
 
 _STEM_LETTERS = 4
-_PAIR_BUCKETS = 2**13  # pairs of words are hashed into so many vectors
+_PAIR_BUCKETS = 2**15  # pairs of words are hashed into so many vectors
 _PRIME = 1_000_003
 _ROWS = 500  # texts encoded at once, outside training
 
