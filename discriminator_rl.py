@@ -858,9 +858,10 @@ def main(args: Args) -> Results | None:
     for name, network in trainable.items():
         _train_discriminator(args, run, data, name, network)
     compute_rewards = partial(_rewards, args, discriminators)
+    audited_rewards = partial(_rewards, replace(args, bleu_weight=0), discriminators)  # a real question has full BLEU
     if run.own_reward:
-        compute_rewards = partial(_own_rewards, run.own_reward)
-    write_json(run.dir / "audit.json", audit(compute_rewards, data.held_out["valid"]))
+        compute_rewards = audited_rewards = partial(_own_rewards, run.own_reward)
+    write_json(run.dir / "audit.json", audit(audited_rewards, data.held_out["valid"]))
     sampled_at_once = (args.micro_batch_size or args.batch_size) * args.samples
     evaluator = Evaluator(data.held_out, args, compute_rewards, sampled_at_once)
 

@@ -92,3 +92,10 @@ def test_a_loaded_model_hides_the_answer_too(monkeypatch):
     monkeypatch.setattr(predict, "best_questions", watched)
     load("run/best.pt").generate([EXAMPLE, CONTEXT])
     assert windows[0] == windows[1]
+
+
+def test_the_audit_does_not_pay_real_questions_for_matching_themselves(tmp_path):
+    _, flags = small_run("discriminator_rl")
+    for weight in (0, 5):
+        train(script, flags, bleu_weight=weight, xe_epochs=0, rl_epochs=0, run_dir=f"run{weight}")
+    assert (tmp_path / "run0/audit.json").read_text() == (tmp_path / "run5/audit.json").read_text()
