@@ -57,7 +57,7 @@ from common.codraw.nearest_drawer import NearestDrawer
 from common.codraw.page import ClipArt, load_clip_art
 from common.codraw.predict import inherited_limits, write_predictions
 from common.codraw.scenes import DEPTH, FLIP, PRESENT, SUBTYPE
-from common.codraw.similarity import position_errors, scene_similarity
+from common.codraw.similarity import piece_errors, position_errors, scene_similarity
 from common.codraw.teller import Teller, message_ends
 from common.data.splits import Batches, Example
 from common.decoding import sample
@@ -114,6 +114,8 @@ class Args:
     """loo: the other samples' mean; group: standardise over the samples (GRPO); constant: --baseline-value"""
     baseline_value: float = 0.8
     """the constant baseline, as in the paper"""
+    piece_weight: NonNegative[float] = 0.0
+    """the weight of a second advantage: how much better a message's pieces were drawn than in the other samples"""
     kl_coef: NonNegative[float] = 0.01
     """the weight of the KL penalty to the supervised Teller, which keeps the messages English"""
     gamma: AtMostOne[float] = 0.995
@@ -275,6 +277,29 @@ def _advantages(args: Args, rewards: Tensor) -> Tensor:
     return outcomes - others
 
 
+def _piece_advantages(args: Args, canvases: Tensor, scenes: Tensor, ends: Tensor) -> Tensor:
+    """Canvases [B, K, M + 1, 58, 6] -> advantages [B, K, T], which all tokens of a message share.
+
+    A word such as "left" changes one piece, and a whole game's return buries that in the other messages' noise. So a
+    message is also compared with the scene's other samples on just the pieces that it added.
+    """
+    drawn = canvases[:, :, -1]  # [B, K, 58, 6]
+    wanted = scenes[:, None]
+    shared = drawn[..., PRESENT] * wanted[..., PRESENT]  # [B, K, 58]
+    by_reason = piece_errors(drawn, wanted)
+    errors = (sum(by_reason.values()) + args.distance_penalty * by_reason["position"]) * shared
+
+    # Leave one out, among the samples that have the piece.
+    others = shared.sum(1, keepdim=True) - shared
+    their_errors = (errors.sum(1, keepdim=True) - errors) / others.clamp(min=1)
+    leads = (their_errors - errors) * shared * (others > 0)
+
+    added = canvases[..., PRESENT].diff(dim=2)  # [B, K, M, 58]
+    by_message = (added * leads[:, :, None]).sum(3)
+    message_number = ends.cumsum(2) - ends.long()  # the dialogue's end follows the last message, and gets 0
+    return pad(by_message, (0, 1)).gather(2, message_number)
+
+
 def _drawer_loss(args: Args, outputs: Tensors, added: Tensor) -> Tensor:
     """Which pieces did the person add, and how? It is summed over the pieces and averaged over the rounds."""
     is_new = added[..., PRESENT]  # [B, 58]
@@ -373,9 +398,18 @@ def _supervised_update(args: Args, teller: Teller, optimizer: optim.Optimizer, b
     }
 
 
+@dataclass
+class _Rollout:
+    tokens: Tensor  # [B, K, T]
+    ends: Tensor  # [B, K, T]: the last token of each message
+    canvases: Tensor  # [B, K, M + 1, 58, 6]
+    rewards: Tensor  # [B, K, T]
+    log: Tensors
+
+
 @torch.no_grad()
-def _roll_out(args: Args, teller: Teller, partner: Drawer, batch: Targets) -> tuple[Tensor, Tensor, Tensors]:
-    """Play K games on each scene. Returns their tokens and rewards, both [B, K, T], and what to log."""
+def _roll_out(args: Args, teller: Teller, partner: Drawer, batch: Targets) -> _Rollout:
+    """Play K games on each scene."""
     # The Teller never sees the canvas, so it can say all its messages before any is drawn.
     memory = teller.encode(batch.scenes, batch.most_pieces)
     tokens = sample(teller, memory, args.samples, args.max_length, temperature=args.temperature)
@@ -395,7 +429,7 @@ def _roll_out(args: Args, teller: Teller, partner: Drawer, batch: Targets) -> tu
         "charts/episodic_return": rewards.sum(2).mean(),
         "charts/messages": ends.sum() / len(dialogues),
     }
-    return tokens, rewards, log
+    return _Rollout(tokens, ends, canvases, rewards, log)
 
 
 def _rl_loss(
@@ -432,9 +466,13 @@ def _rl_update(
     args: Args, teller: Teller, optimizer: optim.Optimizer, batch: Targets, partner: Drawer, supervised: Teller
 ) -> Tensors:
     # The whole batch is played first, since the loss is a mean over all of its tokens.
-    tokens, rewards, log = _roll_out(args, teller, partner, batch)
+    rollout = _roll_out(args, teller, partner, batch)
+    tokens = rollout.tokens
+    log = rollout.log
     mask = tokens != PAD
-    advantages = _advantages(args, rewards) * mask
+    advantages = _advantages(args, rollout.rewards) * mask
+    if args.piece_weight:
+        advantages += args.piece_weight * _piece_advantages(args, rollout.canvases, batch.scenes, rollout.ends)
     token_count = ranks.average(mask.sum())  # under torchrun, gradients are averaged over the processes too
     log["charts/episodic_length"] = token_count / (len(tokens) * args.samples)
     log["charts/abs_advantage"] = advantages.abs().sum() / token_count
@@ -568,6 +606,8 @@ def _check(args: Args) -> None:
             raise InputError(
                 f"--baseline {args.baseline} compares samples. Raise --samples, or use --baseline constant"
             )
+    if args.piece_weight and args.samples < 2:
+        raise InputError("--piece-weight compares samples, so --samples must be 2 or more")
     if args.message_length < 2:
         raise InputError("--message-length must be 2 or more: a word, and the message's end")
     if args.predict and (not args.init or args.data or args.track):

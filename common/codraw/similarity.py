@@ -13,7 +13,7 @@ def _distances(a: Tensor, b: Tensor) -> Tensor:
     return torch.hypot(across, down).clamp(max=1)
 
 
-def _piece_errors(a: Tensor, b: Tensor) -> dict[str, Tensor]:
+def piece_errors(a: Tensor, b: Tensor) -> dict[str, Tensor]:
     """Pieces [..., P, 6] -> what each loses [..., P] for each reason, of the 5 points for being in both scenes."""
     pose = a[..., SUBTYPE] // EXPRESSIONS != b[..., SUBTYPE] // EXPRESSIONS
     expression = a[..., SUBTYPE] % EXPRESSIONS != b[..., SUBTYPE] % EXPRESSIONS
@@ -62,7 +62,7 @@ def scene_similarity(canvas: Tensor, target: Tensor, most_pieces: int | None = N
     """
     union = _union(canvas, target)
     drawn, wanted, shared = _target_pieces(canvas, target, most_pieces)
-    errors = sum(_piece_errors(drawn, wanted).values())
+    errors = sum(piece_errors(drawn, wanted).values())
     points = ((5 - errors) * shared).sum(-1)
     return points / union - _order_loss(drawn, wanted, shared, union)
 
@@ -80,7 +80,7 @@ def similarity_parts(canvases: Tensor, targets: Tensor) -> dict[str, float]:
     """
     union = _union(canvases, targets)
     drawn, wanted, shared = _target_pieces(canvases, targets, None)
-    errors = {name: error * shared for name, error in _piece_errors(drawn, wanted).items()}
+    errors = {name: error * shared for name, error in piece_errors(drawn, wanted).items()}
 
     lost = {"pieces": 5 * (1 - shared.sum(1) / union)}  # missing, or not in the target
     lost |= {name: error.sum(1) / union for name, error in errors.items()}

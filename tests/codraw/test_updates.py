@@ -322,6 +322,25 @@ def test_the_distance_penalty_charges_a_misplaced_piece_again(monkeypatch):
     monkeypatch.setattr(script, "sample", lambda *_, **__: torch.tensor([[[A, BREAK, END]]]))
     for penalty in (0, 3):
         args = script.Args(samples=1, distance_penalty=penalty)
-        _, rewards, log = script._roll_out(args, teller, drawer, send_targets(SCENES[:1], CPU))
-        assert rewards.sum().item() == pytest.approx((5 - 0.2 - penalty * 0.2) / len(PIECES))
-        assert log["charts/similarity"].item() == pytest.approx((5 - 0.2) / len(PIECES))
+        rollout = script._roll_out(args, teller, drawer, send_targets(SCENES[:1], CPU))
+        assert rollout.rewards.sum().item() == pytest.approx((5 - 0.2 - penalty * 0.2) / len(PIECES))
+        assert rollout.log["charts/similarity"].item() == pytest.approx((5 - 0.2) / len(PIECES))
+
+
+def test_a_message_is_compared_on_the_pieces_that_it_added():
+    """Sample 0 draws a flipped piece and then a right one. Sample 1 draws both, 0.2 off. Sample 2 adds a third too."""
+    first, second, third = PIECES[:3]
+    flipped = TARGET.clone()
+    flipped[:, 4] = 1 - TARGET[:, 4]
+    moved = TARGET.clone()
+    moved[:, 1] += 100
+    canvases = torch.zeros(1, 3, 3, 58, 6)
+    canvases[0, 0, 1:, first] = flipped[first]
+    canvases[0, 0, 2:, second] = TARGET[second]
+    canvases[0, 1, 1:, [first, second]] = moved[[first, second]]
+    canvases[0, 2, 1:, [first, third]] = TARGET[[first, third]]
+    ends = torch.tensor([[[0, 1, 0, 1, 0], [0, 0, 1, 0, 0], [0, 1, 0, 0, 0]]]).bool()
+
+    advantages = script._piece_advantages(script.Args(distance_penalty=1), canvases, SCENES[:1], ends)
+    expected = [[0.2 - 1, 0.2 - 1, 0.4, 0.4, 0], [(0.5 - 0.4) + (0 - 0.4)] * 3 + [0, 0], [0.7, 0.7, 0, 0, 0]]
+    torch.testing.assert_close(advantages[0], torch.tensor(expected))
