@@ -6,7 +6,7 @@
 # A pretrained generator needs no fluency reward. The beam-search control would take longer than RL, and is left out.
 data="${SEQRL_DATA:-data}"
 exec python "$(dirname "$0")/../../discriminator_rl.py" \
-    --data "$data/squad" --model google/flan-t5-small --lora-rank 32 --bf16 --batch-size 16 \
+    --data "$data/squad" --model google/flan-t5-small --lora-rank 32 --batch-size 16 \
     --xe-epochs 0.45 --xe-lr 1e-3 \
     --answerability-model distilbert/distilbert-base-cased-distilled-squad --passage-length 48 \
     --fluency-gamma 0 --relevance-gamma 1.5 --copy-penalty 3 --bleu-weight 5 \

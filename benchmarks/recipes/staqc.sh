@@ -5,7 +5,7 @@
 # nothing. The KL term and the supervised loss keep the titles English, and the BLEU term keeps them from getting short.
 data="${SEQRL_DATA:-data}"
 exec python "$(dirname "$0")/../../a2c_seq2seq.py" \
-    --data "$data/staqc_sql" --reward retrieval --bf16 --dropout 0.3 --xe-epochs 3 --eval-every 597 \
+    --data "$data/staqc_sql" --reward retrieval --dropout 0.3 --xe-epochs 3 --eval-every 597 \
     --retriever-model bag --retriever-width 256 --retriever-batch-size 512 --retriever-lr 5e-3 \
     --retriever-epochs 10 --search-epochs 10 \
     --rl-epochs 0.8 --lr 1e-3 --baseline loo --kl-coef 0.01 --nll-weight 0.005 --repeat-penalty 0.2 --bleu-weight 0.5 \
