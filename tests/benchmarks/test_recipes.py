@@ -1,0 +1,54 @@
+"""Every recipe runs, at a tiny size."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from common.cli import launch
+
+from helpers import ROOT, command_line
+from small_runs import small_run, tiny_hugging_face
+
+RECIPES = sorted(path.stem for path in ROOT.glob("benchmarks/recipes/*.sh"))
+SMALLER = {"retriever_width": 4, "retriever_epochs": 1, "search_epochs": 1, "critic_epochs": 1, "drawer_epochs": 1}
+
+
+def command_of(recipe, *flags):
+    """What the recipe hands to `python`."""
+    Path("python").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    Path("python").chmod(0o755)
+    environment = {"PATH": f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}", "SEQRL_DATA": "my data"}
+    path = ROOT / f"benchmarks/recipes/{recipe}.sh"
+    return subprocess.check_output([path, *flags], env=environment, text=True).splitlines()
+
+
+def test_there_is_one_for_each_data_set_and_each_paper():
+    papers = ["paper_coacor", "paper_codraw", "paper_rfnet", "paper_xie", "paper_xmodaler"]
+    assert sorted(["codraw", "flickr8k", "multi30k", "squad", "staqc", *papers]) == RECIPES
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_it_trains_with_the_flags_that_it_is_given(recipe, monkeypatch, tmp_path):
+    path, *words = command_of(recipe)
+    assert words[words.index("--data") + 1].startswith("my data/")
+
+    script, flags = small_run(Path(path).stem)
+    flags |= {name: value for name, value in SMALLER.items() if f"--{name.replace('_', '-')}" in words}
+    flags["bf16"] = False  # not every CPU is fast at it
+    if recipe == "squad":
+        flags = {name: value for name, value in flags.items() if not name.endswith("width") and "fluency" not in name}
+        flags |= {"model": tiny_hugging_face("t5", tmp_path / "t5"), "answerability_model": None, "lora_rank": 2}
+    if "--rl-steps" in words:
+        flags |= {"rl_steps": 2}
+        del flags["rl_epochs"]
+    if "loo" in words:
+        flags.pop("critic_width", None)
+    monkeypatch.setattr(sys, "argv", command_of(recipe, *command_line(flags)))
+    launch(script.main, script.Args)
+
+    assert json.loads(Path("run/results.json").read_text())["rl_updates"] > 0
+    assert json.loads(Path("run/config.json").read_text())["args"]["batch_size"] == flags["batch_size"]

@@ -1,0 +1,78 @@
+"""The docs' tables are the stored results, and `benchmarks.reproduce` makes both."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks import publish, reproduce, table
+from benchmarks.experiments import EXPERIMENTS, Experiment
+from benchmarks.picture import before_and_after
+
+from helpers import ROOT, command_line
+from small_runs import small_run, without
+
+
+@pytest.mark.parametrize("path", publish.pages(), ids=lambda path: path.name)
+def test_a_pages_tables_are_the_stored_results(path):
+    page = path.read_text()
+    assert publish.with_fresh_tables(page) == page, "Run: python -m benchmarks.reproduce --no-train"
+
+
+def test_every_table_stands_once():
+    names = [name for path in publish.pages() for name in re.findall(r"<!-- table: (\w+) -->", path.read_text())]
+    assert sorted(names) == sorted(publish._TABLES)
+
+
+def test_a_changed_score_changes_the_readme(monkeypatch, tmp_path):
+    monkeypatch.setattr(publish, "RESULTS", Path(shutil.copytree(publish.RESULTS, tmp_path / "results")))
+    for path in publish.RESULTS.glob("multi30k/*/results.json"):
+        results = json.loads(path.read_text())
+        results["after_rl"]["test"]["bleu"] = 98.76
+        path.write_text(json.dumps(results))
+    assert "98.76" in publish.with_fresh_tables((ROOT / "README.md").read_text())
+
+
+def test_every_experiment_is_stored_without_a_path_of_its_machine():
+    assert {path.name for path in publish.RESULTS.iterdir()} == set(EXPERIMENTS)
+    for path in publish.RESULTS.glob("*/*/*"):
+        assert '"/' not in path.read_text(), path
+
+
+def test_it_trains_from_a_shared_start_stores_the_scores_and_does_not_train_again(monkeypatch, tmp_path, capsys):
+    _, flags = small_run("a2c_seq2seq")
+    monkeypatch.setenv("SEQRL_DATA", str(tmp_path))
+    flags = without(flags, "run_dir") | {"data": "$SEQRL_DATA/a2c"}
+    experiments = {
+        "start": Experiment(" ".join(["a2c_seq2seq.py", *command_line(flags | {"rl_epochs": 0})])),
+        "other": Experiment("no_such_script.py"),
+        "rl": Experiment("a2c_seq2seq.py --data $SEQRL_DATA/a2c --batch-size 4 --no-cuda", "start", leads=("bleu",)),
+    }
+    monkeypatch.setattr(reproduce, "EXPERIMENTS", experiments)
+    monkeypatch.setattr(reproduce, "RESULTS", tmp_path / "results")
+    monkeypatch.setattr(reproduce, "publish", lambda: None)
+    for commands in (2, 0):
+        reproduce.main(reproduce.Args(("rl",), seeds=(7,)))
+        assert capsys.readouterr().out.count("\n$ ") == commands
+
+    config = json.loads(Path("results/rl/seed7/config.json").read_text())
+    assert (config["args"]["data"], config["args"]["seed"]) == ("$SEQRL_DATA/a2c", 7)
+    results = json.loads(Path("results/rl/seed7/results.json").read_text())
+    gain = results["after_rl"]["test"]["bleu"] - results["control"]["test"]["bleu"]
+    assert results["leads"]["control"]["bleu"][0] == pytest.approx(gain, abs=1e-3)
+
+    tables = []
+    for folder in ("results", "runs/reproduce"):
+        table.main(table.Args((f"RL={folder}/rl/*",), before=True))
+        tables.append(capsys.readouterr().out.partition("Note")[0])
+    assert tables[0] == tables[1]
+    assert "Beam search" in tables[0]
+
+
+def test_outputs_stay_text_in_the_picture():
+    picture = ElementTree.fromstring(before_and_after([("Task", "a <b> & c", "</text><script/>")]))
+    texts = [element.text for element in picture.findall("{*}text")]
+    assert texts == ["Before RL", "After RL", "Task", "a <b> & c", "</text><script/>"]
