@@ -18,7 +18,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 import tyro
@@ -276,7 +276,8 @@ def _reference_count(batch: Batch) -> Tensor:
 
 def _optimizer(args: Args, model: Generator) -> optim.Optimizer:
     """The training loop sets its learning rate."""
-    options = {"betas": (0.9, 0.98), "decoupled_weight_decay": True} | optimizer_options(args)
+    options: dict[str, Any] = {"betas": (0.9, 0.98), "decoupled_weight_decay": True}
+    options |= optimizer_options(args)
     return optim.Adam(model.parameters(), weight_decay=args.weight_decay, fused=True, **options)
 
 

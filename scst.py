@@ -17,7 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 import tyro
@@ -295,9 +295,9 @@ def _reference_count(batch: Batch) -> Tensor:
 
 def _optimizer(args: Args, model: Generator) -> optim.Optimizer:
     """The training loop sets its learning rate."""
-    options = {"weight_decay": args.weight_decay or 0.0} | optimizer_options(args)
+    options: dict[str, Any] = {"weight_decay": args.weight_decay or 0.0} | optimizer_options(args)
     if args.optimizer == "adam":
-        options = {"betas": (0.9, 0.98), "decoupled_weight_decay": True} | options
+        options = {"betas": (0.9, 0.98), "decoupled_weight_decay": True, **options}
         return optim.Adam(model.parameters(), fused=True, **options)
     others = {"rmsprop": optim.RMSprop, "sgd": optim.SGD, "adagrad": optim.Adagrad, "adadelta": optim.Adadelta}
     return others[args.optimizer](model.parameters(), **options)

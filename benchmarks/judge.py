@@ -63,7 +63,7 @@ def _by_length(texts: list[str]) -> list[list[str]]:
 @torch.no_grad()
 def _sentence_vectors(name: str, texts: list[str], bf16: bool) -> dict[str, Tensor]:
     tokenizer, model = _load("AutoModel", name, bf16)
-    vectors = {}
+    vectors: dict[str, Tensor] = {}
     for chunk in _by_length(texts):
         inputs = tokenizer(chunk, padding=True, truncation=True, return_tensors="pt").to(_DEVICE)
         states = model(**inputs).last_hidden_state.float()
@@ -161,7 +161,8 @@ def _judge_questions(args: Args, outputs: dict[str, Rows]) -> _Judged:
 def _judge(args: Args, run: Record) -> _Judged:
     if not run.results:
         raise InputError(f"{run.path} is unfinished. Resume it first")
-    outputs = {stage: run.predictions(stage) for stage in ("before_rl", "control", "after_rl") if stage in run.results}
+    stages = ["before_rl", "control", "after_rl"]
+    outputs = {stage: run.predictions(stage) for stage in stages if stage in run.results}
     fields = outputs["after_rl"][0]
     if "cider_d" in fields:
         return _judge_captions(args, run, outputs)

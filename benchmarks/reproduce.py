@@ -87,7 +87,7 @@ def _portable(value: Any) -> Any:
 
 def _leads(run: Record, experiment: Experiment) -> dict[str, dict[str, list[float] | None]]:
     """They need the predictions, which hold the data set's text and so are not stored."""
-    leads = {}
+    leads: dict[str, dict[str, list[float] | None]] = {}
     for stage in ("before_rl", "control"):
         if stage in run.results:
             leads[stage] = {name: lead(Row(stage, [run]), Row("after_rl", [run]), name) for name in experiment.leads}

@@ -38,7 +38,6 @@ def test_it_trains_with_the_flags_that_it_is_given(recipe, monkeypatch, tmp_path
 
     script, flags = small_run(Path(path).stem)
     flags |= {name: value for name, value in SMALLER.items() if f"--{name.replace('_', '-')}" in words}
-    flags["bf16"] = False  # not every CPU is fast at it
     if recipe == "squad":
         flags = {name: value for name, value in flags.items() if not name.endswith("width") and "fluency" not in name}
         flags |= {"model": tiny_hugging_face("t5", tmp_path / "t5"), "answerability_model": None, "lora_rank": 2}
