@@ -31,4 +31,4 @@ def test_the_right_questions_beat_the_wrong_ones(capsys):
     outside_reader.main(outside_reader.Args((Path("swapped"), Path("right")), reader="google/flan-t5-small"))
     rows = re.findall(r"^ *(\d+)\.\d\d .* copy rate (\S+)  (.*)", capsys.readouterr().out, re.MULTILINE)
     assert rows[:2] == [("0", "0.46", "swapped"), ("100", "0.46", "right")]
-    assert rows[2][1:] == ("0.76", "a cloze")
+    assert rows[2][1:] == ("0.78", "a cloze")

@@ -94,7 +94,7 @@ def paint(folder, numbers):
 def test_two_photo_folders_train_and_photos_are_captioned(monkeypatch):
     loaded = []
     for module in (photos, predict):
-        monkeypatch.setattr(module, "load_encoder", lambda name, device: loaded.append(name) or mean_colour)
+        monkeypatch.setattr(module, "load_encoder", lambda name, *_: loaded.append(name) or mean_colour)
     paint("train2017", range(24))
     paint("val2017", range(24, 36))
     splits = 30 * ["train"] + 3 * ["valid"] + 3 * ["test"]

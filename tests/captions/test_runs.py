@@ -68,7 +68,7 @@ def test_the_run_folder(flags, capsys):
     assert list(results["seconds"]) == ["xe", "rl", "other"] and results["metric"] == "cider_d"
     files = files_of("run")
     checkpoints = {"xe.pt", "best.pt", "last.pt", *(f"step_{step}.pt" for step in (0, 4, 6, 10, 12))}
-    outputs = {"predictions.jsonl", "before_rl.jsonl", "coco_results.json", "results.json"}
+    outputs = {"predictions.jsonl", "before_rl.jsonl", "control.jsonl", "coco_results.json", "results.json"}
     assert set(files) == {".lock", "config.json", "metrics.jsonl", "code/scst.py", *checkpoints, *outputs}
     predictions = read_jsonl(Path("run/predictions.jsonl"))
     assert [row["id"] for row in predictions] == [f"test{n}.jpg" for n in range(10)]
@@ -85,12 +85,12 @@ def updates_of(script, flags, monkeypatch, **changes):
     """Train, and return what each supervised update and each RL update was given: model, optimiser, batch, ..."""
     seen = {"_supervised_update": [], "_rl_update": []}
 
-    def watch(name, update, args, model, optimizer, *rest):
+    def watch(name, update, args, model, optimizer, *rest, **options):
         dropouts = {part.p for part in model.modules() if isinstance(part, torch.nn.Dropout) and part.training}
         seen[name].append(
             SimpleNamespace(lr=optimizer.param_groups[0]["lr"], dropouts=dropouts, batch=rest[0], rest=rest)
         )
-        return update(args, model, optimizer, *rest)
+        return update(args, model, optimizer, *rest, **options)
 
     with monkeypatch.context() as patch:
         for name in seen:
