@@ -85,7 +85,8 @@ def _provenance(runs: list[Record]) -> str:
     )
     hardware = listed([run.config["hardware"] for run in runs])
     versions = listed([run.config["versions"]["torch"] for run in runs])
-    return f"Commit {commits}, on {hardware}, with torch {versions}."
+    precision = listed(["bfloat16" if run.config["args"]["bf16"] else "float32" for run in runs])
+    return f"Commit {commits}, on {hardware}, in {precision}, with torch {versions}."
 
 
 def _seeds(runs: list[Record]) -> str:

@@ -37,6 +37,8 @@ class Args:
     """their names; without any, all of them. One that starts from another's checkpoint brings that one along"""
     seeds: tuple[int, ...] = (1, 2, 3)
     """each experiment runs once for each"""
+    bf16: bool = False
+    """passed to every run. It is faster on a GPU, and on a CPU with AMX"""
     train: bool = True
     """without it, the tables are only rebuilt"""
 
@@ -55,7 +57,7 @@ def _call(words: list[str]) -> None:
         sys.exit(status)
 
 
-def _run(name: str, seed: int) -> Path:
+def _run(name: str, seed: int, bf16: bool) -> Path:
     experiment = EXPERIMENTS[name]
     folder = _RUNS / name / f"seed{seed}"
     if not (folder / "results.json").exists():
@@ -63,6 +65,8 @@ def _run(name: str, seed: int) -> Path:
         flags = [flag.replace("$SEQRL_DATA", _data_folder()) for flag in flags]
         if experiment.start:
             flags += ["--init", str(_RUNS / experiment.start / f"seed{seed}/xe.pt")]
+        if bf16:
+            flags += ["--bf16"]
         _call([str(ROOT / program), *flags, "--seed", str(seed), "--run-dir", str(folder)])
     if experiment.judge is not None and not (folder / "judged.json").exists():
         _call(["-m", "benchmarks.judge", str(folder), *shlex.split(experiment.judge)])
@@ -144,13 +148,13 @@ def _chosen(names: tuple[str, ...]) -> list[str]:
 def main(args: Args) -> None:
     args = check_args(args, "reproduce")
     if not args.train:
-        refuse_unused(args, "experiments", "seeds", because="with --no-train")
+        refuse_unused(args, "experiments", "seeds", "bf16", because="with --no-train")
         publish()
         return
     names = _chosen(args.experiments)
     for seed in args.seeds:
         for name in names:
-            store(_run(name, seed), EXPERIMENTS[name], RESULTS / name / f"seed{seed}")
+            store(_run(name, seed, args.bf16), EXPERIMENTS[name], RESULTS / name / f"seed{seed}")
             publish()
 
 

@@ -55,11 +55,12 @@ def test_it_trains_from_a_shared_start_stores_the_scores_and_does_not_train_agai
     monkeypatch.setattr(reproduce, "RESULTS", tmp_path / "results")
     monkeypatch.setattr(reproduce, "publish", lambda: None)
     for commands in (2, 0):
-        reproduce.main(reproduce.Args(("rl",), seeds=(7,)))
+        reproduce.main(reproduce.Args(("rl",), seeds=(7,), bf16=True))
         assert capsys.readouterr().out.count("\n$ ") == commands
 
     config = json.loads(Path("results/rl/seed7/config.json").read_text())
     assert (config["args"]["data"], config["args"]["seed"]) == ("$SEQRL_DATA/a2c", 7)
+    assert config["args"]["bf16"]
     results = json.loads(Path("results/rl/seed7/results.json").read_text())
     gain = results["after_rl"]["test"]["bleu"] - results["control"]["test"]["bleu"]
     assert results["leads"]["control"]["bleu"][0] == pytest.approx(gain, abs=1e-3)
