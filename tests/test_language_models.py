@@ -146,7 +146,8 @@ def test_a2c_takes_prompts_without_references(flags):
     flags = without(flags, "max_length") | {"reward_fn": reward, "rl_steps": 1, "embed_width": 4, "critic_width": 4}
     flags |= {"batch_size": 1, "samples": 2, "critic_epochs": 0.01}
     results = train(a2c_seq2seq, flags)
-    assert set(results["after_rl"]["test"]) == {"reward", "length", "repetition", "distinct", "dangling", "truncated"}
+    habits = {"length", "vocabulary", "repetition", "distinct", "dangling", "truncated"}
+    assert set(results["after_rl"]["test"]) == {"reward"} | habits
     assert results["seconds"]["xe"] == 0 and results["rl_updates"] == 1
     assert json.loads(Path("run/config.json").read_text())["args"]["max_length"] == 64
     assert all(example["prompt"] == rows[example["extra"][0]]["prompt"] for example in seen)

@@ -50,7 +50,7 @@ def record(name, run_dir, certain=False, stop=None, **changes):
                 for key in fields
                 if key.endswith("lr") and key not in ("anneal_lr", "min_lr", "retriever_lr")
             }
-            changes |= {key: 0 for key in fields if key.endswith("dropout")}
+            changes |= {key: 0 for key in fields if key in ("dropout", "drawer_dropout")}
             changes |= {key: 2 * flags[key] // ranks.count() for key in flags if key.endswith("batch_size")}
             changes |= {"drawer_batch_size": 2 // ranks.count()} if "drawer_lr" in fields else {}
         script.main(script.Args(**flags | changes | {"run_dir": run_dir}))

@@ -145,7 +145,7 @@ def test_one_image_warns():
 def test_habits():
     outputs = [text.split() for text in ("a dog with a", "x y z x y z", "a cat", "a cat")]
     assert habits(torch.tensor([[END], [4], [END], [END]]), outputs) == {
-        "length": 3.5, "truncated": 0.25, "repetition": 0.25, "distinct": 0.75, "dangling": 0.25,
+        "length": 3.5, "truncated": 0.25, "repetition": 0.25, "distinct": 0.75, "dangling": 0.25, "vocabulary": 7,
     }  # fmt: skip
 
 

@@ -218,7 +218,7 @@ def test_each_phase_has_its_length_and_its_learning_rate(flags):
     lengths = {"retriever_epochs": 0.5, "xe_epochs": 1, "critic_epochs": 2, "rl_steps": 3, "search_epochs": 2.5}
     results = train(a2c, without(flags, "rl_epochs") | RETRIEVAL | rates | lengths)
     ends = {row["phase"]: row["global_step"] for row in metrics("run")}
-    assert ends == {"retriever": 1, "judge": 2, "xe": 4, "critic": 8, "rl": 11, "searcher": 16}
+    assert ends == {"retriever": 1, "judge": 2, "xe": 4, "critic": 8, "rl": 11, "searcher": 16, "xe_searcher": 21}
     assert results["rl_updates"] == 3
     for phase, rate in {"retriever": 0.03, "judge": 0.03, "xe": 0.04, "critic": 0.02, "rl": 0.01}.items():
         assert logged("run", phase, "charts/learning_rate")[-1] == pytest.approx(rate)

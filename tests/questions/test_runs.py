@@ -115,7 +115,7 @@ def test_the_loops_follow_their_flags(flags, monkeypatch):
 
     # Only the classifier sees false questions.
     seen = [(name, questions.shape[1]) for _, name, _, _, _, questions in discriminator_updates]
-    assert seen == [("fluency", 1)] + [("relevance", 5)] * 2 + [("answerability", 1)] * 3
+    assert seen == [("fluency", 1)] + [("relevance", 6)] * 2 + [("answerability", 1)] * 3
 
     lengths = [len(item.source[0]) for *_, batch in supervised_updates for item in batch.items]
     assert lengths[:16] == sorted(lengths[16:]) != lengths[16:]
@@ -199,7 +199,7 @@ def test_a_plateau_lowers_the_logged_rate(flags):
 
 def test_no_weights_are_evaluated_twice_on_a_split(flags, whole, monkeypatch):
     evaluations = calls_of(monkeypatch, evaluation, "evaluate")
-    from_checkpoint = flags | SKIPPED | {"init": str(whole / "best.pt")}
+    from_checkpoint = flags | SKIPPED | {"init": str(whole / "best.pt"), "control_beam_size": 0}
 
     def splits():
         return [split.items[0].example["id"] for _, split, *_ in evaluations]

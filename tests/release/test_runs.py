@@ -65,9 +65,8 @@ def results(folder):
 
 def supervised_losses(folder):
     """The logged losses of every phase that samples nothing from the generator."""
-    rows = [
-        row for row in read_jsonl(Path(folder, "metrics.jsonl")) if row["phase"] not in ("critic", "rl", "searcher")
-    ]
+    sampling = ("critic", "rl", "searcher", "xe_searcher")
+    rows = [row for row in read_jsonl(Path(folder, "metrics.jsonl")) if row["phase"] not in sampling]
     losses = [{name: value for name, value in row.items() if name.startswith("losses/")} for row in rows]
     return [row for row in losses if row]
 
@@ -80,8 +79,12 @@ def assert_trained_as_the_release():
     ours, theirs = (torch.load(f"{folder}/last.pt") for folder in ("run", "finished"))
     assert_holds(ours["model"], theirs["model"], "model")
     assert ours["states"].keys() >= theirs["states"].keys()
+    progress = ours["progress"]
+    if progress["phase"] == "xe_searcher":  # the release ends before this phase, which is as long as its last
+        progress |= {"phase": "searcher", "global_step": progress["global_step"] - progress["step"]}
+        progress["done"].remove("xe_searcher")
     for key in ("phase", "step", "global_step", "done"):
-        assert ours["progress"][key] == theirs["progress"][key]
+        assert progress[key] == theirs["progress"][key]
 
 
 @every_case
@@ -107,7 +110,9 @@ def test_a_released_checkpoint_scores_and_predicts_the_same(script, released_fla
 
 @pytest.mark.parametrize(("case", "phase"), [(name, phase) for name in CASES for phase in CASES[name]["stops"]])
 @pytest.mark.parametrize("version", ["today"])
-def test_a_stopped_run_resumes(script, released_flags, phase, capsys):
+def test_a_stopped_run_resumes(script, released_flags, phase, capsys, monkeypatch):
+    if script.__name__ == "discriminator_rl":  # the release's classifier saw no clozes
+        monkeypatch.setattr(script, "_NEGATIVES", tuple(kind for kind in script._NEGATIVES if kind != "cloze"))
     Path(f"stopped_{phase}").rename("run")
     progress = torch.load("run/last.pt")["progress"]
     logged = Path("run/metrics.jsonl").read_text()
