@@ -24,7 +24,7 @@ import tyro
 from torch import Tensor, optim
 
 from common import ranks
-from common.captions.build import build_captioner, choose_architecture
+from common.captions.build import build_captioner, choose_architecture, set_feature_center
 from common.captions.data import Batch, CaptionData, Split, load_captions
 from common.captions.evaluation import Reward, evaluate, on_captions, write_coco_results
 from common.captions.predict import predict
@@ -161,6 +161,8 @@ class Args:
     """the captioner"""
     width: Positive[int] = 160
     """the size of embeddings and hidden states"""
+    center_features: bool = False
+    """show_tell: subtract the training images' mean features, so that what sets an image apart stands out"""
     layers: Positive[int] = 2
     """transformer, meshed: layers in the encoder, and in the decoder"""
     heads: Positive[int] = 4
@@ -597,6 +599,8 @@ def main(args: Args) -> Results | None:
     if _GENERATOR_CLASS:
         description["generator_class"] = _GENERATOR_CLASS.__name__
     model = build_captioner(description, args.dropout, init, _GENERATOR_CLASS).to(run.device)
+    if args.center_features and not init:
+        set_feature_center(model, data.train)
     speed_up(args, model)
     run.open(description, data.fingerprint, args)
 

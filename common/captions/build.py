@@ -3,8 +3,11 @@
 import inspect
 from typing import Any, Protocol
 
+import torch
+
+from common.captions.data import Images
 from common.captions.review import Fusion, ReviewNet
-from common.captions.show_tell import ShowTell
+from common.captions.show_tell import ShowTell, pool
 from common.captions.transformer import Meshed, Transformer
 from common.checkpoint import Checkpoint
 from common.cli import flag, inherit, refuse_unused
@@ -19,6 +22,7 @@ _MODELS: dict[str, type[Generator]] = {
     "fusion": Fusion,
     "meshed": Meshed,
 }
+_CENTER_SAMPLE = 10_000  # the mean features are those of about this many images, spread evenly over the split
 
 
 class ModelFlags(Protocol):
@@ -118,3 +122,11 @@ def build_captioner(
     if init:
         init.restore(generator=model)
     return model
+
+
+def set_feature_center(model: Generator, train: Images) -> None:
+    """For --center-features. The mean becomes part of the model, and so of its checkpoints."""
+    stride = max(1, len(train) // _CENTER_SAMPLE)
+    sample = torch.arange(0, len(train), stride)
+    pooled = torch.cat([pool(train.features(chunk)) for chunk in sample.split(256)])
+    model.get_buffer("summary.center").copy_(pooled.mean(0))

@@ -6,12 +6,12 @@ seconds, and no checkpoint holds it.
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, dropout, layer_norm, normalize
+from torch.nn.functional import cross_entropy, dropout, normalize
 
 from common.captions.data import Batch, CaptionData, Images
+from common.captions.show_tell import pool
 from common.data.splits import stable_hash
 from common.models.bag_of_words import BagOfWords
-from common.models.generator import Regions
 from common.padding import PAD
 
 _WIDTH = 256
@@ -25,17 +25,8 @@ _MOST_PHOTOS = 20_000  # it learns from an even sample of a larger split
 _MOST_RIVALS = 2_000  # the training photos that a caption must tell its own photo from
 
 
-def _summary(sources: list[Regions]) -> Tensor:
-    """One vector for each image [B, D]: each source's first region, and the mean of its regions."""
-    parts = []
-    for regions, real in sources:
-        mean = (regions * real[..., None]).sum(1) / real.sum(1, keepdim=True)
-        parts += [regions[:, 0], mean]
-    return torch.cat([layer_norm(part, part.shape[1:]) for part in parts], 1)
-
-
 def _summaries(images: Images, index: Tensor) -> Tensor:
-    return torch.cat([_summary(images.features(chunk)) for chunk in index.split(_BATCH_SIZE)])
+    return torch.cat([pool(images.features(chunk)) for chunk in index.split(_BATCH_SIZE)])
 
 
 def _even_sample(count: int, most: int) -> Tensor:
@@ -61,7 +52,7 @@ class PhotoRetriever(nn.Module):
     def log_prob(self, batch: Batch, tokens: Tensor) -> Tensor:
         """log p(photo | caption) for a training batch's captions [B, K, T], among the photo and its rivals: [B, K]."""
         captions = self.caption(tokens.flatten(0, 1)).unflatten(0, tokens.shape[:2])  # [B, K, width]
-        photos = self.photo(_summary(batch.features))
+        photos = self.photo(pool(batch.features))
         own = captions @ photos[..., None]  # [B, K, 1]
         is_own = batch.images[:, None, None] == self.rivals
         others = (captions @ self.rival_vectors.T).masked_fill(is_own, -torch.inf)  # [B, K, R]

@@ -11,23 +11,32 @@ from common.models.recurrence import Lstm
 from common.padding import OneStep, Packing
 
 
-class Summary(nn.Module):
-    """One vector for an image, from each source's first region (a class token, say) and the mean of its regions."""
+def pool(sources: list[Regions]) -> Tensor:
+    """One vector for each image [B, D]: each source's first region (a class token, say), and its regions' mean."""
+    parts = []
+    for regions, real in sources:
+        mean = (regions * real[..., None]).sum(1) / real.sum(1, keepdim=True)
+        parts += [regions[:, 0], mean]
+    return torch.cat([layer_norm(part, part.shape[1:]) for part in parts], 1)
 
-    def __init__(self, feature_widths: list[int], width: int, dropout: float) -> None:
+
+class Summary(nn.Module):
+    """An image's pooled features, brought to the model's width."""
+
+    center: Tensor | None  # the mean of the training images' pooled features
+
+    def __init__(self, feature_widths: list[int], width: int, dropout: float, centered: bool = False) -> None:
         super().__init__()
+        self.register_buffer("center", torch.zeros(2 * sum(feature_widths)) if centered else None)
         self.linear = nn.Linear(2 * sum(feature_widths), width)
         self.norm = nn.LayerNorm(width)
         self.dropout = Dropout(dropout)
 
     def forward(self, sources: list[Regions]) -> Tensor:
-        parts = []
-        for regions, real in sources:
-            mean = (regions * real[..., None]).sum(1) / real.sum(1, keepdim=True)
-            parts += [regions[:, 0], mean]
-        normalised = [layer_norm(part, part.shape[1:]) for part in parts]
-        joined = self.dropout(torch.cat(normalised, 1))
-        return self.norm(self.linear(joined))
+        pooled = pool(sources)
+        if self.center is not None:
+            pooled = layer_norm(pooled - self.center, pooled.shape[1:])
+        return self.norm(self.linear(self.dropout(pooled)))
 
 
 class Recurrent(Generator):
@@ -49,9 +58,11 @@ class Recurrent(Generator):
 class ShowTell(Recurrent):
     """Vinyals et al. (2015), modernised: the image enters the gates of every step, and scales and shifts the output."""
 
-    def __init__(self, vocab_size: int, feature_widths: list[int], dropout: float, width: int) -> None:
+    def __init__(
+        self, vocab_size: int, feature_widths: list[int], dropout: float, width: int, center_features: bool = False
+    ) -> None:
         super().__init__()
-        self.summary = Summary(feature_widths, width, dropout)
+        self.summary = Summary(feature_widths, width, dropout, center_features)
         self.words = TiedWords(vocab_size, width)
         nn.init.zeros_(self.words.bias)  # the image reaches the output directly, so Zipf's law is not needed
         self.from_input = nn.Linear(width, 4 * width)

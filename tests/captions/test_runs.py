@@ -245,6 +245,26 @@ def test_init_takes_the_model_across_scripts(first, second, flags):
         train(second, flags, run_dir="refused", features=flags["features"] * 2)
 
 
+@both_scripts
+def test_the_center_is_the_mean_of_the_training_images_and_stays_with_the_model(script, flags):
+    trained = train(script, flags, center_features=True, xe_epochs=8)
+    plain = train(script, flags, run_dir="plain", xe_epochs=8)
+    assert trained["before_rl"]["valid"]["xe_loss"] != plain["before_rl"]["valid"]["xe_loss"]
+    assert "summary.center" not in weights("plain/best.pt")
+
+    stored = np.load(flags["features"][0])
+    by_id = dict(zip(stored["ids"], stored["features"], strict=True))
+    features = np.stack([by_id[row["id"]] for row in read_jsonl(Path(flags["data"], "train.jsonl"))])
+    parts = np.stack([features[:, 0], features.mean(1)], 1)
+    standardised = (parts - parts.mean(2, keepdims=True)) / parts.std(2, keepdims=True)
+    center = weights("run/best.pt")["summary.center"]
+    np.testing.assert_allclose(center, standardised.mean(0).flatten(), atol=1e-3)
+
+    np.savez("other.npz", ids=stored["ids"], features=-stored["features"])
+    train(script, flags, init="run/best.pt", features=("other.npz",), run_dir="other", xe_epochs=0, rl_epochs=0)
+    assert torch.equal(weights("other/best.pt")["summary.center"], center)
+
+
 def test_the_moving_average_is_what_is_evaluated_and_saved(flags):
     flags |= {"keep_checkpoints": True, "eval_every": 1, "xe_epochs": 0.01, "rl_epochs": 0.5, "lr": 0.02}
     train(beam_baseline, flags, run_dir="plain")
@@ -271,6 +291,7 @@ def test_the_moving_average_is_what_is_evaluated_and_saved(flags):
         ("--data nowhere", "--data nowhere"), ("--features nowhere", "--features nowhere"), ("--features", "Give both"),
         ("--init nowhere", "--init nowhere"), ("--init features.npz", "damaged"), ("--predict data", "needs --init"),
         ("--layers 3", "--layers means nothing"), ("--top-words-weight 2", "--top-words-weight means nothing"),
+        ("--model meshed --center-features", "--center-features means nothing"),
         ("--model meshed --heads 3", "multiple of --heads"), ("--min-count 9999", "--min-count"),
         ("--image-encoder a/b", "needs a folder of photos"), ("--run-dir data", "holds other files"),
         ("--run-dir features.npz", "is a file"), ("--data nowhere --features", "--data nowhere: no such"),
