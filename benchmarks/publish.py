@@ -59,8 +59,19 @@ _STAGES = {
 }
 
 
+class _NotStoredError(Exception):
+    """A table needs the experiment of this name, and no run of it is stored."""
+
+
 def _runs(name: str) -> list[Record]:
-    return [Record(path) for path in sorted((RESULTS / name).glob("seed*"))]
+    folders = sorted((RESULTS / name).glob("seed*"))
+    if not folders:
+        raise _NotStoredError(name)
+    return [Record(folder) for folder in folders]
+
+
+def _stored_recipes() -> dict[str, tuple[str, _Column]]:
+    return {name: recipe for name, recipe in _RECIPES.items() if any((RESULTS / name).glob("seed*"))}
 
 
 def _stored(name: str, file: str) -> Any:
@@ -149,7 +160,7 @@ def _preference(name: str) -> tuple[Counter[str], float] | None:
 
 def _preferences() -> str:
     cells = [["Task", "Outputs that RL changed", "After RL preferred", "Before RL preferred", "Tie", "Sign test, p"]]
-    for name, (task, _) in _RECIPES.items():
+    for name, (task, _) in _stored_recipes().items():
         preference = _preference(name)
         if preference:
             wins, changed = preference
@@ -160,7 +171,7 @@ def _preferences() -> str:
 
 def _headlines() -> str:
     cells = [["Task", "Score", "Supervised", "With beam search", "After RL", "Preferred: after, before", "Seeds"]]
-    for name, (task, column) in _RECIPES.items():
+    for name, (task, column) in _stored_recipes().items():
         runs = _runs(name)
         scores = {stage: cell(Row(stage, runs), column.score, column.digits) for stage in _STAGES}
         if runs[0].config["args"].get("eval_beam_size", 1) > 1:  # the recipe itself searches, before RL too
@@ -230,8 +241,15 @@ def pages() -> list[Path]:
     return [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+def _table(name: str) -> str:
+    try:
+        return _TABLES[name]()
+    except _NotStoredError as experiment:
+        return f"Not measured. `python -m benchmarks.reproduce {experiment}` makes this table."
+
+
 def with_fresh_tables(page: str) -> str:
-    return _BLOCK.sub(lambda block: f"{block[1]}{_TABLES[block[2]]()}\n{block[3]}", page)
+    return _BLOCK.sub(lambda block: f"{block[1]}{_table(block[2])}\n{block[3]}", page)
 
 
 def publish() -> None:
@@ -242,9 +260,9 @@ def publish() -> None:
         if fresh != page:
             write_text(path, fresh)
             print(f"Rewrote the tables of {path}")
-    for name, (task, _) in _RECIPES.items():
+    for name, (task, _) in _stored_recipes().items():
         plot_curves({task: _runs(name)}, "charts/episodic_return", "updates", ROOT / f"docs/curves/{name}.svg")
 
-    samples = {task: _stored(name, "samples.json") for name, (task, _) in _RECIPES.items()}
+    samples = {task: _stored(name, "samples.json") for name, (task, _) in _stored_recipes().items()}
     rows = [(task, found[0]["before_rl"], found[0]["after_rl"]) for task, found in samples.items() if found]
     write_text(ROOT / "docs/before_and_after.svg", before_and_after(rows))

@@ -36,6 +36,15 @@ def test_a_changed_score_changes_the_readme(monkeypatch, tmp_path):
     assert "98.76" in publish.with_fresh_tables((ROOT / "README.md").read_text())
 
 
+def test_a_table_without_stored_runs_says_so_and_the_others_are_still_made(monkeypatch, tmp_path):
+    shutil.copytree(publish.RESULTS, tmp_path / "results", ignore=shutil.ignore_patterns("multi30k*"))
+    monkeypatch.setattr(publish, "RESULTS", tmp_path / "results")
+    page = publish.with_fresh_tables("<!-- table: multi30k -->\n<!-- end -->\n<!-- table: headlines -->\n<!-- end -->")
+    assert "Not measured. `python -m benchmarks.reproduce multi30k` makes this table." in page
+    assert "Flickr8k captions" in page
+    assert "Multi30k translation" not in page
+
+
 def test_every_experiment_is_stored_without_a_path_of_its_machine():
     assert {path.name for path in publish.RESULTS.iterdir()} == set(EXPERIMENTS)
     for path in publish.RESULTS.glob("*/*/*"):
