@@ -223,7 +223,7 @@ class Args:
     max_source_length: Positive[Auto[int]] = None
     """the most tokens in an input (default: enough for 99.9% of them, and at most 120; 1024 for prompts)"""
     max_length: Positive[Auto[int]] = None
-    """the most tokens in an output, its end included (default: likewise, at most 50; retrieval 20, prompts 64)"""
+    """the most tokens in an output, its end included (default: fits 99.9%, up to 50; retrieval 20, prompts 64)"""
     eval_files: tuple[str, ...] = ()
     """more files to evaluate on before and after RL"""
     eval_every: Positive[int | None] = None

@@ -34,11 +34,11 @@ _SAMPLES = 3
 @dataclass
 class Args:
     experiments: tyro.conf.Positional[tuple[str, ...]] = ()
-    """their names; without any, all of them. One that starts from another's checkpoint brings that one along"""
+    """which to run, such as multi30k (default: all). The supervised run that one starts from is run too"""
     seeds: tuple[int, ...] = (1, 2, 3)
     """each experiment runs once for each"""
     bf16: bool = False
-    """passed to every run. It is faster on a GPU, and on a CPU with AMX"""
+    """passed to every run. It is faster on a GPU, and on a CPU with bfloat16 instructions"""
     train: bool = True
     """without it, the tables are only rebuilt"""
 
@@ -148,7 +148,9 @@ def _chosen(names: tuple[str, ...]) -> list[str]:
 def main(args: Args) -> None:
     args = check_args(args, "reproduce")
     if not args.train:
-        refuse_unused(args, "experiments", "seeds", "bf16", because="with --no-train")
+        if args.experiments:
+            raise InputError("--no-train rebuilds every table. Leave out the experiments' names")
+        refuse_unused(args, "seeds", "bf16", because="with --no-train")
         publish()
         return
     names = _chosen(args.experiments)

@@ -11,6 +11,7 @@ import pytest
 from benchmarks import publish, reproduce, table
 from benchmarks.experiments import EXPERIMENTS, Experiment
 from benchmarks.picture import before_and_after
+from common.errors import InputError
 
 from helpers import ROOT, command_line
 from small_runs import small_run, without
@@ -80,6 +81,11 @@ def test_it_trains_from_a_shared_start_stores_the_scores_and_does_not_train_agai
         tables.append(capsys.readouterr().out.partition("Note")[0])
     assert tables[0] == tables[1]
     assert "Beam search" in tables[0]
+
+
+def test_rebuilding_the_tables_takes_no_experiments_name():
+    with pytest.raises(InputError, match="Leave out the experiments' names"):
+        reproduce.main(reproduce.Args(("multi30k",), train=False))
 
 
 def test_outputs_stay_text_in_the_picture():
