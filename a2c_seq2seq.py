@@ -52,7 +52,7 @@ from common.data.splits import Batches
 from common.decoding import sample
 from common.errors import InputError
 from common.metrics.bleu import bleu_counts, codenn_bleu, sentence_bleu, text_counts
-from common.metrics.ngrams import repeated_bigrams
+from common.metrics.ngrams import repeated_ngrams
 from common.metrics.retrieval import duplicate_groups, reciprocal_rank
 from common.models.generator import Tensors, frozen, frozen_copy
 from common.models.hugging_face import Pretrained
@@ -133,7 +133,9 @@ class Args:
     bleu_variant: Literal["smoothed", "codenn"] = "smoothed"
     """bleu: add-one smoothing on the model's tokens, or CodeNN's variant on the text"""
     repeat_penalty: NonNegative[float] = 0.0
-    """the cost of each pair of tokens that the output has already used"""
+    """the cost of each n-gram that the output has already used"""
+    repeat_order: Literal[1, 2, 3, 4] = 2
+    """the tokens in such an n-gram. 1 also charges for a stutter, such as: join join tables"""
     bleu_weight: NonNegative[float] = 0.0
     """retrieval: add this times sentence BLEU (0 to 1) to the reward"""
     pool_size: Positive[int] = 50
@@ -319,7 +321,7 @@ def _mixed_reward(args: Args, main_reward: _Reward, target: Side, batch: Batch, 
     if args.bleu_weight:
         reward = reward + args.bleu_weight * _bleu_reward("smoothed", target, batch, tokens)
     if args.repeat_penalty:
-        reward = reward - args.repeat_penalty * repeated_bigrams(tokens)
+        reward = reward - args.repeat_penalty * repeated_ngrams(tokens, args.repeat_order)
     return reward
 
 
@@ -842,6 +844,8 @@ def _check(args: Args) -> None:
         refuse_unused(args, "margin", because="to --retriever-model bag")
     if args.reward_fn:
         refuse_unused(args, "reward", "bleu_variant", "repeat_penalty", because="with --reward-fn")
+    if not args.repeat_penalty:
+        refuse_unused(args, "repeat_order", because="without --repeat-penalty")
     if args.rl_steps is not None:
         refuse_unused(args, "rl_epochs", because="with --rl-steps")
     if not _uses_critic(args):

@@ -38,14 +38,18 @@ def count_ngrams(candidates: Tensor, references: Tensor) -> Tensor:
     return counts.float()
 
 
-def repeated_bigrams(tokens: Tensor) -> Tensor:
-    """How many of each sequence's bigrams repeat an earlier one: [B, K, T] -> [B, K]."""
+def repeated_ngrams(tokens: Tensor, order: int) -> Tensor:
+    """How many of each sequence's n-grams of `order` tokens repeat an earlier one: [B, K, T] -> [B, K]."""
     rows = tokens.flatten(0, 1)
-    _, bigram_counts, *_ = count_ngrams(rows, rows[:, None])  # [T, 1, B * K]: how often a position's bigram occurs
+    counts = count_ngrams(rows, rows[:, None])[order - 1]  # [T, 1, B * K]: how often a position's n-gram occurs
 
-    # A bigram that occurs n times adds 1 - 1 / n at each of its positions, and so n - 1 in all.
-    repeats = 1 - 1 / bigram_counts.clamp(min=1)
+    # An n-gram that occurs k times adds 1 - 1 / k at each of its positions, and so k - 1 in all.
+    repeats = 1 - 1 / counts.clamp(min=1)
     return repeats.sum((0, 1)).view(tokens.shape[:2])
+
+
+def repeated_bigrams(tokens: Tensor) -> Tensor:
+    return repeated_ngrams(tokens, order=2)
 
 
 def match_ngrams(candidates: Tensor, references: Tensor) -> tuple[Tensor, Tensor]:
