@@ -328,11 +328,17 @@ def test_updates_never_read_the_device_or_mix_devices(shape):
     assert all(value.is_meta for log in logs for value in log.values())
 
 
-def test_the_mixed_reward_adds_bleu_and_charges_repeats():
+@pytest.mark.parametrize("order", [1, 2, 3, 4])
+def test_the_mixed_reward_adds_bleu_and_charges_repeats(order):
+    def count_repeats(sample):
+        tokens = [token for token in sample if token != PAD]
+        ngrams = [tuple(tokens[start : start + order]) for start in range(len(tokens) - order + 1)]
+        return len(ngrams) - len(set(ngrams))
+
     batch = make_batch()
-    args = Args(bleu_weight=2, repeat_penalty=0.3)
+    args = Args(bleu_weight=2, repeat_penalty=0.3, repeat_order=order)
     rewards = a2c._mixed_reward(args, lambda *_: torch.ones(3, 3), WORDS, batch, SAMPLES)
-    repeats = torch.tensor([[0, 0, 0], [0, 0, 0], [0, 0, 2]])
+    repeats = torch.tensor([[count_repeats(sample) for sample in samples] for samples in SAMPLES.tolist()])
     torch.testing.assert_close(rewards, 1 + 2 * bleu(batch, SAMPLES) - 0.3 * repeats)
 
 
