@@ -165,7 +165,8 @@ def _preferences() -> str:
         if preference:
             wins, changed = preference
             counts = [str(wins[winner]) for winner in ("after_rl", "before_rl", "tie")]
-            cells.append([task, f"{changed:.0%}", *counts, f"{sign_test(wins['after_rl'], wins['before_rl']):.3f}"])
+            p = sign_test(wins["after_rl"], wins["before_rl"])
+            cells.append([task, f"{changed:.0%}", *counts, f"{p:.3f}" if p >= 0.001 else "under 0.001"])
     return markdown(cells, [])
 
 
