@@ -135,7 +135,7 @@ class Args:
     repeat_penalty: NonNegative[float] = 0.0
     """the cost of each n-gram that the output has already used"""
     repeat_order: Literal[1, 2, 3, 4] = 2
-    """the tokens in such an n-gram. 1 also charges for a stutter, such as: join join tables"""
+    """the n of --repeat-penalty: 1 charges for repeated tokens, 2 for repeated pairs"""
     bleu_weight: NonNegative[float] = 0.0
     """retrieval: add this times sentence BLEU (0 to 1) to the reward"""
     pool_size: Positive[int] = 50

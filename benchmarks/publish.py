@@ -63,15 +63,19 @@ class _NotStoredError(Exception):
     """A table needs the experiment of this name, and no run of it is stored."""
 
 
+def _seed_folders(name: str) -> list[Path]:
+    return sorted((RESULTS / name).glob("seed*"))
+
+
 def _runs(name: str) -> list[Record]:
-    folders = sorted((RESULTS / name).glob("seed*"))
+    folders = _seed_folders(name)
     if not folders:
         raise _NotStoredError(name)
     return [Record(folder) for folder in folders]
 
 
 def _stored_recipes() -> dict[str, tuple[str, _Column]]:
-    return {name: recipe for name, recipe in _RECIPES.items() if any((RESULTS / name).glob("seed*"))}
+    return {name: recipe for name, recipe in _RECIPES.items() if _seed_folders(name)}
 
 
 def _stored(name: str, file: str) -> Any:
@@ -264,6 +268,10 @@ def publish() -> None:
     for name, (task, _) in _stored_recipes().items():
         plot_curves({task: _runs(name)}, "charts/episodic_return", "updates", ROOT / f"docs/curves/{name}.svg")
 
-    samples = {task: _stored(name, "samples.json") for name, (task, _) in _stored_recipes().items()}
-    rows = [(task, found[0]["before_rl"], found[0]["after_rl"]) for task, found in samples.items() if found]
+    rows = []
+    for name, (task, _) in _stored_recipes().items():
+        changed_outputs = _stored(name, "samples.json")
+        if changed_outputs:
+            first = changed_outputs[0]
+            rows.append((task, first["before_rl"], first["after_rl"]))
     write_text(ROOT / "docs/before_and_after.svg", before_and_after(rows))

@@ -7,7 +7,7 @@ import torch
 
 from common.captions.data import Images
 from common.captions.review import Fusion, ReviewNet
-from common.captions.show_tell import ShowTell, pool
+from common.captions.show_tell import ShowTell, pool_images
 from common.captions.transformer import Meshed, Transformer
 from common.checkpoint import Checkpoint
 from common.cli import flag, inherit, refuse_unused
@@ -128,5 +128,5 @@ def set_feature_center(model: Generator, train: Images) -> None:
     """For --center-features. The mean becomes part of the model, and so of its checkpoints."""
     stride = max(1, len(train) // _CENTER_SAMPLE)
     sample = torch.arange(0, len(train), stride)
-    pooled = torch.cat([pool(train.features(chunk)) for chunk in sample.split(256)])
+    pooled = pool_images(train, sample)
     model.get_buffer("summary.center").copy_(pooled.mean(0))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, dropout, normalize
 
 from common.captions.data import Batch, CaptionData, Images
-from common.captions.show_tell import pool
+from common.captions.show_tell import pool, pool_images
 from common.data.splits import stable_hash
 from common.models.bag_of_words import BagOfWords
 from common.padding import PAD
@@ -23,10 +23,6 @@ _MOST_REFS = 5
 _LR = 5e-3
 _MOST_PHOTOS = 20_000  # it learns from an even sample of a larger split
 _MOST_RIVALS = 2_000  # the training photos that a caption must tell its own photo from
-
-
-def _summaries(images: Images, index: Tensor) -> Tensor:
-    return torch.cat([pool(images.features(chunk)) for chunk in index.split(_BATCH_SIZE)])
 
 
 def _even_sample(count: int, most: int) -> Tensor:
@@ -63,7 +59,7 @@ class PhotoRetriever(nn.Module):
     def finds_photo(self, images: Images, tokens: Tensor) -> Tensor:
         """Whether each caption [N, T] is nearer to its own photo than to every other of these N images."""
         numbers = torch.arange(len(images))
-        photos = self.photo(_summaries(images, numbers))
+        photos = self.photo(pool_images(images, numbers))
         captions = self.caption.many(tokens)
         found = []
         for chunk in numbers.to(photos.device).split(_BATCH_SIZE):
@@ -88,7 +84,7 @@ def fit_retriever(data: CaptionData, seed: int) -> PhotoRetriever:
     """Train it on the training split's references, and freeze it. Every rank makes the same one."""
     train = data.train
     index = _even_sample(len(train), _MOST_PHOTOS)
-    summaries = _summaries(train, index)
+    summaries = pool_images(train, index)
     refs = train.refs.cut(train.max_length)
 
     torch.manual_seed(stable_hash(seed, "retriever"))

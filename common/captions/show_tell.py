@@ -6,9 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, linear
 
+from common.captions.data import Images
 from common.models.generator import Dropout, Generator, Position, Regions, Tensors, TiedWords, once_per_rollout
 from common.models.recurrence import Lstm
 from common.padding import OneStep, Packing
+
+_IMAGES_AT_ONCE = 256
 
 
 def pool(sources: list[Regions]) -> Tensor:
@@ -18,6 +21,15 @@ def pool(sources: list[Regions]) -> Tensor:
         mean = (regions * real[..., None]).sum(1) / real.sum(1, keepdim=True)
         parts += [regions[:, 0], mean]
     return torch.cat([layer_norm(part, part.shape[1:]) for part in parts], 1)
+
+
+def pool_images(images: Images, index: Tensor) -> Tensor:
+    """`pool` for many images of a split [N, D]. Their features are read a chunk at a time."""
+    pooled = []
+    for chunk in index.split(_IMAGES_AT_ONCE):
+        features = images.features(chunk)
+        pooled.append(pool(features))
+    return torch.cat(pooled)
 
 
 class Summary(nn.Module):

@@ -46,8 +46,10 @@ def test_a_table_without_stored_runs_says_so_and_the_others_are_still_made(monke
     assert "Multi30k translation" not in page
 
 
-def test_every_stored_run_is_an_experiments_and_has_no_path_of_its_machine():
-    assert {path.name for path in publish.RESULTS.iterdir()} <= set(EXPERIMENTS)
+def test_every_experiment_but_squads_is_stored_without_a_path_of_its_machine():
+    stored = {path.name for path in publish.RESULTS.iterdir()}
+    not_measured = {"squad_start", "squad"}
+    assert stored | not_measured == set(EXPERIMENTS)
     for path in publish.RESULTS.glob("*/*/*"):
         assert '"/' not in path.read_text(), path
 
