@@ -36,7 +36,7 @@ EXPERIMENTS = {
         judge="--every 2",
         leads=("bleu4", "outside_f1"),
     ),
-    "codraw_start": Experiment("benchmarks/recipes/codraw.sh --rl-epochs 0"),
+    "codraw_start": Experiment("benchmarks/recipes/codraw.sh --rl-epochs 0 --no-nearest-drawer"),
     "codraw": Experiment(
         "benchmarks/recipes/codraw.sh --xe-epochs 0 --drawer-epochs 0",
         start="codraw_start",

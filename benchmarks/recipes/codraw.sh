@@ -6,6 +6,6 @@
 data="${SEQRL_DATA:-data}"
 exec python "$(dirname "$0")/../../codraw_teller_rl.py" \
     --data "$data/codraw" --drawer-epochs 8 --xe-epochs 14 --columns 5 --rows 4 \
-    --rl-epochs 2 --lr 8e-4 --distance-penalty 2 --piece-weight 0.5 \
+    --rl-epochs 3.6 --lr 8e-4 --distance-penalty 2 --piece-weight 0.5 \
     --nearest-drawer --eval-every 1000 \
     "$@"
