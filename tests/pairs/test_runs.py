@@ -304,6 +304,7 @@ def test_a_plateau_lowers_the_logged_rate(flags):
         ("--data nowhere", "--data nowhere"), ("--eval-files nowhere", "nowhere"), ("--predict data", "needs --init"),
         ("--source-vectors nowhere", "nowhere"), ("--min-count 9999", "--min-count"), ("--init other.pt", "captioning"),
         ("--data None --fields src=a", "--fields means nothing"), ("--languages de en", "--languages means nothing"),
+        ("--repeat-order 1", "--repeat-order means nothing"),
     ],
 )  # fmt: skip
 def test_a_mistake_ends_with_status_2_and_its_name(words, message, flags, monkeypatch, capsys):
