@@ -12,7 +12,7 @@ class Experiment:
 
 
 # A recipe runs in two parts, so that its controls share its supervised model. The parts end as the whole would.
-EXPERIMENTS = {
+_RECIPES = {
     "flickr8k_start": Experiment("benchmarks/recipes/flickr8k.sh --rl-epochs 0"),
     "flickr8k": Experiment(
         "benchmarks/recipes/flickr8k.sh --xe-epochs 0",
@@ -43,3 +43,62 @@ EXPERIMENTS = {
         leads=("similarity", "similarity_nearest"),
     ),
 }
+
+
+# Comparisons on a short budget. Those with one start differ only in the flags that they name.
+
+_PHOTOS = "--data $SEQRL_DATA/flickr8k --features $SEQRL_DATA/flickr8k/dinov2_small.npz --control-beam-size 0"
+_SENTENCES = "--data $SEQRL_DATA/multi30k_de_en --control-beam-size 0"
+_PASSAGES = "--data $SEQRL_DATA/squad --control-beam-size 0"
+_XIE = "--baseline none --samples 1 --sign-balancing --length-norm --nll-weight 1 --nll-every 4 --nll-below -0.15625"
+
+
+def _captioner(model: str) -> Experiment:
+    return Experiment(f"scst.py {_PHOTOS} --model {model} --xe-epochs 3 --eval-every 564 --rl-epochs 0")
+
+
+def _captions(command: str, model: str = "show_tell") -> Experiment:
+    return Experiment(f"{command} {_PHOTOS} --rl-steps 150", start=f"captions_{model}_start", leads=("cider_d",))
+
+
+def _translation(baseline: str) -> Experiment:
+    command = f"a2c_seq2seq.py --baseline {baseline} {_SENTENCES} --rl-steps 100 --lr 4e-4"
+    return Experiment(command, start="multi30k_start", leads=("bleu",))
+
+
+def _questions(flags: str) -> Experiment:
+    command = f"discriminator_rl.py {flags} {_PASSAGES} --rl-steps 150"
+    return Experiment(command, start="questions_start", leads=("reward",))
+
+
+_COMPARISONS = {
+    "captions_show_tell_start": _captioner("show_tell"),
+    "captions_greedy": _captions("scst.py --baseline greedy"),
+    "captions_loo": _captions("scst.py --baseline loo"),
+    "captions_group": _captions("scst.py --baseline group"),
+    "captions_ppo": _captions("scst.py --baseline loo --ppo-epochs 2"),
+    "captions_beam": _captions("beam_baseline.py"),
+    "captions_beam_average": _captions("beam_baseline.py --ema-decay 0.95"),
+    "captions_transformer_start": _captioner("transformer"),
+    "captions_transformer": _captions("scst.py", "transformer"),
+    "captions_transformer_beam": _captions("beam_baseline.py", "transformer"),
+    "captions_meshed_start": _captioner("meshed"),
+    "captions_meshed": _captions("scst.py", "meshed"),
+    "captions_review_net_start": _captioner("review_net"),
+    "captions_review_net": _captions("scst.py", "review_net"),
+    "captions_fusion_start": _captioner("fusion"),
+    "captions_fusion": _captions("scst.py", "fusion"),
+    "translation_both": _translation("both"),
+    "translation_critic": _translation("critic"),
+    "translation_loo": _translation("loo"),
+    "translation_none": _translation("none"),
+    "questions_start": Experiment(
+        f"discriminator_rl.py {_PASSAGES} --fluency-epochs 2 --relevance-epochs 1 --answerability-epochs 3"
+        " --xe-epochs 3 --eval-every 1770 --rl-epochs 0"
+    ),
+    "questions_loo": _questions("--baseline loo"),
+    "questions_xie": _questions(_XIE),
+    "hotpotqa": Experiment("discriminator_rl.py --data $SEQRL_DATA/hotpotqa --control-beam-size 0 --rl-steps 20"),
+}
+
+EXPERIMENTS = _RECIPES | _COMPARISONS

@@ -40,6 +40,7 @@ _BLEU = _Column("BLEU", "bleu", 2)
 _JUDGE_MRR = _Column("MRR under the judge", "judge_mrr", 3)
 _BLEU4 = _Column("BLEU-4", "bleu4", 2)
 _OUTSIDE_F1 = _Column("Outside F1", "outside_f1", 1)
+_COPY_RATE = _Column("Copy rate", "copy_rate", 3)
 _CROSSTALK = _Column("Crosstalk similarity", "similarity", 2)
 _NEAREST = _Column("Nearest-neighbour Drawer", "similarity_nearest", 2)
 
@@ -134,6 +135,38 @@ def _recipe(name: str, *columns: _Column) -> str:
     return "\n\n".join([_stages(name, *columns), markdown(cells, []), method])
 
 
+def _gain(run: Record, column: _Column) -> str:
+    """Only a model that beat its start on validation has predictions, and so an interval."""
+    if run.results["best_rl_step"] < run.results["rl_updates"]:
+        return "lost on validation"
+    return lead_cell(run.results["leads"]["before_rl"][column.score], column.digits)
+
+
+def _comparison(groups: dict[str, dict[str, str]], *columns: _Column) -> str:
+    """For each group, a row for its start and one for each of its experiments, at their last update."""
+
+    def scores(stage: str, runs: list[Record]) -> list[str]:
+        return [cell(Row(stage, runs), column.score, column.digits) for column in columns]
+
+    headline = columns[0]
+    headings = [column.heading for column in columns]
+    cells = [["", *headings, f"Gain in {headline.heading} (95%)", "Minutes of RL"]]
+    all_runs = []
+    for start, experiments in groups.items():
+        by_label = {label: _runs(name) for label, name in experiments.items()}
+        first_runs = next(iter(by_label.values()))
+        cells.append([start, *scores("before_rl", first_runs), "", ""])
+        for label, runs in by_label.items():
+            gains = "; ".join(_gain(run, headline) for run in runs)
+            minutes = fmean(run.results["seconds"]["rl"] for run in runs) / 60
+            cells.append([f"+ {label}", *scores("final", runs), gains, f"{minutes:.1f}"])
+            all_runs += runs
+
+    updates = first_runs[0].results["rl_updates"]
+    method = f"Test split, {_seeds(first_runs)}, after {updates} updates of RL. {_provenance(all_runs)}"
+    return "\n\n".join([markdown(cells, []), method])
+
+
 def _codraw_yardsticks() -> str:
     row = Row("after_rl", _runs("codraw"))
     labels = {
@@ -198,6 +231,38 @@ _LOST = [
     _Column(part.capitalize(), f"lost_{part}", 2)
     for part in ("pieces", "position", "order", "depth", "flip", "pose", "expression")
 ]
+_CAPTION_ESTIMATORS = {
+    "Supervised LSTM": {
+        "SCST's greedy baseline": "captions_greedy",
+        "RLOO": "captions_loo",
+        "GRPO's group baseline": "captions_group",
+        "RLOO with 2 PPO epochs": "captions_ppo",
+    }
+}
+_BEAM_RL = {
+    "Supervised LSTM": {
+        "RLOO": "captions_loo",
+        "beam RL": "captions_beam",
+        "beam RL with a moving average": "captions_beam_average",
+    },
+    "Supervised transformer": {"RLOO": "captions_transformer", "beam RL": "captions_transformer_beam"},
+}
+_CAPTIONERS = {
+    "show_tell": {"RL": "captions_loo"},
+    "transformer": {"RL": "captions_transformer"},
+    "meshed": {"RL": "captions_meshed"},
+    "review_net": {"RL": "captions_review_net"},
+    "fusion": {"RL": "captions_fusion"},
+}
+_TRANSLATION_ESTIMATORS = {
+    "Supervised": {
+        "the critic and the other samples": "translation_both",
+        "the critic alone": "translation_critic",
+        "the other samples alone (RLOO)": "translation_loo",
+        "no baseline": "translation_none",
+    }
+}
+_QUESTION_ESTIMATORS = {"Supervised": {"RLOO": "questions_loo", "Xie et al.'s estimator": "questions_xie"}}
 _TABLES: dict[str, Callable[[], str]] = {
     "headlines": _headlines,
     "preferences": _preferences,
@@ -225,7 +290,7 @@ _TABLES: dict[str, Callable[[], str]] = {
         _REPETITION,
     ),
     "staqc_search": partial(_stages, "staqc", *_SEARCH),
-    "squad": partial(_recipe, "squad", _BLEU4, _OUTSIDE_F1, _Column("Copy rate", "copy_rate", 3), _LENGTH, _REPETITION),
+    "squad": partial(_recipe, "squad", _BLEU4, _OUTSIDE_F1, _COPY_RATE, _LENGTH, _REPETITION),
     "squad_audit": _squad_audit,
     "codraw": partial(
         _recipe,
@@ -239,6 +304,19 @@ _TABLES: dict[str, Callable[[], str]] = {
     ),
     "codraw_parts": partial(_stages, "codraw", *_LOST),
     "codraw_yardsticks": _codraw_yardsticks,
+    "caption_estimators": partial(_comparison, _CAPTION_ESTIMATORS, _CIDER, _LENGTH, _DISTINCT),
+    "beam_rl": partial(_comparison, _BEAM_RL, _CIDER, _LENGTH, _DISTINCT),
+    "captioners": partial(_comparison, _CAPTIONERS, _CIDER),
+    "translation_estimators": partial(_comparison, _TRANSLATION_ESTIMATORS, _BLEU, _LENGTH, _REPETITION),
+    "question_estimators": partial(
+        _comparison,
+        _QUESTION_ESTIMATORS,
+        _Column("Reward", "reward", 2),
+        _Column("Answerability", "answerability", 3),
+        _BLEU4,
+        _COPY_RATE,
+        _Column("Perplexity", "perplexity", 1),
+    ),
 }
 
 

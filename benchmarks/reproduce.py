@@ -8,6 +8,7 @@ It runs the experiments of `benchmarks/experiments.py` in `runs/reproduce/`, and
 finished run's scores go to `benchmarks/results/`, and from there into the tables and curves.
 """
 
+import fnmatch
 import os
 import shlex
 import subprocess
@@ -34,7 +35,7 @@ _SAMPLES = 3
 @dataclass
 class Args:
     experiments: tyro.conf.Positional[tuple[str, ...]] = ()
-    """which to run, such as multi30k (default: all). The supervised run that one starts from is run too"""
+    """which to run, such as multi30k or 'captions_*' (default: all). The run that one starts from is run too"""
     seeds: tuple[int, ...] = (1, 2, 3)
     """each experiment runs once for each"""
     bf16: bool = False
@@ -137,12 +138,15 @@ def store(folder: Path, experiment: Experiment, target: Path) -> None:
             write_text(target / name, read_text(folder / name))
 
 
-def _chosen(names: tuple[str, ...]) -> list[str]:
-    for name in names:
-        if name not in EXPERIMENTS:
-            raise InputError(f"{name}: no such experiment. There are: {', '.join(EXPERIMENTS)}")
+def _chosen(patterns: tuple[str, ...]) -> list[str]:
+    names = []
+    for pattern in patterns or ("*",):
+        matches = fnmatch.filter(EXPERIMENTS, pattern)
+        if not matches:
+            raise InputError(f"{pattern}: no such experiment. There are: {', '.join(EXPERIMENTS)}")
+        names += matches
     starts = [EXPERIMENTS[name].start for name in names]
-    return [name for name in EXPERIMENTS if not names or name in names or name in starts]
+    return [name for name in EXPERIMENTS if name in names or name in starts]
 
 
 def main(args: Args) -> None:

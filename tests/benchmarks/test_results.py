@@ -85,6 +85,24 @@ def test_it_trains_from_a_shared_start_stores_the_scores_and_does_not_train_agai
     assert "Beam search" in tables[0]
 
 
+def test_a_pattern_chooses_its_experiments_after_their_starts():
+    assert reproduce._chosen(("translation_[bc]*",)) == ["multi30k_start", "translation_both", "translation_critic"]
+    assert reproduce._chosen(()) == list(EXPERIMENTS)
+    with pytest.raises(InputError, match="no such experiment"):
+        reproduce._chosen(("multi30k", "french_*"))
+
+
+def test_a_comparison_shows_the_last_update_and_no_interval_where_rl_lost(monkeypatch, tmp_path):
+    monkeypatch.setattr(publish, "RESULTS", Path(shutil.copytree(publish.RESULTS, tmp_path / "results")))
+    for path in publish.RESULTS.glob("translation_none/*/results.json"):
+        results = json.loads(path.read_text()) | {"best_rl_step": 0}
+        results["final"]["test"]["bleu"] = 12.34
+        path.write_text(json.dumps(results))
+    (row,) = [line for line in publish._table("translation_estimators").splitlines() if "no baseline" in line]
+    assert "12.34" in row
+    assert "lost on validation" in row
+
+
 def test_rebuilding_the_tables_takes_no_experiments_name():
     with pytest.raises(InputError, match="Leave out the experiments' names"):
         reproduce.main(reproduce.Args(("multi30k",), train=False))
