@@ -98,7 +98,6 @@ _COMPARISONS = {
     ),
     "questions_loo": _questions("--baseline loo"),
     "questions_xie": _questions(_XIE),
-    "hotpotqa": Experiment("discriminator_rl.py --data $SEQRL_DATA/hotpotqa --control-beam-size 0 --rl-steps 20"),
 }
 
 EXPERIMENTS = _RECIPES | _COMPARISONS

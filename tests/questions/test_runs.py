@@ -407,3 +407,13 @@ def test_a_mistake_ends_with_status_2_and_its_name(flags, whole, refusal):
     ]
     for change, message in mistakes:
         assert message in refusal(script, flags | change) and not Path("run").exists()
+
+
+def test_hotpotqas_own_file_trains_in_every_phase(real_data):
+    sizes = {"width": 32, "embed_width": 32, "discriminator_width": 8, "batch_size": 8, "control_beam_size": 0}
+    lengths = {f"{name}_epochs": 1 for name in DISCRIMINATORS} | {"xe_epochs": 2, "rl_steps": 2}
+    results = train(script, {"data": str(real_data / "hotpotqa"), "run_dir": "run", "cuda": False} | sizes | lengths)
+
+    untrained = next(row["valid/perplexity"] for row in metrics("run") if "valid/perplexity" in row)
+    assert results["before_rl"]["valid"]["perplexity"] < untrained / 2
+    assert results["rl_updates"] == 2
