@@ -85,16 +85,26 @@ def _stored(name: str, file: str) -> Any:
     return parse_json(read_text(path), path)
 
 
-def _minutes(name: str) -> float:
-    """Of one run, with the one that it starts from."""
-    start = EXPERIMENTS[name].start
-    own = fmean(sum(run.results["seconds"].values()) for run in _runs(name)) / 60
-    return own + (_minutes(start) if start else 0)
+def _start_runs(name: str) -> list[Record]:
+    """The run that each stored run of this experiment started from."""
+    starts = {run.seed: run for run in _runs(str(EXPERIMENTS[name].start))}
+    return [starts[run.seed] for run in _runs(name)]
+
+
+def _minutes(name: str) -> str:
+    """How long a recipe's two parts took together, from the quickest seed to the slowest."""
+    totals = []
+    for parts in zip(_start_runs(name), _runs(name), strict=True):
+        seconds = sum(sum(part.results["seconds"].values()) for part in parts)
+        totals.append(round(seconds / 60))
+    least, most = min(totals), max(totals)
+    return str(least) if least == most else f"{least} to {most}"
 
 
 def _provenance(runs: list[Record]) -> str:
     def listed(values: list[str]) -> str:
-        return " and ".join(sorted(set(values)))
+        *others, last = sorted(set(values))
+        return f"{', '.join(others)} and {last}" if others else last
 
     commits = listed(
         [f"`{str(run.config['commit'])[:7]}`{' with edits' if run.config['dirty'] else ''}" for run in runs]
@@ -102,12 +112,12 @@ def _provenance(runs: list[Record]) -> str:
     hardware = listed([run.config["hardware"] for run in runs])
     versions = listed([run.config["versions"]["torch"] for run in runs])
     precision = listed(["bfloat16" if run.config["args"]["bf16"] else "float32" for run in runs])
-    return f"Commit {commits}, on {hardware}, in {precision}, with torch {versions}."
+    return f"From {commits}, on {hardware}, in {precision}, with torch {versions}."
 
 
 def _seeds(runs: list[Record]) -> str:
     if len(runs) == 1:
-        return "one seed"
+        return f"seed {runs[0].seed} alone"
     return f"the mean ± standard deviation of {len(runs)} seeds"
 
 
@@ -131,7 +141,8 @@ def _recipe(name: str, *columns: _Column) -> str:
             if column.score in leads:
                 intervals = [lead_cell(run.results["leads"][stage][column.score], column.digits) for run in runs]
                 cells.append([column.heading, _STAGES[stage], "; ".join(intervals)])
-    method = f"Test split, {_seeds(runs)}. A run takes {_minutes(name):.0f} minutes. {_provenance(runs)}"
+    provenance = _provenance(_start_runs(name) + runs)
+    method = f"Test split, {_seeds(runs)}. A run took {_minutes(name)} minutes. {provenance}"
     return "\n\n".join([_stages(name, *columns), markdown(cells, []), method])
 
 
@@ -140,6 +151,15 @@ def _gain(run: Record, column: _Column) -> str:
     if run.results["best_rl_step"] < run.results["rl_updates"]:
         return "lost on validation"
     return lead_cell(run.results["leads"]["before_rl"][column.score], column.digits)
+
+
+def _runs_of_shared_seeds(names: list[str]) -> dict[str, list[Record]]:
+    """Experiments can be compared only on the seeds that all of them have."""
+    runs = {name: _runs(name) for name in names}
+    seeds = set.intersection(*({run.seed for run in runs[name]} for name in names))
+    if not seeds:
+        raise _NotStoredError(" ".join(names))
+    return {name: [run for run in runs[name] if run.seed in seeds] for name in names}
 
 
 def _comparison(groups: dict[str, dict[str, str]], *columns: _Column) -> str:
@@ -151,9 +171,10 @@ def _comparison(groups: dict[str, dict[str, str]], *columns: _Column) -> str:
     headline = columns[0]
     headings = [column.heading for column in columns]
     cells = [["", *headings, f"Gain in {headline.heading} (95%)", "Minutes of RL"]]
+    runs_of = _runs_of_shared_seeds([name for experiments in groups.values() for name in experiments.values()])
     all_runs = []
     for start, experiments in groups.items():
-        by_label = {label: _runs(name) for label, name in experiments.items()}
+        by_label = {label: runs_of[name] for label, name in experiments.items()}
         first_runs = next(iter(by_label.values()))
         cells.append([start, *scores("before_rl", first_runs), "", ""])
         for label, runs in by_label.items():

@@ -103,6 +103,22 @@ def test_a_comparison_shows_the_last_update_and_no_interval_where_rl_lost(monkey
     assert "lost on validation" in row
 
 
+def test_a_comparison_leaves_out_a_seed_that_only_one_row_has(monkeypatch, tmp_path):
+    stored = publish._table("question_estimators")
+    monkeypatch.setattr(publish, "RESULTS", Path(shutil.copytree(publish.RESULTS, tmp_path / "results")))
+
+    def add_seed(name):
+        folder = Path(shutil.copytree(publish.RESULTS / name / "seed1", publish.RESULTS / name / "seed9"))
+        config = json.loads((folder / "config.json").read_text())
+        config["args"]["seed"] = 9
+        (folder / "config.json").write_text(json.dumps(config))
+
+    add_seed("questions_loo")
+    assert publish._table("question_estimators") == stored
+    add_seed("questions_xie")
+    assert "±" in publish._table("question_estimators")
+
+
 def test_rebuilding_the_tables_takes_no_experiments_name():
     with pytest.raises(InputError, match="Leave out the experiments' names"):
         reproduce.main(reproduce.Args(("multi30k",), train=False))
