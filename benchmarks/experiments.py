@@ -33,7 +33,7 @@ _RECIPES = {
     "squad": Experiment(
         "benchmarks/recipes/squad.sh --xe-epochs 0",
         start="squad_start",
-        judge="--every 2",
+        judge="--every 4",
         leads=("bleu4", "outside_f1"),
     ),
     "codraw_start": Experiment("benchmarks/recipes/codraw.sh --rl-epochs 0 --no-nearest-drawer"),
