@@ -182,6 +182,8 @@ def _comparison(groups: dict[str, dict[str, str]], *columns: _Column) -> str:
             minutes = fmean(run.results["seconds"]["rl"] for run in runs) / 60
             cells.append([f"+ {label}", *scores("final", runs), gains, f"{minutes:.1f}"])
             all_runs += runs
+    if len({run.config["hardware"] for run in all_runs}) > 1:
+        cells = [row[:-1] for row in cells]  # minutes on different machines cannot be compared
 
     updates = first_runs[0].results["rl_updates"]
     method = f"Test split, {_seeds(first_runs)}, after {updates} updates of RL. {_provenance(all_runs)}"

@@ -46,10 +46,9 @@ def test_a_table_without_stored_runs_says_so_and_the_others_are_still_made(monke
     assert "Multi30k translation" not in page
 
 
-def test_every_experiment_but_squads_is_stored_without_a_path_of_its_machine():
+def test_every_experiment_is_stored_without_a_path_of_its_machine():
     stored = {path.name for path in publish.RESULTS.iterdir()}
-    not_measured = {"squad_start", "squad"}
-    assert stored | not_measured == set(EXPERIMENTS)
+    assert stored == set(EXPERIMENTS)
     for path in publish.RESULTS.glob("*/*/*"):
         assert '"/' not in path.read_text(), path
 
@@ -117,6 +116,19 @@ def test_a_comparison_leaves_out_a_seed_that_only_one_row_has(monkeypatch, tmp_p
     assert publish._table("question_estimators") == stored
     add_seed("questions_xie")
     assert "±" in publish._table("question_estimators")
+
+
+def test_a_comparison_has_minutes_only_if_its_rows_ran_on_the_same_hardware(monkeypatch, tmp_path):
+    monkeypatch.setattr(publish, "RESULTS", Path(shutil.copytree(publish.RESULTS, tmp_path / "results")))
+
+    def move(pattern, hardware):
+        for path in publish.RESULTS.glob(f"{pattern}/*/config.json"):
+            path.write_text(json.dumps(json.loads(path.read_text()) | {"hardware": hardware}))
+
+    move("questions_*", "one machine")
+    assert "Minutes of RL" in publish._table("question_estimators")
+    move("questions_xie", "another")
+    assert "Minutes of RL" not in publish._table("question_estimators")
 
 
 def test_rebuilding_the_tables_takes_no_experiments_name():
