@@ -8,6 +8,6 @@ data="${SEQRL_DATA:-data}"
 exec python "$(dirname "$0")/../../scst.py" \
     --data "$data/flickr8k" --features "$data/flickr8k/siglip_base.npz" --center-features \
     --width 256 --dropout 0.3 --xe-lr 5e-3 --xe-epochs 7 --eval-every 376 \
-    --rl-epochs 12 --lr 6e-4 --encoder-dropout \
+    --rl-epochs 24 --lr 6e-4 --encoder-dropout \
     --discriminability-weight 0.2 --kl-coef 0.005 --repeat-penalty 0.1 \
     "$@"
