@@ -8,7 +8,8 @@ class Experiment:
     command: str  # a recipe or a script, and its flags. $SEQRL_DATA is the folder of the data sets
     start: str | None = None  # the experiment whose xe.pt it takes as --init, from the same seed
     judge: str | None = None  # the flags of `benchmarks.judge`, if that is to read its outputs
-    leads: tuple[str, ...] = ()  # scores whose gain from RL gets a bootstrap interval
+    leads: tuple[str, ...] = ()  # scores whose gain from RL gets a bootstrap interval. The first is its headline
+    extra: str | None = None  # the optional dependencies that it or its judge needs
 
 
 # A recipe runs in two parts, so that its controls share its supervised model. The parts end as the whole would.
@@ -19,6 +20,7 @@ _RECIPES = {
         start="flickr8k_start",
         judge="",
         leads=("cider_d", "outside_finds_photo"),
+        extra="pretrained",
     ),
     "multi30k_start": Experiment("benchmarks/recipes/multi30k.sh --rl-epochs 0"),
     "multi30k": Experiment("benchmarks/recipes/multi30k.sh --xe-epochs 0", start="multi30k_start", leads=("bleu",)),
@@ -28,6 +30,7 @@ _RECIPES = {
         start="staqc_start",
         judge="--every 4",
         leads=("judge_mrr",),
+        extra="pretrained",
     ),
     "squad_start": Experiment("benchmarks/recipes/squad.sh --rl-steps 0 --relevance-gamma 0 --eval-limit 64"),
     "squad": Experiment(
@@ -35,12 +38,14 @@ _RECIPES = {
         start="squad_start",
         judge="--every 4",
         leads=("bleu4", "outside_f1"),
+        extra="pretrained",
     ),
     "codraw_start": Experiment("benchmarks/recipes/codraw.sh --rl-epochs 0 --no-nearest-drawer"),
     "codraw": Experiment(
         "benchmarks/recipes/codraw.sh --xe-epochs 0 --drawer-epochs 0",
         start="codraw_start",
         leads=("similarity", "similarity_nearest"),
+        extra="codraw",
     ),
 }
 

@@ -75,6 +75,11 @@ def _runs(name: str) -> list[Record]:
     return [Record(folder) for folder in folders]
 
 
+def published_stage(name: str) -> str:
+    """A recipe's table shows its best checkpoint on validation, and a comparison shows the last update."""
+    return "after_rl" if name in _RECIPES else "final"
+
+
 def _stored_recipes() -> dict[str, tuple[str, _Column]]:
     return {name: recipe for name, recipe in _RECIPES.items() if _seed_folders(name)}
 
@@ -142,7 +147,7 @@ def _recipe(name: str, *columns: _Column) -> str:
                 intervals = [lead_cell(run.results["leads"][stage][column.score], column.digits) for run in runs]
                 cells.append([column.heading, _STAGES[stage], "; ".join(intervals)])
     provenance = _provenance(_start_runs(name) + runs)
-    method = f"Test split, {_seeds(runs)}. A run took {_minutes(name)} minutes. {provenance}"
+    method = f"The experiment `{name}`. Test split, {_seeds(runs)}. A run took {_minutes(name)} minutes. {provenance}"
     return "\n\n".join([_stages(name, *columns), markdown(cells, []), method])
 
 
@@ -182,12 +187,18 @@ def _comparison(groups: dict[str, dict[str, str]], *columns: _Column) -> str:
             minutes = fmean(run.results["seconds"]["rl"] for run in runs) / 60
             cells.append([f"+ {label}", *scores("final", runs), gains, f"{minutes:.1f}"])
             all_runs += runs
-    if len({run.config["hardware"] for run in all_runs}) > 1:
-        cells = [row[:-1] for row in cells]  # minutes on different machines cannot be compared
 
+    names = ", ".join(f"`{name}`" for name in runs_of)
     updates = first_runs[0].results["rl_updates"]
-    method = f"Test split, {_seeds(first_runs)}, after {updates} updates of RL. {_provenance(all_runs)}"
-    return "\n\n".join([markdown(cells, []), method])
+    method = [
+        f"From the top, the rows with a + are the experiments {names}.",
+        f"Test split, {_seeds(first_runs)}, after {updates} updates of RL.",
+        _provenance(all_runs),
+    ]
+    if len({run.config["hardware"] for run in all_runs}) > 1:
+        cells = [row[:-1] for row in cells]
+        method.append("The minutes are left out, because the rows ran on different hardware.")
+    return "\n\n".join([markdown(cells, []), " ".join(method)])
 
 
 def _codraw_yardsticks() -> str:

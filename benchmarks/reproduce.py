@@ -5,11 +5,13 @@
     python -m benchmarks.reproduce --no-train            # only rewrite the tables from the stored results
 
 It runs the experiments of `benchmarks/experiments.py` in `runs/reproduce/`, and resumes them if it was stopped. Each
-finished run's scores go to `benchmarks/results/`, and from there into the tables and curves.
+finished run's scores go to `benchmarks/results/`, and from there into the tables and curves. The run that an experiment
+starts from is run too.
 """
 
 import fnmatch
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -21,21 +23,23 @@ import torch
 import tyro
 
 from benchmarks.experiments import EXPERIMENTS, Experiment
-from benchmarks.publish import RESULTS, ROOT, publish
+from benchmarks.publish import RESULTS, ROOT, publish, published_stage
 from benchmarks.run_groups import Record
 from benchmarks.table import Row, lead
 from common.cli import check_args, launch, refuse_unused
-from common.errors import InputError
+from common.errors import InputError, require
 from common.files import read_text, write_json, write_jsonl, write_text
 
 _RUNS = Path("runs/reproduce")
 _SAMPLES = 3
+_MODULE_OF_EXTRA = {"pretrained": "transformers", "codraw": "rapidfuzz"}
+_DATA_PATH = re.compile(r"\$(?:SEQRL_DATA|data)/([\w./]+)")  # a recipe calls the folder $data
 
 
 @dataclass
 class Args:
     experiments: tyro.conf.Positional[tuple[str, ...]] = ()
-    """which to run, such as multi30k or 'captions_*' (default: all). The run that one starts from is run too"""
+    """which to run, by the names under the docs' tables or a pattern such as 'captions_*' (default: all)"""
     seeds: tuple[int, ...] = (1, 2, 3)
     """each experiment runs once for each"""
     bf16: bool = False
@@ -46,6 +50,30 @@ class Args:
 
 def _data_folder() -> str:
     return os.environ.get("SEQRL_DATA") or "data"
+
+
+def _data_paths(experiment: Experiment) -> list[Path]:
+    """The data sets and feature files that its command or its recipe names."""
+    text = experiment.command
+    program = shlex.split(experiment.command)[0]
+    if program.endswith(".sh"):
+        text += "\n" + read_text(ROOT / program)
+    return [Path(_data_folder(), name) for name in _DATA_PATH.findall(text)]
+
+
+def _check_ready(names: list[str]) -> None:
+    """Refuse now what would stop the command after hours of training."""
+    require("matplotlib", "plot")
+    for name in names:
+        experiment = EXPERIMENTS[name]
+        if experiment.extra:
+            require(_MODULE_OF_EXTRA[experiment.extra], experiment.extra)
+        for path in _data_paths(experiment):
+            if not path.exists():
+                raise InputError(
+                    f"{name} needs {path}, which is missing. Set SEQRL_DATA to the folder of the data sets. "
+                    "docs/datasets.md says how to get them"
+                )
 
 
 def _call(words: list[str]) -> None:
@@ -138,6 +166,20 @@ def store(folder: Path, experiment: Experiment, target: Path) -> None:
             write_text(target / name, read_text(folder / name))
 
 
+def _beside_stored(name: str, folder: Path, target: Path) -> str:
+    """A run's headline, beside that of the stored run which it is about to replace."""
+    stage = published_stage(name)
+    headline = EXPERIMENTS[name].leads[0]
+    run = Record(folder)
+    score = run.scores(stage, "test")[headline]
+    line = f"{name}, seed {run.seed}: test {headline} {score:.3f}."
+    if not target.exists():
+        return f"{line} This seed was not stored."
+    stored = Record(target)
+    stored_score = stored.scores(stage, "test")[headline]
+    return f"{line} The stored run had {stored_score:.3f}, on {stored.config['hardware']}."
+
+
 def _chosen(patterns: tuple[str, ...]) -> list[str]:
     names = []
     for pattern in patterns or ("*",):
@@ -158,10 +200,18 @@ def main(args: Args) -> None:
         publish()
         return
     names = _chosen(args.experiments)
+    _check_ready(names)
+
+    report = []
     for seed in args.seeds:
         for name in names:
-            store(_run(name, seed, args.bf16), EXPERIMENTS[name], RESULTS / name / f"seed{seed}")
+            folder = _run(name, seed, args.bf16)
+            target = RESULTS / name / f"seed{seed}"
+            if EXPERIMENTS[name].leads:
+                report.append(_beside_stored(name, folder, target))
+            store(folder, EXPERIMENTS[name], target)
             publish()
+    print("", *report, sep="\n")
 
 
 if __name__ == "__main__":

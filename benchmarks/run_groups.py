@@ -128,7 +128,7 @@ def cautions(groups: dict[str, list[Record]]) -> list[str]:
         if any(len(versions) > 1 for versions in run.config.get("code", {}).values()):
             notes.append(f"the code of {run.path} changed while it ran")
         if run.results.get("rl_updates") and not run.results["best_rl_step"]:
-            notes.append(f"RL lost in {run.path}, whose scores are the starting model's")
+            notes.append(f"RL did not help in {run.path}, whose scores are the starting model's")
 
     kinds = {(bool(run.settings.get("reward_fn")), run.config["data_fingerprint"]) for run in finished}
     if len(kinds) > len({own for own, _ in kinds}):  # with --reward-fn, the fingerprint covers more fields

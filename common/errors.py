@@ -17,4 +17,4 @@ def require(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise InputError(f"this needs {module}: run `pip install '.[{extra}]'` in the seqrl folder") from error
+        raise InputError(f"this needs {module}: run `pip install -e '.[{extra}]'` in the seqrl folder") from error

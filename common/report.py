@@ -83,7 +83,8 @@ def verdict(results: dict[str, Any]) -> str:
     if results["best_rl_step"]:
         sentence = f'"After" is best.pt, from RL update {results["best_rl_step"]:,} of {updates:,}.'
     else:
-        sentence = f'RL lost: no validation in {updates:,} updates beat the start, so "after" is the starting model.'
+        sentence = f"RL did not help: no validation in {updates:,} updates beat the start."
+        sentence += ' So "after" is the starting model.'
     if "final" in results and results["best_rl_step"] < updates:
         metric = results["metric"]
         scores = [f"{scores[metric]:.3f} on {split}" for split, scores in results["final"].items()]

@@ -17,6 +17,7 @@ from common.files import parse_json, read_text, write_text
 FREE_FLAGS = ("run_dir", "cuda", "compile", "track", "wandb_project_name", "wandb_entity", "keep_checkpoints")
 DATA_FLAGS = ("data", "features", "eval_files")  # the data may move: its fingerprint says whether it is the same
 _FILE_FLAGS = (*DATA_FLAGS, "init", "reward_fn", "clip_art", "source_vectors", "target_vectors")
+_PUBLISHED = ("README.md", "docs", "benchmarks/results")  # `benchmarks.reproduce` rewrites these between its runs
 _FUNCTION = "the function "
 _COMMON = Path(__file__).parent
 
@@ -105,11 +106,23 @@ def differing_flag(config: Config, flags: dict[str, Any], changed: set[str], fin
     return None
 
 
+def _git(*words: str) -> str:
+    command = ["git", "--git-dir", str(_COMMON.parent / ".git"), *words]
+    return subprocess.check_output(command, cwd=_COMMON.parent, text=True, stderr=subprocess.DEVNULL).strip()
+
+
+def _commit() -> str:
+    """Its name ends in -dirty if a tracked file has edits, other than the docs and the stored results."""
+    commit = _git("describe", "--always", "--abbrev=40")
+    left_out = [f":(exclude){path}" for path in _PUBLISHED]
+    edited = _git("diff", "--name-only", "HEAD", "--", *left_out)
+    return f"{commit}-dirty" if edited else commit
+
+
 def describe_checkout() -> Config:
     """The commit, whether the checkout has edits, and the libraries' versions."""
-    command = ["git", "--git-dir", str(_COMMON.parent / ".git"), "describe", "--always", "--dirty", "--abbrev=40"]
     try:
-        commit = subprocess.check_output(command, cwd=_COMMON.parent, text=True, stderr=subprocess.DEVNULL).strip()
+        commit = _commit()
     except (OSError, subprocess.CalledProcessError):
         commit = None
     return {

@@ -117,7 +117,7 @@ def test_the_record_has_every_default_and_says_when_rl_lost(name, monkeypatch, c
     assert results["final"]["valid"] != results["after_rl"]["valid"]
     assert (results["rl_updates"], results["best_rl_step"]) == (4, 0)
     assert results["best_step"] == torch.load("run/best.pt")["progress"]["global_step"]
-    assert "RL lost" in capsys.readouterr().out
+    assert "RL did not help" in capsys.readouterr().out
 
     settings = config("run")["args"]
     rates = [row["charts/learning_rate"] for row in metrics("run") if "charts/episodic_return" in row]

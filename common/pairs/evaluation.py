@@ -91,7 +91,7 @@ def constant_output(data: PairData) -> str:
         tried.append((scores.max().item(), target.decode(text[None])[0]))
 
     _, best_text = max(tried)
-    print(f"For comparison, this one fixed output is scored too: {best_text}")
+    print(f"constant_bleu scores this fixed output, which no model wrote: {best_text}")
     return best_text
 
 

@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -11,6 +13,7 @@ import pytest
 from benchmarks import publish, reproduce, table
 from benchmarks.experiments import EXPERIMENTS, Experiment
 from benchmarks.picture import before_and_after
+from common import run_config
 from common.errors import InputError
 
 from helpers import ROOT, command_line
@@ -65,9 +68,20 @@ def test_it_trains_from_a_shared_start_stores_the_scores_and_does_not_train_agai
     monkeypatch.setattr(reproduce, "EXPERIMENTS", experiments)
     monkeypatch.setattr(reproduce, "RESULTS", tmp_path / "results")
     monkeypatch.setattr(reproduce, "publish", lambda: None)
-    for commands in (2, 0):
-        reproduce.main(reproduce.Args(("rl",), seeds=(7,), bf16=True))
-        assert capsys.readouterr().out.count("\n$ ") == commands
+    reproduce.main(reproduce.Args(("rl",), seeds=(7,), bf16=True))
+    printed = capsys.readouterr().out
+    assert printed.count("\n$ ") == 2
+    stored_path = Path("results/rl/seed7/results.json")
+    stored = json.loads(stored_path.read_text())
+    score = stored["final"]["test"]["bleu"]
+    assert printed.endswith(f"rl, seed 7: test bleu {score:.3f}. This seed was not stored.\n")
+
+    stored["final"]["test"]["bleu"] = 98.765
+    stored_path.write_text(json.dumps(stored))
+    reproduce.main(reproduce.Args(("rl",), seeds=(7,), bf16=True))
+    printed = capsys.readouterr().out
+    assert "\n$ " not in printed
+    assert f"rl, seed 7: test bleu {score:.3f}. The stored run had 98.765, on " in printed
 
     config = json.loads(Path("results/rl/seed7/config.json").read_text())
     assert (config["args"]["data"], config["args"]["seed"]) == ("$SEQRL_DATA/a2c", 7)
@@ -82,6 +96,62 @@ def test_it_trains_from_a_shared_start_stores_the_scores_and_does_not_train_agai
         tables.append(capsys.readouterr().out.partition("Note")[0])
     assert tables[0] == tables[1]
     assert "Beam search" in tables[0]
+
+
+@pytest.fixture
+def empty_data_sets(monkeypatch, tmp_path):
+    """Every path that the experiments read. Training fails the test."""
+    monkeypatch.setenv("SEQRL_DATA", str(tmp_path))
+    monkeypatch.setattr(reproduce, "_run", lambda *_: pytest.fail("it began to train"))
+    for name in ("flickr8k", "multi30k_de_en", "staqc_sql", "squad", "codraw"):
+        (tmp_path / name).mkdir()
+    for name in ("siglip_base.npz", "dinov2_small.npz"):
+        (tmp_path / "flickr8k" / name).touch()
+    return tmp_path
+
+
+@pytest.mark.parametrize("missing", ["codraw", "flickr8k/siglip_base.npz", "flickr8k/dinov2_small.npz"])
+def test_missing_data_is_refused_before_any_training(empty_data_sets, missing):
+    (empty_data_sets / missing).rename(empty_data_sets / "elsewhere")
+    with pytest.raises(InputError, match=f"{missing}, which is missing. Set SEQRL_DATA .* docs/datasets.md"):
+        reproduce.main(reproduce.Args())
+
+
+@pytest.mark.parametrize(
+    ("name", "module"), [("captions_beam", "matplotlib"), ("staqc", "transformers"), ("codraw", "rapidfuzz")]
+)
+def test_a_missing_library_is_refused_before_any_training(empty_data_sets, monkeypatch, name, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(InputError, match=f"this needs {module}"):
+        reproduce.main(reproduce.Args((name,)))
+
+
+def test_an_experiment_needs_only_its_own_data_and_libraries(empty_data_sets, monkeypatch):
+    (empty_data_sets / "flickr8k/siglip_base.npz").unlink()
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(pytest.fail.Exception, match="it began to train"):
+        reproduce.main(reproduce.Args(("captions_beam",)))
+
+
+@pytest.mark.parametrize(
+    ("edited", "dirty"),
+    [("README.md", False), ("docs/a.md", False), ("benchmarks/results/a", False), ("benchmarks/recipes/a.sh", True)],
+)
+def test_rewritten_tables_do_not_mark_the_next_run_as_edited(monkeypatch, tmp_path, edited, dirty):
+    def git(*words):
+        author = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
+        return subprocess.check_output(["git", *author, *words], cwd=tmp_path, text=True).strip()
+
+    path = tmp_path / edited
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("old")
+    git("init")
+    git("add", ".")
+    git("commit", "-m", "Start")
+    monkeypatch.setattr(run_config, "_COMMON", tmp_path / "common")
+    assert run_config.describe_checkout()["commit"] == git("rev-parse", "HEAD")
+    path.write_text("new")
+    assert run_config.describe_checkout()["dirty"] is dirty
 
 
 def test_a_pattern_chooses_its_experiments_after_their_starts():
@@ -129,6 +199,7 @@ def test_a_comparison_has_minutes_only_if_its_rows_ran_on_the_same_hardware(monk
     assert "Minutes of RL" in publish._table("question_estimators")
     move("questions_xie", "another")
     assert "Minutes of RL" not in publish._table("question_estimators")
+    assert "the rows ran on different hardware" in publish._table("question_estimators")
 
 
 def test_rebuilding_the_tables_takes_no_experiments_name():

@@ -126,7 +126,7 @@ def test_the_reported_bleu_is_sacrebleus_on_the_written_files(refs, tokenized, t
     printed = capsys.readouterr().out
     assert f"bleu (corpus, tok:{tokenizer})" in printed
 
-    constant = printed.partition("fixed output is scored too: ")[2].partition("\n")[0]
+    constant = printed.partition("which no model wrote: ")[2].partition("\n")[0]
     for split, file in (("test", "predictions"), ("train_file", "predictions_train_file")):
         texts, scores = Path(f"run/{file}.txt").read_text().splitlines(), results["after_rl"][split]
         streams = [[ref] * len(texts) for ref in refs]
