@@ -53,7 +53,7 @@ def _data_folder() -> str:
 
 
 def _data_paths(experiment: Experiment) -> list[Path]:
-    """The data sets and feature files that its command or its recipe names."""
+    """The data sets and feature files that an experiment's command or recipe names."""
     text = experiment.command
     program = shlex.split(experiment.command)[0]
     if program.endswith(".sh"):

@@ -112,7 +112,7 @@ def _git(*words: str) -> str:
 
 
 def _commit() -> str:
-    """Its name ends in -dirty if a tracked file has edits, other than the docs and the stored results."""
+    """The checkout's commit, with -dirty added if a tracked file outside the docs and stored results has edits."""
     commit = _git("describe", "--always", "--abbrev=40")
     left_out = [f":(exclude){path}" for path in _PUBLISHED]
     edited = _git("diff", "--name-only", "HEAD", "--", *left_out)

@@ -154,6 +154,16 @@ def test_rewritten_tables_do_not_mark_the_next_run_as_edited(monkeypatch, tmp_pa
     assert run_config.describe_checkout()["dirty"] is dirty
 
 
+@pytest.mark.parametrize(("name", "shown"), [("multi30k", "11.000"), ("translation_loo", "22.000")])
+def test_a_recipe_reports_its_best_checkpoint_and_a_comparison_its_last_update(tmp_path, name, shown):
+    folder = Path(shutil.copytree(publish.RESULTS / name / "seed2", tmp_path / "run"))
+    results = json.loads((folder / "results.json").read_text())
+    results["after_rl"]["test"]["bleu"] = 11
+    results["final"]["test"]["bleu"] = 22
+    (folder / "results.json").write_text(json.dumps(results))
+    assert f"test bleu {shown}. The stored run had {shown}," in reproduce._beside_stored(name, folder, folder)
+
+
 def test_a_pattern_chooses_its_experiments_after_their_starts():
     assert reproduce._chosen(("translation_[bc]*",)) == ["multi30k_start", "translation_both", "translation_critic"]
     assert reproduce._chosen(()) == list(EXPERIMENTS)
