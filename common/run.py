@@ -26,6 +26,7 @@ from common.tracking import Tracker, TrackingFlags
 
 Results = dict[str, Any]  # what results.json holds
 _SIGPIPE = 13
+_SHOWN_CHARACTERS = 200  # of the sample in a validation's line
 
 
 class _RunFlags(FolderFlags, TrackingFlags, Protocol):
@@ -66,6 +67,14 @@ def _agrees(saved: Any, today: Any) -> bool:
         keys = saved.keys() - {"pretrained", "settings"}
         return all(_agrees(saved[key], today.get(key)) for key in keys)
     return saved == today
+
+
+def _one_short_line(text: str) -> str:
+    """An untrained model may write thousands of words, and a language model many lines. metrics.jsonl has them all."""
+    line = " ".join(text.splitlines())
+    if len(line) > _SHOWN_CHARACTERS:
+        return line[:_SHOWN_CHARACTERS] + "..."
+    return line
 
 
 class Run:
@@ -287,7 +296,7 @@ class Run:
             line += f" (train reward {trained['charts/episodic_return']:.3g}, "
             line += f"length {trained['charts/episodic_length']:.1f})"
         if evaluation.samples:
-            line += "  " + evaluation.samples[0]["output"]
+            line += "  " + _one_short_line(evaluation.samples[0]["output"])
         self._log.say(line)
 
     def _released_rule(self, scores: dict[str, float], is_generator: bool) -> dict[str, float]:

@@ -223,6 +223,26 @@ def test_a_worse_validation_leaves_the_best_file_alone():
     assert weights("run/best.pt")["bias"] == 3
 
 
+@pytest.mark.parametrize(
+    ("output", "shown"),
+    [
+        ("a dog", "a dog"),
+        ("one\ntwo", "one two"),
+        ("sun " * 2500, "sun " * 50 + "..."),
+        ("犬" * 201, "犬" * 200 + "..."),
+    ],
+    ids=["short", "two lines", "long", "long without spaces"],
+)
+def test_a_validation_prints_one_short_line_and_stores_the_whole_sample(output, shown, capsys):
+    run = Run(scst.Args(run_dir="run"), "scst", "score")
+    run.open({}, "")
+    capsys.readouterr()
+    run.validate(Evaluation({"score": 1.0}, [], [{"output": output}]), generator=torch.nn.Linear(1, 1))
+    (line,) = capsys.readouterr().out.splitlines()
+    assert line.endswith(f"*  {shown}")
+    assert metrics("run")[-1]["samples"] == [{"output": output}]
+
+
 def test_early_stopping_counts_each_phase_apart(flags):
     train(scst, flags, patience=2, xe_epochs=9, rl_epochs=9, xe_lr=1e-12, lr=1e-12)
     validations = [(row["phase"], row["global_step"]) for row in metrics("run") if "valid/cider_d" in row]
