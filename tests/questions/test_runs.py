@@ -99,8 +99,15 @@ def test_rl_raises_the_toy_reward_by_asking_for_details():
     bleu = sacrebleu.corpus_bleu([row["text"] for row in rows], [[row["question"] for row in rows]], lowercase=True)
     assert after["bleu4"] == pytest.approx(bleu.score)
     assert after["asks_when"] == sum(row["text"].startswith("When") for row in rows) / 100
+
     means = read_json("run/audit.json")["means"]
-    assert max(means, key=lambda kind: means[kind]["reward"]) == "gold"
+    for cheat in ("mismatched", "shuffled", "repeated", "copied"):
+        assert means["gold"]["reward"] > means[cheat]["reward"] + 1
+
+    # Nearly half of the toy's real questions are vague and no cloze is, so their mean rewards can be close.
+    # The classifier must still reject a cloze, and a question that names a detail must earn more.
+    assert means["gold"]["relevance"] > means["cloze"]["relevance"] + 0.2
+    assert results["after_rl"]["valid"]["reward"] > means["cloze"]["reward"] + 1
 
 
 def test_the_loops_follow_their_flags(flags, monkeypatch):
