@@ -70,7 +70,7 @@ def _agrees(saved: Any, today: Any) -> bool:
 
 
 def _one_short_line(text: str) -> str:
-    """An untrained model may write thousands of words, and a language model many lines. metrics.jsonl has them all."""
+    """A sample as it is printed. It may have thousands of words or many lines; metrics.jsonl keeps it whole."""
     line = " ".join(text.splitlines())
     if len(line) > _SHOWN_CHARACTERS:
         return line[:_SHOWN_CHARACTERS] + "..."

@@ -100,12 +100,14 @@ def test_rl_raises_the_toy_reward_by_asking_for_details():
     assert after["bleu4"] == pytest.approx(bleu.score)
     assert after["asks_when"] == sum(row["text"].startswith("When") for row in rows) / 100
 
-    means = read_json("run/audit.json")["means"]
+    audit = read_json("run/audit.json")
+    means = audit["means"]
     for cheat in ("mismatched", "shuffled", "repeated", "copied"):
         assert means["gold"]["reward"] > means[cheat]["reward"] + 1
 
     # Nearly half of the toy's real questions are vague and no cloze is, so their mean rewards can be close.
-    # The classifier must still reject a cloze, and a question that names a detail must earn more.
+    # A cloze must still not win clearly, the classifier must reject it, and RL's detailed questions must earn more.
+    assert "cloze questions beat the real ones on reward" not in audit["warnings"]
     assert means["gold"]["relevance"] > means["cloze"]["relevance"] + 0.2
     assert results["after_rl"]["valid"]["reward"] > means["cloze"]["reward"] + 1
 
