@@ -45,10 +45,9 @@ from common.cli import (
     check_args,
     fill_in,
     launch,
-    refuse_unused,
 )
 from common.data.placement import send
-from common.data.splits import Batches
+from common.data.splits import Batches, enough_epochs
 from common.decoding import sample
 from common.errors import InputError
 from common.metrics.bleu import bleu_counts, codenn_bleu, sentence_bleu, text_counts
@@ -60,13 +59,13 @@ from common.optimizer_options import check_optimizer, optimizer_options
 from common.own_reward import OwnReward
 from common.padding import FIRST_WORD, PAD, without_end
 from common.pairs.build import Actor, Networks, build_networks, choose_sizes
-from common.pairs.data import Batch, PairData, Side, Split, load_pairs, splitting_rules
+from common.pairs.data import Batch, PairData, Side, Split, load_pairs
 from common.pairs.evaluation import constant_output, evaluate, generate, search_scores, write_annotations, write_outputs
 from common.pairs.predict import predict
 from common.pairs.retriever import AnyRetriever
 from common.pairs.seq2seq import Seq2Seq
-from common.report import Evaluation, merge_logs
-from common.run import Results, Run
+from common.report import Evaluation, merge_logs, warn_if_constant_wins
+from common.run import UNTRAINED, Results, Run
 from common.scoring import state_values, teacher_force_in_slices
 
 _SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
@@ -85,9 +84,9 @@ class Args:
     data: str | None = None
     """a file or folder of pairs, or with --reward-fn of inputs alone; without it, a generated toy task"""
     run_dir: str | None = None
-    """the run's folder, or else a new one under runs/; given alone, it resumes the run that it holds"""
+    """the run's folder, or else a new one under runs/; a run that it holds is resumed"""
     init: str | None = None
-    """a checkpoint to start from; the phases whose networks it holds are skipped, unless their epochs are given"""
+    """a checkpoint to start from; its actor and retrievers skip their phases, unless their epochs are given"""
     predict: str | None = None
     """with --init: write an output for each input in this file, and do not train"""
     reward: Literal["bleu", "retrieval"] = "bleu"
@@ -95,13 +94,13 @@ class Args:
     reward_fn: RewardFn = None
     """your own reward in place of the built-in: function(texts, examples) -> a number for each text"""
     xe_epochs: Epochs[Auto[float]] = None
-    """supervised epochs (default: 6 for bleu, 3 for retrieval, or 0 with --init or without references)"""
+    """supervised epochs (default: 6 for bleu, 3 for retrieval, more on small data, or 0 with --init)"""
     rl_epochs: Epochs[float] = 1.0
     """RL epochs"""
     rl_steps: NonNegative[int | None] = None
     """RL updates, in place of --rl-epochs"""
     lr: Annotated[Positive[Auto[float]], tyro.conf.arg(aliases=["--learning-rate"])] = None
-    """the actor's peak learning rate in RL (default: 5e-4 for bleu, 1e-3 for retrieval, 1e-4 with --model)"""
+    """the actor's peak learning rate in RL (default: bleu 5e-4, retrieval 1e-3; --model 1e-4, with LoRA 7e-4)"""
     batch_size: Positive[int] = 64
     """inputs in an update"""
     micro_batch_size: Positive[int | None] = None
@@ -112,32 +111,32 @@ class Args:
     """outputs sampled for each input"""
     temperature: Positive[float] = 1.0
     """the logits are divided by this in RL, both to sample and to score the samples"""
-    baseline: Literal["both", "critic", "loo", "group", "none"] = "both"
-    """critic: its value; loo: the other samples' mean; both: one after the other; group: standardise, as GRPO does"""
-    kl_coef: NonNegative[float] = 0.0
-    """the weight of the KL penalty to the model before RL"""
+    baseline: Auto[Literal["both", "critic", "loo", "group", "none"]] = None
+    """critic: its value; loo: the other samples' mean; both; group: as GRPO (default: both, or loo with --model)"""
+    kl_coef: NonNegative[Auto[float]] = None
+    """the weight of the KL penalty to the model before RL (default: 0, or 0.02 for retrieval)"""
     ent_coef: NonNegative[float] = 0.0
     """the weight of the entropy bonus"""
-    nll_weight: NonNegative[float] = 0.0
-    """the weight in RL of the references' negative log-likelihood"""
+    nll_weight: NonNegative[Auto[float]] = None
+    """the weight in RL of the references' negative log-likelihood (default: 0, or 0.005 for retrieval)"""
     gamma: Positive[AtMostOne[float]] = 1.0
     """the discount for each token"""
     gae_lambda: AtMostOne[float] = 1.0
     """GAE's lambda; with gamma 1 and lambda 1, the advantage is the reward minus the value"""
     critic_epochs: Epochs[Auto[float]] = None
-    """epochs of the critic's pretraining (default: 0.1, or 0 if --init holds a critic)"""
+    """epochs of the critic's pretraining (default: 0.1, or more on small data)"""
     critic_lr: Positive[float] = 1e-3
     """the critic's learning rate"""
 
     # The built-in rewards
     bleu_variant: Literal["smoothed", "codenn"] = "smoothed"
     """bleu: add-one smoothing on the model's tokens, or CodeNN's variant on the text"""
-    repeat_penalty: NonNegative[float] = 0.0
-    """the cost of each n-gram that the output has already used"""
-    repeat_order: Literal[1, 2, 3, 4] = 2
-    """the n of --repeat-penalty: 1 charges for repeated tokens, 2 for repeated pairs"""
-    bleu_weight: NonNegative[float] = 0.0
-    """retrieval: add this times sentence BLEU (0 to 1) to the reward"""
+    repeat_penalty: NonNegative[Auto[float]] = None
+    """the cost of each n-gram that the output has already used (default: 0, or 0.15 for retrieval)"""
+    repeat_order: Auto[Literal[1, 2, 3, 4]] = None
+    """the n of --repeat-penalty (default: 2, for repeated pairs, or 1 for retrieval)"""
+    bleu_weight: NonNegative[Auto[float]] = None
+    """add this times sentence BLEU (0 to 1) to the reward (default: 0, or 1 for retrieval)"""
     pool_size: Positive[int] = 50
     """retrieval: the candidates in a ranking"""
     retriever_model: Literal["lstm", "bag"] = "lstm"
@@ -145,9 +144,9 @@ class Args:
     retriever_width: Positive[int] = 128
     """retrieval: the size of the retrievers' word vectors and states"""
     retriever_epochs: Epochs[Auto[float]] = None
-    """retrieval: epochs for the reward's retriever, and for the judge that checks it (default: 4)"""
+    """retrieval: epochs for the reward's retriever, and for its judge (default: 4, more on small data)"""
     search_epochs: Epochs[Auto[float]] = None
-    """retrieval: epochs for the retriever that searches the actor's outputs after RL; 0 leaves it out (default: 4)"""
+    """retrieval: epochs for the retriever that searches the actor's outputs; 0 leaves it out (default: the same)"""
     retriever_batch_size: Positive[Auto[int]] = None
     """retrieval: pairs in a retriever's update, which are each other's negatives (default: --batch-size)"""
     retriever_lr: Positive[float] = 5e-3
@@ -157,7 +156,7 @@ class Args:
 
     # The supervised phase
     xe_lr: Positive[Auto[float]] = None
-    """the peak supervised learning rate (default: 4e-3, or 3e-4 with --model)"""
+    """the peak supervised learning rate (default: 4e-3; with --model 3e-4, with LoRA 1e-3)"""
     dropout: BelowOne[float] = 0.2
     """dropout in the supervised phase and in the retrievers' training"""
     label_smoothing: BelowOne[float] = 0.0
@@ -220,20 +219,20 @@ class Args:
     """which column holds what, as NAME=COLUMN, such as src=article refs=summary; dots reach into nested fields"""
     tokenized: Literal["auto", "yes", "no"] = "auto"
     """whether spaces already separate the tokens; auto looks at each side's punctuation"""
-    min_count: Positive[int] = 2
-    """words that occur less often in training are unknown"""
+    min_count: Positive[Auto[int]] = None
+    """words that occur less often in training are unknown (default: 2, or 1 on small data)"""
     max_source_length: Positive[Auto[int]] = None
-    """the most tokens in an input (default: enough for 99.9% of them, and at most 120; 1024 for prompts)"""
+    """the most tokens in an input (default: 120, or as many as --model can read)"""
     max_length: Positive[Auto[int]] = None
-    """the most tokens in an output, its end included (default: fits 99.9%, up to 50; retrieval 20, prompts 64)"""
+    """the most tokens in an output, its end included (default: 50, retrieval 20; --model twice the longest target)"""
     eval_files: tuple[str, ...] = ()
     """more files to evaluate on before and after RL"""
     eval_every: Positive[int | None] = None
-    """updates between validations, each of which also saves; without it, one epoch"""
+    """updates between validations, each of which also saves; without it, an epoch, or up to 25 on small data"""
     eval_limit: Positive[int | None] = None
     """evaluate only this many examples from the start of a split"""
-    eval_beam_size: Positive[int] = 1
-    """the beam width in evaluation and prediction; 1 is greedy"""
+    eval_beam_size: Positive[Auto[int]] = None
+    """the beam width in evaluation and prediction (default: 1, which is greedy, or that of --init)"""
     control_beam_size: NonNegative[int] = 5
     """the closing table also shows the model before RL with a beam this wide; 0 leaves that out"""
     mask_repeats: bool = False
@@ -369,8 +368,8 @@ def _advantages(args: Args, rewards: Tensor, values: Tensor, mask: Tensor) -> Te
     # Leave one out: subtract the other samples' mean advantage at their first token. It is independent of this sample.
     if args.baseline in ("both", "loo"):
         first = advantages[..., :1]
-        others = (first.sum(1, keepdim=True) - first) / (args.samples - 1)
-        advantages = advantages - others
+        leads = first - first.mT  # [B, K, K]. As differences, equal rewards give exactly 0
+        advantages = advantages - first + leads.sum(2, keepdim=True) / (args.samples - 1)
     return advantages
 
 
@@ -638,8 +637,8 @@ _Optimizers = dict[str, optim.Optimizer]  # the actor's is "optimizer", and the 
 
 
 def _xe_metric(args: Args) -> str:
-    """The validation score that picks xe.pt."""
-    return "mrr" if args.reward == "retrieval" else "bleu"
+    """The validation score that picks xe.pt. Corpus BLEU would be 0 for all outputs of under four words."""
+    return "mrr" if args.reward == "retrieval" else "sentence_bleu"
 
 
 def _rl_metric(args: Args) -> str:
@@ -663,7 +662,9 @@ def _uses_critic(args: Args) -> bool:
 
 
 def _has_rl(args: Args) -> bool:
-    return args.rl_epochs > 0 and args.rl_steps != 0
+    if args.rl_steps is None:
+        return args.rl_epochs > 0
+    return args.rl_steps > 0
 
 
 def _retrievers(args: Args, networks: Networks) -> dict[str, AnyRetriever]:
@@ -711,12 +712,13 @@ def _end_below_min_lr(args: Args, run: Run, peak_lr: float, scores: list[float])
 def _train_supervised(
     args: Args, run: Run, data: PairData, networks: Networks, evaluate_on: _Evaluate, optimizer: optim.Optimizer
 ) -> None:
-    """Imitate the references. xe.pt is the actor with the best validation score, and the initial weights count too."""
+    """Imitate the references. xe.pt has the best validation score. The weights of --init or --model count too."""
     actor = networks.generator
 
-    def validate() -> None:
+    def validate(is_trained: bool = True) -> None:
         evaluation = evaluate_on(data.held_out["valid"])
-        score = evaluation.scores[_xe_metric(args) if data.train.has_refs else "reward"]
+        metric = _xe_metric(args) if data.train.has_refs else "reward"
+        score = evaluation.scores[metric] if is_trained else UNTRAINED
         keep_best = {"xe": score}
         if not args.reward_fn:  # a custom reward may favour untrained output, so it picks best.pt only in RL
             keep_best["best"] = score
@@ -726,7 +728,7 @@ def _train_supervised(
         return [-row["perplexity"] for row in run.history]
 
     if not run.has_checkpoint("xe"):
-        validate()
+        validate(is_trained=bool(args.init or args.model))
     batches = Batches(len(data.train), args.batch_size, args.xe_epochs, args.seed, "xe")
     for step in run.steps("xe", batches, generator=actor, optimizer=optimizer):
         lr = args.xe_lr * _lr_factor(args, step, batches.updates, scores_so_far())
@@ -834,33 +836,9 @@ def _search(
 
 def _check(args: Args) -> None:
     """Refuse flags that do not go together."""
-    if args.reward == "retrieval":
-        refuse_unused(args, "bleu_variant", because="to --reward retrieval")
-    else:
-        refuse_unused(args, "pool_size", "retriever_width", "retriever_lr", "margin", because="to --reward bleu")
-        refuse_unused(args, "retriever_epochs", "search_epochs", "retriever_batch_size", because="to --reward bleu")
-        refuse_unused(args, "retriever_model", "bleu_weight", because="to --reward bleu")
-    if args.retriever_model == "bag":
-        refuse_unused(args, "margin", because="to --retriever-model bag")
-    if args.reward_fn:
-        refuse_unused(args, "reward", "bleu_variant", "repeat_penalty", because="with --reward-fn")
-    if not args.repeat_penalty:
-        refuse_unused(args, "repeat_order", because="without --repeat-penalty")
-    if args.rl_steps is not None:
-        refuse_unused(args, "rl_epochs", because="with --rl-steps")
-    if not _uses_critic(args):
-        critic_flags = ("critic_width", "critic_epochs", "critic_lr", "gae_lambda")
-        refuse_unused(args, *critic_flags, because=f"to --baseline {args.baseline}")
-    if args.plateau_decay == 1:
-        refuse_unused(args, "decay_after", "min_lr", because="without --plateau-decay")
-    if args.init and not args.xe_epochs:
-        refuse_unused(args, "keep_moments", because="without a supervised phase")
-    if not (args.data or args.eval_files or args.predict):
-        refuse_unused(args, "fields", because="without a file to read")
     check_optimizer(args, partial(_optimizer, args))
-
-    if args.baseline in ("both", "loo", "group") and args.samples < 2:
-        raise InputError(f"--baseline {args.baseline} compares samples. Raise --samples, or use --baseline critic")
+    if args.baseline not in ("critic", "none") and args.samples < 2:
+        raise InputError("the baseline compares samples. Raise --samples, or use --baseline critic")
     if args.reward == "retrieval" and min(args.pool_size, args.retriever_batch_size or args.batch_size) < 2:
         raise InputError(
             "--reward retrieval ranks inputs, so --pool-size and --batch-size, or --retriever-batch-size, "
@@ -870,32 +848,41 @@ def _check(args: Args) -> None:
         raise InputError("--predict needs --init, a trained model, and goes without --data, --eval-files and --track")
 
 
-def _with_defaults(args: Args, init: Checkpoint | None) -> Args:
-    """Fill in the defaults that depend on other flags. A network that --init holds is not trained again."""
+def _with_defaults(args: Args, init: Checkpoint | None, data: PairData) -> Args:
+    """Fill in the defaults that depend on other flags, or on the data. The first value that a flag gets stands."""
+    if not data.train.has_refs:
+        args = replace(args, xe_epochs=0, nll_weight=0)
+    if args.model and args.lora_rank:
+        args = fill_in(args, xe_lr=1e-3, lr=7e-4)
+    if args.model:  # a critic that starts from scratch is no match for it
+        args = fill_in(args, xe_lr=3e-4, lr=1e-4, baseline="loo")
+    if args.reward == "retrieval":
+        args = fill_in(args, lr=1e-3)
+    args = fill_in(args, xe_lr=4e-3, lr=5e-4, baseline="both", retriever_batch_size=args.batch_size)
+
+    # The rank alone pays for loops of keywords.
+    if args.reward == "retrieval" and not args.reward_fn:
+        args = fill_in(args, kl_coef=0.02, nll_weight=0.005, repeat_penalty=0.15, repeat_order=1, bleu_weight=1.0)
+    args = fill_in(args, kl_coef=0.0, nll_weight=0.0, repeat_penalty=0.0, repeat_order=2, bleu_weight=0.0)
+
+    # A network that --init holds is not trained again, but for the critic, which must fit this run's reward.
     held = init.states if init else {}
-    has_rl = _has_rl(args)
-    if args.model:
-        args = fill_in(args, xe_lr=3e-4, lr=1e-4)
     if "generator" in held:
         args = fill_in(args, xe_epochs=0)
-    if "critic" in held or not _uses_critic(args) or not has_rl:
+    if not _uses_critic(args) or not _has_rl(args):
         args = fill_in(args, critic_epochs=0)
+    if args.reward != "retrieval":
+        args = fill_in(args, retriever_epochs=0, search_epochs=0)
     if "retriever" in held and "judge" in held:
         args = fill_in(args, retriever_epochs=0)
-    if "searcher" in held and not args.xe_epochs and not has_rl:  # it fits only the annotations of an unchanged actor
+    if "searcher" in held and not args.xe_epochs and not _has_rl(args):  # it fits only an unchanged actor's outputs
         args = fill_in(args, search_epochs=0)
 
-    args = fill_in(args, xe_lr=4e-3, critic_epochs=0.1, retriever_batch_size=args.batch_size)
-    if args.reward == "retrieval":
-        return fill_in(args, xe_epochs=3, lr=1e-3, retriever_epochs=4, search_epochs=4)
-    return fill_in(args, xe_epochs=6, lr=5e-4, retriever_epochs=0, search_epochs=0)
-
-
-def _without_supervised_phase(args: Args) -> Args:
-    if args.xe_epochs:
-        raise InputError("--xe-epochs means nothing without references. Leave the flag out")
-    refuse_unused(args, "xe_lr", "label_smoothing", "nll_weight", "keep_moments", because="without references")
-    return fill_in(args, xe_epochs=0)
+    epochs = partial(enough_epochs, examples=len(data.train), batch_size=args.batch_size)
+    xe_epochs = epochs(3 if args.reward == "retrieval" else 6, updates=60 if args.model else 300)
+    retriever_epochs = epochs(4, updates=100, batch_size=args.retriever_batch_size)
+    args = fill_in(args, xe_epochs=xe_epochs, critic_epochs=epochs(0.1, updates=40))
+    return fill_in(args, retriever_epochs=retriever_epochs, search_epochs=retriever_epochs)
 
 
 def _choose_reward(args: Args, run: Run, data: PairData, networks: Networks) -> _Reward:
@@ -926,10 +913,11 @@ def main(args: Args) -> Results | None:
     """Train, and return what results.json holds."""
     args = check_args(args, _SCRIPT)
     _check(args)
-    run = Run(args, _SCRIPT, metric=_xe_metric(args), former={"xe_lr": 4e-3})  # the default in older run folders
+    run = Run(args, _SCRIPT, metric=_xe_metric(args))
     if run.finished:
         return run.results
-    init = Checkpoint.load(Path(args.init), "--init", task="text to text") if args.init else None
+    init = run.load_init("text to text")
+    args = fill_in(run.decoding_as_stored(args, init), eval_beam_size=1)
     sizes = choose_sizes(args, init)
     if args.predict and init:
         predict(args, init, sizes, run.device, run.dir, args.fields, args.languages, _GENERATOR_CLASS)
@@ -937,12 +925,9 @@ def main(args: Args) -> Results | None:
 
     # Load the data, build the networks, and open the run folder.
     longest_output = 20 if args.reward == "retrieval" else 50
-    rules = splitting_rules(run.stored_model)
-    data = load_pairs(args, init, run.device, longest_output, args.fields, args.languages, rules)
-    if not data.train.has_refs:
-        args = _without_supervised_phase(args)
+    data = load_pairs(args, init, run.device, longest_output, args.fields, args.languages, run.stored_model)
     searches = args.reward == "retrieval" and args.search_epochs != 0
-    args = _with_defaults(replace(args, **sizes, **data.settings), init)
+    args = _with_defaults(replace(args, **sizes, **data.settings), init, data)
     networks = build_networks(args, sizes, data.source, data.target, init, run.device, _GENERATOR_CLASS)
     actor = networks.generator
     retrievers = _retrievers(args, networks)
@@ -1013,9 +998,13 @@ def main(args: Args) -> Results | None:
     # Report the best model.
     for name, evaluation in after.items():
         file_name = "predictions" if name == "test" else f"predictions_{name}"
-        write_outputs(run.dir, file_name, evaluation.predictions)
+        rows = data.examples.rows.get(name, [])[: args.eval_limit]
+        write_outputs(run.dir, file_name, evaluation.predictions, rows)
     if isinstance(actor, Pretrained):
         actor.export(run.dir / "model", args.eval_beam_size, args.max_length, args.mask_repeats)
+    if data.train.has_refs and args.reward != "retrieval":
+        advice = "" if args.model else ". A pretrained --model learns from less data"
+        warn_if_constant_wins("sentence_bleu", before, after, advice=advice)
     return run.finish(before, after, final, control)
 
 

@@ -36,7 +36,6 @@ from common.cli import (
     check_args,
     fill_in,
     launch,
-    refuse_unused,
 )
 from common.codraw.build import build_agents, class_of, describe, inherited_settings, require_teller
 from common.codraw.data import (
@@ -47,6 +46,7 @@ from common.codraw.data import (
     Rounds,
     Targets,
     load_games,
+    message_count,
     send_targets,
     target_scenes,
 )
@@ -55,17 +55,18 @@ from common.codraw.evaluation import as_messages, drawer_quality, evaluate, game
 from common.codraw.files import read_scenes
 from common.codraw.nearest_drawer import NearestDrawer
 from common.codraw.page import ClipArt, load_clip_art
-from common.codraw.predict import inherited_limits, write_predictions
+from common.codraw.predict import write_predictions
 from common.codraw.scenes import DEPTH, FLIP, PRESENT, SUBTYPE
 from common.codraw.similarity import piece_errors, position_errors, scene_similarity
 from common.codraw.teller import Teller, message_ends
-from common.data.splits import Batches, Example
+from common.data.splits import Batches, Example, enough_epochs, min_count_for
 from common.decoding import sample
 from common.errors import InputError
+from common.files import predicting_into
 from common.models.generator import Tensors
 from common.padding import PAD, UNKNOWN
 from common.report import Evaluation
-from common.run import Results, Run
+from common.run import UNTRAINED, Results, Run
 from common.scoring import teacher_force, teacher_force_with
 
 _SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
@@ -85,15 +86,15 @@ class Args:
     clip_art: str | None = None
     """the folder of CoDraw's PNG files, for the page of games; without it, labelled shapes"""
     run_dir: str | None = None
-    """the run's folder, or else a new one under runs/; given alone, it resumes the run that it holds"""
+    """the run's folder, or else a new one under runs/; a run that it holds is resumed"""
     init: str | None = None
     """a checkpoint to start from; the phases whose networks it holds are skipped, unless their epochs are given"""
     predict: str | None = None
     """with --init: describe each scene in this file, and do not train"""
     drawer_epochs: Epochs[Auto[float]] = None
-    """epochs for each Drawer (default: 6, or 0 for one that --init holds)"""
+    """epochs for each Drawer (default: 6, more on small data, or 0 for one that --init holds)"""
     xe_epochs: Epochs[Auto[float]] = None
-    """the Teller's supervised epochs (default: 14, or 0 if --init holds a Teller)"""
+    """the Teller's supervised epochs (default: 14, more on small data, or 0 if --init holds a Teller)"""
     rl_epochs: Epochs[float] = 3.0
     """RL epochs"""
     rl_steps: NonNegative[int | None] = None
@@ -136,12 +137,12 @@ class Args:
     """a message that does not raise the similarity earns minus this"""
     distance_penalty: NonNegative[float] = 0.0
     """the similarity charges 1 for a piece's distance from its place; the reward charges this much more"""
-    message_length: Positive[int] = 50
-    """the most tokens in a message, its end included"""
-    max_messages: Positive[int] = 50
-    """the most messages in a game"""
-    max_length: Positive[int] = 200
-    """the most tokens in a game"""
+    message_length: Positive[Auto[int]] = None
+    """the most tokens in a message, its end included (default: 50, or that of --init)"""
+    max_messages: Positive[Auto[int]] = None
+    """the most messages in a game (default: 50, or that of --init)"""
+    max_length: Positive[Auto[int]] = None
+    """the most tokens in a game (default: 200, or that of --init)"""
 
     # The Teller's supervised phase
     xe_lr: Positive[float] = 4e-3
@@ -184,10 +185,10 @@ class Args:
     # Data and evaluation
     fields: tuple[str, ...] = ()
     """which column is what, as NAME=COLUMN, if --data or --predict does not use CoDraw's names"""
-    min_count: Positive[int] = 5
-    """words that occur less often in the Teller's half are unknown to it"""
+    min_count: Positive[Auto[int]] = None
+    """words that occur less often in the Teller's half are unknown to it (default: 5, or less on small data)"""
     eval_every: Positive[int | None] = None
-    """updates between validations, each of which also saves; without it, one epoch"""
+    """updates between validations, each of which also saves; without it, an epoch, or up to 25 on small data"""
     eval_limit: Positive[int | None] = None
     """evaluate only this many games from the start of a split"""
     nearest_drawer: bool = False
@@ -273,8 +274,8 @@ def _advantages(args: Args, rewards: Tensor) -> Tensor:
     if args.baseline == "group":
         std, mean = torch.std_mean(outcomes, 1, keepdim=True)
         return (outcomes - mean) / (std + 1e-4)
-    others = (outcomes.sum(1, keepdim=True) - outcomes) / (args.samples - 1)  # leave one out
-    return outcomes - others
+    leads = outcomes[:, :, None] - outcomes[:, None]  # [B, K, K, T]. As differences, equal outcomes give exactly 0
+    return leads.sum(2) / (args.samples - 1)  # leave one out
 
 
 def _piece_advantages(args: Args, canvases: Tensor, scenes: Tensor, ends: Tensor) -> Tensor:
@@ -291,8 +292,8 @@ def _piece_advantages(args: Args, canvases: Tensor, scenes: Tensor, ends: Tensor
 
     # Leave one out, among the samples that have the piece.
     others = shared.sum(1, keepdim=True) - shared
-    their_errors = (errors.sum(1, keepdim=True) - errors) / others.clamp(min=1)
-    leads = (their_errors - errors) * shared * (others > 0)
+    savings = (errors[:, None] - errors[:, :, None]) * shared[:, None]  # [B, K, K, 58]
+    leads = savings.sum(2) / others.clamp(min=1) * shared
 
     added = canvases[..., PRESENT].diff(dim=2)  # [B, K, M, 58]
     by_message = (added * leads[:, :, None]).sum(3)
@@ -543,7 +544,7 @@ def _train_drawer(args: Args, run: Run, data: Games, agents: _Agents, half: str,
 def _train_supervised(
     args: Args, run: Run, data: Games, agents: _Agents, monologues: Monologues, init: Checkpoint | None
 ) -> None:
-    """Imitate the half's human Tellers. xe.pt has the judge's best validation score; the initial weights count too."""
+    """Imitate the half's human Tellers. xe.pt has the judge's best validation score. A Teller of --init counts too."""
     teller = agents.teller.train()
     if args.xe_epochs:
         teller.rescale(1)  # one from --init may have been sharpened for RL
@@ -553,14 +554,14 @@ def _train_supervised(
     if init and "supervised" in init.states and not args.xe_epochs:
         supervised = agents.supervised
 
-    def validate() -> None:
+    def validate(is_trained: bool = True) -> None:
         evaluation = evaluate(teller, supervised, agents.judge, agents.partner, data.held_out["valid"], args)
-        score = evaluation.scores["similarity"]
+        score = evaluation.scores["similarity"] if is_trained else UNTRAINED
         keep_best = {"xe": score, "best": score}
         run.validate(evaluation, keep_best, generator=teller, supervised=supervised, **agents.drawers)
 
     if not run.has_checkpoint("xe"):
-        validate()
+        validate(is_trained=init is not None and "generator" in init.states)
     batches = Batches(len(monologues), args.batch_size, args.xe_epochs, args.seed, "xe")
     optimizer = optim.Adam(teller.parameters(), fused=True)
     for step in run.steps("xe", batches, generator=teller, optimizer=optimizer):
@@ -596,28 +597,21 @@ def _train_rl(args: Args, run: Run, data: Games, agents: _Agents) -> None:
 
 def _check(args: Args) -> None:
     """Refuse flags that do not go together."""
-    if args.rl_steps is not None:
-        refuse_unused(args, "rl_epochs", because="with --rl-steps")
-    if args.data is None and args.predict is None:
-        refuse_unused(args, "fields", because="without --data or --predict")
-    if args.baseline != "constant":
-        refuse_unused(args, "baseline_value", because=f"to --baseline {args.baseline}")
-        if args.samples < 2:
-            raise InputError(
-                f"--baseline {args.baseline} compares samples. Raise --samples, or use --baseline constant"
-            )
+    if args.baseline != "constant" and args.samples < 2:
+        raise InputError(f"--baseline {args.baseline} compares samples. Raise --samples, or use --baseline constant")
     if args.piece_weight and args.samples < 2:
         raise InputError("--piece-weight compares samples, so --samples must be 2 or more")
-    if args.message_length < 2:
+    if args.message_length == 1:
         raise InputError("--message-length must be 2 or more: a word, and the message's end")
     if args.predict and (not args.init or args.data or args.track):
         raise InputError("--predict needs --init, a trained model, and goes without --data and --track")
 
 
-def _drawer_epochs(args: Args, init: Checkpoint | None, half: str) -> float:
+def _drawer_epochs(args: Args, init: Checkpoint | None, data: Games, half: str) -> float:
     is_held = init and f"drawer_{half}" in init.states
     if args.drawer_epochs is None:
-        return 0 if is_held else 6
+        rounds = message_count(data.halves[half])
+        return 0 if is_held else enough_epochs(6, updates=300, examples=rounds, batch_size=args.drawer_batch_size)
     if args.drawer_epochs == 0 and not is_held:
         raise InputError("--drawer-epochs 0 leaves a Drawer untrained. Raise it, or take both Drawers from --init")
     return args.drawer_epochs
@@ -625,10 +619,10 @@ def _drawer_epochs(args: Args, init: Checkpoint | None, half: str) -> float:
 
 def _predict(args: Args, run: Run, init: Checkpoint, path: Path, art: ClipArt) -> None:
     require_teller(init)
-    args = replace(args, **inherited_limits(args, init))
     agents = _agents(args, init.model, init, run.device)
     scenes = read_scenes(path, args.fields)
-    write_predictions(agents.teller, agents.supervised, agents.judge, agents.partner, scenes, args, art, run.dir)
+    with predicting_into(run.dir, ("predictions.jsonl", "games.html"), args.predict):
+        write_predictions(agents.teller, agents.supervised, agents.judge, agents.partner, scenes, args, art, run.dir)
 
 
 def main(args: Args) -> Results | None:
@@ -639,22 +633,30 @@ def main(args: Args) -> Results | None:
     run = Run(args, _SCRIPT, metric="similarity")
     if run.finished:
         return run.results
-    init = Checkpoint.load(Path(args.init), "--init", task="codraw") if args.init else None
+    init = run.load_init("codraw")
     args = replace(args, **inherited_settings(args, init))
+    args = fill_in(run.decoding_as_stored(args, init), message_length=50, max_messages=50, max_length=200)
     if args.predict and init:
         _predict(args, run, init, Path(args.predict), art)
         return None
 
-    # By default, a network that --init holds is not trained again.
-    drawer_epochs = {half: _drawer_epochs(args, init, half) for half in ("a", "b")}
-    has_teller = init and "generator" in init.states
-    args = fill_in(args, drawer_epochs=max(drawer_epochs.values()), xe_epochs=0 if has_teller else 14)
+    # Load the data. By default, a network that --init holds is not trained again.
+    data = load_games(args.data, args.eval_limit, args.fields, init.model if init else None, run.stored_model)
+    games = data.halves[args.half]
+    drawer_epochs = {half: _drawer_epochs(args, init, data, half) for half in ("a", "b")}
+    if init and "generator" in init.states:
+        args = fill_in(args, xe_epochs=0)
+    args = fill_in(
+        args,
+        drawer_epochs=max(drawer_epochs.values()),
+        xe_epochs=enough_epochs(14, updates=300, examples=len(games), batch_size=args.batch_size),
+        min_count=min_count_for(message_count(games), most=5),
+    )
 
-    # Load the data, build the agents, and open the run folder.
-    data = load_games(args.data, args.eval_limit, args.fields, init.model if init else run.stored_model)
+    # Build the agents, and open the run folder.
     description = describe(args, data, init)
     agents = _agents(args, description, init, run.device)
-    monologues = Monologues(data.halves[args.half], agents.teller.vocabulary.words, args, run.device)
+    monologues = Monologues(games, agents.teller.vocabulary.words, args, run.device)
     nearest = NearestDrawer(data.halves[_other_half(args)]) if args.nearest_drawer else None
     run.open(description | class_of(agents.teller), data.fingerprint, args)
 

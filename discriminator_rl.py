@@ -44,10 +44,8 @@ from common.cli import (
     check_args,
     fill_in,
     launch,
-    refuse_unused,
 )
-from common.data.splits import Batches
-from common.data.subwords import is_pretrained
+from common.data.splits import Batches, enough_epochs
 from common.decoding import sample
 from common.errors import InputError
 from common.files import write_json
@@ -79,9 +77,9 @@ from common.questions.data import Batch, QuestionData, Split, load_questions
 from common.questions.evaluation import Evaluator, copied_words, in_words, real_tokens
 from common.questions.false_questions import with_false_questions
 from common.questions.pointer import PointerGenerator
-from common.questions.predict import predict, writing_settings
-from common.report import Evaluation, merge_logs
-from common.run import Results, Run
+from common.questions.predict import predict
+from common.report import Evaluation, merge_logs, warn_if_constant_wins
+from common.run import UNTRAINED, Results, Run
 from common.scoring import scored_in_parts, teacher_force_with
 
 _SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
@@ -103,7 +101,7 @@ class Args:
     fields: tuple[str, ...] = ()
     """which column holds what, as NAME=COLUMN, such as context=article; dots reach into nested fields (docs/data.md)"""
     run_dir: str | None = None
-    """the run's folder, or else a new one under runs/; given alone, it resumes the run that it holds"""
+    """the run's folder, or else a new one under runs/; a run that it holds is resumed"""
     init: str | None = None
     """a checkpoint to start from; the phases whose networks it holds are skipped, unless their epochs are given"""
     predict: str | None = None
@@ -111,13 +109,13 @@ class Args:
     reward_fn: RewardFn = None
     """your own reward in place of the built-in: function(texts, examples) -> a number for each text"""
     xe_epochs: Epochs[Auto[float]] = None
-    """supervised epochs (default: 8, or 0 with --init)"""
+    """supervised epochs (default: 8, more on small data, or 0 with --init)"""
     rl_epochs: Epochs[float] = 0.5
     """RL epochs"""
     rl_steps: NonNegative[int | None] = None
     """RL updates, in place of --rl-epochs"""
     lr: Annotated[Positive[Auto[float]], tyro.conf.arg(aliases=["--learning-rate"])] = None
-    """the peak learning rate in RL (default: 5e-4, or 1e-4 for a pretrained generator)"""
+    """the peak learning rate in RL (default: 5e-4; with --model 1e-4, with LoRA 7e-4)"""
     batch_size: Positive[int] = 32
     """passages in an update"""
     micro_batch_size: Positive[int | None] = None
@@ -152,7 +150,7 @@ class Args:
     # The built-in reward
     fluency_gamma: NonNegative[float] = 0.1
     """the weight of the fluency term; with 0, its discriminator is neither trained nor loaded"""
-    relevance_gamma: NonNegative[float] = 0.5
+    relevance_gamma: NonNegative[float] = 1.5
     """the weight of the relevance term; with 0, its discriminator is neither trained nor loaded"""
     answerability_gamma: NonNegative[float] = 3.0
     """the weight of the answerability term; with 0, its discriminator is neither trained nor loaded"""
@@ -172,7 +170,7 @@ class Args:
     """the cost of each pair of words that the question has already used"""
     truncation_penalty: NonNegative[float] = 1.0
     """the cost of reaching --max-length without an end"""
-    copy_penalty: NonNegative[float] = 0.0
+    copy_penalty: NonNegative[float] = 0.5
     """this times the share of the question's words that are in the window is taken off; a reader pays for copying"""
     bleu_weight: NonNegative[float] = 0.0
     """this times sentence BLEU (0 to 1) against the real question is added"""
@@ -193,15 +191,15 @@ class Args:
     discriminator_lr: Positive[float] = 5e-3
     """the small discriminators' peak learning rate"""
     fluency_epochs: Epochs[Auto[float]] = None
-    """epochs for the small language model (default: 4, or 0 if --init holds one)"""
+    """epochs for the small language model (default: 4, more on small data, or 0 if --init holds one)"""
     relevance_epochs: Epochs[Auto[float]] = None
-    """epochs for the small relevance classifier (default: 2, or 0 if --init holds one)"""
+    """epochs for the small relevance classifier (default: 2, more on small data, or 0 if --init holds one)"""
     answerability_epochs: Epochs[Auto[float]] = None
-    """epochs for the small reader (default: 5, or 0 if --init holds one)"""
+    """epochs for the small reader (default: 5, more on small data, or 0 if --init holds one)"""
 
     # The supervised phase
     xe_lr: Positive[Auto[float]] = None
-    """the peak supervised learning rate (default: 3e-3, or 3e-4 for a pretrained generator)"""
+    """the peak supervised learning rate (default: 3e-3; with --model 3e-4, with LoRA 1e-3)"""
     dropout: BelowOne[float] = 0.2
     """dropout in the supervised loss and in the discriminators' training; source words are hidden at half this rate"""
     coverage_weight: NonNegative[float] = 0.1
@@ -254,20 +252,20 @@ class Args:
     """whether spaces already separate the tokens; auto looks at the punctuation"""
     vocab_size: Positive[int] = 2000
     """the most words that the networks know; the generator can still copy any other"""
-    min_count: Positive[int] = 3
-    """a known word is in at least this many training passages or their questions"""
-    window: Positive[int] = 40
-    """the tokens that the generator reads: around the answer, or with --answer none from the passage's start"""
-    passage_length: Positive[int] = 100
-    """the tokens around the answer that the discriminators read"""
-    max_length: Positive[int] = 30
-    """the most tokens in a question, its end included"""
+    min_count: Positive[Auto[int]] = None
+    """a known word is in at least this many training passages or their questions (default: 3, less on small data)"""
+    window: Positive[Auto[int]] = None
+    """the tokens that the generator reads (default: 40 around the answer, or with --answer none the first 256)"""
+    passage_length: Positive[Auto[int]] = None
+    """the tokens around the answer that the discriminators read (default: 100, or that of --init)"""
+    max_length: Positive[Auto[int]] = None
+    """the most tokens in a question, its end included (default: 30, with --model twice the longest, or --init's)"""
     eval_every: Positive[int | None] = None
-    """updates between validations, each of which also saves; without it, one epoch"""
+    """updates between validations, each of which also saves; without it, an epoch, or up to 25 on small data"""
     eval_limit: Positive[int | None] = None
     """evaluate only this many examples from the start of a split"""
-    eval_beam_size: Positive[int] = 1
-    """the beam width in evaluation and prediction; 1 is greedy"""
+    eval_beam_size: Positive[Auto[int]] = None
+    """the beam width in evaluation and prediction (default: 1, which is greedy, or that of --init)"""
     control_beam_size: NonNegative[int] = 5
     """the closing table also shows the model before RL with a beam this wide; 0 leaves that out"""
     patience: NonNegative[int] = 0
@@ -375,11 +373,10 @@ def _own_rewards(own_reward: OwnReward, batch: Batch, questions: Tensor) -> Tens
 def _advantages(baseline: str, rewards: Tensor) -> Tensor:
     """[B, K] -> [B, K]"""
     if baseline == "loo":  # leave one out
-        others = (rewards.sum(1, keepdim=True) - rewards) / (rewards.shape[1] - 1)
-        return rewards - others
+        leads = rewards[:, :, None] - rewards[:, None]  # [B, K, K]. As differences, equal rewards give exactly 0
+        return leads.sum(2) / (rewards.shape[1] - 1)
     if baseline == "group":
-        mean = rewards.mean(1, keepdim=True)
-        std = rewards.std(1, keepdim=True)
+        std, mean = torch.std_mean(rewards, 1, keepdim=True)
         return (rewards - mean) / (std + 1e-4)
     return rewards
 
@@ -667,14 +664,15 @@ def _train_discriminator(args: Args, run: Run, data: QuestionData, name: str, ne
 def _train_supervised(
     args: Args, run: Run, train: Split, model: Asker, evaluator: Evaluator, discriminators: dict[str, nn.Module]
 ) -> None:
-    """Imitate the real questions. xe.pt has the lowest validation perplexity, and the initial weights count too."""
+    """Imitate the real questions. xe.pt has the lowest validation perplexity. Weights that came trained count too."""
 
-    def validate() -> None:
+    def validate(is_trained: bool = True) -> None:
         evaluation = evaluator.validation(model)
-        run.validate(evaluation, {"xe": -evaluation.scores["perplexity"]}, generator=model, **discriminators)
+        score = -evaluation.scores["perplexity"] if is_trained else UNTRAINED
+        run.validate(evaluation, {"xe": score}, generator=model, **discriminators)
 
     if not run.has_checkpoint("xe"):
-        validate()
+        validate(is_trained=bool(args.init or args.model))
     batches = Batches(len(train), args.batch_size, args.xe_epochs, args.seed, "xe")
     source_lengths = train.source_lengths()
     optimizer = _optimizer(model, **optimizer_options(args))
@@ -743,74 +741,36 @@ def _train_rl(
 # Putting it together
 
 
-def _check_reward_flags(args: Args) -> None:
-    """Refuse the flags of a part of the reward that is not used."""
-    fluency = ("fluency_model", "fluency_epochs", "fluency_alpha", "log_perplexity")
-    relevance = ("relevance_model", "relevance_epochs", "relevance_alpha")
-    answerability = ("answerability_model", "answerability_epochs", "answerability_alpha", "span")
-    if args.reward_fn:
-        gammas = ("fluency_gamma", "relevance_gamma", "answerability_gamma")
-        shared = ("discriminator_device", "discriminator_width", "discriminator_lr", "passage_length", "epsilon")
-        other_terms = ("repeat_penalty", "truncation_penalty", "copy_penalty", "bleu_weight")
-        selection = ("selection", "perplexity_weight")
-        built_in = (*fluency, *relevance, *answerability, *gammas, *shared, *other_terms, *selection)
-        refuse_unused(args, *built_in, because="with --reward-fn")
-
-    if not args.fluency_gamma:
-        refuse_unused(args, *fluency, because="with --fluency-gamma 0")
-    if not args.relevance_gamma:
-        refuse_unused(args, *relevance, because="with --relevance-gamma 0")
-    if not args.answerability_gamma:
-        refuse_unused(args, *answerability, because="with --answerability-gamma 0")
-
-    if args.fluency_model:
-        refuse_unused(args, "fluency_epochs", because="with --fluency-model, which is not trained")
-    if args.relevance_model:
-        refuse_unused(args, "relevance_epochs", because="with --relevance-model, which is not trained")
-    if args.answerability_model:
-        refuse_unused(args, "answerability_epochs", because="with --answerability-model, which is not trained")
-    if not (args.fluency_model or args.relevance_model or args.answerability_model):
-        refuse_unused(args, "discriminator_device", "chunk_size", because="without a pretrained discriminator")
-
-
 def _check(args: Args) -> None:
     """Refuse flags that do not go together."""
-    _check_reward_flags(args)
-    if args.rl_steps is not None:
-        refuse_unused(args, "rl_epochs", because="with --rl-steps")
-    if args.plateau_decay == 1:
-        refuse_unused(args, "plateau_patience", "min_lr", because="without --plateau-decay")
-    if not args.nll_weight:
-        refuse_unused(args, "nll_every", "nll_below", because="with --nll-weight 0")
-    if args.nll_every == 1:
-        refuse_unused(args, "nll_below", because="until --nll-every is 2 or more")
     check_optimizer(args, partial(_optimizer, **optimizer_options(args)))
-    if args.selection == "ratio":
-        refuse_unused(args, "perplexity_weight", because="to --selection ratio")
-    if not (args.data or args.predict):
-        refuse_unused(args, "fields", because="without --data or --predict")
     if args.baseline != "none" and args.samples < 2:
         raise InputError(f"--baseline {args.baseline} compares samples. Raise --samples, or use --baseline none")
+    if args.model and args.answer == "none" and "{answer}" in args.prompt:
+        raise InputError("--answer none hides the answer, and --prompt shows it. Give a prompt without {answer}")
     if args.predict and (not args.init or args.data or args.track):
         raise InputError("--predict needs --init, a trained model, and goes without --data and --track")
 
 
-def _with_defaults(args: Args, init: Checkpoint | None, trainable: dict[str, nn.Module]) -> Args:
-    """Fill in the defaults that depend on other flags. `trainable` are the small discriminators."""
-    if is_pretrained(args, init):
+def _with_defaults(args: Args, init: Checkpoint | None, examples: int, trainable: dict[str, nn.Module]) -> Args:
+    """Fill in the defaults that depend on other flags, or on the data. `trainable` are the small discriminators."""
+    if args.model and args.lora_rank:
+        args = fill_in(args, xe_lr=1e-3, lr=7e-4)
+    if args.model:
         args = fill_in(args, xe_lr=3e-4, lr=1e-4)
-    else:
-        args = fill_in(args, xe_lr=3e-3, lr=5e-4)
+    args = fill_in(args, xe_lr=3e-3, lr=5e-4)
 
     def epochs(name: str, given: float | None, default: float) -> float:
-        is_untrained = name in trainable and not (init and name in init.states)
-        if is_untrained and given == 0:
+        if name not in trainable or (init and name in init.states):
+            return 0
+        if given == 0:
             raise InputError(f"--{name}-epochs 0 leaves it untrained. To go without it, use --{name}-gamma 0")
-        return default if is_untrained else 0
+        return enough_epochs(default, 100, examples, args.batch_size)
 
+    xe_epochs = enough_epochs(8, 60 if args.model else 300, examples, args.batch_size)
     return fill_in(
         args,
-        xe_epochs=0 if init else 8,
+        xe_epochs=0 if init else xe_epochs,
         fluency_epochs=epochs("fluency", args.fluency_epochs, 4),
         relevance_epochs=epochs("relevance", args.relevance_epochs, 2),
         answerability_epochs=epochs("answerability", args.answerability_epochs, 5),
@@ -830,24 +790,26 @@ def main(args: Args) -> Results | None:
     """Train, and return what results.json holds."""
     args = check_args(args, _SCRIPT)
     _check(args)
-    run = Run(args, _SCRIPT, metric="reward", former={"xe_lr": 3e-3, "lr": 5e-4})  # defaults in older run folders
+    run = Run(args, _SCRIPT, metric="reward")
     if run.finished:
         return run.results
-    init = Checkpoint.load(Path(args.init), "--init", task="questions") if args.init else None
+    init = run.load_init("questions")
     if init:
         args = replace(args, **checkpoint_settings(args, init))
+    args = run.decoding_as_stored(args, init)
+    args = fill_in(args, eval_beam_size=1, passage_length=100, window=256 if args.answer == "none" else 40)
     if init and args.predict:
-        args = replace(args, **writing_settings(args, init))
         predict(args, init, run.device, run.dir, args.fields, args.languages, _GENERATOR_CLASS)
         return None
 
     # Load the data, build the networks, and open the run folder.
     architecture = describe_networks(args)
     data = load_questions(args, init, run.device, args.fields, args.languages, run.stored_model)
+    args = replace(args, **data.settings)
     model = build_generator(args, data.train.lexicon, init, run.device, _GENERATOR_CLASS)
     discriminators = build_discriminators(args, data.train.lexicon, init, run.device)
     trainable = {name: network for name, network in discriminators.items() if isinstance(network, nn.Module)}
-    args = _with_defaults(args, init, trainable)
+    args = _with_defaults(args, init, len(data.train), trainable)
     _check_answers(args, data.train, discriminators)
     description = data.description | {"architecture": architecture}
     if _GENERATOR_CLASS is not PointerGenerator:
@@ -863,7 +825,7 @@ def main(args: Args) -> Results | None:
         compute_rewards = audited_rewards = partial(_own_rewards, run.own_reward)
     write_json(run.dir / "audit.json", audit(audited_rewards, data.held_out["valid"]))
     sampled_at_once = (args.micro_batch_size or args.batch_size) * args.samples
-    evaluator = Evaluator(data.held_out, args, compute_rewards, sampled_at_once)
+    evaluator = Evaluator(data, args, compute_rewards, sampled_at_once)
 
     # Phase 2: supervised learning. Beam search on its best model is the cheap alternative that RL has to beat.
     _train_supervised(args, run, data.train, model, evaluator, trainable)
@@ -872,7 +834,7 @@ def main(args: Args) -> Results | None:
     control = None
     if args.control_beam_size > args.eval_beam_size:
         with_beam = replace(args, eval_beam_size=args.control_beam_size)
-        control = Evaluator(data.held_out, with_beam, compute_rewards, sampled_at_once).held_out(model)
+        control = Evaluator(data, with_beam, compute_rewards, sampled_at_once).held_out(model)
 
     # Phase 3: RL.
     _train_rl(args, run, data.train, model, evaluator, trainable, compute_rewards)
@@ -883,6 +845,8 @@ def main(args: Args) -> Results | None:
     after = evaluator.held_out(model)
     if isinstance(model, Pretrained):
         model.export(run.dir / "model", args.eval_beam_size, args.max_length)
+    advice = "" if args.model else ". A pretrained --model learns from less data"
+    warn_if_constant_wins("rouge_l", before, after, advice=advice)
     return run.finish(before, after, final, control)
 
 

@@ -26,10 +26,9 @@ from torch import Tensor, optim
 from common import ranks
 from common.captions.build import build_captioner, choose_architecture, set_feature_center
 from common.captions.data import Batch, CaptionData, Split, load_captions
-from common.captions.evaluation import Reward, evaluate, on_captions, write_coco_results
+from common.captions.evaluation import Reward, constant_caption, evaluate, on_captions, write_coco_results
 from common.captions.predict import predict
 from common.captions.retriever import PhotoRetriever, fit_retriever
-from common.checkpoint import Checkpoint
 from common.cli import (
     Auto,
     BelowOne,
@@ -40,9 +39,8 @@ from common.cli import (
     check_args,
     fill_in,
     launch,
-    refuse_unused,
 )
-from common.data.splits import Batches
+from common.data.splits import Batches, enough_epochs
 from common.decoding import mix_in_samples, sample
 from common.errors import InputError
 from common.metrics.bleu import bleu_counts, coco_bleu
@@ -52,8 +50,8 @@ from common.models.generator import Generator, Tensors
 from common.models.speedups import speed_up
 from common.optimizer_options import check_optimizer, optimizer_options
 from common.padding import FIRST_WORD, PAD, without_end
-from common.report import Evaluation, merge_logs
-from common.run import Results, Run
+from common.report import Evaluation, merge_logs, warn_if_constant_wins
+from common.run import UNTRAINED, Results, Run
 from common.scoring import teacher_force
 
 _SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
@@ -76,7 +74,7 @@ class Args:
     fields: tuple[str, ...] = ()
     """which column holds what, as NAME=COLUMN, such as id=photo refs=report; dots reach into nested fields"""
     run_dir: str | None = None
-    """the run's folder, or else a new one under runs/; given alone, it resumes the run that it holds"""
+    """the run's folder, or else a new one under runs/; a run that it holds is resumed"""
     init: str | None = None
     """a checkpoint to start from; it brings the vocabulary and architecture"""
     predict: tuple[str, ...] = ()
@@ -84,7 +82,7 @@ class Args:
     reward_fn: RewardFn = None
     """your own reward in place of the built-in: function(texts, examples) -> a number for each text"""
     xe_epochs: Epochs[Auto[float]] = None
-    """supervised epochs (default: 7, or 0 with --init)"""
+    """supervised epochs (default: 7, more on small data, or 0 with --init)"""
     rl_epochs: Epochs[float] = 12.0
     """RL epochs"""
     rl_steps: NonNegative[int | None] = None
@@ -103,8 +101,8 @@ class Args:
     """the logits are divided by this in RL, both to sample and to score the samples"""
     baseline: Literal["greedy", "loo", "group", "none"] = "loo"
     """greedy: the greedy caption's reward; loo: the other samples' mean; group: standardise over the samples (GRPO)"""
-    kl_coef: NonNegative[float] = 0.0
-    """the weight of the KL penalty to the model before RL"""
+    kl_coef: NonNegative[Auto[float]] = None
+    """the weight of the KL penalty to the model before RL (default: 0, or 0.005 with --discriminability-weight)"""
     ent_coef: NonNegative[float] = 0.004
     """the weight of the entropy bonus"""
     encoder_dropout: bool = False
@@ -122,7 +120,7 @@ class Args:
     bleu_weight: NonNegative[float] = 0.0
     """the weight of sentence BLEU-4 (0 to 1) in the reward"""
     discriminability_weight: NonNegative[float] = 0.0
-    """the weight of log p(photo | caption) under a small retriever (Luo et al., 2018); use it with --kl-coef"""
+    """the weight of log p(photo | caption) under a small retriever (Luo et al., 2018)"""
     repeat_penalty: NonNegative[float] = 0.0
     """the cost of each pair of words that the caption has already used"""
     reward_end_token: bool = True
@@ -183,16 +181,16 @@ class Args:
     """the Hugging Face models that encode a folder of photos; each gives one source"""
     skip_missing: bool = False
     """leave out images whose photo or features are missing or damaged, instead of stopping"""
-    min_count: Positive[int] = 5
-    """words that occur less often in training are unknown"""
-    max_length: Positive[int] = 20
-    """the most tokens in a caption, its end included"""
+    min_count: Positive[Auto[int]] = None
+    """words that occur less often in training are unknown (default: 5, or less on small data)"""
+    max_length: Positive[Auto[int]] = None
+    """the most tokens in a caption, its end included (default: 20, or that of --init)"""
     eval_every: Positive[int | None] = None
-    """updates between validations, each of which also saves; without it, one epoch"""
+    """updates between validations, each of which also saves; without it, an epoch, or up to 25 on small data"""
     eval_limit: Positive[int | None] = None
     """evaluate only this many images from the start of a split"""
-    eval_beam_size: Positive[int] = 1
-    """the beam width in evaluation and prediction; 1 is greedy"""
+    eval_beam_size: Positive[Auto[int]] = None
+    """the beam width in evaluation and prediction (default: 1, which is greedy, or that of --init)"""
     control_beam_size: NonNegative[int] = 5
     """the closing table also shows the model before RL with a beam this wide; 0 leaves that out"""
     patience: NonNegative[int] = 0
@@ -245,8 +243,9 @@ def _advantages(baseline: str, rewards: Tensor, greedy_reward: Tensor | None) ->
     if greedy_reward is not None:
         return rewards - greedy_reward, greedy_reward
     if baseline == "loo":  # leave one out
-        others = (rewards.sum(1, keepdim=True) - rewards) / (rewards.shape[1] - 1)
-        return rewards - others, others
+        leads = rewards[:, :, None] - rewards[:, None]  # [B, K, K]. As differences, equal rewards give exactly 0
+        advantages = leads.sum(2) / (rewards.shape[1] - 1)
+        return advantages, rewards - advantages
     if baseline == "group":
         std, mean = torch.std_mean(rewards, 1, keepdim=True)
         return (rewards - mean) / (std + 1e-4), mean
@@ -357,12 +356,21 @@ class _Rollout:
     old_log_prob: Tensor | None = None  # [B, K, T], under the policy that sampled
 
 
-def _encode_for_rl(args: Args, model: Generator, batch: Batch) -> Tensors:
+def _encode(args: Args, model: Generator, batch: Batch) -> Tensors:
     """Sampling and scoring share this memory, and so its dropout mask. They still see one and the same policy."""
     model.train(args.encoder_dropout)
     memory = model.encode(batch.features)
     model.eval()
     return memory
+
+
+def _encode_start(args: Args, start_model: Generator | None, batch: Batch) -> Tensors:
+    """The starting model's memory. It uses up no random numbers, so the policy next draws the same dropout mask."""
+    if not start_model:
+        return {}
+    gpus = [batch.images.device] if batch.images.is_cuda else []
+    with torch.no_grad(), torch.random.fork_rng(gpus):
+        return _encode(args, start_model, batch)
 
 
 @torch.no_grad()
@@ -389,7 +397,13 @@ def _roll_out(args: Args, model: Generator, memory: Tensors, batch: Batch, compu
 
 
 def _rl_loss(
-    args: Args, model: Generator, memory: Tensors, batch: Batch, rollout: _Rollout, start_model: Generator | None
+    args: Args,
+    model: Generator,
+    memory: Tensors,
+    batch: Batch,
+    rollout: _Rollout,
+    start_model: Generator | None,
+    start_memory: Tensors,
 ) -> tuple[Tensor, Tensors]:
     """The loss in the module's docstring, as a mean over the captions, and what to log."""
     mask = rollout.tokens != PAD
@@ -420,7 +434,6 @@ def _rl_loss(
         loss = loss - args.ent_coef * entropy
     if start_model:
         with torch.no_grad():
-            start_memory = start_model.encode(batch.features)
             start_scored = teacher_force(start_model, start_memory, rollout.tokens, temperature=args.temperature)
         kl = scored.kl(start_scored)  # [B, K, T]
         loss = loss + args.kl_coef * kl.sum(2).mean()
@@ -443,10 +456,11 @@ def _rl_update(
         logs = []
         optimizer.zero_grad()
         for i, micro_batch in enumerate(micro_batches):
-            memory = _encode_for_rl(args, model, micro_batch)
+            start_memory = _encode_start(args, start_model, micro_batch)
+            memory = _encode(args, model, micro_batch)
             if epoch == 0:  # later epochs learn from the same samples
                 rollouts.append(_roll_out(args, model, memory, micro_batch, compute_reward))
-            loss, log = _rl_loss(args, model, memory, micro_batch, rollouts[i], start_model)
+            loss, log = _rl_loss(args, model, memory, micro_batch, rollouts[i], start_model, start_memory)
             share = len(micro_batch.images) / len(batch.images)
             loss = share * loss
             if "top_words" in memory:  # review_net and fusion
@@ -476,17 +490,18 @@ def _xe_lr(args: Args, step: int, batches: Batches) -> float:
 
 
 def _train_supervised(args: Args, run: Run, data: CaptionData, model: Generator, evaluate_on: _Evaluate) -> None:
-    """Imitate the references. xe.pt has the best validation CIDEr-D, and the initial weights count too."""
+    """Imitate the references. xe.pt has the best validation CIDEr-D. The weights of --init count too."""
 
-    def validate() -> None:
+    def validate(is_trained: bool = True) -> None:
         evaluation = evaluate_on(model, data.valid)
-        keep_best = {"xe": evaluation.scores["cider_d"]}
+        score = evaluation.scores["cider_d"] if is_trained else UNTRAINED
+        keep_best = {"xe": score}
         if not args.reward_fn:  # a custom reward may favour untrained output, so it judges only in RL
-            keep_best["best"] = evaluation.scores["cider_d"]
+            keep_best["best"] = score
         run.validate(evaluation, keep_best, generator=model)
 
     if not run.has_checkpoint("xe"):
-        validate()
+        validate(is_trained=bool(args.init))
     batches = Batches(len(data.train), args.batch_size, args.xe_epochs, args.seed, "xe")
     optimizer = _optimizer(args, model)
     for step in run.steps("xe", batches, generator=model, optimizer=optimizer):
@@ -534,41 +549,28 @@ def _train_rl(
 
 def _check(args: Args) -> None:
     """Refuse flags that do not go together."""
-    if not args.data:
-        refuse_unused(args, "fields", because="without --data")
-    if args.reward_fn:
-        weights = ("cider_weight", "bleu_weight", "discriminability_weight", "repeat_penalty")
-        refuse_unused(args, *weights, "reward_end_token", because="with --reward-fn")
-    if args.xe_schedule != "step":
-        refuse_unused(args, "decay_epochs", because="without --xe-schedule step")
-    if args.xe_schedule != "noam":
-        refuse_unused(args, "warmup_steps", because="without --xe-schedule noam")
-    if not args.dropout:
-        refuse_unused(args, "encoder_dropout", because="with --dropout 0")
-    if args.max_grad_value:
-        refuse_unused(args, "max_grad_norm", because="with --max-grad-value")
     check_optimizer(args, partial(_optimizer, args))
-    if args.rl_steps is not None:
-        refuse_unused(args, "rl_epochs", because="with --rl-steps")
-    if args.ppo_epochs == 1:
-        refuse_unused(args, "clip_coef", because="until --ppo-epochs is 2 or more")
     if args.ppo_epochs > 1 and args.encoder_dropout:
         raise InputError("--encoder-dropout would give each of the --ppo-epochs another policy. Use one of the two")
-    if args.cider_weight == args.bleu_weight == args.discriminability_weight == 0:
+    if args.cider_weight == args.bleu_weight == args.discriminability_weight == 0 and not args.reward_fn:
         raise InputError("--cider-weight and --bleu-weight are both 0, so there is no reward. Raise one")
     if args.baseline in ("loo", "group") and args.samples < 2:
         raise InputError(f"--baseline {args.baseline} compares samples, so --samples must be 2 or more")
 
 
-def _with_defaults(args: Args) -> Args:
-    """Fill in the defaults that depend on other flags."""
+def _with_defaults(args: Args, data: CaptionData) -> Args:
+    """Fill in the defaults that depend on other flags, or on the data."""
     if args.model == "transformer":
         args = fill_in(args, xe_lr=2e-3, lr=2e-4)
     elif args.model == "meshed":
         args = fill_in(args, xe_lr=2e-3, lr=5e-5)
     else:
         args = fill_in(args, xe_lr=8e-3, lr=7e-4)
-    args = fill_in(args, xe_epochs=0 if args.init else 7)
+    xe_epochs = enough_epochs(7, updates=300, examples=len(data.train), batch_size=args.batch_size)
+    args = fill_in(args, xe_epochs=0 if args.init else xe_epochs, min_count=data.min_count)
+
+    # The retriever does not see word order. Without a KL penalty, RL drops articles and lists nouns to please it.
+    args = fill_in(args, kl_coef=0.005 if args.discriminability_weight and not args.reward_fn else 0.0)
     return fill_in(args, weight_decay=0.1 if args.optimizer == "adam" else 0)
 
 
@@ -586,29 +588,31 @@ def main(args: Args) -> Results | None:
     run = Run(args, _SCRIPT, metric="cider_d")
     if run.finished:
         return run.results
-    init = Checkpoint.load(Path(args.init), "--init", task="captioning") if args.init else None
+    init = run.load_init("captioning")
+    args = fill_in(run.decoding_as_stored(args, init), max_length=20, eval_beam_size=1)
     if args.predict:
         predict(args, init, run.device, run.dir, _GENERATOR_CLASS)
         return None
 
     # Load the data, build the model, and open the run folder.
     architecture = choose_architecture(args, init, _GENERATOR_CLASS)
-    args = _with_defaults(replace(args, **architecture))
     data = load_captions(args, init, run.device, args.fields, resumed=run.stored_model)
+    args = _with_defaults(replace(args, **architecture), data)
     description = data.description | {"architecture": architecture}
     if _GENERATOR_CLASS:
         description["generator_class"] = _GENERATOR_CLASS.__name__
     model = build_captioner(description, args.dropout, init, _GENERATOR_CLASS).to(run.device)
-    if args.center_features and not init:
+    if architecture.get("center_features") and not init:
         set_feature_center(model, data.train)
     speed_up(args, model)
     run.open(description, data.fingerprint, args)
 
     # The retriever finds photos by their captions. It scores every evaluation, and can be part of the reward.
     retriever = fit_retriever(data, args.seed)
+    constant = constant_caption(data.train)
 
     def evaluate_on(generator: Generator, split: Split, beam_size: int = args.eval_beam_size) -> Evaluation:
-        evaluation = evaluate(generator, split, data.vocabulary, beam_size, retriever)
+        evaluation = evaluate(generator, split, data.vocabulary, beam_size, retriever, constant)
         return run.rewarded(evaluation, split.examples)
 
     def evaluate_held_out(beam_size: int = args.eval_beam_size) -> dict[str, Evaluation]:
@@ -630,6 +634,7 @@ def main(args: Args) -> Results | None:
     run.load("best.pt", generator=model)
     after = evaluate_held_out()
     write_coco_results(run.dir, after["test"].predictions)
+    warn_if_constant_wins("cider_d", before, after)
     return run.finish(before, after, final, control)
 
 

@@ -21,7 +21,7 @@ from torch import Tensor
 from common.captions.files import read_captions
 from common.captions.toy import toy_captions
 from common.cli import launch
-from common.data.text import Vocabulary, ptb_tokenize
+from common.data.text import RULES, Vocabulary, caption_words
 from common.errors import InputError
 from common.metrics.cider import CiderD
 
@@ -67,7 +67,7 @@ def main(args: Args) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     examples = (read_captions(args.data) if args.data else toy_captions()[0])["train"]
-    words = [[ptb_tokenize(ref) for ref in example["refs"]] for example in examples]
+    words = [[caption_words(ref, RULES, characters=False) for ref in example["refs"]] for example in examples]
     refs = Vocabulary([]).encode(words)
     cider_d, peer = CiderD(refs), _peer(args.peer, refs) if args.peer else None
     seconds: dict[str, list[float]] = defaultdict(list)

@@ -53,8 +53,8 @@ _RECIPES = {
 # Comparisons on a short budget. Those with one start differ only in the flags that they name.
 
 _PHOTOS = "--data $SEQRL_DATA/flickr8k --features $SEQRL_DATA/flickr8k/dinov2_small.npz --control-beam-size 0"
-_SENTENCES = "--data $SEQRL_DATA/multi30k_de_en --control-beam-size 0"
-_PASSAGES = "--data $SEQRL_DATA/squad --control-beam-size 0"
+_SENTENCES = "--data $SEQRL_DATA/multi30k_de_en --eval-beam-size 1 --control-beam-size 0"
+_PASSAGES = "--data $SEQRL_DATA/squad --relevance-gamma 0.5 --copy-penalty 0 --control-beam-size 0"
 _XIE = "--baseline none --samples 1 --sign-balancing --length-norm --nll-weight 1 --nll-every 4 --nll-below -0.15625"
 
 

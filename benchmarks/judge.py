@@ -22,11 +22,10 @@ from torch.nn.functional import normalize
 from benchmarks.outside_reader import Rows, as_clozes, copy_rate, reader_f1
 from benchmarks.run_groups import Record
 from common.captions.files import read_captions
-from common.cli import Positive, check_args, launch, refuse_unused
-from common.data.splits import complete_splits
+from common.cli import Positive, check_args, launch
 from common.errors import InputError
 from common.files import write_json
-from common.hub import from_pretrained
+from common.hub import from_pretrained, load_model
 from common.metrics.habits import word_habits
 
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -50,7 +49,7 @@ class Args:
 
 def _load(kind: str, name: str, bf16: bool) -> tuple[Any, Any]:
     dtype = torch.bfloat16 if bf16 else torch.float32
-    model = from_pretrained(kind, name, "--model", dtype=dtype).to(_DEVICE)
+    model = load_model(kind, name, "--model", dtype=dtype).to(_DEVICE)
     return from_pretrained("AutoTokenizer", name, "--model"), model
 
 
@@ -77,8 +76,8 @@ def _test_references(run: Record, rows: Rows) -> list[list[str]]:
     if not flags["data"]:
         raise InputError(f"{run.path}: a run of the toy task has no captions on disk to judge against")
     path = Path(run.config.get("cwd", "."), flags["data"])
-    test = complete_splits(read_captions(path, tuple(flags.get("fields", ()))))["test"]
-    by_id = {example["id"]: example["refs"] for example in test}
+    splits = read_captions(path, tuple(flags.get("fields", ())))
+    by_id = {example["id"]: example["refs"] for example in splits.get("test") or splits["train"]}
     references = [by_id.get(row["id"], []) for row in rows]
     if min(map(len, references)) < 2:
         raise InputError(f"{path}: the judge needs two or more references for each of the run's test images")
@@ -90,7 +89,6 @@ def _judge_captions(args: Args, run: Record, outputs: dict[str, Rows]) -> _Judge
 
     Each photo's first reference is left out of the mean, and stands for people.
     """
-    refuse_unused(args, "every", because="for captions, where every test photo is a rival")
     references = _test_references(run, outputs["after_rl"])
     captions = {stage: [row["text"] for row in rows] for stage, rows in outputs.items()}
     captions["people"] = [refs[0] for refs in references]

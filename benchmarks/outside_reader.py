@@ -21,7 +21,7 @@ from tqdm import tqdm
 from benchmarks.paired import lead_intervals, read_predictions
 from common.cli import Positive, check_args, launch
 from common.data.text import RULES, join_words, split_words
-from common.hub import from_pretrained
+from common.hub import from_pretrained, load_model
 from common.questions.false_questions import cloze
 from common.questions.passages import Passage, read_passage
 
@@ -52,7 +52,7 @@ def _f1(answer: str, truth: str) -> float:
 def _answers(name: str, prompts: set[str], bf16: bool) -> dict[str, str]:
     tokenizer = from_pretrained("AutoTokenizer", name, "--reader")
     dtype = torch.bfloat16 if bf16 else torch.float32
-    model = from_pretrained("AutoModelForSeq2SeqLM", name, "--reader", dtype=dtype)
+    model = load_model("AutoModelForSeq2SeqLM", name, "--reader", dtype=dtype)
     model.to("cuda" if torch.cuda.is_available() else "cpu")
 
     answers: dict[str, str] = {}

@@ -157,7 +157,7 @@ def _race_method(
 def _race_model(args: _RaceFlags, name: str, data: CaptionData) -> None:
     assert args.peer
     device = data.train.device
-    sizes: dict[str, Any] = {"model": name, "width": _WIDTH}
+    sizes: dict[str, Any] = {"model": name, "width": _WIDTH, "max_length": _LENGTH}
     if name == "transformer":
         sizes["layers"] = _LAYERS
     settings = scst.Args(**sizes, label_smoothing=0)
@@ -188,7 +188,7 @@ def race(args: _RaceFlags) -> None:
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
     with redirect_stdout(io.StringIO()):
-        flags = scst.Args(data=args.data, features=(args.features,) if args.features else ())
+        flags = scst.Args(data=args.data, features=(args.features,) if args.features else (), max_length=_LENGTH)
         data = load_captions(flags, None, device)
     print("| Model | Update | Million weights: peer, ours | Tokens: peer, ours | Peer, s | Ours, s | Ratio |")
     print("|---" * 7 + "|")

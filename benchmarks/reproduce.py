@@ -26,7 +26,7 @@ from benchmarks.experiments import EXPERIMENTS, Experiment
 from benchmarks.publish import RESULTS, ROOT, publish, published_stage
 from benchmarks.run_groups import Record
 from benchmarks.table import Row, lead
-from common.cli import check_args, launch, refuse_unused
+from common.cli import check_args, launch
 from common.errors import InputError, require
 from common.files import read_text, write_json, write_jsonl, write_text
 
@@ -196,7 +196,6 @@ def main(args: Args) -> None:
     if not args.train:
         if args.experiments:
             raise InputError("--no-train rebuilds every table. Leave out the experiments' names")
-        refuse_unused(args, "seeds", "bf16", because="with --no-train")
         publish()
         return
     names = _chosen(args.experiments)

@@ -78,7 +78,8 @@ def _differing(runs: list[Record]) -> list[str]:
     names = dict.fromkeys(name for run in runs for name in run.settings)
     if len({run.config["data_fingerprint"] for run in runs}) == 1:
         names = {name: None for name in names if name not in DATA_FLAGS}
-    return [name for name in names if len({str(run.settings[name]) for run in runs if name in run.settings}) > 1]
+    values = {name: [run.settings[name] for run in runs if name in run.settings] for name in names}
+    return [name for name in names if any(value != values[name][0] for value in values[name])]
 
 
 def _matching_runs(given: str) -> tuple[str, list[Record]]:

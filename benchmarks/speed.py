@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 from benchmarks.generated import write_data
 from benchmarks.peer_race import race
 from benchmarks.stopwatch import briefly, measure
-from common.cli import Positive, check_args, launch, refuse_unused
+from common.cli import Positive, check_args, launch
 from common.errors import InputError
 
 _PAPERS = {  # words, regions, flags
@@ -24,9 +24,10 @@ _PAPERS = {  # words, regions, flags
         7800,
         0,
         "--reward retrieval --retriever-epochs 1e-9 --no-modern --input-feeding --width 512 --embed-width 512 "
-        "--critic-width 512 --baseline critic --samples 1 --max-length 16",
+        "--critic-width 512 --baseline critic --samples 1 --max-length 16 "
+        "--kl-coef 0 --nll-weight 0 --repeat-penalty 0 --bleu-weight 0",
     ),
-    "discriminator_rl": (29000, 0, "--vocab-size 29000 --width 512 --embed-width 300 --max-length 14"),
+    "discriminator_rl": (29000, 0, "--vocab-size 29000 --width 512 --embed-width 300 --max-length 14 --copy-penalty 0"),
     "codraw_teller_rl": (
         2522,
         0,
@@ -88,10 +89,6 @@ def main(args: Args) -> None:
         raise InputError(f"--scripts: choose among {' '.join(SCRIPTS)}")
     if args.peer:
         race(args)
-    else:
-        refuse_unused(
-            args, "data", "features", "train_updates", "race_updates", "race_images", because="without --peer"
-        )
 
     if args.scripts:
         print("| Script | Update, s | Rollout | Reward | Learning | Tokens/s | GFLOP/s | Share | Memory, GB |")

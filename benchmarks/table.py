@@ -18,7 +18,7 @@ from torch import Tensor
 from benchmarks.curves import plot_curves
 from benchmarks.paired import lead_intervals
 from benchmarks.run_groups import Record, cautions, read_groups
-from common.cli import NonNegative, Positive, check_args, launch, refuse_unused
+from common.cli import NonNegative, Positive, check_args, launch
 from common.errors import InputError
 from common.metrics.bleu import corpus_bleu
 
@@ -132,15 +132,6 @@ def _latex(cells: list[list[str]], notes: list[str]) -> str:
     return "\n".join([*table, r"\end{tabular}", *(rf"\par Note: {text(note)}." for note in notes)])
 
 
-def _check(args: Args) -> None:
-    if not args.plot:
-        refuse_unused(args, "curve", "axis", because="without --plot")
-    if args.against:
-        refuse_unused(args, "split", because="with --against, which pairs test examples")
-    else:
-        refuse_unused(args, "draws", because="without --against")
-
-
 def _rows(args: Args, groups: dict[str, list[Record]]) -> dict[str, Row]:
     rows = {label: Row("after_rl", [run for run in runs if run.results]) for label, runs in groups.items()}
     if not args.before:
@@ -180,7 +171,8 @@ def _lead_column(args: Args, rows: dict[str, Row], columns: tuple[str, ...]) -> 
 
 def main(args: Args) -> None:
     args = check_args(args, "table")
-    _check(args)
+    if args.against and args.split != "test":
+        raise InputError(f"--split {args.split}: --against pairs test examples. Give one of the two")
     groups = read_groups(args.runs)
     rows = _rows(args, groups)
     finished = [run for row in rows.values() for run in row.runs]

@@ -20,7 +20,7 @@ import tyro
 from common import ranks
 from common.errors import InputError
 from common.process import discard_output
-from common.run_config import DATA_FLAGS, FREE_FLAGS, flag, stored_flags
+from common.run_config import flag, stored_flags
 
 
 class _Dataclass(Protocol):
@@ -92,20 +92,10 @@ def inherit(args: object, saved: dict[str, Any]) -> dict[str, Any]:
     return saved
 
 
-def refuse_unused(args: object, *names: str, because: str) -> None:
-    """Refuse the named flags if they were set, as they would do nothing. `because` ends "--x means nothing ..."."""
-    changed = changed_flags(args)
-    for name in names:
-        if not hasattr(args, name):
-            raise AttributeError(f"Args has no field {name}")
-        if name in changed:
-            raise InputError(f"{flag(name)} means nothing {because}. Leave the flag out")
-
-
 def check_args(args: _Args, script: str) -> _Args:
     """A checked copy of `args`, whether it comes from the command line or from Python.
 
-    If `run_dir` holds a run of `script` and no flag of the method is given, the copy has that run's flags.
+    If `run_dir` holds a run of `script`, the copy has that run's value for each flag that is not given.
     """
     hints = typing.get_type_hints(type(args), include_extras=True)
     values = {}
@@ -118,10 +108,9 @@ def check_args(args: _Args, script: str) -> _Args:
     args = dataclasses.replace(args, **values)
 
     given = given_flags(args)
-    if "run_dir" in given and given.keys() <= {*FREE_FLAGS, *DATA_FLAGS}:
-        stored = stored_flags(Path(given["run_dir"]), script)
-        wanted = [name for name in stored if name in values and name not in given]
-        args = dataclasses.replace(args, **{name: _checked(name, stored[name], hints[name]) for name in wanted})
+    if "run_dir" in given and "predict" not in given:
+        stored = stored_flags(Path(given["run_dir"]), script, values.keys() - given.keys())
+        args = dataclasses.replace(args, **{name: _checked(name, stored[name], hints[name]) for name in stored})
     return args
 
 
@@ -174,20 +163,6 @@ def _checked_number(name: str, value: Any, kind: type, ranges: list[_Range]) -> 
     return kind(value)
 
 
-def refuse_idle(args: object, names: str, reason: str) -> None:
-    """For copies of released scripts: `refuse_unused`, with spaces between the names."""
-    refuse_unused(args, *(name for name in names.split() if hasattr(args, name)), because=reason)
-
-
-def check_numbers(args: object, positive: str, below_one: str, at_most_one: str = "") -> None:
-    """For copies of released scripts: no number may be negative. The other arguments are names with spaces between."""
-    named = [(positive, Positive[float]), (below_one, BelowOne[float]), (at_most_one, AtMostOne[float])]
-    for name, value in vars(args).items():
-        if isinstance(value, int | float):
-            for hint in [*(hint for names, hint in named if name in names.split()), NonNegative[float]]:
-                _checked(name, value, hint)
-
-
 def _from_sweep(words: list[str], args_type: type[_Dataclass]) -> list[str]:
     """A wandb agent writes --track=True and --features=['a', 'b'], which tyro would refuse."""
     defaults = {flag(field.name): field.default for field in dataclasses.fields(args_type)}
@@ -212,7 +187,7 @@ def _from_sweep(words: list[str], args_type: type[_Dataclass]) -> list[str]:
 
 def _named_fields(words: list[str]) -> set[str]:
     names = [word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")]
-    return {name.removeprefix("no_") for name in names}
+    return {"lr" if name == "learning_rate" else name.removeprefix("no_") for name in names}
 
 
 def _explanation(error: Exception) -> str | None:

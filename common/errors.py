@@ -1,7 +1,14 @@
-"""A user's mistake is an `InputError`. Anything else that is raised is a bug, and keeps its traceback."""
+"""A user's mistake is an `InputError`. Anything else that is raised is a bug, and keeps its traceback.
+
+What should worry the user, and need not stop the run, goes through `warn`.
+"""
 
 import importlib
 from typing import Any
+
+_FEW = 0.05  # a length limit may cut this share of the texts without a warning
+
+warnings: list[str] = []  # those of the current run, for its results.json
 
 
 class InputError(Exception):
@@ -10,6 +17,17 @@ class InputError(Exception):
 
 class NoOutputs(InputError):
     """The data has inputs, but no references. A caller that can do without them reads it again."""
+
+
+def warn(sentence: str) -> None:
+    print(f"Warning: {sentence}")
+    if sentence not in warnings:
+        warnings.append(sentence)
+
+
+def warn_if_cut(name: str, cut: int, total: int, limit: int) -> None:
+    if cut > _FEW * total:
+        warn(f"{cut / total:.0%} of the {name} are cut to {limit:,} tokens")
 
 
 def require(module: str, extra: str) -> Any:

@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import hashlib
 import io
 import json
 import os
@@ -18,6 +19,7 @@ from common.errors import InputError
 MOST_UNPACKED = 2**31  # bytes
 _LONGEST_LINE = 10**7  # characters
 _LONGEST_OUTPUT = 10**4
+MOST_REFERENCES = 1000  # of one example
 _DEEPEST = 100
 
 
@@ -65,8 +67,10 @@ def _check_lines(text: str, path: Path) -> None:
             raise InputError(f"{path}, line {number}: longer than {_LONGEST_LINE:,} characters. Split or remove it")
 
 
-def check_outputs(texts: Iterable[str], where: str) -> None:
-    """A batch is padded to its longest caption, reference, question or message, so a stray one could fill memory."""
+def check_outputs(texts: list[str], where: str) -> None:
+    """A batch is padded to its most and longest references, so a stray example could fill the memory."""
+    if len(texts) > MOST_REFERENCES:
+        raise InputError(f"{where}: it has over {MOST_REFERENCES:,} references, which is the limit")
     if any(len(text) > _LONGEST_OUTPUT for text in texts):
         raise InputError(f"{where}: a text of over {_LONGEST_OUTPUT:,} characters is too long to learn. Shorten it")
 
@@ -161,3 +165,25 @@ def write_json(path: Path, value: Any) -> None:
 
 def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
     write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+
+
+def _digests(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    files = [folder / name for name in names]
+    return {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()}
+
+
+@contextmanager
+def predicting_into(folder: Path, names: Iterable[str], source: str | None = None) -> Iterator[None]:
+    """For --predict, which reads `source` and writes these files. It replaces only what it wrote there itself."""
+    record = folder / ".predicted"
+
+    def check() -> None:
+        written = parse_json(read_text(record), record) if record.exists() else {}
+        for name, digest in _digests(folder, names).items():
+            is_source = source and (folder / name).resolve() == Path(source).resolve()
+            if is_source or written.get(name) != digest:
+                raise InputError(f"--run-dir {folder}: --predict would replace your {name}. Name another folder")
+
+    ranks.from_first(check)
+    yield
+    write_json(record, _digests(folder, names))

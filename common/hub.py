@@ -26,10 +26,24 @@ def loading(role: str, name: str) -> Iterator[Any]:
 
 def from_pretrained(kind: str, name: str, role: str, **options: Any) -> Any:
     """What the class `kind` of transformers, such as "AutoTokenizer", loads. No code that comes with a model is run."""
-    if kind.startswith("AutoModel"):
-        # On CUDA, transformers would otherwise fetch kernels from the Hub, some of which have no backward pass.
-        options = {"use_kernels": False, "use_safetensors": True, "dtype": torch.float32} | options
     with loading(role, name) as module:
         if kind == "AutoImageProcessor":  # at the top level of transformers 5.17, it needlessly asks for torchvision
             module = require("transformers.models.auto.image_processing_auto", "pretrained")
         return getattr(module, kind).from_pretrained(name, trust_remote_code=False, **options)
+
+
+def load_model(kind: str, name: str, role: str, dtype: torch.dtype = torch.float32) -> Any:
+    """A model of the class `kind`, with all of its weights. transformers would make up those that are missing.
+
+    Only an encoder's pooler may be missing, as a classifier's is. The model then has none.
+    """
+    # On CUDA, transformers would otherwise fetch kernels from the Hub, some of which have no backward pass.
+    model, report = from_pretrained(
+        kind, name, role, use_kernels=False, use_safetensors=True, dtype=dtype, output_loading_info=True
+    )
+    missing = sorted(report["missing_keys"])
+    if kind == "AutoModel" and missing and all(key.startswith("pooler.") for key in missing):
+        model.pooler = None
+    elif missing:
+        raise InputError(f"{role} {name}: it lacks {len(missing):,} of its weights, such as {', '.join(missing[:3])}")
+    return model

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from common.data.photos import open_photo
+from common.errors import warn
 from common.metrics.habits import worse_habits
 
 _STYLE = """body{font:16px system-ui,sans-serif;margin:24px;display:grid;gap:24px;
@@ -24,7 +25,6 @@ class Evaluation:
     predictions: list[dict[str, Any]] = field(default_factory=list)  # for every example: id, text and its own scores
     samples: list[dict[str, str]] = field(default_factory=list)  # the same few each time: id, output, reference
     variants: dict[str, str] = field(default_factory=dict)  # for a score whose name does not say how it is computed
-    criteria: dict[str, float] = field(default_factory=dict)  # `keep_best`, in copies of released scripts
 
     def label(self, name: str) -> str:
         return f"{name} ({self.variants[name]})" if name in self.variants else name
@@ -103,7 +103,23 @@ def cautions(results: dict[str, Any]) -> list[str]:
         control = results["control"]["valid"][metric]
         if control >= after[metric]:
             sentences.append(f"beam search alone reaches {metric} {control:.3f}, and RL only {after[metric]:.3f}")
-    return sentences
+    return [f"on validation, {sentence}" for sentence in sentences]
+
+
+def warn_if_constant_wins(
+    name: str, before: dict[str, Evaluation], after: dict[str, Evaluation], advice: str = ""
+) -> None:
+    """Warn if one fixed output has as high a score of this name as the model, both before and after RL.
+
+    The test split counts too. The model was picked on validation, so a small one flatters it.
+    """
+    for split in ("valid", "test"):
+        score = max(before[split].scores[name], after[split].scores[name])
+        constant = after[split].scores[f"constant_{name}"]
+        if score <= constant:
+            scores = f"{name} {score:.1f} against {constant:.1f} on {split}"
+            warn(f"the model is no better than a constant output: {scores}{advice}")
+            return
 
 
 def photo_page(entries: list[tuple[Path, str, str]]) -> str:

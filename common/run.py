@@ -6,14 +6,17 @@ import linecache
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from common import process, ranks
+from common import errors, migration, process, ranks
 from common.checkpoint import Checkpoint
+from common.cli import given_flags
 from common.data.splits import Batches, Example, stable_hash
 from common.errors import InputError
 from common.files import parse_json, parse_json_lines, read_text, write_json, write_jsonl, write_text
@@ -25,11 +28,16 @@ from common.run_log import RunLog, mean_over_ranks
 from common.tracking import Tracker, TrackingFlags
 
 Results = dict[str, Any]  # what results.json holds
+UNTRAINED = -1e30  # the score of untrained weights in `keep_best`, which any trained ones beat
+
+_Args = TypeVar("_Args", bound=Any)
+_DECODING_FLAGS = ("max_length", "eval_beam_size", "mask_repeats", "message_length", "max_messages", "passage_length")
 _SIGPIPE = 13
 _SHOWN_CHARACTERS = 200  # of the sample in a validation's line
 
 
 class _RunFlags(FolderFlags, TrackingFlags, Protocol):
+    init: str | None
     cuda: bool
     torch_deterministic: bool
     track: bool
@@ -64,7 +72,7 @@ def _weights(stateful: dict[str, Any]) -> list[nn.Parameter]:
 def _agrees(saved: Any, today: Any) -> bool:
     """Whether a model's description is the saved one. It may have entries that are newer than the checkpoint."""
     if isinstance(saved, dict) and isinstance(today, dict):
-        keys = saved.keys() - {"pretrained", "settings"}
+        keys = saved.keys() - {"pretrained", "settings", "splits"}
         return all(_agrees(saved[key], today.get(key)) for key in keys)
     return saved == today
 
@@ -81,11 +89,11 @@ class Run:
     """`args` is a script's `Args`, and `metric` names its headline score.
 
     With --reward-fn, `own_reward` is that function, and the headline is its mean.
-    `former` holds the defaults that earlier releases recorded for flags whose default is now None.
     """
 
-    def __init__(self, args: _RunFlags, script: str, metric: str, former: dict[str, Any] | None = None) -> None:
+    def __init__(self, args: _RunFlags, script: str, metric: str) -> None:
         self._started = time.monotonic()
+        errors.warnings.clear()
         self._args = args
         self._script = script
         self.device = ranks.join(args.cuda)
@@ -96,7 +104,7 @@ class Run:
         linecache.checkcache(file)
         self._sources = {"script": (script, "".join(linecache.getlines(file)))}
         self.own_reward = None
-        self._metric = self._xe_metric = metric
+        self._metric = metric
         reward_fn = getattr(args, "reward_fn", None)  # not every script has it
         if reward_fn:
             self.own_reward = OwnReward(reward_fn)
@@ -107,7 +115,7 @@ class Run:
         torch.manual_seed(stable_hash(args.seed))
 
         flags = as_json(vars(args))
-        self._folder = RunFolder(args, script, flags, former or {})
+        self._folder = RunFolder(args, script, flags)
         self.dir = self._folder.path
         self.finished = self._folder.finished
         self._tracker = None
@@ -116,15 +124,36 @@ class Run:
         elif args.track and not self.rank:
             self._tracker = Tracker(args, self.dir.name, flags)
 
+        self._init: Checkpoint | None = None
         self._last: Checkpoint | None = None  # last.pt, until its phase has taken it up
         self._progress = _new_progress()
         self._in_phase = False
         self.validation_due = False
 
-    @property
+    def _holds(self, name: str) -> bool:
+        return ranks.from_first((self.dir / name).exists)
+
+    def load_init(self, task: str) -> Checkpoint | None:
+        """The checkpoint of --init. The folder keeps a copy until the run ends, since the file itself may change."""
+        if not self._args.init:
+            return None
+        if self._holds("init.pt") and not self._args.predict:
+            return self._read("init.pt", "--init")
+        self._init = Checkpoint.load(Path(self._args.init), "--init", task)
+        return self._init
+
+    def decoding_as_stored(self, args: _Args, init: Checkpoint | None) -> _Args:
+        """A copy of `args` that decodes as the resumed run or else `init` does, but for the flags that are given."""
+        description = self.stored_model or (init.model if init else {})
+        stored = description.get("settings", {})
+        left_open = vars(args).keys() - given_flags(args).keys()
+        settings = {name: stored[name] for name in _DECODING_FLAGS if name in stored and name in left_open}
+        return dataclasses.replace(args, **settings)
+
+    @cached_property
     def stored_model(self) -> dict[str, Any] | None:
         """The model's description in last.pt, if this run is resumed. It can be read before `open`."""
-        if not ranks.from_first((self.dir / "last.pt").exists):
+        if not self._holds("last.pt"):
             return None
         return self._read("last.pt", "--run-dir").model
 
@@ -138,8 +167,10 @@ class Run:
         self._model = model | {"settings": settings}
         self._folder.open(fingerprint)
         self.dir = self._folder.path
-        if ranks.from_first((self.dir / "last.pt").exists):
+        if self._holds("last.pt"):
             self._resume(model)
+        if self._init:
+            dataclasses.replace(self._init, path=self.dir / "init.pt").save()
         self._progress["reward_fn"] = self.own_reward and self.own_reward.fingerprint
 
         self._folder.record(settings, self._sources, self._progress["global_step"])
@@ -161,6 +192,10 @@ class Run:
             )
         if not _agrees(self._last.model, model):
             raise InputError(f"--run-dir {self.dir}: it has another vocabulary. Go on with --init and its best.pt")
+        if migration.is_older(self._last.model):
+            best = self._progress["best"]
+            for name in best.keys() & {"xe", "best"}:
+                best[name] = migration.best_score(best[name], self._read(f"{name}.pt").progress["valid"])
         self._started -= self._progress["wall"]
         print(f"Resuming after update {self._progress['global_step']:,}")
 
@@ -177,6 +212,9 @@ class Run:
             progress.update(phase=phase, step=0, stale=0, history=[])
         self._last = None
 
+        # On small data an epoch is a few updates, and a long phase would do little but validate.
+        interval = self._args.eval_every or max(batches.per_epoch, min(25, batches.updates // 20))
+
         signals: list[int] = []
         self._in_phase = True
         with process.deferred_signals(signals), self._log.begin_phase(batches.updates) as bar:
@@ -186,7 +224,7 @@ class Run:
                 progress["step"] += 1
                 progress["global_step"] += 1
                 last = progress["step"] >= batches.updates
-                self.validation_due = last or progress["step"] % (self._args.eval_every or batches.per_epoch) == 0
+                self.validation_due = last or progress["step"] % interval == 0
 
                 yield step
 
@@ -251,27 +289,26 @@ class Run:
         """Whether a validation has competed for the checkpoint of this name, such as "best"."""
         return name in self._progress["best"]
 
-    def validate(
-        self, evaluation: Evaluation, keep_best: dict[str, float] | None = None, **networks: nn.Module
-    ) -> None:
+    def validate(self, evaluation: Evaluation, keep_best: dict[str, float], **networks: nn.Module) -> None:
         """Record a validation, and save the `networks` as NAME.pt for each score in `keep_best` that is a new best.
 
         The first of those scores is the one that --patience counts.
         Between phases, the generator competes as it stands, and that is logged as step 0 of the supervised phase.
         """
         progress = self._progress
-        if keep_best and not self._in_phase:
+        if not self._in_phase:
             self._last = None
             progress.update(phase="xe", step=0)
         phase = progress["phase"]
         is_generator = "generator" in networks
-        keep_best = keep_best or evaluation.criteria or self._released_rule(evaluation.scores, is_generator)
         scores, criteria = ranks.from_first(lambda: (evaluation.scores, keep_best))  # so that all ranks decide alike
         self._require_finite([f"validation's {name}" for name, score in scores.items() if math.isnan(score)])
 
-        # Save.
-        new_bests = {name: score for name, score in criteria.items() if score > progress["best"].get(name, -math.inf)}
-        files = list(new_bests)
+        # Save. Of equal scores the later one wins, as it has learned for longer. But RL must beat where it began.
+        bests = {name: progress["best"].get(name, -math.inf) for name in criteria}
+        new_bests = {name: score for name, score in criteria.items() if score > bests[name]}
+        ties = [name for name, score in criteria.items() if score == bests[name] and phase != "rl"]
+        files = [*new_bests, *ties]
         is_reloaded = phase == "xe" and "xe" not in criteria  # these weights are those of xe.pt, not of this step
         if self._args.keep_checkpoints and not is_reloaded:
             files.append(f"step_{progress['global_step']}")
@@ -286,7 +323,7 @@ class Run:
         # Report.
         prefix = "valid" if is_generator else f"valid_{phase}"
         self._log.write({f"{prefix}/{name}": value for name, value in scores.items()}, evaluation.samples)
-        if self._tracker and "best" in new_bests:
+        if self._tracker and "best" in files:
             self._tracker.set_best(scores)
         metric = self._metric if is_generator else next(iter(scores))
         mark = "*" if improved else " "
@@ -298,30 +335,6 @@ class Run:
         if evaluation.samples:
             line += "  " + _one_short_line(evaluation.samples[0]["output"])
         self._log.say(line)
-
-    def _released_rule(self, scores: dict[str, float], is_generator: bool) -> dict[str, float]:
-        """`keep_best` for copies of released scripts, which give none."""
-        phase = self._progress["phase"]
-        if not is_generator:
-            return {phase: next(iter(scores.values()))}
-        if phase != "xe":
-            return {"best": scores[self._metric]}
-        if self.own_reward:
-            return {"xe": scores[self._xe_metric]}
-        return {"best": scores[self._metric], "xe": scores[self._metric]}
-
-    def validate_start(
-        self, evaluate: Callable[[], Evaluation], checkpoint: str = "best", /, **networks: nn.Module
-    ) -> None:
-        """For copies of released scripts: `validate` the generator as it stands, unless the checkpoint exists."""
-        if self.has_checkpoint(checkpoint):
-            return
-        self._last = None
-        self._progress.update(phase="xe", step=0)
-        evaluation = evaluate()
-        if self.own_reward and checkpoint == "best" and not evaluation.criteria:
-            evaluation = dataclasses.replace(evaluation, criteria={"best": evaluation.scores["reward"]})
-        self.validate(evaluation, None, **networks)
 
     @property
     def phase(self) -> str:
@@ -383,7 +396,7 @@ class Run:
                 outcome[stage] = {split: evaluation.scores for split, evaluation in evaluations.items()}
         outcome |= ranks.from_first(self._best_step)
         results |= outcome
-        results["warnings"] = cautions(results)
+        results["warnings"] = errors.warnings + cautions(results)
         if self._tracker:
             self._tracker.set_best(after["valid"].scores)
             self._tracker.finish(outcome)
@@ -392,11 +405,12 @@ class Run:
         total = time.monotonic() - self._started
         results["seconds"] = seconds | {"other": total - sum(seconds.values())}
         write_json(self.dir / "results.json", results)
+        (self.dir / "init.pt").unlink(missing_ok=True)
         self._folder.close()
         print(closing_table(before, after, control))
         print(f"\n{verdict(results)}")
         for warning in results["warnings"]:
-            print(f"Warning: on validation, {warning}")
+            print(f"Warning: {warning}")
         print(f"{total:.0f} s in all. The weights and predictions are in {self.dir}")
         return self.results
 

@@ -13,10 +13,14 @@ import torch
 
 from common.errors import InputError
 from common.files import parse_json, read_text, write_text
+from common.migration import with_flags
 
-FREE_FLAGS = ("run_dir", "cuda", "compile", "track", "wandb_project_name", "wandb_entity", "keep_checkpoints")
+_MEMORY_FLAGS = ("micro_batch_size", "slice_size", "chunk_size")
+_TRACKING_FLAGS = ("track", "wandb_project_name", "wandb_entity", "keep_checkpoints")
+FREE_FLAGS = ("run_dir", "cuda", "compile", *_MEMORY_FLAGS, *_TRACKING_FLAGS)  # a resume may change these
 DATA_FLAGS = ("data", "features", "eval_files")  # the data may move: its fingerprint says whether it is the same
-_FILE_FLAGS = (*DATA_FLAGS, "init", "reward_fn", "clip_art", "source_vectors", "target_vectors")
+FILE_FLAGS = (*DATA_FLAGS, "init", "reward_fn", "clip_art", "source_vectors", "target_vectors")
+_PER_NETWORK = ("drawer_epochs", "search_epochs")  # their defaults depend on --init in a way that no number records
 _PUBLISHED = ("README.md", "docs", "benchmarks/results")  # `benchmarks.reproduce` rewrites these between its runs
 _FUNCTION = "the function "
 _COMMON = Path(__file__).parent
@@ -47,27 +51,32 @@ def read_config(folder: Path, script: str) -> Config | None:
     config = parse_json(read_text(path), path)
     if not isinstance(config, dict) or config.get("script") != script or not isinstance(config.get("args"), dict):
         raise InputError(f"--run-dir {folder}: it is not a run of {script}. Name a new folder")
-    config.setdefault("flags", config["args"])  # the first release recorded only the flags as they were given
-    return config
+    return with_flags(config)
 
 
-def stored_flags(folder: Path, script: str) -> dict[str, Any]:
-    """The flags that the folder's run was started with, if it holds one. Paths are made to work from here."""
+def stored_flags(folder: Path, script: str, names: set[str]) -> dict[str, Any]:
+    """The values of these flags in the folder's run, if it holds one. Paths are made to work from here.
+
+    A default is the one that the run filled in, so it stands even if the script's has changed.
+    """
     config = read_config(folder, script)
     if config is None:
         return {}
-    flags = dict(config["flags"])
+    flags = {name: value for name, value in config["flags"].items() if name in names}
+    for name, value in flags.items():
+        if value is None and name not in _PER_NETWORK:
+            flags[name] = config["args"].get(name)
     if str(flags.get("reward_fn")).startswith(_FUNCTION):
         raise InputError(f"--run-dir {folder}: its reward is {flags['reward_fn']}. Repeat the call that started it")
 
     started_in = Path(config.get("cwd", Path.cwd()))
     if started_in != Path.cwd():
-        for name in _FILE_FLAGS:
+        for name in FILE_FLAGS:
             if isinstance(flags.get(name), list):
                 flags[name] = [_seen_from(started_in, path) for path in flags[name]]
             elif flags.get(name):
                 flags[name] = _seen_from(started_in, flags[name])
-    print(f"Taking the flags from {folder / 'config.json'}")
+    print(f"Taking the other flags from {folder / 'config.json'}")
     return flags
 
 
@@ -95,7 +104,7 @@ def differing_flag(config: Config, flags: dict[str, Any], changed: set[str], fin
         old = config["flags"].get(name, "left out")
         if new in (old, config["args"].get(name, old)):
             continue
-        if name in _FILE_FLAGS and old and new:
+        if name in FILE_FLAGS and old and new:
             old_places = _places(old, config.get("cwd", "."))
             if old_places == _places(new, "."):
                 continue

@@ -10,9 +10,18 @@ from common import ranks
 from common.cli import changed_flags
 from common.errors import InputError
 from common.files import write_json, writing
-from common.run_config import DATA_FLAGS, Config, describe_checkout, differing_flag, read_config, record_code
+from common.run_config import (
+    FILE_FLAGS,
+    FREE_FLAGS,
+    Config,
+    describe_checkout,
+    differing_flag,
+    read_config,
+    record_code,
+)
 
 FORMAT = 1
+_RUN_FILES = ("*.pt", "*.json*", "*.html", "predictions*", "model")  # a new run needs these names free
 
 
 class FolderFlags(Protocol):
@@ -38,16 +47,12 @@ def _new_name(args: FolderFlags) -> str:
 
 
 class RunFolder:
-    """`settings` are `args` as they were given, in JSON's types.
+    """`settings` are `args` as they were given, in JSON's types."""
 
-    `former` holds the defaults that earlier releases recorded for flags whose default is now None.
-    """
-
-    def __init__(self, args: FolderFlags, script: str, settings: dict[str, Any], former: dict[str, Any]) -> None:
+    def __init__(self, args: FolderFlags, script: str, settings: dict[str, Any]) -> None:
         self._args = args
         self._script = script
         self._flags = settings
-        self._former = former
         self._lock: filelock.BaseFileLock | None = None
         self.config: Config = {}
         self.path = Path(args.run_dir or ranks.from_first(lambda: _new_name(args)))
@@ -84,17 +89,13 @@ class RunFolder:
         """The folder's config.json, if it has one. It must be this very command's."""
         config = read_config(self.path, self._script)
         if config is None:
-            holds_files = any(self.path.glob("*.pt")) or any(self.path.glob("*.json*"))
-            if holds_files and not self._args.predict:
-                raise self._refusal("it holds other files, and no run to resume. Name a new folder")
+            taken = [file.name for pattern in _RUN_FILES for file in self.path.glob(pattern)]
+            if taken and not self._args.predict:
+                raise self._refusal(f"it holds {taken[0]}, and no run to resume. Name a new folder")
             return None
 
-        flags = dict(self._flags)
-        for name, default in self._former.items():
-            if flags[name] is None and config["flags"].get(name) == default:
-                flags[name] = default
         finished = (self.path / "results.json").exists()
-        difference = differing_flag(config, flags, set(changed_flags(self._args)), finished)
+        difference = differing_flag(config, self._flags, set(changed_flags(self._args)), finished)
         if difference:
             raise self._refusal(f"that run has {difference}. Give --run-dir alone to resume it, or name a new folder")
         return config
@@ -115,7 +116,7 @@ class RunFolder:
         self._make()
         self._take_lock()
         earlier = self._read_config()
-        if earlier is None:
+        if earlier is None or not (self.path / "last.pt").exists():  # nothing has been learned yet
             self.config = {"format": FORMAT, "script": self._script, "args": self._flags, "flags": self._flags}
             self.config |= describe_checkout()
             self.config |= {"data_fingerprint": fingerprint, "ranks": ranks.count(), "cwd": str(Path.cwd())}
@@ -142,8 +143,8 @@ class RunFolder:
             return
         record_code(self.config, self.path, sources, step)
         self.config["args"] = resolved
-        if any(self.config["flags"].get(name) != self._flags.get(name) for name in DATA_FLAGS):  # the data has moved
-            self.config |= {"flags": self._flags, "cwd": str(Path.cwd())}
+        self.config["flags"] |= {name: self._flags[name] for name in (*FREE_FLAGS, *FILE_FLAGS) if name in self._flags}
+        self.config["cwd"] = str(Path.cwd())
         write_json(self.path / "config.json", self.config)
 
     def append_metrics(self, row: bytes, after: int) -> None:

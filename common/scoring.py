@@ -219,13 +219,6 @@ def teacher_force_with(
     return Scored(targets, logits.log_softmax(-1), places), _spread(extra, places, targets)
 
 
-def teacher_force_with_attention(
-    model: _WithAttention, memory: Tensors, targets: Tensor, temperature: float = 1.0
-) -> tuple[Scored, Tensor]:
-    """`teacher_force` for references, and the attention of every step [B, K, T, S]."""
-    return teacher_force_with(model.with_attention, memory, targets, temperature=temperature)
-
-
 def state_values(critic: Generator, memory: Tensors, tokens: Tensor) -> Tensor:
     """The critic's value before each token, [B, K, T], with 0 on padding."""
     values, places = _along(critic, memory, tokens)

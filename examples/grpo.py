@@ -27,8 +27,7 @@ sys.path.insert(0, str(_FILE.absolute().parents[1]))  # so that it runs in a che
 
 # ruff: noqa: E402
 from common import ranks
-from common.checkpoint import Checkpoint
-from common.cli import Auto, NonNegative, Positive, RewardFn, check_args, fill_in, launch, refuse_unused
+from common.cli import Auto, NonNegative, Positive, RewardFn, check_args, fill_in, launch
 from common.data.splits import Batches
 from common.decoding import sample
 from common.errors import InputError
@@ -61,7 +60,7 @@ class Args:
     reward_fn: RewardFn = None
     """the reward: function(texts, examples) -> a number for each text"""
     run_dir: str | None = None
-    """the run's folder, or else a new one under runs/; given alone, it resumes the run that it holds"""
+    """the run's folder, or else a new one under runs/; a run that it holds is resumed"""
     init: str | None = None
     """a checkpoint to start from; it brings the model and the prompt"""
 
@@ -73,7 +72,7 @@ class Args:
     prompt: str = "{src}"
     """what the model is told for an input, inside its chat template if it has one"""
     max_source_length: Positive[Auto[int]] = None
-    """the most tokens in an input (default: 1024)"""
+    """the most tokens in an input (default: as many as the model can read)"""
     max_length: Positive[Auto[int]] = None
     """the most tokens in an output, its end included (default: 64, or 16 without --data)"""
 
@@ -131,8 +130,8 @@ class Args:
 def _advantages(baseline: str, rewards: Tensor) -> Tensor:
     """[B, K] -> [B, K]"""
     if baseline == "loo":  # leave one out
-        others = (rewards.sum(1, keepdim=True) - rewards) / (rewards.shape[1] - 1)
-        return rewards - others
+        leads = rewards[:, :, None] - rewards[:, None]  # [B, K, K]. As differences, equal rewards give exactly 0
+        return leads.sum(2) / (rewards.shape[1] - 1)
     std, mean = torch.std_mean(rewards, 1, keepdim=True)
     return (rewards - mean) / (std + 1e-4)
 
@@ -228,8 +227,6 @@ def _train(args: Args, run: Run, data: PairData, model: Pretrained, before: Eval
 def main(args: Args) -> Results:
     """Train, and return what results.json holds."""
     args = check_args(args, _FILE.stem)
-    if not args.data:
-        refuse_unused(args, "fields", because="without --data")
     if args.data and not args.reward_fn:
         raise InputError("--data needs a reward. Give --reward-fn FILE.py:FUNCTION")
     if args.samples < 2:
@@ -239,17 +236,20 @@ def main(args: Args) -> Results:
         return run.results
 
     # Load the prompts and the model, and open the run folder.
-    init = Checkpoint.load(Path(args.init), "--init", task="text to text") if args.init else None
+    init = run.load_init("text to text")
+    args = run.decoding_as_stored(args, init)
     if not (args.data or init):
         args = fill_in(args, max_length=16)
-    data = load_prompts(args, init, run.device, format_task.toy_prompts)
+    data = load_prompts(args, init, run.device, format_task.toy_prompts, run.stored_model)
     model = build_pretrained(args, data, init, run.device)
     model.eval()  # no dropout, so the model that scores a sample is the one that drew it
     args = replace(args, max_length=data.target.max_length, **model.subwords.settings)
     args = fill_in(args, max_source_length=data.source.max_length, lr=1e-3 if args.lora_rank else 1e-5)
     run.open(data.description, data.fingerprint, args)
 
-    # Train, and report the best model.
+    # Train, and report the best model. A resumed run starts from the weights that it began with.
+    if run.has_checkpoint("xe"):
+        run.load("xe.pt", generator=model)
     before = {name: _evaluate(args, run, data, model, name) for name in data.held_out}
     _train(args, run, data, model, before["valid"])
     run.load("best.pt", generator=model)

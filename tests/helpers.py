@@ -8,6 +8,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from common.captions.build import build_captioner
+from common.cli import fill_in
+from common.data.ragged import Ragged
+from common.padding import pad_rows
+from common.pairs.files import PairReader
+from common.questions.files import QuestionReader
 
 ROOT = Path(__file__).parents[1]
 MODELS = {
@@ -43,6 +48,32 @@ def write_jsonl(path, rows):
 
 def read_jsonl(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def filled(args):
+    """A script's `Args` with the lengths that its `main` fills in."""
+    lengths = {"max_length": 20, "eval_beam_size": 1}
+    if hasattr(args, "window"):
+        lengths |= {"max_length": 30, "window": 40, "passage_length": 100}
+    if hasattr(args, "max_messages"):
+        lengths = {"max_length": 200, "message_length": 50, "max_messages": 50}
+    return fill_in(args, **lengths)
+
+
+def read_pairs(path, fields=()):
+    return PairReader(fields).read_splits(path)
+
+
+def read_questions(path, fields=()):
+    return QuestionReader(fields).read_splits(path)
+
+
+def padded_inputs(subwords, texts, limit, output_length=0):
+    return pad_rows(subwords.input_ids(texts, limit, "inputs", output_length))
+
+
+def padded_targets(subwords, groups, limit):
+    return Ragged.from_lists(subwords.target_ids(groups, limit, "targets")).padded()
 
 
 def command_line(flags):

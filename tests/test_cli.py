@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from common.cli import AtMostOne, Auto, BelowOne, Epochs, Positive, check_args, fill_in, launch, refuse_unused
+from common.cli import AtMostOne, Auto, BelowOne, Epochs, Positive, check_args, fill_in, launch
 from common.errors import InputError
 
 from helpers import command_line, train
@@ -68,11 +68,6 @@ def test_a_bad_value_is_refused_by_the_flags_name(name, values):
 def test_fill_in_leaves_what_was_given():
     assert fill_in(Args(), lr=0.1).lr == 0.1
     assert fill_in(Args(lr=0.2), lr=0.1).lr == 0.2
-
-
-def test_a_renamed_flag_does_not_silently_lose_its_check():
-    with pytest.raises(AttributeError, match="width"):
-        refuse_unused(Args(), "width", because="here")
 
 
 @every_script

@@ -14,11 +14,10 @@ from common.models.decoder_only import DecoderOnly
 from common.models.generator import frozen_copy
 from common.own_reward import OwnReward
 from common.padding import PAD
-from common.pairs.files import read_pairs
 from common.scoring import teacher_force
 from examples import format_task, grpo
 
-from helpers import assert_same_run, before_update, frozen, read_jsonl, same, train, weights, write_jsonl
+from helpers import assert_same_run, before_update, frozen, read_jsonl, read_pairs, same, train, weights, write_jsonl
 from small_runs import small_run, tiny_hugging_face, without
 
 REWARD = """
@@ -152,8 +151,7 @@ def test_a2c_takes_prompts_without_references(flags):
     assert json.loads(Path("run/config.json").read_text())["args"]["max_length"] == 64
     assert all(example["prompt"] == rows[example["extra"][0]]["prompt"] for example in seen)
 
-    mistakes = [({"reward_fn": None}, "give --reward-fn"), ({"xe_epochs": 1}, "--xe-epochs means nothing")]
-    mistakes += [({"model": None, "lora_rank": 0}, "--model"), ({"model": None}, "--lora-rank means nothing")]
+    mistakes = [({"reward_fn": None}, "give --reward-fn"), ({"model": None}, "Name a pretrained model with --model")]
     for change, message in mistakes:
         with pytest.raises(InputError, match=message):
             train(a2c_seq2seq, flags | change, run_dir="refused")

@@ -9,8 +9,6 @@ import sys
 
 import pytest
 
-from common._moved import _MOVED
-
 from helpers import ROOT
 
 TASK_OF = {
@@ -44,8 +42,8 @@ def imported_by(path):
 
 
 @pytest.mark.parametrize("part", ["core", *TASKS])
-def test_no_module_imports_another_task_or_a_released_name(part):
-    forbidden = tuple(f"common.{name}." for name in [*TASKS, *_MOVED] if name != part)
+def test_no_module_imports_another_task(part):
+    forbidden = tuple(f"common.{name}." for name in TASKS if name != part)
     assert files_of(part)
     for path in files_of(part):
         names = [f"{name}." for name in imported_by(path)]
@@ -68,7 +66,6 @@ def test_importing_a_script_loads_only_its_own_task(script, monkeypatch):
             del sys.modules[name]
 
     assert [task for task in TASKS if f"common.{task}" in loaded] == [TASK_OF[script]]
-    assert not [name for name in loaded if name.endswith("._released")]
 
 
 @pytest.mark.parametrize("part", ["core", *TASKS])

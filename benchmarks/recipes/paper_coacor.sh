@@ -18,4 +18,5 @@ exec python "$(dirname "$0")/../../a2c_seq2seq.py" \
     --batch-size 64 --optimizer-options betas=0.9,0.999 --keep-moments \
     --no-anneal-lr --plateau-decay 0.5 --decay-after 15 --min-lr 1e-6 \
     --xe-epochs 14 --xe-lr 1e-3 --critic-epochs 10 --rl-epochs 40 --lr 1e-4 --baseline critic --samples 1 \
+    --kl-coef 0 --nll-weight 0 --repeat-penalty 0 --bleu-weight 0 \
     "$@"

@@ -17,7 +17,7 @@ exec python "$(dirname "$0")/../../discriminator_rl.py" \
     --data "$data/squad" --answer none --no-case-feature --window 256 --passage-length 384 --max-length 64 \
     --width 512 --embed-width 300 --vocab-size 28996 --min-count 1 --dropout 0.3 --coverage-weight 0.1 \
     --fluency-gamma 0.2 --relevance-gamma 1 --answerability-gamma 1 --no-log-perplexity --epsilon 1e-16 --span best \
-    --repeat-penalty 0 --truncation-penalty 0 \
+    --repeat-penalty 0 --truncation-penalty 0 --copy-penalty 0 \
     --batch-size 64 --optimizer-options betas=0.9,0.999 eps=1e-9 weight_decay=0 \
     --no-anneal-lr --plateau-decay 0.75 --plateau-patience 5 \
     --xe-epochs 10 --xe-lr 1e-3 --curriculum-epochs 1 \

@@ -7,7 +7,7 @@
 # longer than RL.
 data="${SEQRL_DATA:-data}"
 exec python "$(dirname "$0")/../../discriminator_rl.py" \
-    --data "$data/squad" --model google/flan-t5-small --lora-rank 32 --batch-size 16 \
+    --data "$data/squad" --model google/flan-t5-small --lora-rank 32 --batch-size 16 --max-length 30 \
     --xe-epochs 0.6 --xe-lr 1e-3 \
     --answerability-model distilbert/distilbert-base-cased-distilled-squad --passage-length 48 \
     --fluency-gamma 0 --relevance-gamma 1.5 --copy-penalty 3 --bleu-weight 5 \

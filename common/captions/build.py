@@ -10,7 +10,7 @@ from common.captions.review import Fusion, ReviewNet
 from common.captions.show_tell import ShowTell, pool_images
 from common.captions.transformer import Meshed, Transformer
 from common.checkpoint import Checkpoint
-from common.cli import flag, inherit, refuse_unused
+from common.cli import flag, inherit
 from common.errors import InputError
 from common.models.generator import Generator
 from common.padding import FIRST_WORD
@@ -70,23 +70,14 @@ def _read_sizes(args: ModelFlags, model_class: type[Generator]) -> dict[str, Any
     return sizes
 
 
-def _refuse_unused_sizes(args: ModelFlags, architecture: dict[str, Any]) -> None:
-    unused = {name for model_class in _MODELS.values() for name in _size_names(model_class)} - architecture.keys()
-    if "top_words" in unused:
-        unused.add("top_words_weight")
-    flags = sorted(unused & vars(args).keys())  # a copy of a script may have dropped other models' flags
-    refuse_unused(args, *flags, because=f"to the model {architecture['model']}")
-
-
 def choose_architecture(
     args: ModelFlags, init: Checkpoint | None, generator_class: type[Generator] | None = None
 ) -> dict[str, Any]:
-    """The model's name and sizes: the checkpoint's, or else the flags'. A flag that would be ignored is refused.
+    """The model's name and sizes: the checkpoint's, or else the flags'.
 
     A `generator_class` takes the place of --model. It may start from a checkpoint of its base class.
     """
     if generator_class:
-        refuse_unused(args, "model", because=f"to a script whose model is {generator_class.__name__}")
         sizes = _read_sizes(args, generator_class)
         if init:
             saved = init.model["architecture"]
@@ -98,7 +89,6 @@ def choose_architecture(
     else:
         architecture = {"model": args.model, **_read_sizes(args, _MODELS[args.model])}
 
-    _refuse_unused_sizes(args, architecture)
     if architecture.get("width", 0) % architecture.get("heads", 1):
         raise InputError(f"--width {architecture['width']} must be a multiple of --heads {architecture['heads']}")
     return architecture

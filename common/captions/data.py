@@ -14,11 +14,12 @@ from common.captions.files import read_captions
 from common.captions.toy import toy_captions
 from common.checkpoint import Checkpoint
 from common.cli import changed_flags
+from common.data.holdout import hold_out
 from common.data.placement import send
 from common.data.ragged import Ragged
-from common.data.splits import SPLITS, Example, Splits, complete_splits, stable_hash
+from common.data.splits import SPLITS, Example, Splits, min_count_for, stable_hash
 from common.data.text import Vocabulary, caption_words, choose_splitting, describe_caption_splitting
-from common.errors import InputError
+from common.errors import InputError, warn_if_cut
 from common.models.generator import Regions
 from common.padding import FIRST_WORD, known
 
@@ -31,7 +32,7 @@ class ImageFlags(Protocol):
 class DataFlags(ImageFlags, Protocol):
     data: str | None
     features: tuple[str, ...]
-    min_count: int
+    min_count: int | None
     max_length: int
     eval_limit: int | None
 
@@ -103,6 +104,7 @@ class CaptionData:
     vocabulary: Vocabulary
     description: dict[str, Any]  # what a checkpoint must know about the model's inputs and outputs
     fingerprint: str
+    min_count: int | None  # if this run counted the vocabulary
 
 
 class _Captioned(NamedTuple):
@@ -114,19 +116,23 @@ class _Captioned(NamedTuple):
 
 
 def _read(args: DataFlags, fields: tuple[str, ...]) -> tuple[Splits, list[Location]]:
-    """The captions of all three splits, and where their images' features are."""
+    """The captions of the splits that the data has, and where their images' features are."""
     if args.data and not Path(args.data).exists():
         raise InputError(f"--data {args.data}: no such file or folder")
     if bool(args.data) != bool(args.features):
         raise InputError("--data (the captions) and --features (their images or features) go together. Give both")
     if args.data:
-        splits = complete_splits(read_captions(Path(args.data), fields))
+        splits = read_captions(Path(args.data), fields)
         return splits, [Location.open(Path(path), "--features") for path in args.features]
 
     print("No --data: using a small generated toy task")
     splits, arrays = toy_captions()
     readers = {name: array.copy for name, array in arrays.items()}
     return splits, [Location("the toy task (no --data)", {}, dict(readers))]
+
+
+def _photo(example: Example) -> object:
+    return example.get("file_name", example["id"])
 
 
 def _tokenize(examples: list[Example], split: str, splitting: dict[str, Any]) -> list[_Captioned]:
@@ -161,8 +167,6 @@ def _choose_encoders(args: ImageFlags, init: Checkpoint | None, has_photos: bool
     trained_on = init.model["image_encoder"] if init else []
     encoders = trained_on or list(args.image_encoder)
     flag_given = "image_encoder" in changed_flags(args)
-    if flag_given and not has_photos:
-        raise InputError("--image-encoder needs a folder of photos to encode. Leave the flag out")
     if not args.image_encoder or (flag_given and encoders != list(args.image_encoder)):
         raise InputError(f"--image-encoder: name a model, and with --init the ones that it was trained on: {encoders}")
 
@@ -206,16 +210,14 @@ def open_images(
     return sources, usable, encoders
 
 
-def _vocabulary(train: list[_Captioned], args: DataFlags, init: Checkpoint | None) -> Vocabulary:
-    if init:
-        if "min_count" in changed_flags(args):
-            raise InputError("--min-count: the vocabulary comes from --init. Leave the flag out")
-        return Vocabulary(init.model["words"])
-
-    vocabulary = Vocabulary.count((ref for image in train for ref in image.refs), args.min_count)
+def _count_words(train: list[_Captioned], min_count: int | None) -> tuple[Vocabulary, int]:
+    """The vocabulary, and the --min-count that it has."""
+    captions = [ref for image in train for ref in image.refs]
+    min_count = min_count or min_count_for(len(captions), most=5)
+    vocabulary = Vocabulary.count(captions, min_count)
     if not vocabulary.words:
-        raise InputError(f"--min-count {args.min_count}: no word is that frequent in the training captions. Lower it")
-    return vocabulary
+        raise InputError(f"--min-count {min_count}: no word is that frequent in the training captions. Lower it")
+    return vocabulary, min_count
 
 
 def _print_split(name: str, split: Split, available: int) -> None:
@@ -225,15 +227,10 @@ def _print_split(name: str, split: Split, available: int) -> None:
     if len(split) < available:
         parts[0] += f" (--eval-limit, of {available:,})"
     if name == "train":
-        parts.append(f"{(lengths > split.max_length).sum():,} targets cut to --max-length")
+        cut = int((lengths > split.max_length).sum())
+        parts.append(f"{cut:,} targets cut to --max-length")
+        warn_if_cut("train captions", cut, len(lengths), split.max_length)
     print(f"{name}: {', '.join(parts)}, {unknown:.1%} unknown")
-
-
-def _warn_of_repeats(examples: list[Example]) -> None:
-    names = {str(example.get("file_name", example["id"])) for example in examples}
-    repeats = len(examples) - len(names)
-    if repeats:
-        print(f"Warning: {repeats} images occur again, which raises the scores if it is in another split")
 
 
 def _fingerprint(images: list[_Captioned], sources: list[Source], splits: Splits, own_reward: bool) -> str:
@@ -258,7 +255,8 @@ def load_captions(
     `fields` is --fields. `resumed` is the description of a stopped run, whose way of reading words and photos is kept.
     """
     # Captions become words, and each image is looked up in each source of features.
-    splits, locations = _read(args, fields)
+    found, locations = _read(args, fields)
+    splits, record = hold_out(found, _photo, init.model if init else None, resumed)
     train_texts = (ref for example in splits["train"] for ref in example["refs"])
     earlier = init.model if init else resumed
     splitting = choose_splitting(train_texts, earlier)
@@ -274,7 +272,10 @@ def load_captions(
         if not places[name]:
             raise InputError(f"--data: no image of the {name} split has both a caption and features")
 
-    vocabulary = _vocabulary([images[i] for i in places["train"]], args, init)
+    if init:
+        vocabulary, min_count = Vocabulary(init.model["words"]), args.min_count
+    else:
+        vocabulary, min_count = _count_words([images[i] for i in places["train"]], args.min_count)
     widths = [source.width for source in sources]
     print(f"{len(vocabulary.words):,} words; features {' and '.join(map(str, widths))} wide")
 
@@ -289,7 +290,6 @@ def load_captions(
     train = make_split("train", limit=None)
     valid = make_split("valid", args.eval_limit)
     test = make_split("test", args.eval_limit)
-    _warn_of_repeats(examples)
 
     description = {
         "task": "captioning",
@@ -298,7 +298,8 @@ def load_captions(
         "image_encoder": encoders,
         "pooled_output": pooled,
         "splitting": splitting,
+        **record,
     }
     own_reward = bool(getattr(args, "reward_fn", None))  # a copy of a script need not have this flag
     fingerprint = _fingerprint(images, sources, splits, own_reward)
-    return CaptionData(train, valid, test, vocabulary, description, fingerprint)
+    return CaptionData(train, valid, test, vocabulary, description, fingerprint, min_count)

@@ -1,5 +1,6 @@
 """Captioning a split and scoring it, and handing captions to an own reward as text."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from common.metrics.habits import habits
 from common.metrics.rouge import rouge_l
 from common.models.generator import Generator, frozen
 from common.own_reward import OwnReward
-from common.padding import PAD, without_end
+from common.padding import PAD, UNKNOWN, without_end
 from common.report import Evaluation, one_line
 from common.scoring import teacher_force
 
@@ -27,6 +28,8 @@ Reward = Callable[[Batch, Tensor], Tensor]  # a batch and its captions [B, K, T]
 _ROWS = 250  # captions that are decoded or scored at once
 _IMAGES_FORCED = 32  # images whose references are teacher-forced at once
 _SAMPLES = 5  # captions that every evaluation shows
+_CONSTANT_IMAGES = 200  # the constant caption is chosen on at most so many
+_CONSTANT_REFS = 5  # and on so many references of each
 
 
 def best_captions(model: Generator, images: Images, beam_size: int, max_length: int) -> Tensor:
@@ -55,6 +58,16 @@ def _score(tokens: Tensor, split: Split) -> tuple[Tensor, Tensor, Tensor]:
     return 100 * torch.cat(cider), 100 * torch.cat(rouge), torch.cat(counts).double()
 
 
+def constant_caption(train: Split) -> Tensor:
+    """Of some training captions, the one with the best CIDEr-D as the caption of every image: [T]."""
+    index = torch.arange(0, len(train), math.ceil(len(train) / _CONSTANT_IMAGES))
+    refs = without_end(train.refs.cut(train.max_length)[index][:, :_CONSTANT_REFS])  # [N, refs, T]
+    captions = refs[:, 0].masked_fill(refs[:, 0] >= train.vocab_size, UNKNOWN)
+    scores = CiderD(refs)(captions.expand(len(refs), -1, -1), torch.arange(len(refs)), refs)  # [N, N]
+    scores.fill_diagonal_(0)  # a caption would win on its own image
+    return captions[scores.mean(0).argmax()]
+
+
 def _xe_loss(model: Generator, split: Split) -> float:
     """The cross-entropy of the references, for each of their tokens."""
 
@@ -70,17 +83,26 @@ def _xe_loss(model: Generator, split: Split) -> float:
 
 
 def evaluate(
-    model: Generator, split: Split, vocabulary: Vocabulary, beam_size: int, retriever: PhotoRetriever | None = None
+    model: Generator,
+    split: Split,
+    vocabulary: Vocabulary,
+    beam_size: int,
+    retriever: PhotoRetriever | None = None,
+    constant: Tensor | None = None,
 ) -> Evaluation:
     """The COCO scorer's metrics times 100: no end token, and document frequencies from the split itself.
 
     A `retriever` adds `finds_photo`: the share of captions that find their own photo first, among the split's.
+    A `constant` caption adds `constant_cider_d`.
     """
     tokens = best_captions(model, split, beam_size, split.max_length)
     words = vocabulary.decode(tokens)
     cider, rouge, counts = _score(tokens, split)
 
     scores = {"cider_d": cider.mean().item()}
+    if constant is not None:
+        constant_cider, _, _ = _score(constant.expand(len(split), -1), split)
+        scores["constant_cider_d"] = constant_cider.mean().item()
     corpus_bleu = 100 * coco_bleu(counts.sum(0))
     for order, bleu in enumerate(corpus_bleu.tolist(), 1):
         scores[f"bleu{order}"] = bleu

@@ -87,7 +87,6 @@ class _CaptionReader(Reader):
                 example["id"] = (record.file.parent / str(example["id"])).as_posix()
                 record.split = record.split or split_named(example["id"].partition("/")[0])
             name = str(example["id"])
-            check_outputs(refs, f"{record.where}, image {name}")
 
             split = split_named(record.split)
             if first_splits.setdefault(name, split) != split and "refs" not in record.values:
@@ -97,6 +96,7 @@ class _CaptionReader(Reader):
             if example.get("file_name", image.get("file_name")) != image.get("file_name"):
                 raise InputError(f"{record.where}: the id {name} occurs twice, for two files. Give each its own")
             image["refs"] += refs
+            check_outputs(image["refs"], f"{record.where}, image {name}")
         if flagged:
             print(f"Left out {flagged:,} captions marked {' or '.join(_FLAGS)}")
         return list(images.values())

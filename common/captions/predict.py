@@ -15,11 +15,10 @@ from common.captions.data import ImageFlags, Images, open_images, reads_pooled_o
 from common.captions.evaluation import best_captions, write_coco_results
 from common.captions.features import Location, Source
 from common.checkpoint import Checkpoint
-from common.cli import given_flags
 from common.data.photos import load_encoder, open_photo
 from common.data.text import Vocabulary, caption_text, choose_splitting
 from common.errors import InputError
-from common.files import write_jsonl, write_text
+from common.files import predicting_into, write_jsonl, write_text
 from common.models.generator import Generator
 from common.models.speedups import SpeedFlags, speed_up
 from common.report import photo_page
@@ -181,9 +180,7 @@ def predict(
         raise InputError("--predict needs --init, a trained model, and goes without --data, --features and --track")
     choose_architecture(args, init, generator_class)  # refuses a flag that asks for another model
 
-    # Decode as the checkpoint's run did, unless a flag is given.
-    settings = vars(args) | init.model.get("settings", {}) | given_flags(args)
-    captioner = load(init, device, generator_class, settings["eval_beam_size"], settings["max_length"])
+    captioner = load(init, device, generator_class, args.eval_beam_size, args.max_length)
     speed_up(args, captioner.model)
 
     locations = _open_locations(args, init)
@@ -191,15 +188,20 @@ def predict(
     examples = [{"id": name} for name in photos or locations[0].index]
     if not examples:
         raise InputError(f"{locations[0].label}: it holds no images")
-    sources, places, _ = open_images(locations, examples, args, init, device, reads_pooled_output(init.model))
-    images = Images([examples[i] for i in places], sources, places, device)
 
-    texts = captioner.caption(images)
-    rows = [{"id": example["id"], "text": text} for example, text in zip(images.examples, texts, strict=True)]
-    shown = folder / "predictions.jsonl"
-    write_jsonl(shown, rows)
-    write_coco_results(folder, rows)
+    names = ["predictions.jsonl", "coco_results.json"]
     if photos:
-        shown = folder / "captions.html"
-        write_text(shown, photo_page([(photos[row["id"]], row["id"], row["text"]) for row in rows]))
+        names.append("captions.html")
+    with predicting_into(folder, names):
+        sources, places, _ = open_images(locations, examples, args, init, device, reads_pooled_output(init.model))
+        images = Images([examples[i] for i in places], sources, places, device)
+        texts = captioner.caption(images)
+        rows = [{"id": example["id"], "text": text} for example, text in zip(images.examples, texts, strict=True)]
+
+        shown = folder / "predictions.jsonl"
+        write_jsonl(shown, rows)
+        write_coco_results(folder, rows)
+        if photos:
+            shown = folder / "captions.html"
+            write_text(shown, photo_page([(photos[row["id"]], row["id"], row["text"]) for row in rows]))
     print(f"Wrote {len(rows):,} captions to {shown}")

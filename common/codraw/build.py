@@ -52,7 +52,7 @@ def require_teller(checkpoint: Checkpoint) -> None:
 def describe(args: ArchitectureFlags, games: Games, init: Checkpoint | None) -> dict[str, Any]:
     """The agents' vocabularies and sizes. `args` must already have the `inherited_settings`."""
     if init and "generator" in init.states:
-        return init.model
+        return {name: entry for name, entry in init.model.items() if name != "splits"} | games.record
 
     if init:
         words = dict(init.model["words"])
@@ -72,7 +72,7 @@ def describe(args: ArchitectureFlags, games: Games, init: Checkpoint | None) -> 
         "drawer_width": args.drawer_width,
         "drawer_attention": args.drawer_attention,
     }
-    return {"task": "codraw", "words": words, "architecture": architecture, "splitting": games.splitting}
+    return {"task": "codraw", "words": words, "architecture": architecture, "splitting": games.splitting} | games.record
 
 
 def class_of(teller: Teller) -> dict[str, str]:

@@ -15,10 +15,11 @@ from torch.nn.utils.rnn import pad_sequence
 from common.codraw.files import games_in, read_games
 from common.codraw.scenes import PRESENT, count_pieces, parse_scene
 from common.codraw.toy import toy_games
+from common.data.holdout import hold_out
 from common.data.placement import keep, send, take
-from common.data.splits import Example, by_split_field, complete_splits
+from common.data.splits import Example, by_split_field
 from common.data.text import Vocabulary, choose_splitting, space_characters
-from common.errors import InputError
+from common.errors import InputError, warn_if_cut
 from common.padding import END, FIRST_WORD, UNKNOWN, pad_rows
 
 BREAK = FIRST_WORD  # ends a message: every Teller's first word is a line break. END ends the dialogue
@@ -88,6 +89,10 @@ def _before_the_peek(game: Example) -> _Unaided:
 
 def canvas_before_the_peek(game: Example) -> np.ndarray:
     return _before_the_peek(game).canvases[-1]
+
+
+def message_count(games: list[Example]) -> int:
+    return sum(len(script(game)) for game in games)
 
 
 def drawer_words(games: list[Example]) -> list[str]:
@@ -196,6 +201,8 @@ class Monologues:
             f"{len(words) - 1:,} words, {counts[UNKNOWN] / counts.sum():.1%} unknown. "
             f"Cut: {cut_messages:,} messages by --message-length, {cut_games:,} games by --max-length"
         )
+        warn_if_cut("train messages", cut_messages, sum(len(game.messages) for game in told), args.message_length)
+        warn_if_cut("train games", cut_games, len(told), args.max_length)
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -221,6 +228,7 @@ class Games:
     halves: dict[str, list[Example]]  # "a" and "b": no agent learns from both
     held_out: dict[str, list[Example]]
     fingerprint: str
+    record: dict[str, Any]  # what a checkpoint keeps of the splits
     splitting: dict[str, Any] = field(default_factory=_FIRST_SPLITTING.copy)  # the arguments of `space_characters`
 
 
@@ -255,9 +263,13 @@ def _split_into_words(games: list[Example], train: list[Example], description: d
 
 
 def load_games(
-    data: str | None, eval_limit: int | None, fields: tuple[str, ...] = (), description: dict[str, Any] | None = None
+    data: str | None,
+    eval_limit: int | None,
+    fields: tuple[str, ...] = (),
+    init: dict[str, Any] | None = None,
+    resumed: dict[str, Any] | None = None,
 ) -> Games:
-    """With the `description` of trained agents, messages are split into words as they were for them."""
+    """`init` and `resumed` describe the agents of --init and of a stopped run, whose way of splitting words is kept."""
     if data is None:
         print("No --data: training on a generated toy task")
         path = Path("toy")
@@ -267,7 +279,7 @@ def load_games(
         games = read_games(path, fields)
     fingerprint = _fingerprint(games)
 
-    held_out = complete_splits(by_split_field(games, path))
+    held_out, record = hold_out(by_split_field(games, path), lambda game: game["target"].tobytes().hex(), init, resumed)
     train = held_out.pop("train")
     middle = len(train) // 2
     halves = {"a": train[:middle], "b": train[middle:]}
@@ -275,11 +287,9 @@ def load_games(
         if not any(script(game) for game in half):
             raise InputError(f"--data {path}: half {name} of the training games has no message. Add games")
 
-    seen = {game["target"].tobytes() for game in train}
-    repeated = sum(game["target"].tobytes() in seen for game in chain(*held_out.values()))
     counts = ", ".join(f"{name} {len(part):,}" for name, part in (halves | held_out).items())
-    print(f"Games: {counts}. {repeated:,} held-out scenes are also training scenes")
+    print(f"Games: {counts}")
 
-    splitting = _split_into_words(games, train, description)
+    splitting = _split_into_words(games, train, init or resumed)
     evaluated = {name: split[:eval_limit] for name, split in held_out.items()}
-    return Games(halves, evaluated, fingerprint, splitting)
+    return Games(halves, evaluated, fingerprint, record, splitting)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from common.checkpoint import Checkpoint
-from common.cli import given_flags
 from common.codraw.build import build_teller
 from common.codraw.data import send_targets, target_scenes
 from common.codraw.drawer import Drawer
@@ -27,12 +26,6 @@ _LIMITS = {"message_length": 50, "max_messages": 50, "max_length": 200}  # for a
 def _stored_limits(checkpoint: Checkpoint) -> dict[str, Any]:
     settings = checkpoint.model.get("settings", {})
     return {name: settings[name] for name in _LIMITS if name in settings}
-
-
-def inherited_limits(args: object, init: Checkpoint) -> dict[str, Any]:
-    """The length limits that the Teller was trained with, but for those that a flag sets."""
-    given = given_flags(args)
-    return {name: limit for name, limit in _stored_limits(init).items() if name not in given}
 
 
 @dataclass

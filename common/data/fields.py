@@ -6,10 +6,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
-from common.data.records import Record, plain_name
+from common.data.records import Record, check_width, plain_name
 from common.errors import InputError, NoOutputs
 
 Columns = dict[str, list[str]]  # a field -> the columns that hold it
+_LISTED = 40  # columns in a message
+_SHOWN = 60  # characters of each one's value
 
 
 class Fields:
@@ -59,8 +61,7 @@ class Fields:
 
     def match(self, records: list[Record], path: Path, required: list[str], strict: bool) -> Columns:
         """Each field's columns. Unless `strict`, the file may lack a column that --fields names for another file."""
-        columns = _column_names(records)
-        listing = f"Its columns are {', '.join(columns[:40])}"
+        columns = _column_names(records, path)
         spellings = {plain_name(column): column for column in columns}
 
         chosen: Columns = {}
@@ -70,7 +71,9 @@ class Fields:
             if not absent:
                 chosen[name] = wanted
             elif strict or (name in required and name not in columns):
-                raise InputError(f"--fields {name}={absent[0]}: {path} has no such column. {listing}")
+                raise InputError(
+                    f"--fields {name}={absent[0]}: {path} has no such column. {_listing(records, columns)}"
+                )
 
         for name in self.usual_columns:
             if name not in chosen:
@@ -80,16 +83,11 @@ class Fields:
         if not unclear:
             return {name: chosen[name] for name in self.usual_columns if chosen[name]}
 
-        # Suggest a column that matched, or else the first unused one that holds words.
-        suggested = dict(self.given)
-        for name in unclear:
-            unused = _unused(columns, chosen | suggested)
-            with_words = [column for column in unused if _has_words(records[0].get(column))]
-            suggested[name] = (self.usual_matches(name, unused) or with_words or unused or ["COLUMN"])[:1]
-        advice = f"Say which, for example with --fields {as_flag(suggested)}"
+        form = " ".join(f"{name}=COLUMN" for name in unclear)
+        message = f"{path}: cannot tell which column holds {' and '.join(unclear)}. Say which with --fields {form}"
         if records[0].in_table and not any(chosen.values()):
-            advice = f"In a table with no header they are 1, 2 and so on. {advice}"
-        message = f"{path}: cannot tell which column holds {' and '.join(unclear)}. {listing}. {advice}"
+            message += ". In a table with no header they are 1, 2 and so on"
+        message += f". {_listing(records, columns)}"
         if unclear == [self.output_field] and not self.usual_matches(self.output_field, _unused(columns, chosen)):
             raise NoOutputs(message)
         raise InputError(message)
@@ -106,14 +104,27 @@ def first_item(value: Any) -> Any:
     return value
 
 
-def _column_names(records: list[Record]) -> list[str]:
+def _column_names(records: list[Record], path: Path) -> list[str]:
     """All columns, and with dots the keys inside them."""
     columns = list(dict.fromkeys(column for record in records for column in record.values))
+    check_width(len(columns), path)
     for column in columns.copy():
         value = first_item(records[0].get(column))
         if isinstance(value, dict):
             columns += [f"{column}.{key}" for key in value]
     return columns
+
+
+def _listing(records: list[Record], columns: list[str]) -> str:
+    """A line for each column, with the start of its first value."""
+    lines = ["Its columns are:"]
+    for column in columns[:_LISTED]:
+        values = (record.get(column) for record in records)
+        first = next((value for value in values if value not in (None, "")), "")
+        lines.append(f"  {column}: {first!r:.{_SHOWN}}")
+    if len(columns) > _LISTED:
+        lines.append(f"  and {len(columns) - _LISTED:,} more")
+    return "\n".join(lines)
 
 
 def _unused(columns: list[str], chosen: Columns) -> list[str]:
@@ -123,8 +134,3 @@ def _unused(columns: list[str], chosen: Columns) -> list[str]:
 
 def _has_values(records: list[Record], column: str) -> bool:
     return any(first_item(record.get(column)) not in (None, []) for record in records)
-
-
-def _has_words(value: Any) -> bool:
-    text = first_item(value)
-    return isinstance(text, str) and any(map(str.isalpha, text))

@@ -19,7 +19,7 @@ from tqdm import tqdm
 from common import ranks
 from common.errors import InputError, require
 from common.files import atomic_write
-from common.hub import from_pretrained
+from common.hub import from_pretrained, load_model
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -76,9 +76,7 @@ def load_encoder(name: str, device: torch.device, pooled: bool = False) -> Calla
     """
     bicubic = require("PIL.Image", "pretrained").BICUBIC
     processor = from_pretrained("AutoImageProcessor", name, "--image-encoder")
-    model, report = from_pretrained("AutoModel", name, "--image-encoder", output_loading_info=True)
-    if any("pooler" in key for key in report["missing_keys"]):  # a ViT classifier's would be random weights
-        pooled = False
+    model = load_model("AutoModel", name, "--image-encoder")
     model = getattr(model, "vision_model", model)  # CLIP and its like also have a text model
     model = model.eval().to(device, memory_format=torch.channels_last)
 

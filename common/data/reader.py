@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from common.data.fields import Fields, as_flag
+from common.data.fields import Columns, Fields, as_flag
 from common.data.folders import find_files
 from common.data.records import (
     Header,
@@ -29,6 +29,12 @@ class Reader(Fields):
     """Each task's files.py says in a subclass what its fields are called, and what they mean."""
 
     usual_files: str  # a pattern for the names of the task's data files
+
+    def __init__(self, fields: tuple[str, ...], need_output: bool = True, keep_blanks: bool = False) -> None:
+        """`keep_blanks` is for --predict, whose outputs must line up with the rows."""
+        super().__init__(fields, need_output)
+        self.keep_blanks = keep_blanks
+        self.other_columns: set[str] = set()  # of the files read so far: those that hold neither input nor output
 
     def unpack(self, document: Row, path: Path) -> list[Record] | None:
         """The records of a JSON object with a structure of the task's own, or None."""
@@ -63,6 +69,11 @@ class Reader(Fields):
     def has_output(self, example: Example) -> bool:
         return any(example[self.output_field])
 
+    def identity(self, example: Example) -> str:
+        """Examples that share it differ only in their output: they have one input, and no column tells them apart."""
+        names = self.other_columns | self.usual_columns.keys() - {self.output_field, "id", "split"}
+        return repr([example.get(name) for name in sorted(names)])
+
     def read_examples(self, path: Path) -> list[Example]:
         """All the examples of a file, or of a folder of shards."""
         flag = "--eval-files" if self.need_output else "--predict"
@@ -87,6 +98,7 @@ class Reader(Fields):
                 raise InputError(f"{path}: it holds no examples")
             columns = self.match(shard, path, required, strict)
             print(f"Read {len(shard):,} records from {path}: {as_flag(columns)}")
+            self.other_columns |= _other_columns(shard, columns)
 
             file = path.relative_to(root if root.is_dir() else root.parent)
             # In a split's folder each shard counts from 1, as the fingerprints of stored runs have it.
@@ -114,9 +126,9 @@ class Reader(Fields):
         header = max(possible_headers(text, path), key=self._header_score)
         fields_named, short_names = self._header_score(header)
         if fields_named < 2 and re.fullmatch(r"[1-9]\d?", self.given.get(self.input_field, [""])[0]):
-            return table_records(text, path, numbered_header(text))
+            return table_records(text, path, numbered_header(text), self.keep_blanks)
         if re.search(r"\.[ct]sv(\.gz)?$", path.name.lower()):
-            return table_records(text, path, header)
+            return table_records(text, path, header, self.keep_blanks)
 
         if self.need_output:
             if not fields_named and short_names < 2:
@@ -128,7 +140,7 @@ class Reader(Fields):
 
         # Inputs to predict may be plain lines, and one of code, such as "select id, text from t", is no header.
         if header.line == 1 and fields_named and (self.given or _LINE_OF_NAMES.match(text)):
-            return table_records(text, path, header)
+            return table_records(text, path, header, self.keep_blanks)
         print(f"{path}: taking each line as one input")
         rows = [{self.input_field: line} for line in all_lines(text)]
         return as_records(enumerate(rows, 1), path)
@@ -139,6 +151,14 @@ class Reader(Fields):
         if all(len(name) <= 30 for name in header.names):
             short_names = len(set(header.names) - {""})
         return self.count_named(header.names), short_names
+
+
+def _other_columns(records: list[Record], columns: Columns) -> set[str]:
+    """A column of ids is among them, also as "id"."""
+    texts = [column for name in columns.keys() - {"id"} for column in columns[name]]
+    with_parents = {*texts, *(column.partition(".")[0] for column in texts)}
+    others = {column for record in records for column in record.values} - with_parents
+    return others | (columns.keys() & {"id"})
 
 
 def _check_and_mark(record: Record, required: list[str]) -> None:

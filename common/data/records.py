@@ -17,6 +17,7 @@ from common.errors import InputError, require
 from common.files import aligned_lines, parse_json, parse_json_lines
 
 Row = dict[str, Any]
+_MOST_COLUMNS = 1000
 
 # A whole object on the first line, and then more.
 _JSON_LINES = re.compile(r"\s*\{.*\}[^\S\n]*\n\s*[^\s,}\]]")
@@ -214,7 +215,14 @@ def numbered_header(text: str) -> Header:
     return Header(0, delimiter, [str(n + 1) for n in range(width)])
 
 
-def table_records(text: str, path: Path, header: Header) -> list[Record]:
+def check_width(columns: int, path: Path) -> None:
+    if columns > _MOST_COLUMNS:
+        raise InputError(f"{path}: it has {columns:,} columns, and the limit is {_MOST_COLUMNS:,}")
+
+
+def table_records(text: str, path: Path, header: Header, keep_blanks: bool = False) -> list[Record]:
+    """With `keep_blanks`, a row of empty cells is a record too. In a table of one column, that is a blank line."""
+    check_width(sum(map(bool, header.names)), path)
     names: list[str] = []
     for position, name in enumerate(header.names, 1):
         if name and name in names:  # caption,caption reads as numbered columns
@@ -232,14 +240,14 @@ def table_records(text: str, path: Path, header: Header) -> list[Record]:
     if stray_quote:
         print(f"{path}: taking quotes as part of the text, as line {stray_quote} has a stray one")
     quoting = csv.QUOTE_NONE if stray_quote else csv.QUOTE_MINIMAL
-    csv_rows = _rows(body, header.delimiter, strict=True, quoting=quoting)
+    csv_rows = _rows(body.rstrip("\n"), header.delimiter, strict=True, quoting=quoting)
 
     records: list[Record] = []
     long_rows = []
     line = header.line + 1  # where the next row starts
     try:
         for row in csv_rows:
-            cells = [cell.strip() for cell in row]
+            cells = [cell.strip() for cell in row or [""]]
             where = f"{path}, line {line}"
             if any(cells[width:]):
                 raise InputError(f"{where}: expected the columns {', '.join(names[:width])}, and found more. {advice}")
@@ -248,7 +256,8 @@ def table_records(text: str, path: Path, header: Header) -> list[Record]:
             if header.line + csv_rows.line_num > line:
                 long_rows.append(line)
             repeats_header = header.line and list(map(plain_name, cells)) == header.names  # as joined files do
-            if any(cells) and not repeats_header:
+            is_row = any(cells) or (keep_blanks and len(cells) >= width)
+            if is_row and not repeats_header:
                 records.append(Record(dict(zip(names, cells, strict=False)), where, len(records) + 1, in_table=True))
             line = header.line + csv_rows.line_num + 1
     except csv.Error as error:

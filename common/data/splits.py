@@ -1,4 +1,4 @@
-"""Training, validation and test splits, and the order of training batches."""
+"""The names of the splits, the defaults that follow the size of the training split, and the order of its batches."""
 
 import hashlib
 import math
@@ -27,7 +27,7 @@ SPLIT_NAMES = {
     "test": "test",
     "testing": "test",
 }
-_MOST_HELD_OUT = 5000
+_TEXTS_PER_COUNT = 2000
 
 
 def stable_hash(*parts: object) -> int:
@@ -61,29 +61,18 @@ def by_split_field(examples: list[Example], path: Path) -> Splits:
     return splits
 
 
-def complete_splits(splits: Splits, key: str = "id") -> Splits:
-    """All three splits. A missing one takes a tenth of the training examples, chosen by a hash of their `key` field."""
-    splits = {"train": []} | splits
-    missing = [name for name in SPLITS if name not in splits]
-    keys = sorted({str(example[key]) for example in splits["train"]}, key=stable_hash)
-    size = min(max(2, len(keys) // 10), _MOST_HELD_OUT)
-    if 0 < len(keys) <= size * len(missing):
-        raise InputError(
-            f"--data: the {len(splits['train']):,} training examples have only {len(keys)} different {key}s, too few "
-            f"to hold out {' and '.join(missing)}, as examples with the same {key} stay together. "
-            f"Add examples with other {key}s, or give the splits yourself"
-        )
+def min_count_for(texts: int, most: int) -> int:
+    """The default of --min-count. Among few texts, most words are rare."""
+    return min(1 + texts // _TEXTS_PER_COUNT, most)
 
-    for n, name in enumerate(missing):
-        held_out = set(keys[n * size : (n + 1) * size])
-        splits[name] = [example for example in splits["train"] if str(example[key]) in held_out]
-        splits["train"] = [example for example in splits["train"] if str(example[key]) not in held_out]
-        print(f"No {name} split: held out {len(splits[name])} training examples, chosen by a hash of their {key}s")
 
-    for name in SPLITS:
-        if not splits[name]:
-            raise InputError(f"--data: the {name} split has no usable examples. Add some")
-    return {name: splits[name] for name in SPLITS}
+def _updates_per_epoch(examples: int, batch_size: int) -> int:
+    return math.ceil(examples / (batch_size * ranks.count()))
+
+
+def enough_epochs(epochs: float, updates: int, examples: int, batch_size: int) -> float:
+    """A phase's default length: `epochs`, or on small data as many as make `updates`."""
+    return max(epochs, updates / _updates_per_epoch(examples, batch_size))
 
 
 @lru_cache(maxsize=2)  # this epoch, and the next for prefetching
@@ -106,7 +95,7 @@ class Batches:
     ) -> None:
         self._examples = examples
         self._key = (seed, phase)
-        self.per_epoch = math.ceil(examples / (batch_size * ranks.count()))
+        self.per_epoch = _updates_per_epoch(examples, batch_size)
         if updates is not None:
             self.updates = updates
         elif epochs > 0:

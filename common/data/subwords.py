@@ -12,13 +12,14 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from common.checkpoint import Checkpoint
-from common.cli import inherit, refuse_unused
-from common.data.ragged import Ragged
-from common.errors import InputError
+from common.cli import inherit
+from common.errors import InputError, warn, warn_if_cut
 from common.hub import from_pretrained, loading
-from common.padding import END, FIRST_WORD, pad_rows
+from common.padding import END, FIRST_WORD
 
 Messages = list[dict[str, str]]  # a chat: each has a "role" and a "content"
+
+FREE_LENGTH = 64  # the least that the default limit of outputs allows
 
 _FIELD = re.compile(r"\{(\w+)\}")
 _LISTED = 30  # characters or language codes in one message
@@ -106,6 +107,17 @@ class Subwords:
         """The flags that chose it."""
         return {"model": self.model, "prompt": self._prompt, "lora_rank": self.lora["rank"] if self.lora else 0}
 
+    @property
+    def input_limit(self) -> int:
+        """The model's own. T5 has no table of positions, and its tokeniser states it."""
+        return min(self.longest, self.tokenizer.model_max_length)
+
+    def output_limit(self, references: list[str]) -> int:
+        """The default of --max-length: twice the longest reference, as far as the model has room."""
+        lengths = map(len, self._targets(references)) if references else [0]
+        room = self.longest // 2 if self.ends else self.input_limit  # without an encoder, the input needs room too
+        return min(max(2 * max(lengths), FREE_LENGTH), room)
+
     def prompt(self, **fields: str) -> str:
         return _FIELD.sub(lambda match: fields[match[1]], self._prompt)
 
@@ -125,6 +137,7 @@ class Subwords:
         share = unknown / max(1, sum(map(len, rows)))
         cut = sum(len(row) > limit for row in rows)
         print(f"{name}, in --model's tokens: {cut:,} of {len(rows):,} cut to {limit}; {share:.1%} unknown")
+        warn_if_cut(name, cut, len(rows), limit)
 
     def _report_unwritable(self, name: str, texts: list[str], rows: list[list[int]]) -> None:
         """Name the characters that do not come back from the tokeniser, each tried in one text that has it."""
@@ -135,8 +148,8 @@ class Subwords:
             return
         affected = sum(not lost.isdisjoint(_characters(text)) for text in texts)
         shown = [sign if sign.isprintable() else f"U+{ord(sign):04X}" for sign in sorted(lost)]
-        print(
-            f"Warning: --model {self.model} can never write these characters, which are in {affected:,} of the "
+        warn(
+            f"--model {self.model} can never write these characters, which are in {affected:,} of the "
             f"{len(texts):,} {name}: {_abridged(shown)}"
         )
 
@@ -163,10 +176,6 @@ class Subwords:
         rows = [self._cut(row, limit) if len(row) > limit else row for row in rows]
         return [[i + FIRST_WORD for i in row] for row in rows]
 
-    def inputs(self, texts: Sequence[str | Messages], limit: int, name: str, output_length: int = 0) -> Tensor:
-        """`input_ids`, padded to [N, S]."""
-        return pad_rows(self.input_ids(texts, limit, name, output_length))
-
     def _targets(self, texts: list[str]) -> list[list[int]]:
         end = self.tokenizer.eos_token_id
         rows = self.tokenizer(text_target=texts, split_special_tokens=True).input_ids
@@ -187,13 +196,6 @@ class Subwords:
         end = self.tokenizer.eos_token_id
         ours = ([END if i == end else i + FIRST_WORD for i in row[:limit]] for row in rows)
         return [list(islice(ours, len(group))) for group in groups]
-
-    def targets(self, groups: list[list[str]], limit: int, name: str) -> Tensor:
-        """`target_ids`, padded to [N, references, T]."""
-        return Ragged.from_lists(self.target_ids(groups, limit, name)).padded().int()
-
-    def lengths(self, texts: list[str]) -> list[int]:
-        return list(map(len, self._targets(texts)))
 
     def decode(self, tokens: Tensor) -> list[str]:
         rows = [[i - FIRST_WORD for i in row if i >= FIRST_WORD] for row in tokens.tolist()]
@@ -257,15 +259,8 @@ def is_pretrained(args: _ModelFlags, init: Checkpoint | None) -> bool:
     return bool(args.model)
 
 
-def _names(names: str | Sequence[str]) -> Sequence[str]:
-    """Earlier releases gave them as one string, with spaces between."""
-    return names.split() if isinstance(names, str) else names
-
-
 def _check_languages(model: str, tokenizer: Any, languages: Sequence[str]) -> None:
     codes = sorted(_language_tags(tokenizer))
-    if languages and not codes:
-        raise InputError(f"--languages means nothing to --model {model}, which has no language codes. Leave it out")
     if codes and (len(languages) != 2 or not set(languages) <= set(codes)):
         # For a misspelt code, such as de for deu_Latn, list the like ones.
         wrong = tuple(language[:2].lower() for language in languages if language not in codes)
@@ -310,7 +305,9 @@ def _new_subwords(model: str, prompt: str, fields: Sequence[str], languages: Seq
     tokenizer = from_pretrained("AutoTokenizer", model, "--model")
     _check_languages(model, tokenizer, languages)
     files = _save_files(config, tokenizer)
-    description: dict[str, Any] = {"model": model, "prompt": prompt, "files": files, "languages": languages}
+    description: dict[str, Any] = {"model": model, "prompt": prompt, "files": files}
+    if _language_tags(tokenizer):
+        description["languages"] = languages
     if not config.is_encoder_decoder:
         description["ends"] = _end_tokens(model, config, tokenizer)
     if lora_rank:
@@ -320,33 +317,19 @@ def _new_subwords(model: str, prompt: str, fields: Sequence[str], languages: Seq
 
 
 def choose_subwords(
-    args: _ModelFlags,
-    init: Checkpoint | None,
-    fields: str | Sequence[str],
-    idle: str | Sequence[str],
-    languages: Sequence[str] = (),
+    args: _ModelFlags, init: Checkpoint | None, fields: Sequence[str], languages: Sequence[str] = ()
 ) -> Subwords | None:
-    """Those of --model or --init, if the generator is pretrained.
-
-    `fields` may stand in the prompt. `idle` names the small generator's flags, which a pretrained one refuses.
-    """
-    lora_rank = getattr(args, "lora_rank", 0)  # copies of released scripts lack it
+    """Those of --model or --init, if the generator is pretrained. `fields` may stand in the prompt."""
     if not is_pretrained(args, init):
-        refuse_unused(args, "model", because="with --init, which brings the generator")
-        refuse_unused(args, "prompt", because="without --model")
-        if languages:
-            raise InputError("--languages means nothing without --model. Leave the flag out")
-        if lora_rank:
-            raise InputError("--lora-rank means nothing without --model. Leave the flag out")
+        if args.model:
+            raise InputError(f"--model {args.model}: --init brings another generator. Give one of the two")
         return None
-
-    refuse_unused(args, *_names(idle), because="to a pretrained generator")
     if init is None:
-        return _new_subwords(str(args.model), args.prompt, _names(fields), languages, lora_rank)
+        return _new_subwords(str(args.model), args.prompt, fields, languages, args.lora_rank)
 
     saved = init.model["pretrained"]
     subwords = stored_subwords(saved)
     inherit(args, subwords.settings)
-    if languages and list(languages) != saved.get("languages"):
+    if languages and subwords.language_ids and list(languages) != saved["languages"]:
         raise InputError(f"--languages {' '.join(languages)}: the model of --init has others. Leave the flag out")
     return subwords

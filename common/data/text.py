@@ -82,7 +82,7 @@ class _Patterns:
 
         # Evidence that text is already tokenised, and that it is not.
         self.apart = re.compile(rf"(?<!\S)[{marks}()](?!\S)|{unspaced} (?={unspaced})")
-        self.attached = re.compile(rf"{word_end}[{marks})](?!\S)|{word_end}\(|{unspaced}{{4}}")
+        self.attached = re.compile(rf"{word_end}[{marks})](?!\S)|{word_end}[(\[\]]|{unspaced}{{4}}")
 
 
 _compiled = cache(_Patterns)
@@ -193,16 +193,6 @@ def caption_text(words: list[str], rules: int, characters: bool) -> str:
     return text
 
 
-def ptb_tokenize(text: str) -> list[str]:
-    """`caption_words` by version 1 of the rules."""
-    return caption_words(text, rules=1, characters=False)
-
-
-def ptb_detokenize(words: list[str]) -> str:
-    """`caption_text` by version 1 of the rules."""
-    return caption_text(words, rules=1, characters=False)
-
-
 # Other text: case and punctuation are kept, so that outputs can be joined up again
 
 
@@ -210,7 +200,7 @@ def looks_tokenized(texts: Iterable[str], rules: int = 1) -> bool:
     """Whether punctuation, and the words of a script without spaces, mostly stand between spaces."""
     sample = "\n".join(islice(texts, 5000))
     patterns = _patterns(sample, rules)
-    return len(patterns.apart.findall(sample)) >= len(patterns.attached.findall(sample))
+    return len(patterns.apart.findall(sample)) > len(patterns.attached.findall(sample))
 
 
 def describe_splitting(tokenized: bool, rules: int) -> str:

@@ -14,7 +14,7 @@ from common import padding, process, ranks
 from common.checkpoint import Checkpoint
 from common.data.subwords import Subwords
 from common.errors import InputError, require
-from common.hub import from_pretrained, loading
+from common.hub import load_model, loading
 from common.models import lora
 from common.models.frozen_linear import frozen_linear
 from common.models.generator import NEVER, Generator, Position, Tensors
@@ -116,7 +116,7 @@ class Pretrained(Generator):
             process.hand_back_large_blocks()
 
         if subwords.lora:
-            self.network = from_pretrained(self._AUTO_CLASS, subwords.lora["base"], "--model").train()
+            self.network = load_model(self._AUTO_CLASS, subwords.lora["base"], "--model").train()
             self._base_checksum = lora.checksum(self.network)
             with loading("--model", subwords.model):
                 lora.add_adapters(self.network, subwords.lora["rank"])
@@ -126,7 +126,7 @@ class Pretrained(Generator):
                 self.network = kind.from_config(subwords.config, dtype=torch.float32, trust_remote_code=False)
             self._untie(init.states.get("generator", {}))
         else:
-            self.network = from_pretrained(self._AUTO_CLASS, subwords.model, "--model").train()
+            self.network = load_model(self._AUTO_CLASS, subwords.model, "--model").train()
         _freeze_position_tables(self.network)
 
         never = pad(self._set_up_decoder(), (FIRST_WORD, 0))

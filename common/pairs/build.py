@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import nn
 
 from common.checkpoint import Checkpoint
-from common.cli import flag, inherit, refuse_unused
+from common.cli import flag, inherit
 from common.data.text import Vocabulary
 from common.errors import InputError
 from common.models.decoder_only import pretrained_class
@@ -38,6 +38,7 @@ class _SizeFlags(Protocol):
     width: int
     critic_width: int
     retriever_width: int
+    retriever_model: Literal["lstm", "bag"]
     embed_width: int
     layers: int
     brnn: Directions
@@ -59,7 +60,7 @@ def choose_sizes(args: _SizeFlags, init: Checkpoint | None) -> dict[str, Any]:
         "width": args.width,
         "critic_width": args.critic_width,
         "retriever_width": args.retriever_width,
-        "retriever_model": getattr(args, "retriever_model", "lstm"),  # copies of the first release lack this flag
+        "retriever_model": args.retriever_model,
         "embed_width": args.embed_width,
         "layers": args.layers,
         "brnn": args.brnn,
@@ -68,8 +69,6 @@ def choose_sizes(args: _SizeFlags, init: Checkpoint | None) -> dict[str, Any]:
         "modern": args.modern,
     }
     if init:
-        weight_flags = ("init_range", "source_vectors", "target_vectors")
-        refuse_unused(args, *weight_flags, because="with --init, which brings the weights")
         owners = {"critic_width": "critic", "retriever_width": "retriever", "retriever_model": "retriever"}
         held = [name for name in sizes if owners.get(name, "generator") in init.states]
         saved = init.model.get("architecture")  # a pretrained generator that was trained alone has none
@@ -135,7 +134,7 @@ def _set_starting_weights(args: _NetworkFlags, lstms: list[Seq2Seq], source: Sid
         ids, vectors = read_word_vectors(Path(args.source_vectors), Vocabulary(source.words), width)
         for network in lstms:
             network.encoder.words.overwrite(ids, vectors)
-    if args.target_vectors:
+    if args.target_vectors and not target.subwords:
         ids, vectors = read_word_vectors(Path(args.target_vectors), Vocabulary(target.words), width)
         for network in lstms:
             network.words.overwrite(ids, vectors)
@@ -158,7 +157,8 @@ def build_networks(
     shape = {name: sizes[name] for name in _SHAPE}
     critic = Seq2Seq((len(source), output_tokens), args.dropout, sizes["critic_width"], **shape, critic=True)
     lstms = [critic] if isinstance(actor, Pretrained) else [actor, critic]
-    _set_starting_weights(args, lstms, source, target, sizes["embed_width"])
+    if not init:
+        _set_starting_weights(args, lstms, source, target, sizes["embed_width"])
 
     def retriever(documents: Side) -> AnyRetriever:
         if sizes.get("retriever_model") == "bag":

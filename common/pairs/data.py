@@ -1,6 +1,6 @@
 """A text-to-text data set, ready to train on: both sides as ids, and a vocabulary for each."""
 
-import math
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,23 +11,23 @@ import torch
 from torch import Tensor
 
 from common.checkpoint import Checkpoint
-from common.cli import RewardFn, refuse_unused
+from common.cli import RewardFn
 from common.data.placement import send
 from common.data.ragged import Ragged
-from common.data.splits import Example, Splits, complete_splits, stable_hash
+from common.data.splits import Example, Splits, min_count_for, stable_hash
 from common.data.subwords import Messages, Subwords, choose_subwords
 from common.data.text import RULES, Vocabulary, composed, describe_splitting, join_words, looks_tokenized, split_words
-from common.errors import InputError, NoOutputs
-from common.files import check_outputs
+from common.errors import InputError, warn_if_cut
 from common.metrics.bleu import choose_tokenizer
 from common.padding import END, FIRST_WORD, known, trim
-from common.pairs.files import read_pair_file, read_pairs, read_prompt_file, read_prompts
+from common.pairs.files import PairReader
+from common.pairs.splits import Examples, read_data, split_examples
 from common.pairs.toy import toy_pairs
 
-_LONGEST_INPUT = 120  # tokens: the default length limit follows the data, up to this
-LONGEST_PROMPT = 1024  # the default limit of a decoder-only model's inputs, and of inputs without references
-FREE_LENGTH = 64  # the default limit of outputs where there are no references
+_LONGEST_INPUT = 120  # tokens: the default limit of the small model
+_LONGEST_WORDS = 1024  # beside a pretrained generator, the critic and the retrievers read at most so many words
 LONGEST_REFERENCE = 4  # times the length limit; an output earns next to nothing against a longer one
+_CODE = re.compile(r"[={}]|\w\(|\bselect .* from ", re.IGNORECASE | re.DOTALL)
 
 
 @dataclass
@@ -77,13 +77,14 @@ class Side:
         groups = [[self.split(text)] for text in self.decode(tokens)]
         return send(self.known(self.encode(groups)[:, 0]), tokens.device)
 
-    def inputs(self, texts: Sequence[str | Messages], name: str, output_length: int = 0) -> Tensor | None:
+    def inputs(self, texts: Sequence[str | Messages], name: str, output_length: int = 0) -> Ragged | None:
         """What a pretrained generator reads for these inputs, or None if the generator reads words."""
         subwords = self.subwords
         if not subwords:
             return None
         prompts = [subwords.prompt(src=text) if isinstance(text, str) else subwords.chat(text) for text in texts]
-        return subwords.inputs(prompts, self.max_length + subwords.prompt_length(), name, output_length)
+        rows = subwords.input_ids(prompts, self.max_length + subwords.prompt_length(), name, output_length)
+        return Ragged.from_lists([row] for row in rows)
 
 
 @dataclass
@@ -133,29 +134,34 @@ class Split:
     refs: Ragged
     targets: Ragged
     device: torch.device  # where its batches go
-    subwords: tuple[Tensor, Ragged] | tuple[()] = ()
+    subwords: tuple[Ragged, Ragged] | tuple[()] = ()
     bleu_tokenizer: str = "none"  # sacrebleu's name for the one that suits the data set
     has_refs: bool = True  # if not, `refs` and `targets` hold an empty one for each example
+    is_code: bool = False  # whether the data set's inputs are source code
 
     def __len__(self) -> int:
         return len(self.examples)
 
     @property
-    def inputs(self) -> Tensor:
+    def inputs(self) -> Ragged:
         """What the generator reads."""
-        return self.subwords[0] if self.subwords else self.sources
+        return self.subwords[0] if self.subwords else Ragged.from_padded(self.sources[:, None])
 
     def batch(self, index: Tensor) -> Batch:
         def rows(table: Tensor | Ragged) -> Tensor:
             return send(trim(table[index]), self.device)
 
+        subwords: tuple[Tensor, ...] = ()
+        if self.subwords:
+            prompts, labels = self.subwords
+            subwords = (rows(prompts)[:, 0], rows(labels))
         return Batch(
             index=send(index, self.device),
             examples=[self.examples[i] for i in index.tolist()],
             sources=rows(self.sources),
             refs=rows(self.refs),
             targets=rows(self.targets),
-            subwords=tuple(rows(table) for table in self.subwords),
+            subwords=subwords,
         )
 
 
@@ -166,6 +172,8 @@ class PairData:
     source: Side
     target: Side
     fingerprint: str
+    examples: Examples
+    min_count: int | None = None  # if this run counted a vocabulary
 
     @property
     def description(self) -> dict[str, Any]:
@@ -174,6 +182,7 @@ class PairData:
             "task": "text to text",
             "source": self.source.description,
             "target": self.target.description,
+            **self.examples.record,
         }
         if self.target.subwords:
             description["pretrained"] = self.target.subwords.description
@@ -183,6 +192,8 @@ class PairData:
     def settings(self) -> dict[str, Any]:
         """The flags whose values the data or --init have settled."""
         settings: dict[str, Any] = {"max_source_length": self.source.max_length, "max_length": self.target.max_length}
+        if self.min_count:
+            settings["min_count"] = self.min_count
         if self.target.subwords:
             pretrained = self.target.subwords.description
             settings["model"] = pretrained["model"]
@@ -206,13 +217,8 @@ class DataFlags(SideFlags, Protocol):
     eval_files: tuple[str, ...]
     eval_limit: int | None
     tokenized: Literal["auto", "yes", "no"]
-    min_count: int
+    min_count: int | None
     reward_fn: RewardFn
-
-
-def _choose_subwords(args: SideFlags, init: Checkpoint | None, languages: tuple[str, ...]) -> Subwords | None:
-    lstm_flags = ("width", "source_vectors", "target_vectors", "label_smoothing")
-    return choose_subwords(args, init, fields=("src",), idle=lstm_flags, languages=languages)
 
 
 def stored_side(description: dict[str, Any], subwords: Subwords | None, max_length: int | None) -> Side:
@@ -221,95 +227,40 @@ def stored_side(description: dict[str, Any], subwords: Subwords | None, max_leng
     return replace(side, words=composed(side.words), max_length=max_length or side.max_length)
 
 
-def saved_sides(args: SideFlags, init: Checkpoint, languages: tuple[str, ...] = ()) -> tuple[Side, Side]:
-    """The source and target of --init, once it is clear that no flag asks for other vocabularies."""
-    refuse_unused(args, "min_count", "tokenized", because="with --init, which brings the vocabularies")
-    subwords = _choose_subwords(args, init, languages)
-    source = stored_side(init.model["source"], subwords, args.max_source_length)
-    target = stored_side(init.model["target"], subwords, args.max_length)
+def stored_sides(args: SideFlags, description: dict[str, Any], subwords: Subwords | None) -> tuple[Side, Side]:
+    """The source and target of a checkpoint, with the length limits of the flags if those are given."""
+    source = stored_side(description["source"], subwords, args.max_source_length)
+    target = stored_side(description["target"], subwords, args.max_length)
     return source, target
 
 
-def splitting_rules(stored_model: dict[str, Any] | None) -> int:
-    """The version of `split_words` for a new vocabulary. A resumed run keeps the one that it began with."""
-    if stored_model is None:
-        return RULES
-    return Side(**stored_model["source"]).rules
-
-
-def _new_side(
-    args: DataFlags, texts: list[str], max_length: int | None, longest: int, subwords: Subwords | None, rules: int
-) -> Side:
-    """Count a vocabulary. Without `max_length`, the limit fits 99.9% of the texts, but is at most `longest`."""
-    tokenized = args.tokenized == "yes"
-    if args.tokenized == "auto":
-        tokenized = looks_tokenized(texts, rules)
-    sentences = [split_words(text, tokenized, rules) for text in texts]
-    words = Vocabulary.count(sentences, args.min_count).words
-    if not words:
-        raise InputError(f"--min-count {args.min_count}: no word is that frequent in the training text. Lower it")
-
-    lengths = [len(sentence) + 1 for sentence in sentences]  # with the end token
+def new_sides(
+    args: SideFlags, subwords: Subwords | None, references: list[str], longest_output: int = 50
+) -> tuple[Side, Side]:
+    """A source and a target that have no words yet. Their length limits are the flags', or else the model's own."""
+    longest_input = _LONGEST_INPUT
     if subwords:
-        lengths = subwords.lengths(texts)
-    usual_length = sorted(lengths)[math.ceil(0.999 * len(lengths)) - 1]
-    return Side(words, tokenized, max_length or min(usual_length, longest), subwords, rules)
+        longest_input = subwords.input_limit
+        longest_output = subwords.output_limit(references)
+    source = Side([], False, args.max_source_length or longest_input, subwords, RULES)
+    target = Side([], False, args.max_length or longest_output, subwords, RULES)
+    return source, target
 
 
-def _without_blanks(examples: list[Example], name: str) -> list[Example]:
-    kept = []
-    blank_refs = 0
-    for example in examples:
-        check_outputs(example["refs"], f"{name}, example {example['id']}")
-        refs = [ref for ref in example["refs"] if ref.strip()]
-        blank_refs += len(example["refs"]) - len(refs)
-        if refs and example["src"].strip():
-            kept.append(example | {"refs": refs})
-
-    blank_pairs = len(examples) - len(kept)
-    if blank_refs or blank_pairs:
-        print(f"{name}: left out {blank_refs:,} blank references, and {blank_pairs:,} pairs with a blank side")
-    if not kept:
-        raise InputError(f"{name}: no example has both an input and a reference. Add some")
-    return kept
+def _with_words(side: Side, texts: list[str], tokenized: str, min_count: int) -> Side:
+    """The side with a vocabulary that is counted on these texts. `tokenized` is that flag."""
+    side = replace(side, tokenized=tokenized == "yes", rules=RULES)
+    if tokenized == "auto":
+        side.tokenized = looks_tokenized(texts, RULES)
+    side.words = Vocabulary.count(map(side.split, texts), min_count).words
+    if not side.words:
+        raise InputError(f"--min-count {min_count}: no word is that frequent in the training text. Lower it")
+    return side
 
 
-def without_blank_inputs(examples: list[Example], name: str) -> list[Example]:
-    kept = [example for example in examples if example["src"].strip()]
-    if len(kept) < len(examples):
-        print(f"{name}: left out {len(examples) - len(kept):,} blank inputs")
-    if not kept:
-        raise InputError(f"{name}: no example has an input. Add some")
-    return kept
-
-
-def _read_data(args: DataFlags, fields: tuple[str, ...]) -> tuple[Splits, bool]:
-    """The splits that --data has, and whether they have references."""
-    if not args.data:
-        print("No --data: using a small generated toy task")
-        return toy_pairs(), True
-    try:
-        return read_pairs(Path(args.data), fields), True
-    except NoOutputs as error:
-        if not args.reward_fn:
-            raise InputError(f"{error}. To train without references, give --reward-fn") from error
-    print("--data has no references, so there is no supervised phase, and only --reward-fn scores the outputs")
-    return read_prompts(Path(args.data), fields), False
-
-
-def _read_splits(args: DataFlags, fields: tuple[str, ...]) -> tuple[Splits, bool]:
-    """train, valid and test, and then each of the --eval-files under its own name; and if they have references."""
-    found, has_refs = _read_data(args, fields)
-    usable = _without_blanks if has_refs else without_blank_inputs
-    splits = complete_splits({name: usable(found[name], f"--data ({name})") for name in found})
-
-    for path in map(Path, args.eval_files):
-        name = path.name.partition(".")[0]
-        while name in splits:
-            name += "_file"
-        examples = read_pair_file(path, fields=fields) if has_refs else read_prompt_file(path, fields)
-        splits[name] = usable(examples, f"--eval-files {path}")
-    return splits, has_refs
+def _looks_like_code(texts: list[str]) -> bool:
+    sample = texts[:1000]
+    return sum(bool(_CODE.search(text)) for text in sample) > len(sample) / 2
 
 
 def encode_texts(side: Side, groups: list[list[str]], name: str, limit: int = 0) -> Ragged:
@@ -321,11 +272,15 @@ def encode_texts(side: Side, groups: list[list[str]], name: str, limit: int = 0)
     cut = sum(len(words) >= side.max_length for group in sentences for words in group)
     unknown = (encoded.ids >= len(side)).sum() / (encoded.ids >= FIRST_WORD).sum().clamp(min=1)
     print(f"{name}: {len(encoded.lengths):,}, of which {cut:,} cut to {side.max_length} tokens; {unknown:.1%} unknown")
+    if not side.subwords:
+        warn_if_cut(name, cut, len(encoded.lengths), side.max_length)
     return encoded
 
 
 def encode_sources(source: Side, texts: list[str], name: str) -> Tensor:
     """Inputs as the word ids that a model reads, [N, S]."""
+    if source.subwords:
+        source = replace(source, max_length=min(source.max_length, _LONGEST_WORDS))
     return source.known(encode_texts(source, [[text] for text in texts], name).first_rows())
 
 
@@ -359,7 +314,6 @@ def encode_splits(
 ) -> tuple[Split, dict[str, Split]]:
     """The training split, and the others by name."""
     train = _encode_split(splits["train"], "train", source, target, device, has_refs)
-    seen_inputs = {example["src"] for example in splits["train"]}
     held_out = {}
     for name, examples in splits.items():
         if name == "train":
@@ -368,10 +322,6 @@ def encode_splits(
             print(f"{name}: --eval-limit takes the first {eval_limit:,} of {len(examples):,} examples")
             examples = examples[:eval_limit]
         held_out[name] = _encode_split(examples, name, source, target, device, has_refs)
-
-        overlap = sum(example["src"] in seen_inputs for example in examples)
-        if overlap:
-            print(f"Warning: {overlap:,} {name} inputs also occur in the training split, which can raise the scores")
     return train, held_out
 
 
@@ -390,32 +340,41 @@ def load_pairs(
     longest_output: int = 50,
     fields: tuple[str, ...] = (),
     languages: tuple[str, ...] = (),
-    rules: int = RULES,
+    resumed: dict[str, Any] | None = None,
 ) -> PairData:
-    """Load what the flags name, and print what was found. `longest_output` caps the default of --max-length."""
-    splits, has_refs = _read_splits(args, fields)
+    """Load what the flags name, and print what was found.
+
+    `longest_output` is the small model's default of --max-length. `resumed` is the description of a stopped run.
+    """
+    if args.data:
+        rows, reader = read_data(Path(args.data), fields, needs_refs=not args.reward_fn)
+    else:
+        print("No --data: using a small generated toy task")
+        rows, reader = toy_pairs(), PairReader(fields)
+        reader.other_columns.add("id")
+    examples = split_examples(rows, reader, init.model if init else None, resumed, args.eval_files)
+    splits = examples.splits
+    has_refs = reader.reads_refs
     train_inputs = [example["src"] for example in splits["train"]]
     train_outputs = [ref for example in splits["train"] for ref in example["refs"]] if has_refs else []
 
-    # The vocabularies come from the checkpoint, or from the training split alone.
-    if init:
-        source, target = saved_sides(args, init, languages)
-        subwords = target.subwords
+    subwords = choose_subwords(args, init, ("src",), languages)
+    earlier = resumed or (init.model if init else None)
+    if earlier:
+        source, target = stored_sides(args, earlier, subwords)
+    elif has_refs or subwords:
+        source, target = new_sides(args, subwords, train_outputs, longest_output)
     else:
-        subwords = _choose_subwords(args, None, languages)
-        if not (has_refs or subwords):
-            raise InputError("--data has no references to learn to write from. Name a pretrained model with --model")
-        source = Side([], False, args.max_source_length or 0, subwords, rules)
-        target = Side([], False, args.max_length or 0, subwords, rules)
+        raise InputError("--data has no references to learn to write from. Name a pretrained model with --model")
 
-    # A pretrained generator's checkpoint can lack one too.
-    if not source.words:
-        if subwords and (subwords.ends or not has_refs):
-            source.max_length = source.max_length or LONGEST_PROMPT
-        source = _new_side(args, train_inputs, source.max_length, _LONGEST_INPUT, subwords, rules)
-    if has_refs and not target.words:
-        target = _new_side(args, train_outputs, target.max_length, longest_output, subwords, rules)
-    target.max_length = target.max_length or FREE_LENGTH
+    # A vocabulary that no checkpoint brings is counted on the training split.
+    min_count = None
+    if not source.words or (has_refs and not target.words):
+        min_count = args.min_count or min_count_for(len(train_inputs), most=2)
+        if not source.words:
+            source = _with_words(source, train_inputs, args.tokenized, min_count)
+        if has_refs and not target.words:
+            target = _with_words(target, train_outputs, args.tokenized, min_count)
     for name, side in (("Inputs", source), ("Outputs", target)):
         if side.words:
             print(f"{name}: {len(side.words):,} words, {describe_splitting(side.tokenized, side.rules)}")
@@ -424,4 +383,6 @@ def load_pairs(
     train, held_out = encode_splits(splits, source, target, device, args.eval_limit, has_refs)
     for split in (train, *held_out.values()):
         split.bleu_tokenizer = bleu_tokenizer
-    return PairData(train, held_out, source, target, _fingerprint(splits, every_field=bool(args.reward_fn)))
+        split.is_code = _looks_like_code(train_inputs)
+    fingerprint = _fingerprint(splits, every_field=bool(args.reward_fn))
+    return PairData(train, held_out, source, target, fingerprint, examples, min_count)

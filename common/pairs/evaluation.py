@@ -9,14 +9,17 @@ from torch import Tensor
 
 from common import ranks
 from common.data.placement import send
+from common.data.ragged import Ragged
+from common.data.splits import Example
 from common.decoding import beam_search
 from common.files import write_jsonl, write_text
 from common.metrics.bleu import TOKENIZERS, bleu_counts, codenn_bleu, corpus_bleu, sentence_bleu, text_counts
 from common.metrics.habits import habits
 from common.metrics.retrieval import pool_scores, reciprocal_rank
+from common.metrics.rouge import text_rouge_l
 from common.models.generator import Generator, frozen
 from common.models.hugging_face import rows_at_once
-from common.padding import FIRST_WORD, PAD, trim, without_end
+from common.padding import FIRST_WORD, PAD, without_end
 from common.pairs.data import LONGEST_REFERENCE, PairData, Side, Split
 from common.pairs.retriever import AnyRetriever
 from common.report import Evaluation, one_line
@@ -40,25 +43,28 @@ class DecodingFlags(Protocol):
 class _EvaluationFlags(DecodingFlags, Protocol):
     pool_size: int
 
+    @property
+    def bleu_variant(self) -> str: ...  # read-only, so that a script may narrow it to its choices
+
 
 def generate(
     model: Generator,
-    sources: Tensor,
+    sources: Ragged,
     args: DecodingFlags,
     target: Side,
     mask_repeats: bool = False,
     sampled_at_once: int | None = None,
 ) -> Tensor:
-    """The best output for each source [N, S], without dropout: [N, max_length], in input order, on the host.
+    """The best output for each source, without dropout: [N, max_length], in input order, on the host.
 
     `sampled_at_once` are the samples of a micro-batch, which bound a pretrained generator's memory here too.
     """
     device = next(model.parameters()).device
     mask_repeats = mask_repeats or args.mask_repeats
-    order = (sources != PAD).sum(1).argsort(stable=True)  # so that sources of a like length share a batch
+    order = sources.lengths.argsort(stable=True)  # so that sources of a like length share a batch
 
     def best_outputs(index: Tensor) -> Tensor:
-        memory = model.encode(send(trim(sources[order[index]]), device))
+        memory = model.encode(send(sources[order[index]][:, 0], device))
         beams = beam_search(model, memory, args.eval_beam_size, target.max_length, mask_repeats)
         return beams[:, 0].cpu()
 
@@ -145,7 +151,10 @@ def evaluate(
     retrievers: dict[str, AnyRetriever],
     sampled_at_once: int | None = None,
 ) -> Evaluation:
-    """Every BLEU times 100, against the references' original text. A `retriever` gives `mrr`, a `judge` `judge_mrr`."""
+    """BLEU and ROUGE-L times 100, against the references' original text.
+
+    A `retriever` gives `mrr`, and a `judge` `judge_mrr`.
+    """
     if not split.has_refs:
         return evaluate_outputs(model, split, args, target, sampled_at_once)
     tokens = generate(model, split.inputs, args, target, sampled_at_once=sampled_at_once)
@@ -163,7 +172,9 @@ def evaluate(
         key = "mrr" if name == "retriever" else f"{name}_mrr"
         per_example[key] = rank_scores.double() * has_words
     per_example["sentence_bleu"] = 100 * sentence_bleu(counts)
-    per_example["codenn_bleu"] = 100 * codenn_bleu(texts, refs)
+    per_example["rouge_l"] = 100 * text_rouge_l(texts, refs, tokenize).double()
+    if split.is_code or args.bleu_variant == "codenn":
+        per_example["codenn_bleu"] = 100 * codenn_bleu(texts, refs)
 
     # Those of the whole split, beside what the constant output would get.
     constants = [constant] * len(split)
@@ -172,10 +183,12 @@ def evaluate(
         "bleu": 100 * corpus_bleu(counts.sum(0)).item(),
         "constant_bleu": 100 * corpus_bleu(constant_counts.sum(0)).item(),
         **{name: values.mean().item() for name, values in per_example.items()},
-        "constant_codenn_bleu": 100 * codenn_bleu(constants, refs).mean().item(),
-        "perplexity": _perplexity(model, split, sampled_at_once),
-        **habits(tokens, [text.split() for text in texts]),
+        "constant_sentence_bleu": 100 * sentence_bleu(constant_counts).mean().item(),
     }
+    if "codenn_bleu" in scores:
+        scores["constant_codenn_bleu"] = 100 * codenn_bleu(constants, refs).mean().item()
+    scores["perplexity"] = _perplexity(model, split, sampled_at_once)
+    scores |= habits(tokens, [text.split() for text in texts])
 
     rows = []
     for i, example in enumerate(split.examples):
@@ -189,13 +202,30 @@ def evaluate(
     return Evaluation(scores, rows, [_shown(row) for row in rows[:_SHOWN]], variants)
 
 
-def write_outputs(folder: Path, name: str, rows: list[dict[str, Any]]) -> None:
-    """The rows as JSON Lines, their texts alone for sacrebleu, and ids and texts for CodeNN's scorer."""
-    texts = [f"{one_line(row['text'])}\n" for row in rows]
-    texts_with_ids = [f"{one_line(str(row['id']))}\t{one_line(row['text'])}\n" for row in rows]
-    write_jsonl(folder / f"{name}.jsonl", rows)
-    write_text(folder / f"{name}.txt", "".join(texts))
-    write_text(folder / f"{name}.tsv", "".join(texts_with_ids))
+def _cell(value: object) -> str:
+    """A cell that a spreadsheet takes for no formula, and that opens no quotation."""
+    text = one_line(str(value))
+    if text.startswith(("=", "+", "-", "@")):
+        return f"'{text}"
+    if text.startswith('"'):
+        return '"' + text.replace('"', '""') + '"'
+    return text
+
+
+def write_outputs(
+    folder: Path, name: str, predictions: list[dict[str, Any]], rows: list[Example] | None = None
+) -> None:
+    """The predictions as JSON Lines, their texts alone for sacrebleu, and ids and texts for CodeNN's scorer.
+
+    The last two have a line for each of the `rows` of the user's file. It is blank for a row that was left out.
+    """
+    lines = [(prediction["id"], prediction["text"]) for prediction in predictions]
+    if rows:
+        text_of = {prediction["src"]: prediction["text"] for prediction in predictions}
+        lines = [(row["id"], text_of.get(row["src"], "")) for row in rows]
+    write_jsonl(folder / f"{name}.jsonl", predictions)
+    write_text(folder / f"{name}.txt", "".join(f"{one_line(text)}\n" for _, text in lines))
+    write_text(folder / f"{name}.tsv", "".join(f"{_cell(row_id)}\t{_cell(text)}\n" for row_id, text in lines))
 
 
 def write_annotations(folder: Path, name: str, split: Split, texts: list[str]) -> None:

@@ -18,7 +18,7 @@ from common.data.records import (
     parallel_records,
     table_records,
 )
-from common.data.splits import Example, Splits
+from common.data.splits import Example
 from common.data.subwords import Messages
 from common.errors import InputError, NoOutputs
 from common.files import numbered_lines, read_text
@@ -32,7 +32,7 @@ _LANGUAGE_FILE = re.compile(
 )
 
 
-class _PairReader(Reader):
+class PairReader(Reader):
     usual_columns: ClassVar = {
         "src": (
             "code_tokens",  # CodeSearchNet, whose `code` holds the docstring and would give the answer away
@@ -57,8 +57,9 @@ class _PairReader(Reader):
     output_field = "refs"
     reads_refs = True
 
-    def __init__(self, fields: tuple[str, ...], need_output: bool = True) -> None:
-        super().__init__(fields, need_output)
+    def __init__(self, fields: tuple[str, ...], need_output: bool = True, keep_blanks: bool = False) -> None:
+        super().__init__(fields, need_output and self.reads_refs, keep_blanks)
+        self.fields = fields
         for language in self.given.get("src", []):  # --fields src=de finds train.de in a folder
             self.usual_files += rf"|\.{re.escape(language.lower())}(\.gz)?$"
 
@@ -111,7 +112,7 @@ class _PairReader(Reader):
         if not set(wanted) <= set(others) or (len(others) > 1 and "refs" not in self.given):
             raise InputError(
                 f"{path}: beside it are the languages {' and '.join(others)}. "
-                f"Say which is the output, for example with --fields refs={others[0]}"
+                "Say which is the output, with --fields refs=LANGUAGE"
             )
         source = own[2] if "src" in self.given else "src"
         if "refs" not in self.given:
@@ -142,7 +143,7 @@ class _PairReader(Reader):
             sides["src_messages"] = chat
         if self.reads_refs:
             has_own_column = record.columns.get("refs") not in (None, record.columns["src"])
-            sides["refs"] = replies if chat and not has_own_column else record.texts("refs")
+            sides["refs"] = replies if chat and not has_own_column else _references(record)
         return sides
 
     def convert(self, records: list[Record]) -> list[Record]:
@@ -156,6 +157,7 @@ class _PairReader(Reader):
             example |= values | self._sides(record)
             if record.columns["src"] == ["snippet"] and "question_id" in values:  # CoNaLa
                 example["id"] = values["question_id"]  # a question's snippets stay in one split
+                self.other_columns.add("id")
                 if self.reads_refs and "refs" not in self.given and values.get("rewritten_intent"):
                     example["refs"] = [str(values["rewritten_intent"])]
             if "id" in record.columns:
@@ -164,7 +166,7 @@ class _PairReader(Reader):
         return records
 
 
-class _PromptReader(_PairReader):
+class PromptReader(PairReader):
     """Every column but the input's stays as it is, whatever it holds."""
 
     reads_refs = False
@@ -189,6 +191,14 @@ def _chat(record: Record, columns: list[str]) -> Messages:
     if is_array_of_objects(value) and not record.in_table:
         raise InputError(f'{record.where}: each message in "{columns[0]}" needs a "role" and a "content", both strings')
     return []
+
+
+def _references(record: Record) -> list[str]:
+    """A column of messages, such as a `completion` in TRL's layout, gives the last of them."""
+    columns = record.columns.get("refs", [])
+    if len(columns) == 1 and is_chat(record.get(columns[0])):
+        return [record.get(columns[0])[-1]["content"]]
+    return record.texts("refs")
 
 
 def _target_file(path: Path) -> Path:
@@ -222,18 +232,4 @@ def _read_codenn(text: str, path: Path) -> list[Record]:
 
 def read_pair_file(path: Path, need_refs: bool = True, fields: tuple[str, ...] = ()) -> list[Example]:
     """Without `need_refs`, a text file in no other format is one input on each line, blank ones too."""
-    return _PairReader(fields, need_refs).read_examples(path)
-
-
-def read_pairs(path: Path, fields: tuple[str, ...] = ()) -> Splits:
-    """The splits that a file or folder holds, which need not be all three."""
-    return _PairReader(fields).read_splits(path)
-
-
-def read_prompt_file(path: Path, fields: tuple[str, ...] = ()) -> list[Example]:
-    return _PromptReader(fields, need_output=False).read_examples(path)
-
-
-def read_prompts(path: Path, fields: tuple[str, ...] = ()) -> Splits:
-    """`read_pairs` for inputs that need no references."""
-    return _PromptReader(fields, need_output=False).read_splits(path)
+    return PairReader(fields, need_refs, keep_blanks=not need_refs).read_examples(path)

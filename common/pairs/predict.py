@@ -8,11 +8,13 @@ from typing import Any, Protocol
 import torch
 
 from common.checkpoint import Checkpoint
-from common.data.subwords import Messages, stored_subwords
+from common.data.ragged import Ragged
+from common.data.subwords import Messages, choose_subwords, stored_subwords
 from common.errors import InputError
+from common.files import predicting_into
 from common.models.speedups import SpeedFlags, speed_up
 from common.pairs.build import Actor, build_generator
-from common.pairs.data import Side, SideFlags, encode_sources, saved_sides, stored_side, text_or_chat
+from common.pairs.data import Side, SideFlags, encode_sources, stored_side, stored_sides, text_or_chat
 from common.pairs.evaluation import DecodingFlags, generate, write_outputs
 from common.pairs.files import chat_text, is_chat, read_pair_file
 from common.pairs.seq2seq import Seq2Seq
@@ -36,7 +38,7 @@ class TextToText:
         texts = [item if isinstance(item, str) else chat_text(item) for item in inputs]
         sources = self.source.inputs(inputs, "inputs", self.target.max_length)
         if sources is None:
-            sources = encode_sources(self.source, texts, "inputs")
+            sources = Ragged.from_padded(encode_sources(self.source, texts, "inputs")[:, None])
         outputs = self.target.decode(generate(self.model, sources, self, self.target))
         return [output if text.strip() else "" for text, output in zip(texts, outputs, strict=True)]
 
@@ -92,15 +94,16 @@ def predict(
     generator_class: type[Actor] = Seq2Seq,
 ) -> None:
     """Write an output for every input in the file that --predict names."""
-    source, target = saved_sides(args, init, languages)
+    source, target = stored_sides(args, init.model, choose_subwords(args, init, ("src",), languages))
     model = _restore(init, sizes, source, target, generator_class).to(device)
     speed_up(args, model)
     writer = TextToText(model, source, target, args.eval_beam_size, args.mask_repeats)
 
     examples = read_pair_file(Path(str(args.predict)), need_refs=False, fields=fields)
-    texts = writer.generate([text_or_chat(example) for example in examples])
-    rows = []
-    for example, text in zip(examples, texts, strict=True):
-        rows.append({"id": example["id"], "text": text, "src": example["src"]})
-    write_outputs(folder, "predictions", rows)
+    with predicting_into(folder, ("predictions.jsonl", "predictions.txt", "predictions.tsv"), args.predict):
+        texts = writer.generate([text_or_chat(example) for example in examples])
+        rows = []
+        for example, text in zip(examples, texts, strict=True):
+            rows.append({"id": example["id"], "text": text, "src": example["src"]})
+        write_outputs(folder, "predictions", rows)
     print(f"Wrote {len(rows):,} outputs to {folder / 'predictions.txt'}")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from common import ranks
+from common.errors import warn
 from common.metrics.spans import best_span, span_f1
 from common.models.generator import Tensors
 from common.padding import PAD
@@ -42,7 +43,7 @@ def fluency_quality(network: Discriminator, split: Split) -> Evaluation:
         return {"nll": network(batch, batch.question)}
 
     nll = _measure_split(split, measure)["nll"].mean()
-    return Evaluation({"perplexity": nll.exp().item()}, criteria={"fluency": -nll.item()})
+    return Evaluation({"perplexity": nll.exp().item()})
 
 
 def relevance_quality(network: Discriminator, split: Split, kinds: tuple[str, ...]) -> Evaluation:
@@ -82,15 +83,14 @@ def answerability_quality(network: Discriminator, split: Split) -> Evaluation:
     return Evaluation({"f1": f1.sum().item() / count, "exact": (f1 == 1).sum().item() / count})
 
 
-def _winning_cheats(scores: Tensors) -> list[str]:
-    """A sentence for each cheat that beats the real questions on a score by over two standard errors."""
+def _winning_cheats(rewards: Tensor) -> list[str]:
+    """A sentence for each cheat that beats the real questions by over two standard errors. rewards [N, 1 + cheats]"""
     found = []
-    for name, values in scores.items():
-        for column, kind in enumerate(_CHEATS, 1):
-            gains = values[:, column] - values[:, 0]
-            standard_error = gains.std(correction=0) / len(gains) ** 0.5
-            if gains.mean() > 1e-6 + 2 * standard_error:
-                found.append(f"{kind} questions beat the real ones on {name}")
+    for column, kind in enumerate(_CHEATS, 1):
+        gains = rewards[:, column] - rewards[:, 0]
+        standard_error = gains.std(correction=0) / len(gains) ** 0.5
+        if gains.mean() > 1e-6 + 2 * standard_error:
+            found.append(f"{kind} questions beat the real ones on reward")
     return found
 
 
@@ -107,13 +107,13 @@ def audit(rewards: Rewards, split: Split) -> dict[str, Any]:
     means = {}
     for column, kind in enumerate(("gold", *_CHEATS)):
         means[kind] = {name: values[:, column].mean().item() for name, values in scores.items()}
-    warnings = _winning_cheats(scores)
+    warnings = _winning_cheats(scores["reward"])
 
     print(f"\nReward audit, on {len(scores['reward'])} validation passages. Higher is better.")
     print(f"{'':10}" + "".join(f"{name:>15}" for name in scores))
     for kind, row in means.items():
         print(f"{kind:10}" + "".join(f"{mean:15.3f}" for mean in row.values()))
     for warning in warnings:
-        print(f"Warning: {warning}, which RL may exploit")
+        warn(f"{warning}, which RL may exploit")
     print()
     return {"means": means, "warnings": warnings}

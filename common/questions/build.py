@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from common.checkpoint import Checkpoint
-from common.cli import flag, inherit, refuse_unused
+from common.cli import flag, inherit
 from common.errors import InputError
 from common.models.decoder_only import pretrained_class
 from common.models.hugging_face import Pretrained
@@ -69,8 +69,6 @@ def describe_networks(args: SizeFlags) -> dict[str, Any]:
     for name, width in {"--width": args.width, "--discriminator-width": args.discriminator_width}.items():
         if width % 2:
             raise InputError(f"{name} {width} must be even: each direction gets half")
-    if not args.coverage:
-        refuse_unused(args, "coverage_weight", because="with --no-coverage")
     return {
         "width": args.width,
         "embed_width": args.embed_width,
@@ -150,7 +148,7 @@ def build_discriminators(
 
     built: Discriminators = {}
     for name, (gamma, model, small_class, large_class) in zip(_DISCRIMINATOR_NAMES, kinds, strict=True):
-        if model:
+        if gamma and model:
             built[name] = large_class(model, flag(f"{name}_model"), pretrained_device, args.chunk_size)
         elif gamma:
             network: nn.Module = small_class(len(lexicon), args.discriminator_width, args.dropout)

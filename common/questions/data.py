@@ -1,27 +1,33 @@
 """A question data set, ready to train on. Every word has an id, whatever its case; networks know the first few."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
+from operator import itemgetter
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from common.checkpoint import Checkpoint
+from common.cli import fill_in
+from common.data.holdout import hold_out
 from common.data.placement import send
 from common.data.ragged import Ragged
-from common.data.splits import Example, Splits, complete_splits, stable_hash
+from common.data.splits import Example, Splits, min_count_for, stable_hash
 from common.data.subwords import Subwords, choose_subwords
 from common.data.text import RULES, composed, describe_splitting, join_words, looks_tokenized, split_words
-from common.errors import InputError
-from common.files import check_outputs
-from common.metrics.bleu import choose_tokenizer
+from common.errors import InputError, warn_if_cut
+from common.files import MOST_REFERENCES, check_outputs
+from common.metrics.bleu import choose_tokenizer, tokenize_13a
+from common.metrics.rouge import text_rouge_l
+from common.migration import is_older
 from common.padding import END, FIRST_WORD, UNKNOWN, pad_rows
-from common.questions.files import read_questions
+from common.questions.files import QuestionReader
 from common.questions.passages import Passage, mid_sentence, read_passage, usual_spellings
 from common.questions.toy import toy_questions
 
@@ -35,19 +41,9 @@ _FARTHEST = 12
 POSITIONS = _FIRST_DISTANCE + 2 * _FARTHEST + 1
 
 YES_NO = ["yes", "no"]  # these open the discriminators' passage, so that such an answer is a span too
-_LONGEST_PROMPT = 512
+_LONGEST_QUESTION = 30  # tokens: the default limit of the small generator
+_CONSTANT_QUESTIONS = 50  # the constant question is chosen among at most so many
 _PROMPT_FIELDS = ("answer", "context", "marked")
-_POINTER_FLAGS = (
-    "width",
-    "embed_width",
-    "answer",
-    "position_feature",
-    "case_feature",
-    "tag_feature",
-    "copy",
-    "coverage",
-    "coverage_weight",
-)
 
 
 @dataclass
@@ -235,6 +231,9 @@ class LengthFlags(Protocol):
     passage_length: int
     max_length: int
 
+    @property
+    def answer(self) -> str: ...  # read-only, so that a script may narrow it to its choices
+
 
 class Split:
     """Examples as ids. They stay on the host without padding, and `batch` pads a few and sends them to the device."""
@@ -252,11 +251,12 @@ class Split:
         self.device = device
         self.bleu_tokenizer = bleu_tokenizer
         self._max_length = args.max_length
+        self.references = [[example["question"]] for example in examples]  # what a written question is scored against
 
         # Cut each passage to a window for the generator, and to a longer one for the discriminators.
         self.items: list[Item] = []
         cut: Counter[str] = Counter()
-        hides_answer = getattr(args, "answer", None) == "none"  # a caller of the first release need not say
+        hides_answer = args.answer == "none"
         prompts = []
         tag_ids = {tag: n for n, tag in enumerate(lexicon.tags, 1)}
         for example in examples:
@@ -279,13 +279,17 @@ class Split:
             cut[f"cut to --passage-length {args.passage_length}"] += len(whole.words) > args.passage_length
             cut[f"questions cut to --max-length {args.max_length}"] += len(question) >= args.max_length
         self._report(name, cut)
+        if not lexicon.subwords:
+            too_long = sum(len(item.question) >= args.max_length for item in self.items)
+            warn_if_cut(f"{name} questions", too_long, len(self), args.max_length)
 
         self._sources = Ragged.from_lists(item.source for item in self.items)
         self._passages = Ragged.from_lists(self._passage_rows(item.passage) for item in self.items)
         self._questions = Ragged.from_lists([self._question_ids(item.question)] for item in self.items)
         self._spans = torch.tensor([item.span for item in self.items])
         if lexicon.subwords:
-            inputs = lexicon.subwords.input_ids(prompts, _LONGEST_PROMPT, f"{name} prompts", args.max_length)
+            limit = lexicon.subwords.input_limit
+            inputs = lexicon.subwords.input_ids(prompts, limit, f"{name} prompts", args.max_length)
             questions = [[example["question"]] for example in examples]
             targets = lexicon.subwords.target_ids(questions, args.max_length, f"{name} questions")
             self._prompts = Ragged.from_lists([ids] for ids in inputs)
@@ -345,6 +349,8 @@ class QuestionData:
     held_out: dict[str, Split]
     description: dict[str, Any]  # what a checkpoint must know about the model's inputs and outputs
     fingerprint: str
+    settings: dict[str, Any]  # the flags whose values the data or --init have settled
+    constant: str  # the training question that is most like the others
 
 
 class ModelFlags(Protocol):
@@ -354,6 +360,7 @@ class ModelFlags(Protocol):
 
 
 class DataFlags(LengthFlags, ModelFlags, Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
     data: str | None
     tokenized: Literal["auto", "yes", "no"]
     vocab_size: int
@@ -362,11 +369,11 @@ class DataFlags(LengthFlags, ModelFlags, Protocol):
     eval_limit: int | None
 
 
-def _new_lexicon(examples: list[Example], args: DataFlags, rules: int) -> Lexicon:
+def _new_lexicon(examples: list[Example], args: DataFlags) -> Lexicon:
     tokenized = args.tokenized == "yes"
     if args.tokenized == "auto":
         texts = (example[field] for example in examples for field in ("context", "question"))
-        tokenized = looks_tokenized(texts, rules)
+        tokenized = looks_tokenized(texts, RULES)
 
     # A word counts once for each passage that has it, in the text or in a question, so that topics weigh little.
     questions: dict[str, list[str]] = {}
@@ -377,7 +384,7 @@ def _new_lexicon(examples: list[Example], args: DataFlags, rules: int) -> Lexico
     for context in questions:
         seen: set[str] = set()
         for text in (context, *questions[context]):
-            words = split_words(text, tokenized, rules)
+            words = split_words(text, tokenized, RULES)
             seen.update(word.lower() for word in words)
             inner_words += mid_sentence(words)
         counts.update(seen)
@@ -392,25 +399,25 @@ def _new_lexicon(examples: list[Example], args: DataFlags, rules: int) -> Lexico
     tags: set[str] = set()
     if args.tag_feature:
         for example in examples:
-            tags.update(read_passage(example, tokenized, with_tags=True, rules=rules).tags)
-    return Lexicon(vocabulary, sorted(tags), tokenized, rules=rules)
+            tags.update(read_passage(example, tokenized, with_tags=True, rules=RULES).tags)
+    return Lexicon(vocabulary, sorted(tags), tokenized, rules=RULES)
 
 
-def stored_lexicon(checkpoint: Checkpoint) -> Lexicon:
-    """Without the subwords of a pretrained generator."""
-    saved = checkpoint.model["lexicon"]
-    rules = checkpoint.model.get("rules", 1)
-    return Lexicon(composed(saved["words"]), saved["tags"], saved["tokenized"], rules=rules)
+def stored_lexicon(description: dict[str, Any]) -> Lexicon:
+    """From a checkpoint's `model` entry, without the subwords of a pretrained generator."""
+    saved = description["lexicon"]
+    return Lexicon(composed(saved["words"]), saved["tags"], saved["tokenized"], rules=description.get("rules", 1))
 
 
 def generator_subwords(args: ModelFlags, init: Checkpoint | None, languages: tuple[str, ...] = ()) -> Subwords | None:
-    """Those of --model or --init, if the generator is pretrained. The small generator's flags are then refused."""
-    return choose_subwords(args, init, _PROMPT_FIELDS, _POINTER_FLAGS, languages)
+    """Those of --model or --init, if the generator is pretrained."""
+    return choose_subwords(args, init, _PROMPT_FIELDS, languages)
 
 
-def _read_splits(path: str | None, fields: tuple[str, ...]) -> Splits:
+def _read_splits(path: str | None, reader: QuestionReader) -> Splits:
+    """The splits that the data has."""
     if path:
-        found = read_questions(Path(path), fields)
+        found = reader.read_splits(Path(path))
     else:
         print("No --data: using a small generated toy task")
         found = toy_questions()
@@ -423,7 +430,26 @@ def _read_splits(path: str | None, fields: tuple[str, ...]) -> Splits:
         blank += len(examples) - len(splits[name])
     if blank:
         print(f"Left out {blank:,} examples with a blank passage or question")
-    return complete_splits(splits, key="context")
+    return splits
+
+
+def _shared_references(examples: list[Example], reader: QuestionReader) -> list[list[str]]:
+    """For each example, the questions of all that have its passage and answer, and no column to tell them apart."""
+    questions: dict[str, list[str]] = {}
+    for example in examples:
+        questions.setdefault(reader.identity(example), []).append(example["question"])
+    return [questions[reader.identity(example)][:MOST_REFERENCES] for example in examples]
+
+
+def _constant_question(examples: list[Example]) -> str:
+    stride = math.ceil(len(examples) / _CONSTANT_QUESTIONS)
+    questions = [example["question"] for example in examples[::stride]]
+    references = [[question.lower()] for question in questions]
+
+    def likeness(question: str) -> float:
+        return text_rouge_l([question.lower()] * len(references), references, tokenize_13a).sum().item()
+
+    return max(questions, key=likeness)
 
 
 def _description(lexicon: Lexicon, args: DataFlags) -> dict[str, Any]:
@@ -455,20 +481,26 @@ def load_questions(
 
     With `init`, `args` must hold its settings already. `resumed` is the description that a stopped run has stored.
     """
-    splits = _read_splits(args.data, fields)
-    if init:
-        lexicon = stored_lexicon(init)
-    else:
-        rules = resumed.get("rules", 1) if resumed else RULES
-        lexicon = _new_lexicon(splits["train"], args, rules)
-    lexicon.subwords = generator_subwords(args, init, languages)
+    reader = QuestionReader(fields)
+    found = _read_splits(args.data, reader)
+    passage_of = itemgetter("context")
+    splits, record = hold_out(found, passage_of, init.model if init else None, resumed, older_field="context")
+    questions = [example["question"] for example in splits["train"]]
+
+    subwords = generator_subwords(args, init, languages)
+    longest_question = subwords.output_limit(questions) if subwords else _LONGEST_QUESTION
+    passages = set(map(passage_of, splits["train"]))
+    args = fill_in(args, max_length=longest_question, min_count=min_count_for(len(passages) + len(questions), most=3))
+
+    earlier = resumed or (init.model if init else None)
+    lexicon = stored_lexicon(earlier) if earlier else _new_lexicon(splits["train"], args)
+    lexicon.subwords = subwords
     print(f"{len(lexicon.words):,} words, {describe_splitting(lexicon.tokenized, lexicon.rules)}")
 
     train = Split("train", splits["train"], lexicon, args, device)
 
     # One of sacrebleu's tokenisers scores both splits, even if the data has its own tokens.
-    bleu_tokenizer = choose_tokenizer([example["question"] for example in splits["train"]], tokenized=False)
-    trained_on = {example["context"] for example in splits["train"]}
+    bleu_tokenizer = choose_tokenizer(questions, tokenized=False)
     held_out = {}
     for name in ("valid", "test"):
         examples = splits[name]
@@ -477,9 +509,12 @@ def load_questions(
         if len(kept) < len(examples):
             label += f" (--eval-limit, of {len(examples):,})"
         held_out[name] = Split(label, kept, lexicon, args, device, bleu_tokenizer)
+        if args.data and not is_older(resumed):
+            held_out[name].references = _shared_references(kept, reader)
 
-        overlap = sum(example["context"] in trained_on for example in examples)
-        if overlap:
-            print(f"Warning: {overlap:,} {name} passages also occur in the training split, which can raise the scores")
-
-    return QuestionData(train, held_out, _description(lexicon, args), f"{stable_hash(splits):016x}")
+    description = _description(lexicon, args) | record
+    settings = {"max_length": args.max_length, "min_count": args.min_count}
+    if subwords:
+        settings |= subwords.settings
+    constant = _constant_question(splits["train"])
+    return QuestionData(train, held_out, description, f"{stable_hash(splits):016x}", settings, constant)

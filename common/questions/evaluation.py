@@ -21,7 +21,7 @@ from common.models.hugging_face import Pretrained, rows_at_once
 from common.padding import END, FIRST_WORD, PAD, trim
 from common.questions.audit import Rewards, join_batches
 from common.questions.build import Asker
-from common.questions.data import Batch, Split
+from common.questions.data import Batch, QuestionData, Split
 from common.report import Evaluation, one_line
 from common.scoring import scored_in_parts
 
@@ -123,9 +123,17 @@ def _samples(predictions: list[dict[str, Any]]) -> list[dict[str, str]]:
 
 
 def evaluate(
-    model: Asker, split: Split, args: DecodingFlags, rewards: Rewards, sampled_at_once: int | None = None
+    model: Asker,
+    split: Split,
+    args: DecodingFlags,
+    rewards: Rewards,
+    sampled_at_once: int | None = None,
+    constant: str = "",
 ) -> Evaluation:
-    """`sampled_at_once` are the samples of a micro-batch, which bound a pretrained generator's memory here too."""
+    """`sampled_at_once` are the samples of a micro-batch, which bound a pretrained generator's memory here too.
+
+    `constant_rouge_l` is what the `constant` question would get.
+    """
 
     def measure(index: Tensor) -> tuple[list[str], Tensors, Tensors]:
         batch = split.batch(index)
@@ -149,13 +157,14 @@ def evaluate(
         return TOKENIZERS[split.bleu_tokenizer](text.lower())
 
     examples = [item.example for item in split.items]
-    references = [[example["question"]] for example in examples]
+    references = split.references
     bleu_counts = text_counts(texts, references, tokenize)
     each["rouge_l"] = 100 * text_rouge_l(texts, references, tokenize)
 
     words = [text.lower().rstrip(f"{QUESTION_MARKS} ").split() for text in texts]
     scores = {
         **{name: values.double().mean().item() for name, values in each.items()},
+        "constant_rouge_l": 100 * text_rouge_l([constant] * len(texts), references, tokenize).mean().item(),
         "bleu4": 100 * corpus_bleu(bleu_counts.sum(0)).item(),
         "perplexity": (-total["log_prob"] / total["real"]).exp().item(),
         "token_accuracy": (total["predicted"] / total["real"]).item(),
@@ -185,10 +194,11 @@ class Evaluator:
     """
 
     def __init__(
-        self, splits: dict[str, Split], args: DecodingFlags, rewards: Rewards, sampled_at_once: int | None = None
+        self, data: QuestionData, args: DecodingFlags, rewards: Rewards, sampled_at_once: int | None = None
     ) -> None:
         self._sampled_at_once = sampled_at_once
-        self._splits = splits
+        self._splits = data.held_out
+        self._constant = data.constant
         self._args = args
         self._rewards = rewards
         self._done: dict[tuple[str, tuple[int, ...]], Evaluation] = {}
@@ -196,7 +206,8 @@ class Evaluator:
     def _evaluate(self, model: Asker, name: str) -> Evaluation:
         key = (name, _checksum(model))
         if key not in self._done:
-            evaluation = evaluate(model, self._splits[name], self._args, self._rewards, self._sampled_at_once)
+            split = self._splits[name]
+            evaluation = evaluate(model, split, self._args, self._rewards, self._sampled_at_once, self._constant)
             if name == "valid":  # there can be many, and nothing reads their predictions
                 evaluation = replace(evaluation, predictions=[])
             self._done[key] = evaluation

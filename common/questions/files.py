@@ -7,13 +7,13 @@ from typing import ClassVar
 from common.data.fields import first_item
 from common.data.reader import Reader
 from common.data.records import Record, Row, as_records, is_array_of_objects, parallel_records
-from common.data.splits import Example, Splits
+from common.data.splits import Example
 from common.errors import InputError
 
 _SRC = re.compile(r"(?<![a-z])src(?![a-z])", re.IGNORECASE)
 
 
-class _QuestionReader(Reader):
+class QuestionReader(Reader):
     usual_columns: ClassVar = {
         "context": ("context", "passage|paragraph|story|support|document|article|text"),
         "question": ("question", "question_text|query"),
@@ -69,6 +69,8 @@ class _QuestionReader(Reader):
                 raise InputError(f"{record.where}: it lacks {error}") from error
             except (TypeError, ValueError, AttributeError) as error:
                 raise InputError(f"{record.where}: a value is of the wrong kind ({error})") from error
+            if answer is None and self.keep_blanks:  # its blank passage gets a blank question
+                answer = {"context": "", "answer": ""}
             if answer is None:
                 continue
             example |= answer | {"question": record.text("question")}
@@ -127,9 +129,4 @@ def _first_answer(record: Record) -> Row | None:
 
 def read_question_file(path: Path, need_questions: bool = True, fields: tuple[str, ...] = ()) -> list[Example]:
     """Without `need_questions`, a text file in no other format is one passage on each line."""
-    return _QuestionReader(fields, need_questions).read_examples(path)
-
-
-def read_questions(path: Path, fields: tuple[str, ...] = ()) -> Splits:
-    """The splits that a file or folder holds, which need not be all three."""
-    return _QuestionReader(fields).read_splits(path)
+    return QuestionReader(fields, need_questions, keep_blanks=not need_questions).read_examples(path)

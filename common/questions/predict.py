@@ -10,11 +10,10 @@ from torch import Tensor
 
 from common import ranks
 from common.checkpoint import Checkpoint
-from common.cli import given_flags
 from common.data.splits import Example
 from common.data.subwords import stored_subwords
 from common.errors import InputError
-from common.files import write_jsonl, write_text
+from common.files import predicting_into, write_jsonl, write_text
 from common.models.generator import frozen
 from common.models.hugging_face import rows_at_once
 from common.questions.build import Asker, GeneratorFlags, build_generator, generator_from
@@ -22,6 +21,7 @@ from common.questions.data import LengthFlags, Lexicon, ModelFlags, Split, gener
 from common.questions.evaluation import HYPOTHESES, DecodingFlags, best_questions, decoding_batches
 from common.questions.files import read_question_file
 from common.questions.pointer import PointerGenerator
+from common.report import one_line
 
 _RECORD = '{"context": "...", "answer": "..."}'
 
@@ -98,12 +98,6 @@ def _run_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     return {name: stored[name] for name in _Settings.__annotations__ if name in stored}
 
 
-def writing_settings(args: object, init: Checkpoint) -> dict[str, Any]:
-    """The lengths and the beam of the checkpoint's run, except those that `args` has its own values for."""
-    given = given_flags(args)
-    return {name: value for name, value in _run_settings(init).items() if name not in given}
-
-
 def load(
     checkpoint: Checkpoint,
     device: torch.device,
@@ -119,7 +113,7 @@ def load(
     settings.eval_beam_size = beam_size or settings.eval_beam_size
     settings.max_length = max_length or settings.max_length
 
-    lexicon = stored_lexicon(checkpoint)
+    lexicon = stored_lexicon(checkpoint.model)
     if "pretrained" in checkpoint.model:
         lexicon.subwords = stored_subwords(checkpoint.model["pretrained"])
     architecture = checkpoint.model["architecture"]
@@ -141,19 +135,22 @@ def predict(
     generator_class: type[Asker] = PointerGenerator,
 ) -> None:
     """Write a question for every passage in the file of --predict. `args` must hold the checkpoint's settings."""
-    lexicon = stored_lexicon(init)
+    lexicon = stored_lexicon(init.model)
     lexicon.subwords = generator_subwords(args, init, languages)
     examples = read_question_file(Path(str(args.predict)), need_questions=False, fields=fields)
     if not any(example["context"].strip() for example in examples):
         raise InputError(f"--predict {args.predict}: it holds no passages")
 
     model = build_generator(args, lexicon, init, device, generator_class)
-    writer = QuestionWriter(model, lexicon, args, args.answer != "none", device)
-    texts = writer.ask(examples, f"--predict {args.predict}")
-
-    rows = []
-    for example, text in zip(examples, texts, strict=True):
-        rows.append({"id": example["id"], "text": text, "answer": example["answer"]})
-    write_jsonl(folder / "predictions.jsonl", rows)
-    write_text(folder / "predictions.txt", "".join(f"{text}\n" for text in texts))
+    flags = _Settings(**_run_settings(init))
+    flags.max_length = args.max_length or flags.max_length
+    flags.eval_beam_size = args.eval_beam_size
+    writer = QuestionWriter(model, lexicon, flags, args.answer != "none", device)
+    with predicting_into(folder, ("predictions.jsonl", "predictions.txt"), args.predict):
+        texts = writer.ask(examples, f"--predict {args.predict}")
+        rows = []
+        for example, text in zip(examples, texts, strict=True):
+            rows.append({"id": example["id"], "text": text, "answer": example["answer"]})
+        write_jsonl(folder / "predictions.jsonl", rows)
+        write_text(folder / "predictions.txt", "".join(f"{one_line(text)}\n" for text in texts))
     print(f"Wrote {len(rows):,} questions to {folder / 'predictions.txt'}")

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from common.data.placement import send
 from common.data.text import detokenize, join_words
 from common.errors import InputError
-from common.hub import from_pretrained
+from common.hub import from_pretrained, load_model
 from common.padding import pad_rows
 from common.questions.data import Batch
 from common.questions.passages import Passage
@@ -49,8 +49,8 @@ class _Pretrained:
 
     def __init__(self, name: str, role: str, device: torch.device, chunk_size: int) -> None:
         self._tokenizer = from_pretrained("AutoTokenizer", name, role)
-        self._model, report = from_pretrained(self._auto_class, name, role, output_loading_info=True)
-        if report["missing_keys"] or not self._fits():
+        self._model = load_model(self._auto_class, name, role)
+        if not self._fits():
             raise InputError(f"{role} {name}: it was not trained for this. Name {self._wanted}")
 
         self._model.to(device)

@@ -94,7 +94,9 @@ def test_corpus_bleu_is_compared_on_real_run_folders(printed):
     script, flags = small_run("a2c_seq2seq")
     results = train(script, flags, xe_epochs=4, rl_epochs=4, lr=0.03)
     before, after = (results[stage]["test"]["bleu"] for stage in ("before_rl", "after_rl"))
-    assert f"| {after:.2f} | {after - before:+.2f} (" in printed("run", before=True, against="Before RL")
+    assert f"| {after:.2f} | {after - before:+.2f} (" in printed(
+        "run", before=True, against="Before RL", columns=("bleu",)
+    )
     assert len(read_jsonl(Path("run/before_rl.jsonl"))) == 6 and before != after
 
 

@@ -39,15 +39,13 @@ def test_it_trains_with_the_flags_that_it_is_given(recipe, monkeypatch, tmp_path
     script, flags = small_run(Path(path).stem)
     flags |= {name: value for name, value in SMALLER.items() if f"--{name.replace('_', '-')}" in words}
     if recipe == "squad":
-        flags = {name: value for name, value in flags.items() if not name.endswith("width") and "fluency" not in name}
         flags |= {"model": tiny_hugging_face("t5", tmp_path / "t5"), "answerability_model": None, "lora_rank": 2}
-    if "--rl-steps" in words:
-        flags |= {"rl_steps": 2}
-        del flags["rl_epochs"]
-    if "loo" in words:
-        flags.pop("critic_width", None)
+    flags |= {"rl_steps": 2}
     monkeypatch.setattr(sys, "argv", command_of(recipe, *command_line(flags)))
     launch(script.main, script.Args)
 
-    assert json.loads(Path("run/results.json").read_text())["rl_updates"] > 0
-    assert json.loads(Path("run/config.json").read_text())["args"]["batch_size"] == flags["batch_size"]
+    assert json.loads(Path("run/results.json").read_text())["rl_updates"] == 2
+    settings = json.loads(Path("run/config.json").read_text())["args"]
+    assert settings["batch_size"] == flags["batch_size"]
+    guards = {"paper_coacor": ["kl_coef", "nll_weight", "repeat_penalty", "bleu_weight"], "paper_xie": ["copy_penalty"]}
+    assert not any(settings[name] for name in guards.get(recipe, []))

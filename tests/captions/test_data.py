@@ -18,12 +18,12 @@ from common.captions import features
 from common.captions.data import load_captions
 from common.captions.files import read_captions
 from common.data import placement
-from common.data.splits import Batches, complete_splits
+from common.data.splits import Batches
 from common.errors import InputError
 from common.files import atomic_write
 from common.padding import END, UNKNOWN
 
-from helpers import write_jsonl
+from helpers import filled, write_jsonl
 
 SPLITS = {"train": [3, 14, 15, 92], "valid": [65, 35], "test": [89, 79]}
 IDS = [i for ids in SPLITS.values() for i in ids]
@@ -97,7 +97,7 @@ FEATURE_LAYOUTS = ["npz", "compressed", "npy", "grids", "hdf5", "hdf5_m2", "tsv"
 
 
 def load(data, source, **flags):
-    args = scst.Args(**{"data": str(data), "features": (str(source),), "min_count": 2} | flags)
+    args = filled(scst.Args(**{"data": str(data), "features": (str(source),), "min_count": 2} | flags))
     return load_captions(args, None, torch.device("cpu"))
 
 
@@ -158,7 +158,7 @@ def test_an_odd_example_pads_only_its_own_batch():
 def test_a_stopped_run_keeps_its_way_of_splitting_words():
     folder = write_captions("jsonl")
     write_jsonl(folder / "train.jsonl", [{"id": NAME[i], "refs": ["كلب، قط"]} for i in SPLITS["train"]])
-    args = scst.Args(data=str(folder), features=(str(write_features("npz")),), min_count=1)
+    args = filled(scst.Args(data=str(folder), features=(str(write_features("npz")),), min_count=1))
     new = load_captions(args, None, torch.device("cpu"))
     assert set(new.vocabulary.words) == {"كلب", "،", "قط"}
     released = {key: value for key, value in new.description.items() if key != "splitting"}
@@ -237,14 +237,6 @@ def test_pickled_features_are_refused():
     np.savez("objects.npz", ids=np.array(list(NAME.values()), dtype=object), features=np.ones((8, 5)))
     with pytest.raises(InputError, match="not objects"):
         load(write_captions("csv"), "objects.npz")
-
-
-def test_missing_splits_are_made_repeatably_whatever_the_order():
-    examples = [{"id": n} for n in range(100)]
-    forward, backward = complete_splits({"train": examples}), complete_splits({"train": examples[::-1]})
-    assert [len(split) for split in forward.values()] == [80, 10, 10]
-    assert sorted(example["id"] for split in forward.values() for example in split) == list(range(100))
-    assert forward == {name: split[::-1] for name, split in backward.items()}
 
 
 def test_each_epoch_has_every_example_once_in_a_new_order():

@@ -95,6 +95,6 @@ def test_encoder_dropout_varies_the_memory_and_leaves_the_decoder_alone(script, 
     model = build_captioner(data.description | {"architecture": {"model": "show_tell", "width": 8}}, dropout=0.5)
     batch = data.train.batch(torch.arange(4))
     for dropout in (True, False):
-        first, second = (script._encode_for_rl(script.Args(encoder_dropout=dropout), model, batch) for _ in range(2))
+        first, second = (script._encode(script.Args(encoder_dropout=dropout), model, batch) for _ in range(2))
         assert torch.equal(first["image"], second["image"]) != dropout
         assert not model.training

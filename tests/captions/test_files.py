@@ -76,8 +76,8 @@ def test_an_image_column_gives_its_path_and_fields_give_a_file_name():
         ("1.jpg#0\ta\n1.jpg b", "line 2: expected a file name"),
         ("image,caption,split\n1.jpg,a,train\n1.jpg,b,test", "line 3: 1.jpg is in two splits"),
         ("id,refs,file_name\n1,a,x.jpg\n1,b,y.jpg", "line 3: the id 1 occurs twice"),
-        ("audiocap_id,youtube_id,start_time,caption\n5,clip,30,a", "--fields id=youtube_id$"),
-        ('{"train": [{"id": "a", "report": "b"}]}', "--fields refs=report$"),
+        ("audiocap_id,youtube_id,start_time,caption\n5,clip,30,a", "--fields id=COLUMN(?s:.*)youtube_id: 'clip'"),
+        ('{"train": [{"id": "a", "report": "b"}]}', "--fields refs=COLUMN(?s:.*)report: 'b'"),
     ],
 )
 def test_a_bad_file_is_named(content, message):

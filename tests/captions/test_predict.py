@@ -158,8 +158,6 @@ def test_an_own_class_trains_resumes_predicts_and_loads(script, flags, monkeypat
 
         script.main(script.Args(init="run/best.pt", predict=flags["features"], run_dir="out"))
         assert texts("out")[-12:] == texts("run")
-        with pytest.raises(InputError, match="--model means nothing to a script whose model is Bigram"):
-            train(script, flags, run_dir="refused", model="meshed")
 
     assert load("run/best.pt", generator_class=Bigram).generate(features_of_test_split(flags)) == texts("run")
     for options in ({}, {"generator_class": ShowTell}):

@@ -219,7 +219,7 @@ def test_a_worse_validation_leaves_the_best_file_alone():
     run.open({}, "")
     for score in (1.0, 3.0, 2.0):
         model.bias.data.fill_(score)
-        run.validate(Evaluation({"score": score}, [], [{"output": ""}]), generator=model)
+        run.validate(Evaluation({"score": score}, [], [{"output": ""}]), {"best": score}, generator=model)
     assert weights("run/best.pt")["bias"] == 3
 
 
@@ -237,7 +237,7 @@ def test_a_validation_prints_one_short_line_and_stores_the_whole_sample(output, 
     run = Run(scst.Args(run_dir="run"), "scst", "score")
     run.open({}, "")
     capsys.readouterr()
-    run.validate(Evaluation({"score": 1.0}, [], [{"output": output}]), generator=torch.nn.Linear(1, 1))
+    run.validate(Evaluation({"score": 1.0}, [], [{"output": output}]), {"best": 1.0}, generator=torch.nn.Linear(1, 1))
     (line,) = capsys.readouterr().out.splitlines()
     assert line.endswith(f"*  {shown}")
     assert metrics("run")[-1]["samples"] == [{"output": output}]
@@ -246,7 +246,7 @@ def test_a_validation_prints_one_short_line_and_stores_the_whole_sample(output, 
 def test_early_stopping_counts_each_phase_apart(flags):
     train(scst, flags, patience=2, xe_epochs=9, rl_epochs=9, xe_lr=1e-12, lr=1e-12)
     validations = [(row["phase"], row["global_step"]) for row in metrics("run") if "valid/cider_d" in row]
-    assert validations == [("xe", 0), ("xe", 6), ("xe", 12), ("rl", 18), ("rl", 24)]
+    assert validations == [("xe", 0), ("xe", 6), ("xe", 12), ("xe", 18), ("rl", 24), ("rl", 30)]
 
 
 @pytest.mark.parametrize(("first", "second"), [(scst, beam_baseline), (beam_baseline, scst)])
@@ -310,13 +310,11 @@ def test_the_moving_average_is_what_is_evaluated_and_saved(flags):
         ("--dropout 1", "--dropout"), ("--rl-epochs inf", "--rl-epochs"), ("--cider-weight 0", "no reward"),
         ("--data nowhere", "--data nowhere"), ("--features nowhere", "--features nowhere"), ("--features", "Give both"),
         ("--init nowhere", "--init nowhere"), ("--init features.npz", "damaged"), ("--predict data", "needs --init"),
-        ("--layers 3", "--layers means nothing"), ("--top-words-weight 2", "--top-words-weight means nothing"),
-        ("--model meshed --center-features", "--center-features means nothing"),
         ("--model meshed --heads 3", "multiple of --heads"), ("--min-count 9999", "--min-count"),
-        ("--image-encoder a/b", "needs a folder of photos"), ("--run-dir data", "holds other files"),
+        ("--run-dir data", ".jsonl, and no run to resume"),
         ("--run-dir features.npz", "is a file"), ("--data nowhere --features", "--data nowhere: no such"),
-        ("--rl-steps 3 --rl-epochs 5", "--rl-epochs means nothing"), ("--micro-batch-size 0", "--micro-batch-size"),
-        ("--data None --features --fields id=a", "--fields means nothing"), ("--kl-coef -1", "--kl-coef"),
+        ("--micro-batch-size 0", "--micro-batch-size"),
+        ("--kl-coef -1", "--kl-coef"),
     ],
 )  # fmt: skip
 def test_a_mistake_ends_with_status_2_and_its_name(script, words, message, flags, monkeypatch, capsys):

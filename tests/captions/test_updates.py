@@ -3,6 +3,7 @@
 import copy
 import itertools
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -262,7 +263,8 @@ def test_micro_batches_give_the_gradient_of_the_joined_batch(script, phase, flag
     ],
 )
 def test_the_optimizer_and_its_weight_decay(script, flags, kind, weight_decay):
-    optimizer = script._optimizer(script._with_defaults(script.Args(**flags)), tiny_model())
+    data = SimpleNamespace(train=range(100), min_count=1)
+    optimizer = script._optimizer(script._with_defaults(script.Args(**flags), data), tiny_model())
     assert type(optimizer) is kind and optimizer.param_groups[0]["weight_decay"] == weight_decay
 
 

@@ -29,7 +29,7 @@ from common.codraw.scenes import format_scene, parse_scene, placed
 from common.codraw.similarity import scene_similarity
 from common.padding import END
 
-from helpers import read_jsonl
+from helpers import filled, read_jsonl
 
 CPU = torch.device("cpu")
 BOY, SUN = "hb0_10s.png,0,10,2,100,250,1,0", "s_3s.png,1,3,0,467,24,2,1"
@@ -113,7 +113,7 @@ def test_what_each_agent_learns_from_a_game():
     assert [[p[0] for p in placed(scene)] for scene in before] == [[], [18], []]  # each round's own abs_b
     assert [[p[0] for p in placed(scene)] for scene in added] == [[18], [3], [3]]  # the boy's move is ignored
     assert teller_words(games, 1) == ["\n", "a", "boy", "sun"]
-    batch = Monologues(games, ["\n", "a", "boy", "sun"], Args(), CPU).batch(torch.tensor([0]))
+    batch = Monologues(games, ["\n", "a", "boy", "sun"], filled(Args()), CPU).batch(torch.tensor([0]))
     assert batch.tokens.tolist() == [[[5, 6, BREAK, 5, 7, BREAK, END]]]
     assert batch.rarity.flatten().tolist() == pytest.approx([1 / 3, 1 / 2, 0, 1 / 3, 1 / 2, 0, 0])
     assert batch.undrawn[0][:, [18, 3]].tolist() == [[1, 1], [0, 1], [0, 0]] and (batch.undrawn != IGNORED).sum() == 6
@@ -121,7 +121,7 @@ def test_what_each_agent_learns_from_a_game():
 
 def test_cuts_are_counted(capsys):
     Path("g.json").write_text(json.dumps({"data": {"x": GAME, "silent": GAME | {"dialog": []}}}))
-    cut = Monologues(read_games(Path("g.json")), ["\n", "a"], Args(message_length=2, max_length=3), CPU)
+    cut = Monologues(read_games(Path("g.json")), ["\n", "a"], filled(Args(message_length=2, max_length=3)), CPU)
     assert cut.batch(torch.tensor([0])).tokens.tolist() == [[[5, BREAK, 5]]]
     out = capsys.readouterr().out
     assert "1 more have no message" in out and "2 messages by --message-length, 1 games by --max-length" in out
@@ -133,7 +133,7 @@ def test_one_long_game_pads_only_the_batches_that_hold_it():
     games = games_in({"data": {"1": GAME, "2": long}}, Path("g.json"))
     rounds = Rounds(games, {"a": 4}, torch.device("meta"))
     assert [rounds.batch(torch.tensor([0, n]))[0].shape for n in (1, 3)] == [(2, 1), (2, 900)]
-    monologues = Monologues(games, ["\n", "a"], Args(), torch.device("meta"))
+    monologues = Monologues(games, ["\n", "a"], filled(Args()), torch.device("meta"))
     short, both = monologues.batch(torch.tensor([0])), monologues.batch(torch.tensor([0, 1]))
     assert (short.tokens.shape, both.tokens.shape, short.most_pieces) == ((1, 1, 7), (2, 1, 171), 2)
     assert (short.undrawn.shape, both.undrawn.shape) == ((1, 3, 58), (2, 42, 58))
@@ -152,8 +152,8 @@ def test_one_rule_splits_all_messages_and_a_checkpoint_keeps_its_own(usual, odd,
     keys = ["train_1", "train_2", "val_3", "test_4"]
     Path("g.json").write_text(json.dumps({"data": dict.fromkeys(keys, GAME | {"dialog": dialog})}))
     new = load_games("g.json", None)
-    stored = load_games("g.json", None, description={"splitting": {"rules": 2, "characters": True}})
-    old = load_games("g.json", None, description={})
+    stored = load_games("g.json", None, resumed={"splitting": {"rules": 2, "characters": True}})
+    old = load_games("g.json", None, resumed={})
     last_messages = [script(data.held_out["test"][0])[-1] for data in (new, old, stored)]
     assert last_messages[:2] == [expected, released] and ("太" not in odd or "太 阳" in last_messages[2])
     assert new.fingerprint == old.fingerprint

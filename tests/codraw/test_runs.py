@@ -385,11 +385,10 @@ def test_games_under_other_names_train_alike(flags, whole):
     ("words", "message"),
     [
         ("--samples 1", "Raise --samples"), ("--samples 1 --baseline group", "group compares samples"),
-        ("--gamma 1.5", "--gamma"), ("--temperature 0", "--temperature"), ("--rl-steps 3", "--rl-epochs means nothing"),
+        ("--gamma 1.5", "--gamma"), ("--temperature 0", "--temperature"),
         ("--micro-batch-size 0", "--micro-batch-size"), ("--message-length 1", "--message-length"),
-        ("--clip-art .", "--clip-art"), ("--baseline-value 1", "--baseline-value"), ("--predict x", "needs --init"),
+        ("--clip-art .", "--clip-art"), ("--predict x", "needs --init"),
         ("--drawer-epochs 0", "--drawer-epochs 0"), ("--min-count 999", "--min-count"),
-        ("--data None --fields id=key", "--fields means nothing"),
     ],
 )  # fmt: skip
 def test_a_mistake_ends_with_status_2(words, message, flags, monkeypatch, capsys):

@@ -14,7 +14,7 @@ from common.codraw.similarity import scene_similarity
 from common.padding import END, PAD, START, UNKNOWN
 
 from codraw.test_networks import GAMES, SCENES, A, B, every_monologue, tiny_teller
-from helpers import OneDevice, frozen, gradient
+from helpers import OneDevice, filled, frozen, gradient
 
 CPU = torch.device("cpu")
 TARGET = SCENES[0]
@@ -66,18 +66,20 @@ def test_the_worked_example_of_rewards_and_returns():
     assert dialogues == [["a a", "b", "a b a"]]
 
     canvases = exact_drawer(target, {"a a": 2, "a b a": 5}).play(dialogues)
-    rewards = script._token_rewards(script.Args(), scene_similarity(canvases, target[None, None])[None], ends)
+    rewards = script._token_rewards(filled(script.Args()), scene_similarity(canvases, target[None, None])[None], ends)
     assert rewards.flatten().tolist() == pytest.approx([0, 0, 0.7143, 0, -0.3, 0, 0, 0, 0.7143, 0], abs=5e-5)
 
     returns = torch.tensor([1.0993, 1.1048, 1.1104, 0.3981, 0.4001, 0.7036, 0.7072, 0.7107, 0.7143, 0])
     assert torch.allclose(script._returns(rewards, 0.995), returns, atol=5e-5)
-    assert torch.allclose(script._advantages(script.Args(baseline="constant"), rewards), returns - 0.8, atol=5e-5)
-    args = script.Args(baseline="constant", baseline_value=0.5, gamma=0)
+    assert torch.allclose(
+        script._advantages(filled(script.Args(baseline="constant")), rewards), returns - 0.8, atol=5e-5
+    )
+    args = filled(script.Args(baseline="constant", baseline_value=0.5, gamma=0))
     assert torch.allclose(script._advantages(args, rewards), rewards - 0.5)
 
 
 def test_a_harmful_message_costs_what_an_idle_one_does():
-    args = script.Args(utterance_penalty=0.1, uninformative_penalty=0.5)
+    args = filled(script.Args(utterance_penalty=0.1, uninformative_penalty=0.5))
     rewards = script._token_rewards(args, torch.tensor([[[0, 2.0, 2.0, 0.5]]]), torch.ones(1, 1, 3, dtype=torch.bool))
     assert rewards.flatten().tolist() == pytest.approx([1.9, -0.6, -0.6])
 
@@ -102,7 +104,7 @@ def test_limits(tokens, limit, kept, ends, messages, fixed_shapes):
 @pytest.mark.parametrize("baseline", ["loo", "group"])
 def test_samples_are_compared_by_outcome_within_their_scene(baseline):
     rewards = torch.randn(2, 3, 4)
-    advantages = script._advantages(script.Args(baseline=baseline, samples=3, gamma=0.5), rewards)
+    advantages = script._advantages(filled(script.Args(baseline=baseline, samples=3, gamma=0.5)), rewards)
     for scene, samples in enumerate(rewards.tolist()):
         for t in range(4):
             outcomes = [sum(reward * 0.5 ** max(0, u - t) for u, reward in enumerate(row)) for row in samples]
@@ -115,7 +117,7 @@ def test_samples_are_compared_by_outcome_within_their_scene(baseline):
 
 def test_the_expected_gradient_is_exact_at_another_temperature(monkeypatch):
     """Over every pair of monologues, the update's loss times its token count has the gradient of -E[reward]."""
-    args = script.Args(samples=2, gamma=1, temperature=0.6, kl_coef=0, max_grad_norm=1e9)
+    args = filled(script.Args(samples=2, gamma=1, temperature=0.6, kl_coef=0, max_grad_norm=1e9))
     teller = rl_teller()
     tokens = every_monologue(3)[0]
     rows = without_padding(tokens[None])
@@ -149,7 +151,9 @@ def test_the_expected_gradient_is_exact_at_another_temperature(monkeypatch):
 def test_the_papers_rl_loss_with_the_kl_term(monkeypatch):
     tokens = torch.tensor([[[A, BREAK, END, PAD]], [[B, BREAK, A, BREAK]]])
     monkeypatch.setattr(script, "sample", lambda *_, **__: tokens)
-    args = script.Args(baseline="constant", samples=1, kl_coef=0.7, gamma=0.5, temperature=1.3, max_grad_norm=1e9)
+    args = filled(
+        script.Args(baseline="constant", samples=1, kl_coef=0.7, gamma=0.5, temperature=1.3, max_grad_norm=1e9)
+    )
     teller, supervised = rl_teller(), rl_teller()
     batch = send_targets(SCENES[[0, 0]], CPU)
     partner = exact_drawer(TARGET, {"a": PIECES[0]})
@@ -188,7 +192,7 @@ def test_rl_samples_within_the_limits_and_clips_the_gradient():
     partner = exact_drawer(TARGET, {"a": PIECES[0]})
     played = []
     watched = SimpleNamespace(play=lambda dialogues: played.extend(dialogues) or partner.play(dialogues))
-    args = script.Args(samples=20, max_length=6, max_messages=2, max_grad_norm=1e-3)
+    args = filled(script.Args(samples=20, max_length=6, max_messages=2, max_grad_norm=1e-3))
     log = script._rl_update(args, teller, frozen(teller), send_targets(SCENES[:1], CPU), watched, teller)
     assert len(played) == 20 and max(map(len, played)) == 2
     assert max(len(" ".join(messages).split()) for messages in played) == 6
@@ -198,7 +202,7 @@ def test_rl_samples_within_the_limits_and_clips_the_gradient():
 def supervised_batch(max_length=200):
     """With its vocabulary. No word is replaced by UNKNOWN."""
     words = teller_words(GAMES, 1)
-    batch = Monologues(GAMES, words, script.Args(max_length=max_length), CPU).batch(torch.arange(4))
+    batch = Monologues(GAMES, words, filled(script.Args(max_length=max_length)), CPU).batch(torch.arange(4))
     batch.rarity.zero_()
     return words, batch
 
@@ -215,7 +219,7 @@ def test_micro_batches_give_the_gradient_and_the_log_of_the_whole_batch(phase):
 
     def update(size):
         torch.manual_seed(1)
-        args = script.Args(micro_batch_size=size, samples=3, max_length=9, kl_coef=0.5, max_grad_norm=1e9)
+        args = filled(script.Args(micro_batch_size=size, samples=3, max_length=9, kl_coef=0.5, max_grad_norm=1e9))
         if phase == "xe":
             log = script._supervised_update(args, teller, frozen(teller), monologues)
         else:
@@ -233,7 +237,7 @@ def test_micro_batches_give_the_gradient_and_the_log_of_the_whole_batch(phase):
 def test_the_supervised_loss_is_summed_over_a_game_and_averaged_over_games(max_length):
     words, batch = supervised_batch(max_length)
     teller = tiny_teller(words, 50)
-    args = script.Args(label_smoothing=0.2, aux_weight=0.7)
+    args = filled(script.Args(label_smoothing=0.2, aux_weight=0.7))
     log = script._supervised_update(args, teller, frozen(teller), batch)
     ours = gradient(teller)
 
@@ -267,7 +271,7 @@ def test_rare_words_are_read_as_unknown_but_still_predicted(monkeypatch):
     force = script.teacher_force_with
     monkeypatch.setattr(script, "teacher_force_with", lambda *arguments: calls.append(arguments) or force(*arguments))
     teller = tiny_teller(words, 50)
-    script._supervised_update(script.Args(), teller, frozen(teller), batch)
+    script._supervised_update(filled(script.Args()), teller, frozen(teller), batch)
     _, _, targets, inputs = calls[0]
     assert torch.equal(targets, batch.tokens) and torch.equal(inputs == UNKNOWN, rare) and rare.any()
 
@@ -275,7 +279,7 @@ def test_rare_words_are_read_as_unknown_but_still_predicted(monkeypatch):
 def test_the_drawers_loss():
     drawer = Drawer(drawer_words(GAMES), 4, attention=True, dropout=0)
     words, canvas, added = Rounds(GAMES, drawer.ids, CPU).batch(torch.tensor([1, 2]))
-    script._drawer_update(script.Args(position_weight=2), drawer, frozen(drawer), words, canvas, added)
+    script._drawer_update(filled(script.Args(position_weight=2)), drawer, frozen(drawer), words, canvas, added)
     ours = gradient(drawer)
 
     outputs = drawer(drawer.read(words), canvas)
@@ -294,7 +298,7 @@ def test_updates_read_the_device_only_to_hand_the_text_over(monkeypatch):
     """The meta device has no values, so any read of one raises. The one move to the host gives made-up tokens."""
     meta = torch.device("meta")
     words = teller_words(GAMES, 1)
-    args = script.Args(max_length=4, samples=2, micro_batch_size=1)
+    args = filled(script.Args(max_length=4, samples=2, micro_batch_size=1))
     teller = tiny_teller(words).to(meta)
     drawer = Drawer(words, 4, attention=True, dropout=0.1).to(meta)
     rounds = Rounds(GAMES, drawer.ids, meta).batch(torch.arange(3))
@@ -321,7 +325,7 @@ def test_the_distance_penalty_charges_a_misplaced_piece_again(monkeypatch):
     drawer = exact_drawer(misplaced, {teller.vocabulary.words[A - BREAK]: PIECES[0]})
     monkeypatch.setattr(script, "sample", lambda *_, **__: torch.tensor([[[A, BREAK, END]]]))
     for penalty in (0, 3):
-        args = script.Args(samples=1, distance_penalty=penalty)
+        args = filled(script.Args(samples=1, distance_penalty=penalty))
         rollout = script._roll_out(args, teller, drawer, send_targets(SCENES[:1], CPU))
         assert rollout.rewards.sum().item() == pytest.approx((5 - 0.2 - penalty * 0.2) / len(PIECES))
         assert rollout.log["charts/similarity"].item() == pytest.approx((5 - 0.2) / len(PIECES))
@@ -341,6 +345,6 @@ def test_a_message_is_compared_on_the_pieces_that_it_added():
     canvases[0, 2, 1:, [first, third]] = TARGET[[first, third]]
     ends = torch.tensor([[[0, 1, 0, 1, 0], [0, 0, 1, 0, 0], [0, 1, 0, 0, 0]]]).bool()
 
-    advantages = script._piece_advantages(script.Args(distance_penalty=1), canvases, SCENES[:1], ends)
+    advantages = script._piece_advantages(filled(script.Args(distance_penalty=1)), canvases, SCENES[:1], ends)
     expected = [[0.2 - 1, 0.2 - 1, 0.4, 0.4, 0], [(0.5 - 0.4) + (0 - 0.4)] * 3 + [0, 0], [0.7, 0.7, 0, 0, 0]]
     torch.testing.assert_close(advantages[0], torch.tensor(expected))

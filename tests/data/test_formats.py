@@ -22,9 +22,9 @@ from common.captions.files import read_captions
 from common.codraw.data import load_games
 from common.codraw.files import read_games
 from common.pairs.data import load_pairs
-from common.pairs.files import read_pairs
 from common.questions.data import load_questions
-from common.questions.files import read_questions
+
+from helpers import filled, read_pairs, read_questions
 
 CPU = torch.device("cpu")
 SIZES = {"train": 6, "valid": 2, "test": 2}
@@ -151,7 +151,7 @@ def batches(*splits):
 
 
 def caption_batches(path):
-    data = load_captions(scst.Args(data=str(path), features=("features.npz",), min_count=1), None, CPU)
+    data = load_captions(filled(scst.Args(data=str(path), features=("features.npz",), min_count=1)), None, CPU)
     return batches(data.train, data.valid, data.test)
 
 
@@ -161,7 +161,7 @@ def pair_batches(path):
 
 
 def question_batches(path):
-    data = load_questions(discriminator_rl.Args(data=str(path), min_count=1), None, CPU)
+    data = load_questions(filled(discriminator_rl.Args(data=str(path), min_count=1)), None, CPU)
     return batches(data.train, *data.held_out.values())
 
 

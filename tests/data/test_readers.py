@@ -14,11 +14,9 @@ from common.captions.files import read_captions
 from common.codraw.files import read_games, read_scenes
 from common.data.text import Vocabulary
 from common.errors import InputError
-from common.pairs.files import read_pairs
 from common.pairs.word_vectors import read_word_vectors
-from common.questions.files import read_questions
 
-from helpers import write_jsonl
+from helpers import read_pairs, read_questions, write_jsonl
 
 TEXTS = ['un café; très "bon", non', "一只狗在跑", "कुत्ता दौड़ता है"]
 SCENE = "1,s_3s.png,1,3,0,467,24,2,1"

@@ -2,17 +2,18 @@
 
 import json
 import re
-import shlex
 import sys
 from pathlib import Path
 
 import pytest
 
 from common.captions.files import read_captions
-from common.data.splits import Batches, complete_splits
+from common.data.splits import Batches
 from common.errors import InputError
-from common.pairs.files import read_pair_file, read_pairs
-from common.questions.files import read_question_file, read_questions
+from common.pairs.files import read_pair_file
+from common.questions.files import read_question_file
+
+from helpers import read_pairs, read_questions
 
 
 class Task:
@@ -161,12 +162,12 @@ def test_a_cell_may_hold_a_whole_article():
     assert len(read_pairs(Path("a.csv"))["train"][0]["src"]) == 250_003
 
 
-def test_the_refusal_lists_the_columns_and_shows_fields_that_work(task):
-    text = "Title\nrow,Left (DE),right\n1,a,x\n2,b,y\n"
-    with pytest.raises(InputError, match=r"Its columns are row, left_\(de\), right") as error:
-        task.table(text)
-    fields = shlex.split(str(error.value).partition("--fields")[2])
-    assert task.table(text, *fields) == [("a", "x"), ("b", "y")]
+def test_the_refusal_lists_the_columns_with_their_first_values_and_guesses_nothing(task):
+    with pytest.raises(InputError) as error:
+        task.table(f"Title\nrow,Left (DE),right\n1,,{'x' * 99}\n2,b,y\n")
+    advice, *columns = str(error.value).splitlines()
+    assert re.findall(r"=(\w+)", advice) == ["COLUMN", "COLUMN"]
+    assert columns == ["  row: '1'", "  left_(de): 'b'", f"  right: '{'x' * 59}"]
 
 
 def test_columns_go_by_number_in_a_table_with_no_header(task):
@@ -216,12 +217,6 @@ def test_parquet_problems_are_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(InputError, match=r"\[parquet\]"):
         read_pairs(Path("a.parquet"))
-
-
-@pytest.mark.parametrize("key", ["id", "context"])
-def test_too_few_keys_to_hold_out_names_the_cause(key):
-    with pytest.raises(InputError, match=f"20 training examples have only 1 different {key}s"):
-        complete_splits({"train": [{key: "same"}] * 20}, key)
 
 
 def test_updates_override_epochs():

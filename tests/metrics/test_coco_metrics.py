@@ -10,7 +10,7 @@ from pycocoevalcap.rouge.rouge import Rouge
 from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
 from common.data.ragged import Ragged
-from common.data.text import Vocabulary, ptb_detokenize, ptb_tokenize
+from common.data.text import RULES, Vocabulary, caption_text, caption_words
 from common.metrics import ngrams
 from common.metrics.bleu import bleu_counts, coco_bleu
 from common.metrics.cider import CiderD
@@ -19,6 +19,10 @@ from common.metrics.rouge import rouge_l, text_rouge_l
 from common.padding import END, FIRST_WORD, UNKNOWN, without_end
 
 from helpers import OneDevice
+
+
+def ptb_tokenize(text):
+    return caption_words(text, RULES, characters=False)
 
 
 def encode(candidates, references):
@@ -163,7 +167,7 @@ def test_habits():
 )  # fmt: skip
 def test_tokens(text, tokens):
     assert ptb_tokenize(text) == tokens.split()
-    assert ptb_tokenize(ptb_detokenize(tokens.split())) == tokens.split()
+    assert ptb_tokenize(caption_text(tokens.split(), RULES, characters=False)) == tokens.split()
 
 
 @pytest.mark.skipif(not shutil.which("java"), reason="the reference tokeniser needs Java")

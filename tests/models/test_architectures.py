@@ -15,12 +15,12 @@ from common.checkpoint import Checkpoint
 from common.data.subwords import Subwords, choose_subwords
 from common.decoding import beam_search
 from common.errors import InputError
-from common.hub import from_pretrained
+from common.hub import load_model
 from common.models.hugging_face import Pretrained
 from common.padding import END, FIRST_WORD, START
 from common.scoring import teacher_force
 
-from helpers import OneDevice
+from helpers import OneDevice, padded_inputs, padded_targets
 from small_runs import tiny_hugging_face
 
 LANGUAGES = {
@@ -96,7 +96,7 @@ def save_model(family):
 
 
 def open_subwords(folder, languages=()):
-    return choose_subwords(a2c.Args(model=folder), None, ("src",), (), languages)
+    return choose_subwords(a2c.Args(model=folder), None, ("src",), languages)
 
 
 def own_log_prob(network, subwords, text, target):
@@ -112,8 +112,8 @@ def own_log_prob(network, subwords, text, target):
 def test_a_family_scores_decodes_and_exports_as_transformers_does(family, fixed_shapes):
     subwords = open_subwords(save_model(family), LANGUAGES.get(family, ()))
     model = Pretrained(subwords, None).eval()
-    inputs = subwords.inputs(TEXTS, 20, "")
-    targets = subwords.targets([[text] for text in TARGETS], 20, "").long()
+    inputs = padded_inputs(subwords, TEXTS, 20)
+    targets = padded_targets(subwords, [[text] for text in TARGETS], 20).long()
     assert subwords.decode(targets[:, 0]) == TARGETS
     assert ((targets == END).sum(2) == 1).all()
 
@@ -150,7 +150,7 @@ def test_a_family_scores_decodes_and_exports_as_transformers_does(family, fixed_
 def test_steps_read_nothing_from_the_device(family):
     subwords = open_subwords(tiny_hugging_face(family, family))
     model = Pretrained(subwords, None).eval().to("meta")  # which has no values to read
-    inputs = subwords.inputs(TEXTS, 20, "").to("meta")
+    inputs = padded_inputs(subwords, TEXTS, 20).to("meta")
     previous = torch.full((2,), START, device="meta")
     with OneDevice():
         memory = model.encode(inputs)
@@ -191,16 +191,14 @@ def test_languages_must_be_named_and_tag_the_inputs(family):
     assert len(cut) == 4 < len(whole)
 
     init = Checkpoint(Path(), {"pretrained": subwords.description}, {}, {})
-    assert choose_subwords(a2c.Args(), init, ("src",), ()).target_tag == subwords.target_tag
+    assert choose_subwords(a2c.Args(), init, ("src",)).target_tag == subwords.target_tag
     with pytest.raises(InputError, match="the model of --init has others"):
-        choose_subwords(a2c.Args(), init, ("src",), (), (target, source))
+        choose_subwords(a2c.Args(), init, ("src",), (target, source))
 
 
-def test_languages_are_refused_where_they_do_nothing():
-    with pytest.raises(InputError, match="has no language codes"):
-        open_subwords(tiny_hugging_face("t5", "t5"), ("de", "fr"))
-    with pytest.raises(InputError, match="--languages means nothing without --model"):
-        open_subwords(None, ("de", "fr"))
+def test_languages_are_ignored_where_they_do_nothing():
+    assert open_subwords(tiny_hugging_face("t5", "t5"), ("de", "fr")).target_tag is None
+    assert open_subwords(None, ("de", "fr")) is None
 
 
 def test_characters_that_cannot_be_written_are_named(capsys):
@@ -214,5 +212,5 @@ def test_characters_that_cannot_be_written_are_named(capsys):
 def test_no_kernels_are_asked_for(monkeypatch):
     asked = []
     monkeypatch.setattr(transformers.PreTrainedModel, "set_use_kernels", lambda _, wanted, *more: asked.append(wanted))
-    from_pretrained("AutoModelForSeq2SeqLM", tiny_hugging_face("t5", "t5"), "--model")
+    load_model("AutoModelForSeq2SeqLM", tiny_hugging_face("t5", "t5"), "--model")
     assert asked and not any(asked)

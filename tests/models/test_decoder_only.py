@@ -20,6 +20,7 @@ from common.padding import END, FIRST_WORD, PAD
 from common.scoring import scored_in_parts, teacher_force
 from examples.grpo import Args
 
+from helpers import padded_inputs, padded_targets
 from small_runs import tiny_hugging_face
 
 PROMPTS = ["a", "a much Longer\none ", "a much", "two"]
@@ -27,12 +28,12 @@ PROMPTS = ["a", "a much Longer\none ", "a much", "two"]
 
 def build(kind, lora_rank=0):
     """The model, with adapters that are not 0, and its inputs for PROMPTS."""
-    subwords = choose_subwords(Args(model=tiny_hugging_face(kind, kind), lora_rank=lora_rank), None, "src", "")
+    subwords = choose_subwords(Args(model=tiny_hugging_face(kind, kind), lora_rank=lora_rank), None, ("src",))
     model = pretrained_class(subwords)(subwords, None).eval()
     for name, weight in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.3)
-    return model, subwords.inputs(PROMPTS, 100, "")
+    return model, padded_inputs(subwords, PROMPTS, 100)
 
 
 def plain_ids(tokenizer, prompt):
@@ -105,12 +106,12 @@ def test_either_end_token_ends_an_output():
 def test_text_is_untouched_and_a_cut_prompt_keeps_its_template():
     subwords = build("llama")[0].subwords
     text = " A  b\n\nB "
-    assert subwords.decode(subwords.targets([[text]], 20, "")[:, 0]) == [text]
-    [cut] = subwords.decode(subwords.inputs(["abcdefgh"], subwords.prompt_length() + 3, ""))
+    assert subwords.decode(padded_targets(subwords, [[text]], 20)[:, 0]) == [text]
+    [cut] = subwords.decode(padded_inputs(subwords, ["abcdefgh"], subwords.prompt_length() + 3))
     assert cut == "<turn>system:be kind<turn>user:fgh<turn>assistant:"
-    assert subwords.inputs(["a" * 300], 1000, "", output_length=56).shape == (1, 200)
+    assert padded_inputs(subwords, ["a" * 300], 1000, output_length=56).shape == (1, 200)
     with pytest.raises(InputError, match="--max-length 256"):
-        subwords.inputs(["a"], 10, "", output_length=256)
+        padded_inputs(subwords, ["a"], 10, output_length=256)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "t5"])
@@ -167,7 +168,7 @@ def test_a_model_that_we_would_run_wrongly_is_refused_by_name(kind):
     """Bloom has its own attention. This Granite scales its logits."""
     tiny_hugging_face(kind, kind)
     transformers.AutoConfig.from_pretrained(kind, logits_scaling=4.0).save_pretrained(kind)
-    subwords = choose_subwords(Args(model=kind), None, "src", "")
+    subwords = choose_subwords(Args(model=kind), None, ("src",))
     with pytest.raises(InputError, match=f"--model {kind}: seqrl cannot run this {kind} model"):
         pretrained_class(subwords)(subwords, None)
     with pytest.raises(InputError, match="must derive from DecoderOnly"):

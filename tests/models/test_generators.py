@@ -18,7 +18,7 @@ from common.padding import END, PAD, START, UNKNOWN
 from common.scoring import teacher_force
 
 from codraw.test_updates import SCENES, tiny_teller
-from helpers import MODELS, tiny_features, tiny_model
+from helpers import MODELS, padded_inputs, tiny_features, tiny_model
 from pairs.test_updates import SOURCES, network
 from questions.test_updates import setup
 from small_runs import tiny_hugging_face
@@ -35,9 +35,9 @@ def pointer():
 
 
 def pretrained(kind):
-    subwords = choose_subwords(a2c_seq2seq.Args(model=tiny_hugging_face(kind, kind)), None, "src", "")
+    subwords = choose_subwords(a2c_seq2seq.Args(model=tiny_hugging_face(kind, kind)), None, ("src",))
     model = pretrained_class(subwords)(subwords, None).eval()
-    return model, subwords.inputs(["a", "a long one", "two"], 20, "").__getitem__
+    return model, padded_inputs(subwords, ["a", "a long one", "two"], 20).__getitem__
 
 
 GENERATORS = {  # each gives a model without dropout, and a function from rows of three inputs to those inputs

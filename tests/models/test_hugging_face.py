@@ -16,7 +16,17 @@ from common.errors import InputError
 from common.models.hugging_face import Pretrained
 from common.pairs.data import load_pairs
 
-from helpers import assert_same_run, before_update, read_jsonl, same, train, weights
+from helpers import (
+    assert_same_run,
+    before_update,
+    filled,
+    padded_inputs,
+    padded_targets,
+    read_jsonl,
+    same,
+    train,
+    weights,
+)
 from small_runs import DISCRIMINATORS, small_run, tiny_hugging_face, without
 
 both_scripts = pytest.mark.parametrize("name", ["a2c_seq2seq", "discriminator_rl"])
@@ -28,12 +38,12 @@ def pretrained_run(name):
 
 
 def test_flan_t5_writes_what_generate_does_also_from_a_checkpoint(real_data):
-    subwords = choose_subwords(a2c.Args(model="google/flan-t5-small"), None, "src", "")
+    subwords = choose_subwords(a2c.Args(model="google/flan-t5-small"), None, ("src",))
     model, texts = Pretrained(subwords, None).eval(), ["Translate to German: The house is small.", "Name a colour."]
     expected = model.network.generate(**subwords.tokenizer(texts, padding=True, return_tensors="pt"), max_new_tokens=12)
     saved = Checkpoint(Path(), {}, {"generator": model.state_dict()}, {})
     saved.restore(generator=(again := Pretrained(Subwords(**subwords.description), saved).eval()))
-    written = subwords.decode(greedy(again, again.encode(subwords.inputs(texts, 30, "")), 12)[:, 0])
+    written = subwords.decode(greedy(again, again.encode(padded_inputs(subwords, texts, 30)), 12)[:, 0])
     assert written == subwords.tokenizer.batch_decode(expected, skip_special_tokens=True)
 
 
@@ -42,7 +52,7 @@ def test_the_bleu_reward_is_on_words():
     flags |= {"max_length": 80}
     ours, plain = (load_pairs(a2c.Args(**f), None, torch.device("cpu")) for f in (flags, without(flags, "model")))
     texts = [" ".join(e["refs"][0].split()[1:]) for e in ours.train.examples[:4]]
-    subwords = ours.target.subwords.targets([[text] for text in texts], 80, "").long()
+    subwords = padded_targets(ours.target.subwords, [[text] for text in texts], 80).long()
     words = plain.target.known(plain.target.encode([[text.split()] for text in texts]))
     rewards = [
         a2c._bleu_reward("smoothed", d.target, d.train.batch(torch.arange(4)), x)
@@ -82,7 +92,9 @@ def test_the_prompt_of_a_question():
     script, flags = pretrained_run("discriminator_rl")
     example = '{"context": "ada built a bridge", "answer": "built", "question": "what?"}'
     Path(flags["data"], "test.jsonl").write_text(example)
-    data = script.load_questions(script.Args(**flags, prompt="{answer}?{context}?{marked}"), None, torch.device("cpu"))
+    data = script.load_questions(
+        filled(script.Args(**flags, prompt="{answer}?{context}?{marked}")), None, torch.device("cpu")
+    )
     batch = data.held_out["test"].batch(torch.tensor([0]))
     assert batch.lexicon.subwords.decode(batch.inputs) == ["built?ada built a bridge?ada built a bridge"]
     assert (batch.inputs == 2 + 4).sum() == 2  # the asterisks, which this tokeniser does not know
@@ -93,8 +105,7 @@ def test_the_prompt_of_a_question():
     ("change", "message"),
     [
         ({"model": "./nowhere/at/all"}, "--model ./nowhere"), ({"prompt": "{text}"}, "--prompt"),
-        ({"width": 6}, "--width"),
-        ({"model": None, "prompt": "x"}, "--prompt means nothing"), ({"model": "vit"}, "--model vit"),
+        ({"model": "vit"}, "--model vit"),
     ],
 )  # fmt: skip
 def test_mistakes(name, change, message):

@@ -14,10 +14,10 @@ from common.padding import END, FIRST_WORD, UNKNOWN
 from common.pairs import evaluation
 from common.pairs.build import build_networks, choose_sizes
 from common.pairs.data import load_pairs
-from common.pairs.files import read_pair_file, read_pairs
+from common.pairs.files import read_pair_file
 from common.pairs.toy import toy_pairs
 
-from helpers import write_jsonl
+from helpers import read_pairs, write_jsonl
 
 PAIRS = [(f'select "café {n % 3} from t{n % 4}', f"rows {n % 3} of t{n % 4} ?") for n in range(12)]
 CPU = torch.device("cpu")
@@ -49,7 +49,7 @@ def write(layout):
 @pytest.mark.parametrize("layout", ["jsonl", "codenn", "codesearchnet"])
 def test_every_layout_gives_the_same_ids(layout):
     expected, data = load(write("parallel")), load(write(layout))
-    assert data.description == expected.description
+    assert (data.source, data.target) == (expected.source, expected.target)
     assert data.source.decode(data.train.sources) == [src for src, _ in PAIRS[:8]]
     for ours, theirs in zip(
         (data.train, *data.held_out.values()), (expected.train, *expected.held_out.values()), strict=True
@@ -70,12 +70,12 @@ def test_two_aligned_files_are_enough():
     Path("mine.tgt").write_text("".join(f"b {n}\n" for n in range(50)))
     data = load("mine.src")
     splits = [[example["id"] for example in split.examples] for split in (data.train, *data.held_out.values())]
-    assert list(map(len, splits)) == [40, 5, 5] and sorted(n for split in splits for n in split) == [*range(1, 51)]
+    assert all(splits) and sorted(n for split in splits for n in split) == [*range(1, 51)]
 
 
 def test_targets_are_cut_and_lose_rare_words_while_references_keep_them():
-    write_jsonl(Path("a.jsonl"), [{"src": "x", "refs": [f"a <unk> w{n} a"]} for n in range(20)])
-    train = load("a.jsonl", max_length=3).train
+    write_jsonl(Path("a.jsonl"), [{"src": f"x {n}", "refs": [f"a <unk> w{n} a"]} for n in range(20)])
+    train = load("a.jsonl", max_length=3, min_count=2).train
     assert train.targets.first_rows()[0].tolist() == [FIRST_WORD, UNKNOWN, UNKNOWN]
     assert train.refs.first_rows()[0].tolist() == [FIRST_WORD, FIRST_WORD + 1, FIRST_WORD + 2, FIRST_WORD, END]
 
@@ -116,7 +116,7 @@ def test_an_odd_example_costs_only_itself(monkeypatch):
 
 def test_the_constant_baseline_finds_the_text_that_most_references_share():
     refs = [["a b c d"]] * 30 + [["a"], ["a b"], ["a b c"]] * 4 + [["d c x y z"] * 40]
-    write_jsonl(Path("a.jsonl"), [{"src": "x", "refs": some} for some in refs])
+    write_jsonl(Path("a.jsonl"), [{"src": f"x {n}", "refs": some} for n, some in enumerate(refs)])
     assert evaluation.constant_output(load("a.jsonl")) == "a b c d"
 
 

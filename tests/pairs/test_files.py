@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 from common.errors import InputError
-from common.pairs.files import read_pair_file, read_pairs
+from common.pairs.files import read_pair_file
+
+from helpers import read_pairs
 
 
 def read(files, *fields, path=None):
@@ -29,7 +31,7 @@ def test_parallel_files_stay_aligned_at_a_stray_carriage_return(names):
 
 def test_with_a_third_language_it_asks_which():
     files = {"train.de": "Hund\n", "train.en": "dog\n", "train.fr": "chien\n", "train.txt": "notes\n"}
-    with pytest.raises(InputError, match=r"the languages en and fr\. .* --fields refs=en"):
+    with pytest.raises(InputError, match=r"the languages en and fr\. .* --fields refs=LANGUAGE"):
         read(files)
     assert read(files, "refs=fr") == [("Hund", "chien")]
     Path("train.txt").unlink()
@@ -86,7 +88,7 @@ def test_a_file_to_evaluate_may_be_a_folder_of_shards_but_not_of_splits():
         ({"a.jsonl": '{"src": ["x"], "refs": []}'}, 'line 1: "src" must be a string'),
         ({"a.json": "[1]"}, "record 1: expected an object"),
         ({"a.txt": "1\t2\ta\tb\t0\n1\t2\ta\n"}, "line 2: expected CodeNN's"),
-        ({"a.tsv": "english\tgerman\nA dog\tEin Hund\n"}, "--fields src=english refs=german$"),
+        ({"a.tsv": "english\tgerman\nA dog\tEin Hund\n"}, "--fields src=COLUMN refs=COLUMN(?s:.*)german: 'Ein Hund'"),
         ({"a.csv": "context,question,answer\na,b,c\n"}, "which column holds src"),
     ],
 )

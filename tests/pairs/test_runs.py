@@ -7,6 +7,8 @@ import shutil
 import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -92,7 +94,7 @@ def stop_at(monkeypatch, script, flags, where, number, how=signal.SIGTERM):
         train(script, flags)
 
 
-@pytest.mark.parametrize(("reward", "metric", "gain"), [("bleu", "bleu", 3), ("retrieval", "mrr", 0.1)])
+@pytest.mark.parametrize(("reward", "metric", "gain"), [("bleu", "sentence_bleu", 3), ("retrieval", "mrr", 0.1)])
 def test_rl_raises_the_toy_score(reward, metric, gain):
     sizes = {"width": 48, "embed_width": 48, "critic_width": 16, "xe_epochs": 3, "xe_lr": 0.02, "lr": 3e-3}
     if reward == "retrieval":
@@ -140,7 +142,7 @@ def test_the_reported_bleu_is_sacrebleus_on_the_written_files(refs, tokenized, t
 def test_predict_keeps_the_order_and_the_blank_lines(trained):
     rows = read_jsonl(trained / "predictions.jsonl")[::-1]
     Path("new.txt").write_text("\n" + "".join(f"{row['src']}\n" for row in rows) + "never seen")
-    a2c.main(a2c.Args(init=trained / "best.pt", predict="new.txt", run_dir="new", eval_beam_size=3))
+    a2c.main(a2c.Args(init=trained / "best.pt", predict="new.txt", run_dir="new"))
     first, *texts, last = texts_of("new")
     assert texts == [row["text"] for row in rows] != texts[::-1] and not first and last
 
@@ -257,8 +259,13 @@ def test_rl_and_the_critic_run_without_dropout(flags, monkeypatch):
     [
         ({}, [], {"xe_epochs": 6, "xe_lr": 4e-3, "lr": 5e-4, "critic_epochs": 0.1, "retriever_epochs": 0}),
         ({"reward": "retrieval"}, [], {"xe_epochs": 3, "lr": 1e-3, "retriever_epochs": 4, "search_epochs": 4}),
-        ({"model": "t5", "baseline": "loo"}, [], {"xe_lr": 3e-4, "lr": 1e-4, "critic_epochs": 0}),
-        ({"reward": "retrieval"}, ["generator", "critic"], {"xe_epochs": 0, "critic_epochs": 0, "retriever_epochs": 4}),
+        ({"model": "t5"}, [], {"xe_lr": 3e-4, "lr": 1e-4, "baseline": "loo", "critic_epochs": 0}),
+        ({"model": "t5", "lora_rank": 8}, [], {"xe_lr": 1e-3, "lr": 7e-4}),
+        (
+            {"reward": "retrieval"},
+            ["generator", "critic"],
+            {"xe_epochs": 0, "critic_epochs": 0.1, "retriever_epochs": 4},
+        ),
         ({"reward": "retrieval"}, ["generator", "retriever", "judge", "searcher"], {"search_epochs": 4}),
         ({"reward": "retrieval", "rl_steps": 0}, ["generator", "searcher"], {"search_epochs": 0, "critic_epochs": 0}),
         ({"reward": "retrieval", "rl_steps": 0, "xe_epochs": 1}, ["generator", "searcher"], {"search_epochs": 4}),
@@ -266,7 +273,8 @@ def test_rl_and_the_critic_run_without_dropout(flags, monkeypatch):
 )
 def test_the_defaults_that_depend_on_other_flags(given, held, expected):
     init = Checkpoint(Path(), {}, dict.fromkeys(held), {}) if held else None
-    args = a2c._with_defaults(a2c.Args(**given), init)
+    train_split = MagicMock(has_refs=True, **{"__len__.return_value": 100_000})
+    args = a2c._with_defaults(a2c.Args(**given), init, SimpleNamespace(train=train_split))
     assert {name: getattr(args, name) for name in expected} == expected
 
 
@@ -277,7 +285,7 @@ def test_the_default_length_limit_is_the_rewards_and_is_recorded(extra, limit, f
     with pytest.raises(SystemExit):
         train(a2c, flags | extra, max_length=None)
     settings = json.loads(Path("run/config.json").read_text())["args"]
-    assert (settings["max_length"], settings["max_source_length"]) == (limit, 15)
+    assert (settings["max_length"], settings["max_source_length"]) == (limit, 120)
     assert all(settings[name] is not None for name in settings if name.endswith(("lr", "epochs")))
 
 
@@ -298,13 +306,10 @@ def test_a_plateau_lowers_the_logged_rate(flags):
     [
         ("--gamma 1.5", "--gamma"), ("--gamma 0", "--gamma"), ("--temperature 0", "--temperature"),
         ("--samples 1", "Raise --samples"), ("--samples 1 --baseline group", "Raise --samples"),
-        ("--width 15", "--width 15 must be even"), ("--rl-steps 3", "--rl-epochs means nothing"),
-        ("--margin 0.1", "--margin means nothing"), ("--baseline group --critic-lr 1", "--critic-lr means nothing"),
-        ("--decay-after 3", "--plateau-decay"), ("--reward retrieval --pool-size 1", "--pool-size"),
+        ("--width 15", "--width 15 must be even"),
+        ("--reward retrieval --pool-size 1", "--pool-size"),
         ("--data nowhere", "--data nowhere"), ("--eval-files nowhere", "nowhere"), ("--predict data", "needs --init"),
         ("--source-vectors nowhere", "nowhere"), ("--min-count 9999", "--min-count"), ("--init other.pt", "captioning"),
-        ("--data None --fields src=a", "--fields means nothing"), ("--languages de en", "--languages means nothing"),
-        ("--repeat-order 1", "--repeat-order means nothing"),
     ],
 )  # fmt: skip
 def test_a_mistake_ends_with_status_2_and_its_name(words, message, flags, monkeypatch, capsys):
@@ -356,7 +361,7 @@ def test_a_released_run_that_stopped_in_the_search_reports_no_final_rather_than_
 def test_a_resumed_run_keeps_the_splitting_that_it_began_with(flags, monkeypatch):
     rewrite(lambda row: row | {"refs": ["نعم، لا؟ ok."]})
     with monkeypatch.context() as patch:
-        patch.setattr(a2c, "splitting_rules", lambda _: 1)  # as the release did
+        patch.setattr("common.pairs.data.RULES", 1)  # as the release did
         stop_at(patch, a2c, flags, "xe", 1)
     train(a2c, flags)
     train(a2c, flags, run_dir="new", xe_epochs=0, rl_epochs=0)
@@ -370,8 +375,6 @@ def test_a_run_in_two_parts_equals_a_run_in_one(whole):
     flags = flags | {"xe_epochs": None, "retriever_epochs": None}
     second = train(a2c, flags, init="first/xe.pt")
     assert second["after_rl"] == results["after_rl"] and same(weights("run/final.pt"), weights(folder / "final.pt"))
-    train(a2c, flags, init=folder / "xe.pt", run_dir="with_critic", critic_epochs=None, search_epochs=0)
-    assert {row["phase"] for row in metrics("with_critic") if "charts/tokens" in row} == {"rl"}
 
 
 def test_test_data_changes_no_weight(whole):

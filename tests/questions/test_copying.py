@@ -13,7 +13,7 @@ from common.questions.data import Lexicon, Split
 from common.questions.false_questions import cloze, with_false_questions
 from common.questions.passages import read_passage
 
-from helpers import train
+from helpers import filled, train
 from small_runs import small_run
 
 CONTEXT = (
@@ -24,7 +24,7 @@ EXAMPLE = {"id": 0, "context": CONTEXT, "answer": "clover", "question": "Which p
 
 def split_of(examples, **flags):
     lexicon = Lexicon(["the", "what", "which", "bees", "love"], [], tokenized=False)
-    return Split("test", examples, lexicon, script.Args(**flags), torch.device("cpu"))
+    return Split("test", examples, lexicon, filled(script.Args(**flags)), torch.device("cpu"))
 
 
 @pytest.mark.parametrize(
@@ -63,12 +63,12 @@ def test_the_copy_penalty_and_the_bleu_term():
     split = split_of([EXAMPLE])
     batch = split.batch(torch.tensor([0]))
     questions = split.questions([[split.lexicon.split(text) for text in (EXAMPLE["question"], "bees love what?")]])
-    copied = script._rewards(script.Args(copy_penalty=2), {}, batch, questions)["reward"]
+    copied = script._rewards(filled(script.Args(copy_penalty=2)), {}, batch, questions)["reward"]
     assert copied[0].tolist() == pytest.approx([-2 * 3 / 6, -2 * 2 / 4])
 
     # The second question has 3 of 4 words and 1 of 3 pairs, with one added to the longer n-grams, and is short.
     bleu = (3 / 4 * 2 / 4 * 1 / 3 * 1 / 2) ** 0.25 * math.exp(1 - 6 / 4)
-    rewards = script._rewards(script.Args(bleu_weight=3), {}, batch, questions)["reward"]
+    rewards = script._rewards(filled(script.Args(bleu_weight=3, copy_penalty=0)), {}, batch, questions)["reward"]
     assert rewards[0].tolist() == pytest.approx([3, 3 * bleu])
 
 

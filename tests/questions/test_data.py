@@ -8,25 +8,23 @@ from pathlib import Path
 import pytest
 import torch
 
-from common.checkpoint import Checkpoint
 from common.data.splits import Batches
 from common.data.text import detokenize, join_words
 from common.errors import InputError
 from common.padding import END
 from common.questions.data import YES_NO, load_questions, stored_lexicon
 from common.questions.false_questions import _entities, with_false_questions
-from common.questions.files import read_questions
 from common.questions.passages import mid_sentence, read_passage
 from common.questions.toy import toy_questions
 from discriminator_rl import Args
 
-from helpers import write_jsonl
+from helpers import filled, read_questions, write_jsonl
 
 TOY = {split: examples[:12] for split, examples in toy_questions().items()}
 
 
 def load(path, **flags):
-    return load_questions(Args(data=str(path), **{"min_count": 1} | flags), None, torch.device("cpu"))
+    return load_questions(filled(Args(data=str(path), **{"min_count": 1} | flags)), None, torch.device("cpu"))
 
 
 def squad(examples, **extra):
@@ -189,7 +187,7 @@ def test_a_batch_is_as_wide_as_its_own_longest_texts_on_any_device():
     long = {"context": "a " * 300, "answer": "a " * 20, "question": "a " * 900}
     short = {"context": "b c d", "answer": "c", "question": "b ?"}
     write_jsonl(Path("a.jsonl"), [example | {"split": split} for split in TOY for example in (long, short)])
-    args = Args(data="a.jsonl", min_count=1, window=25, passage_length=60, max_length=1000)
+    args = filled(Args(data="a.jsonl", min_count=1, window=25, passage_length=60, max_length=1000))
     train = load_questions(args, None, torch.device("meta")).train
 
     def widths(*index):
@@ -228,14 +226,12 @@ def test_any_scripts_punctuation_is_a_token_unless_a_stopped_run_had_the_older_r
     data = load("a.jsonl")
     (item,) = data.train.items
     assert [item.passage.words[i] for i in item.passage.span] == ["أحمر"] and len(item.question) == 4
-    assert stored_lexicon(Checkpoint(Path(), data.description, {}, {})).split(example["question"]) == item.question
+    assert stored_lexicon(data.description).split(example["question"]) == item.question
 
     released = {key: value for key, value in data.description.items() if key != "rules"}
-    resumed = load_questions(Args(data="a.jsonl", min_count=1), None, torch.device("cpu"), resumed=released)
+    resumed = load_questions(filled(Args(data="a.jsonl", min_count=1)), None, torch.device("cpu"), resumed=released)
     assert resumed.train.items[0].question == example["question"].split()
-    assert (
-        stored_lexicon(Checkpoint(Path(), released, {}, {})).split(example["question"]) == example["question"].split()
-    )
+    assert stored_lexicon(released).split(example["question"]) == example["question"].split()
 
 
 def test_a_capital_after_any_scripts_sentence_end_is_no_name():

@@ -14,7 +14,7 @@ from common.questions.build import build_generator
 from common.questions.data import load_questions
 from discriminator_rl import Args
 
-from helpers import write_jsonl
+from helpers import filled, write_jsonl
 
 CPU = torch.device("cpu")
 
@@ -30,7 +30,7 @@ CPU = torch.device("cpu")
 def test_scores_in_any_script(tokenizer, context, answer, question, written, monkeypatch):
     example = {"context": context, "answer": answer, "question": question}
     write_jsonl(Path("a.jsonl"), [example | {"split": split} for split in ("train", "valid", "test", "test")])
-    args = Args(data="a.jsonl", min_count=1, width=8, embed_width=8)
+    args = filled(Args(data="a.jsonl", min_count=1, width=8, embed_width=8))
     test = load_questions(args, None, CPU).held_out["test"]
     words = test.lexicon.split(written)
     outputs = test.questions([[words], [words[:-1]]])
@@ -48,7 +48,7 @@ def test_scores_in_any_script(tokenizer, context, answer, question, written, mon
 
 
 def test_the_audit_catches_an_exploitable_reward(capsys):
-    valid = load_questions(Args(), None, CPU).held_out["valid"]
+    valid = load_questions(filled(Args()), None, CPU).held_out["valid"]
 
     def rewards(batch, questions):
         in_passage = (questions[..., None] == batch.passage[:, None, None]).any(3) & (questions > END)
@@ -59,8 +59,11 @@ def test_the_audit_catches_an_exploitable_reward(capsys):
             "long": (questions > END).sum(2),
         }
 
+    def warnings_for(name):
+        return audit(lambda *inputs: {"reward": rewards(*inputs)[name]}, valid)["warnings"]
+
+    assert "copied questions beat the real ones on reward" in warnings_for("overlap")
+    assert "repeated questions beat the real ones on reward" in warnings_for("long")
     found = audit(rewards, valid)
-    assert "copied questions beat the real ones on overlap" in found["warnings"]
-    assert "repeated questions beat the real ones on long" in found["warnings"]
-    assert not any(warning.endswith("reward") or "shuffled" in warning for warning in found["warnings"])
+    assert found["warnings"] == []  # a part may be beaten, as long as the whole is not
     assert found["means"]["gold"]["reward"] == 1 and "Warning: copied" in capsys.readouterr().out

@@ -13,7 +13,7 @@ from common.questions.build import build_discriminators, build_generator
 from common.questions.data import Lexicon, Split
 from common.scoring import teacher_force
 
-from helpers import gradient
+from helpers import filled, gradient
 
 EXAMPLES = [
     {"id": 1, "context": "a Zed b Zed", "answer": "b", "question": "a Zed rare"},
@@ -27,7 +27,7 @@ every_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
 
 
 def setup(examples=EXAMPLES, device="cpu", **flags):
-    args = script.Args(**{"width": 8, "embed_width": 6, "discriminator_width": 8, "max_length": 5} | flags)
+    args = filled(script.Args(**{"width": 8, "embed_width": 6, "discriminator_width": 8, "max_length": 5} | flags))
     lexicon, device = Lexicon(["a", "b"], [], tokenized=True), torch.device(device)
     model = build_generator(args, lexicon, None, device).eval()
     with torch.no_grad():

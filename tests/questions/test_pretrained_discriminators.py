@@ -14,7 +14,7 @@ from common.padding import END
 from common.questions.build import build_discriminators
 from common.questions.data import Lexicon, Split
 
-from helpers import train, write_jsonl
+from helpers import filled, train, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("real_data")
 CPU = torch.device("cpu")
@@ -35,12 +35,12 @@ EXAMPLES = [
 def make_batch(examples, tokenized=False):
     examples = [{"id": n} | example for n, example in enumerate(examples)]
     lexicon = Lexicon(["when", "what", "is"], [], tokenized)
-    return Split("", examples, lexicon, script.Args(), CPU).batch(torch.arange(len(examples)))
+    return Split("", examples, lexicon, filled(script.Args()), CPU).batch(torch.arange(len(examples)))
 
 
 @torch.no_grad()
 def test_scores_are_those_of_each_model_on_the_plain_text():
-    args, batch = script.Args(**NAMES, chunk_size=2, discriminator_device="cpu"), make_batch(EXAMPLES)
+    args, batch = filled(script.Args(**NAMES, chunk_size=2, discriminator_device="cpu")), make_batch(EXAMPLES)
     judges = build_discriminators(args, batch.lexicon, None, CPU)
     ours = script._rewards(args, judges, batch, batch.question)
     lm, ranker, reader = (judge._model for judge in judges.values())
@@ -84,5 +84,5 @@ def test_a_run_warns_of_their_exploits():
 def test_a_model_for_another_task_is_refused(role):
     with pytest.raises(InputError, match=f"--{role}-model .* not trained for this"):
         build_discriminators(
-            script.Args(**{f"{role}_model": NAMES["relevance_model"]}), Lexicon([], [], False), None, CPU
+            filled(script.Args(**{f"{role}_model": NAMES["relevance_model"]})), Lexicon([], [], False), None, CPU
         )

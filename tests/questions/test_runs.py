@@ -16,7 +16,6 @@ import torch
 
 import discriminator_rl as script
 from common import load
-from common.checkpoint import Checkpoint
 from common.errors import InputError
 from common.questions import evaluation
 from common.questions.toy import toy_questions
@@ -201,7 +200,7 @@ def test_each_checkpoint_is_the_best_by_its_own_rule(rule, flags):
 
 def test_a_plateau_lowers_the_logged_rate(flags):
     plateaus = {"anneal_lr": False, "plateau_decay": 0.5, "plateau_patience": 1}
-    train(script, flags | NO_DISCRIMINATORS | plateaus, rl_epochs=6, lr=0.5)
+    train(script, flags | NO_DISCRIMINATORS | plateaus, rl_epochs=6, lr=0.5, copy_penalty=0)
     rates = [row["charts/learning_rate"] for row in metrics("run") if "charts/episodic_return" in row]
     assert rates[0] == 0.5 and rates[-1] < 0.5 and rates == sorted(rates, reverse=True)
 
@@ -373,23 +372,6 @@ def test_a_generator_class_of_a_copy_trains_resumes_predicts_and_loads(flags, mo
         load("run/best.pt", "cpu")
 
 
-def test_only_the_released_functions_write_the_checkpoints_settings_into_args(flags, whole):
-    from common.data.questions import load_questions, saved_lexicon
-    from common.models.question_networks import choose_sizes
-
-    init = Checkpoint.load(whole / "best.pt")
-    args = script.Args(data=flags["data"])
-    assert script.checkpoint_settings(args, init).items() >= {"width": 16, "window": 10}.items()
-    script.load_questions(args, init, torch.device("cpu"))
-    assert args == script.Args(data=flags["data"])
-
-    assert choose_sizes(args, init) == init.model["architecture"] and args.width == 16
-    for read in (saved_lexicon, lambda *arguments: load_questions(*arguments, torch.device("cpu"))):
-        args = script.Args(data=flags["data"])
-        read(args, init)
-        assert args.window == 10
-
-
 def test_a_mistake_ends_with_status_2_and_its_name(flags, whole, refusal):
     write_jsonl(Path("bare.jsonl"), [example | {"answer": ""} for example in TOY["train"][:20]])
     pretrained = {"fluency_epochs": None, "fluency_model": flags["data"]}
@@ -397,15 +379,8 @@ def test_a_mistake_ends_with_status_2_and_its_name(flags, whole, refusal):
         ({"samples": 1}, "Raise --samples"),
         ({"temperature": 0}, "--temperature"),
         ({"plateau_decay": 2}, "--plateau-decay"),
-        ({"rl_steps": 3}, "--rl-epochs means nothing"),
         ({"width": 15}, "--width 15 must be even"),
         ({"width": 192, "init": whole / "best.pt"}, "--width 192: the model of --init has 16"),
-        ({"fluency_gamma": 0}, "--fluency-epochs means nothing"),
-        ({"chunk_size": 3}, "--chunk-size means nothing"),
-        ({"min_lr": 1}, "without --plateau-decay"),
-        ({"coverage": False, "coverage_weight": 1}, "--coverage-weight"),
-        ({"data": None, "fields": ("context=p",)}, "--fields means nothing"),
-        ({"languages": ("de", "fr")}, "--languages means nothing"),
         ({"predict": "bare.jsonl"}, "needs --init"),
         ({"min_count": 9999}, "--min-count"),
         ({"relevance_epochs": 0}, "untrained"),

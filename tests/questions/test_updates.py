@@ -76,7 +76,7 @@ def fixed_discriminators():
 
 def test_the_papers_advantages():
     gammas = {"fluency_gamma": 0.2, "relevance_gamma": 1, "answerability_gamma": 1}
-    args = script.Args(**gammas, log_perplexity=False, span="best", epsilon=1e-16)
+    args = script.Args(**gammas, copy_penalty=0, log_perplexity=False, span="best", epsilon=1e-16)
     reward = script._rewards(args, fixed_discriminators(), None, torch.tensor([[[4, END]]]))["reward"]
     assert reward.item() == pytest.approx(0.4 + 1.6094 + 0.6931, abs=1e-4)
 
@@ -84,7 +84,7 @@ def test_the_papers_advantages():
 def test_each_gamma_and_alpha_has_its_place_in_the_default_reward():
     gammas = {"fluency_gamma": 2, "relevance_gamma": 3, "answerability_gamma": 5}
     alphas = {"fluency_alpha": 7, "relevance_alpha": 11, "answerability_alpha": 13}
-    args = script.Args(**gammas, **alphas, epsilon=0.3)
+    args = script.Args(**gammas, **alphas, copy_penalty=0, epsilon=0.3)
     scores = script._rewards(args, fixed_discriminators(), None, torch.tensor([[[4, END]]]))
     sure = (0.1 * 0.375) ** 0.5
     reward = 2 * math.log(7 / 8) + 3 * math.log(11 / 0.4) + 5 * math.log(13 / (1.3 - sure))
@@ -94,7 +94,7 @@ def test_each_gamma_and_alpha_has_its_place_in_the_default_reward():
 
 def test_repeats_and_truncation_cost():
     questions = torch.tensor([[[4, 5, 4, END, PAD, PAD], [4, 5, 4, 5, 4, END], [4, 4, 4, 4, 5, 6]]])
-    rewards = script._rewards(script.Args(repeat_penalty=1, truncation_penalty=10), {}, None, questions)
+    rewards = script._rewards(script.Args(repeat_penalty=1, truncation_penalty=10, copy_penalty=0), {}, None, questions)
     assert rewards["reward"][0].tolist() == pytest.approx([0, -2, -12])
 
 

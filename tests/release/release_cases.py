@@ -1,22 +1,28 @@
-"""The runs that the release makes for these tests, from its own `small_run`.
+"""The runs that the releases make for these tests, each from its own `small_run`.
 
 `model` has the flags that --init must bring back, and `task` those that it does not. `stops` names, by phase, the
 function of the released script during whose first call the run is stopped. There is no dropout, so that supervised
-training can be compared without relying on the order of random draws.
+training can be compared without relying on the order of random draws. An `unsplit` case has one file, from
+which the release holds out rows by its own rule.
 """
 
+FIRST, SECOND = "f6448c3", "1a9182c"
+
 _XE_AND_RL = {"xe": "_supervised_update", "rl": "_rl_update"}
+_RL = {"rl": "_rl_update"}
+_OLD_REWARD = {"relevance_gamma": 0.5}
 
 
-def _case(script, model=None, task=None, stops=None):
-    return {"script": script, "model": {"dropout": 0.0} | (model or {}), "task": task or {}, "stops": stops or {}}
+def _case(script, model=None, task=None, stops=None, release=FIRST, unsplit=False, pretrained=None):
+    case = {"script": script, "model": {"dropout": 0.0} | (model or {}), "task": task or {}, "stops": stops or {}}
+    return case | {"release": release, "unsplit": unsplit, "pretrained": pretrained}
 
 
 CASES = {
-    "scst": _case("scst", stops=_XE_AND_RL),
+    "scst": _case("scst", stops=_XE_AND_RL, unsplit=True),
     "scst-fusion": _case("scst", {"model": "fusion", "review_steps": 2, "fusion_steps": 2, "top_words": 5}),
     "beam_baseline": _case("beam_baseline", {"model": "meshed", "heads": 2, "memory_slots": 3}, stops=_XE_AND_RL),
-    "a2c_seq2seq": _case("a2c_seq2seq", stops=_XE_AND_RL),
+    "a2c_seq2seq": _case("a2c_seq2seq", stops=_XE_AND_RL, unsplit=True),
     "a2c_seq2seq-retrieval": _case(
         "a2c_seq2seq",
         {"layers": 2, "brnn": "sum", "input_feeding": True, "modern": False}
@@ -24,12 +30,22 @@ CASES = {
         task={"reward": "retrieval", "pool_size": 3},
         stops={"retriever": "_ranking_loss", "rl": "_rl_update"},
     ),
-    "discriminator_rl": _case("discriminator_rl", stops={"fluency": "_discriminator_update"} | _XE_AND_RL),
-    "discriminator_rl-no_coverage": _case("discriminator_rl", {"coverage": False, "answer": "enc"}),
+    "discriminator_rl": _case(
+        "discriminator_rl", task=_OLD_REWARD, stops={"fluency": "_discriminator_update"} | _XE_AND_RL, unsplit=True
+    ),
+    "discriminator_rl-no_coverage": _case("discriminator_rl", {"coverage": False, "answer": "enc"}, _OLD_REWARD),
     "codraw_teller_rl": _case(
-        "codraw_teller_rl", {"drawer_dropout": 0.0}, stops={"drawer_a": "_drawer_update"} | _XE_AND_RL
+        "codraw_teller_rl", {"drawer_dropout": 0.0}, stops={"drawer_a": "_drawer_update"} | _XE_AND_RL, unsplit=True
     ),
     "codraw_teller_rl-half_b": _case(
         "codraw_teller_rl", {"drawer_dropout": 0.0, "half": "b", "checklist": False, "drawer_attention": False}
+    ),
+    "second-scst": _case("scst", stops=_RL, release=SECOND, unsplit=True),
+    "second-beam_baseline": _case("beam_baseline", stops=_RL, release=SECOND, unsplit=True),
+    "second-a2c_seq2seq": _case("a2c_seq2seq", stops=_XE_AND_RL, release=SECOND, unsplit=True),
+    "second-a2c_seq2seq-t5": _case("a2c_seq2seq", stops=_RL, release=SECOND, unsplit=True, pretrained={"model": "t5"}),
+    "second-discriminator_rl": _case("discriminator_rl", task=_OLD_REWARD, stops=_RL, release=SECOND, unsplit=True),
+    "second-codraw_teller_rl": _case(
+        "codraw_teller_rl", {"drawer_dropout": 0.0}, stops=_RL, release=SECOND, unsplit=True
     ),
 }

@@ -1,10 +1,9 @@
-"""Unchanged copies of the released scripts run on today's common/, and today's scripts take up the release's runs."""
+"""Today's scripts take up the runs and checkpoints of both releases, with the same held-out rows."""
 
 import importlib
 import importlib.util
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,12 +11,11 @@ import torch
 
 from common.errors import InputError
 
-from helpers import ROOT, read_jsonl, train
-from release.release_cases import CASES
+from helpers import ROOT, read_jsonl, train, write_jsonl
+from release.release_cases import CASES, FIRST
 from small_runs import small_run
 
 every_case = pytest.mark.parametrize("case", CASES)
-both_scripts = pytest.mark.parametrize("version", ["copy", "today"])
 
 
 @pytest.fixture
@@ -32,15 +30,8 @@ def released_flags(release, case):
 
 
 @pytest.fixture
-def script(release, case, version, monkeypatch):
-    name = CASES[case]["script"]
-    if version == "today":
-        return importlib.import_module(name)
-    spec = importlib.util.spec_from_file_location(f"copy_of_{name}", release / "code" / f"{name}.py")
-    copy = importlib.util.module_from_spec(spec)
-    monkeypatch.setitem(sys.modules, spec.name, copy)
-    spec.loader.exec_module(copy)
-    return copy
+def script(case):
+    return importlib.import_module(CASES[case]["script"])
 
 
 def assert_holds(today, released, where="", rel=1e-4):
@@ -63,6 +54,10 @@ def results(folder):
     return json.loads(Path(folder, "results.json").read_text())
 
 
+def held_out_ids(folder):
+    return [row["id"] for row in read_jsonl(Path(folder, "predictions.jsonl"))]
+
+
 def supervised_losses(folder):
     """The logged losses of every phase that samples nothing from the generator."""
     sampling = ("critic", "rl", "searcher", "xe_searcher")
@@ -72,11 +67,17 @@ def supervised_losses(folder):
 
 
 def assert_trained_as_the_release():
+    assert held_out_ids("run") == held_out_ids("finished")
     assert_holds(supervised_losses("run"), supervised_losses("finished"), "losses", rel=2e-3)
-    assert_holds(results("run")["before_rl"], results("finished")["before_rl"], "before_rl", rel=1e-2)
+    kept, released = (torch.load(f"{folder}/xe.pt")["progress"]["global_step"] for folder in ("run", "finished"))
+    assert kept >= released  # the releases could keep the untrained model
+    if kept == released:
+        assert_holds(results("run")["before_rl"], results("finished")["before_rl"], "before_rl", rel=1e-2)
     assert results("run")["after_rl"]["test"].keys() >= results("finished")["after_rl"]["test"].keys()
 
     ours, theirs = (torch.load(f"{folder}/last.pt") for folder in ("run", "finished"))
+    for name in ("data", "features"):  # these folders are copies
+        theirs["model"].get("settings", {}).pop(name, None)
     assert_holds(ours["model"], theirs["model"], "model")
     assert ours["states"].keys() >= theirs["states"].keys()
     progress = ours["progress"]
@@ -88,17 +89,10 @@ def assert_trained_as_the_release():
 
 
 @every_case
-@pytest.mark.parametrize("version", ["copy"])
-def test_a_copy_trains_as_it_did(script, released_flags):
-    train(script, released_flags["finished"])
-    assert_trained_as_the_release()
-
-
-@every_case
-@both_scripts
 def test_a_released_checkpoint_scores_and_predicts_the_same(script, released_flags):
-    scores = train(script, released_flags["evaluated"], run_dir="run")
-    for stage in ("metric", "before_rl", "after_rl"):
+    no_copy_penalty = {"copy_penalty": 0} if script.__name__ == "discriminator_rl" else {}
+    scores = train(script, released_flags["evaluated"] | no_copy_penalty, run_dir="run")
+    for stage in ("before_rl", "after_rl"):
         assert_holds(scores[stage], results("evaluated")[stage], stage)
 
     script.main(script.Args(**released_flags["predicted"], run_dir="new"))
@@ -109,28 +103,36 @@ def test_a_released_checkpoint_scores_and_predicts_the_same(script, released_fla
 
 
 @pytest.mark.parametrize(("case", "phase"), [(name, phase) for name in CASES for phase in CASES[name]["stops"]])
-@pytest.mark.parametrize("version", ["today"])
-def test_a_stopped_run_resumes(script, released_flags, phase, capsys, monkeypatch):
-    if script.__name__ == "discriminator_rl":  # the release's classifier saw no clozes
+def test_a_stopped_run_resumes(script, released_flags, case, phase, capsys, monkeypatch):
+    if CASES[case]["release"] == FIRST and script.__name__ == "discriminator_rl":  # its classifier saw no clozes
         monkeypatch.setattr(script, "_NEGATIVES", tuple(kind for kind in script._NEGATIVES if kind != "cloze"))
     Path(f"stopped_{phase}").rename("run")
     progress = torch.load("run/last.pt")["progress"]
     logged = Path("run/metrics.jsonl").read_text()
     assert progress["phase"] == phase and phase not in progress["done"]
 
-    train(script, released_flags["finished"])
+    train(script, released_flags["finished"] if phase == "xe" else {"run_dir": "run"})
     assert f"Resuming after update {progress['global_step']}" in capsys.readouterr().out
     assert Path("run/metrics.jsonl").read_text().startswith(logged)
     assert_trained_as_the_release()
 
 
 @every_case
-@both_scripts
 def test_a_finished_run_is_left_as_it_is(script, released_flags):
     Path("finished").rename("run")
-    files = {path: path.read_bytes() for path in Path("run").iterdir()}
+    files = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
     script.main(script.Args(**released_flags["finished"]))
-    assert files == {path: path.read_bytes() for path in Path("run").iterdir()}
+    assert files == {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("case", ["second-a2c_seq2seq"])
+def test_what_a_released_checkpoint_learned_is_not_held_out_of_an_edited_copy_of_its_data(script, released_flags):
+    rows = read_jsonl(Path("a2c/train.jsonl"))
+    write_jsonl(Path("edited.jsonl"), [{"src": "select 1", "refs": ["one"]}, *reversed(rows)])
+    train(script, released_flags["evaluated"], data="edited.jsonl", run_dir="run")
+
+    inputs = {run: {row["src"] for row in read_jsonl(Path(run, "predictions.jsonl"))} for run in ("run", "finished")}
+    assert inputs["run"] - {"select 1"} == inputs["finished"]
 
 
 @pytest.mark.parametrize("name", ["scst", "a2c_seq2seq", "discriminator_rl"])
