@@ -92,7 +92,7 @@ def test_labels_stay_text_in_tables_and_plots(printed):
 
 def test_corpus_bleu_is_compared_on_real_run_folders(printed):
     script, flags = small_run("a2c_seq2seq")
-    results = train(script, flags, xe_epochs=4, rl_epochs=4, lr=0.03)
+    results = train(script, flags, xe_epochs=12, rl_epochs=8, lr=0.03)
     before, after = (results[stage]["test"]["bleu"] for stage in ("before_rl", "after_rl"))
     assert f"| {after:.2f} | {after - before:+.2f} (" in printed(
         "run", before=True, against="Before RL", columns=("bleu",)

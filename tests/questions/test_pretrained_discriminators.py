@@ -40,7 +40,10 @@ def make_batch(examples, tokenized=False):
 
 @torch.no_grad()
 def test_scores_are_those_of_each_model_on_the_plain_text():
-    args, batch = filled(script.Args(**NAMES, chunk_size=2, discriminator_device="cpu")), make_batch(EXAMPLES)
+    args, batch = (
+        filled(script.Args(**NAMES, copy_penalty=0, chunk_size=2, discriminator_device="cpu")),
+        make_batch(EXAMPLES),
+    )
     judges = build_discriminators(args, batch.lexicon, None, CPU)
     ours = script._rewards(args, judges, batch, batch.question)
     lm, ranker, reader = (judge._model for judge in judges.values())
@@ -67,7 +70,7 @@ def test_scores_are_those_of_each_model_on_the_plain_text():
     assert script._rewards(args, judges, batch, torch.tensor([[[END]]]))["reward"].isfinite().all()
 
 
-def test_a_run_warns_of_their_exploits():
+def test_a_runs_audit_shows_their_exploits():
     write_jsonl(
         Path("a.jsonl"), [example | {"split": s} for s in ("train", "valid", "test") for example in EXAMPLES[:2]]
     )
@@ -75,14 +78,13 @@ def test_a_run_warns_of_their_exploits():
     results = train(script, flags | NAMES)
     assert results["seconds"].keys() == {"xe", "rl", "other"} and 0 <= results["after_rl"]["test"]["relevance"] <= 1
     assert torch.load("run/best.pt", weights_only=True)["states"].keys() == {"generator"}
-    assert (
-        "repeated questions beat the real ones on fluency" in json.loads(Path("run/audit.json").read_text())["warnings"]
-    )
+    means = json.loads(Path("run/audit.json").read_text())["means"]
+    assert means["repeated"]["fluency"] > means["gold"]["fluency"]
 
 
 @pytest.mark.parametrize("role", ["fluency", "answerability"])
 def test_a_model_for_another_task_is_refused(role):
-    with pytest.raises(InputError, match=f"--{role}-model .* not trained for this"):
+    with pytest.raises(InputError, match=f"--{role}-model .*: it lacks .* of its weights"):
         build_discriminators(
             filled(script.Args(**{f"{role}_model": NAMES["relevance_model"]})), Lexicon([], [], False), None, CPU
         )
