@@ -53,7 +53,7 @@ from common.errors import InputError
 from common.metrics.bleu import bleu_counts, codenn_bleu, sentence_bleu, text_counts
 from common.metrics.ngrams import repeated_ngrams
 from common.metrics.retrieval import duplicate_groups, reciprocal_rank
-from common.models.generator import Tensors, frozen, frozen_copy
+from common.models.generator import Tensors, autocast, frozen, frozen_copy
 from common.models.hugging_face import Pretrained
 from common.optimizer_options import check_optimizer, optimizer_options
 from common.own_reward import OwnReward
@@ -66,7 +66,7 @@ from common.pairs.retriever import AnyRetriever
 from common.pairs.seq2seq import Seq2Seq
 from common.report import Evaluation, merge_logs, warn_if_constant_wins
 from common.run import UNTRAINED, Results, Run
-from common.scoring import state_values, teacher_force_in_slices
+from common.scoring import state_values, teacher_force
 
 _SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
 _GENERATOR_CLASS = Seq2Seq  # for a model of your own, define a subclass above this line and name it here
@@ -179,8 +179,8 @@ class Args:
     """--plateau-decay starts after this many validations of a phase"""
     min_lr: NonNegative[float] = 0.0
     """end a phase once --plateau-decay has brought its peak learning rate below this"""
-    slice_size: Positive[int] = 1024
-    """the most tokens projected onto the vocabulary at once; fewer take less memory, for the same gradient"""
+    slice_size: Positive[int | None] = None
+    """the most tokens projected onto the vocabulary at once, to save memory (default: as many as fill 128 MB)"""
 
     # The model
     model: str | None = None
@@ -248,9 +248,9 @@ class Args:
     torch_deterministic: bool = True
     """on a GPU, use only kernels that give the same result every time; they are slower"""
     bf16: bool = False
-    """run the generator in bfloat16; weights, log-probabilities and rewards stay float32"""
+    """train the generator in bfloat16; weights, log-probabilities and rewards stay float32"""
     compile: bool = False
-    """compile the generator's one-token step, on a GPU with CUDA graphs"""
+    """on a GPU, replay decoding as CUDA graphs, which saves the time of launching its kernels"""
     track: bool = False
     """mirror the run to Weights & Biases"""
     wandb_project_name: str = "seqrl"
@@ -329,14 +329,20 @@ def _mixed_reward(args: Args, main_reward: _Reward, target: Side, batch: Batch, 
 
 @dataclass
 class _Rollout:
-    tokens: Tensor  # [B, K, T], where T is the longest sample's length
+    tokens: Tensor  # [B, K, T]
     rewards: Tensor  # [B, K]
+
+
+def _encode(args: Args, actor: Actor, batch: Batch) -> Tensors:
+    with autocast(args.bf16, batch.index):
+        return actor.encode(batch.inputs)
 
 
 @torch.no_grad()
 def _roll_out(args: Args, actor: Actor, memory: Tensors, batch: Batch, compute_reward: _Reward) -> _Rollout:
     """Sample outputs, and reward them. The critic's pretraining and RL both come through here."""
-    tokens = sample(actor, memory, args.samples, args.max_length, temperature=args.temperature, trimmed=True)
+    with autocast(args.bf16, batch.index):
+        tokens = sample(actor, memory, args.samples, args.max_length, temperature=args.temperature)
     rewards = compute_reward(batch, tokens)
     return _Rollout(tokens, rewards)
 
@@ -387,7 +393,8 @@ def _explained_variance(errors: Tensor, returns: Tensor, mask: Tensor) -> Tensor
 def _critic_backward(args: Args, critic: Seq2Seq, batch: Batch, rollout: _Rollout) -> tuple[Tensor, Tensors]:
     """Add a micro-batch's summed squared error to the critic's gradient. Returns its values [B, K, T], and the log."""
     mask = rollout.tokens != PAD
-    values = state_values(critic, critic.encode(batch.sources), rollout.tokens)
+    with autocast(args.bf16, batch.index):
+        values = state_values(critic, critic.encode(batch.sources), rollout.tokens)
     old_values = values.detach()
 
     # As in PPO, the targets are the values plus their GAE advantages. With gamma 1 and lambda 1, that is the reward.
@@ -404,7 +411,7 @@ def _critic_backward(args: Args, critic: Seq2Seq, batch: Batch, rollout: _Rollou
     }
 
 
-def _actor_backward(
+def _actor_loss(
     args: Args,
     actor: Actor,
     memory: Tensors,
@@ -412,55 +419,43 @@ def _actor_backward(
     tokens: Tensor,
     advantages: Tensor,
     start_model: Actor | None,
-    share: float,
-) -> Tensors:
-    """Add a micro-batch, which is this `share` of the update, to the gradient of the actor's loss. Returns the log.
+) -> tuple[Tensor, Tensors]:
+    """The loss, and what to log.
 
-    The loss is a sum over tokens and a mean over samples. Dividing by the number of sampled tokens would bias it.
+    It is a sum over tokens and a mean over samples. Dividing by the number of sampled tokens would bias it.
     """
     token_count = (tokens != PAD).sum()
-    score = partial(teacher_force_in_slices, tokens=tokens, size=args.slice_size, temperature=args.temperature)
+    score = partial(teacher_force, tokens=tokens, temperature=args.temperature, slice_size=args.slice_size)
+    with autocast(args.bf16, tokens):
+        scored = score(actor, memory)
+    log_prob = scored.log_prob()  # [B, K, T]
+    loss = -(advantages * log_prob).sum(2).mean()
+    log = {
+        "losses/policy_loss": loss,
+        "losses/entropy": -log_prob.sum() / token_count,  # estimated from the samples
+    }
+
+    if args.ent_coef:
+        entropy = scored.entropy().sum(2).mean()
+        loss = loss - args.ent_coef * entropy
     if start_model:
-        start_slices = score(start_model, start_model.encode(batch.inputs))
-
-    # Each slice scores some of the tokens, and gives 0 for the rest. So the slices' losses add up to the whole.
-    # A slice's backward pass stops at the output layer, and the last one takes their sum through the rest of the actor.
-    logs = []
-    for scored in score(actor, memory):
-        log_prob = scored.log_prob()  # [B, K, T]
-        loss = -(advantages * log_prob).sum(2).mean()
-        log = {
-            "losses/policy_loss": loss,
-            "losses/entropy": -log_prob.sum() / token_count,  # estimated from the samples
-        }
-        if args.ent_coef:
-            entropy = scored.entropy().sum(2).mean()
-            loss = loss - args.ent_coef * entropy
-        if start_model:
-            kl = scored.kl(next(start_slices))  # [B, K, T]
-            loss = loss + args.kl_coef * kl.sum(2).mean()
-            log["losses/kl_to_start"] = kl.sum() / token_count
-        (share * loss).backward()
-        logs.append(log)
-
-    totals = {}
-    for name in logs[0]:
-        totals[name] = torch.stack([log[name].detach() for log in logs]).sum()
-    return totals
+        with autocast(args.bf16, tokens):
+            start_scored = score(start_model, start_model.encode(batch.inputs))
+        kl = scored.kl(start_scored)  # [B, K, T]
+        loss = loss + args.kl_coef * kl.sum(2).mean()
+        log["losses/kl_to_start"] = kl.sum() / token_count
+    return loss, log
 
 
-def _supervised_backward(args: Args, actor: Actor, memory: Tensors, batch: Batch, weight: Tensor | float) -> Tensor:
-    """Add `weight` times the references' summed cross-entropy to the gradient. Returns their summed -log p."""
-    nlls = []
-    for scored in teacher_force_in_slices(actor, memory, batch.labels, args.slice_size, forbid=False):
-        nll = -scored.log_prob().sum()
-        loss = nll
-        if args.label_smoothing:
-            uniform_nll = -scored.mean_log_prob().sum()
-            loss = torch.lerp(nll, uniform_nll, args.label_smoothing)
-        (weight * loss).backward()
-        nlls.append(nll.detach())
-    return torch.stack(nlls).sum()
+def _supervised_loss(args: Args, actor: Actor, memory: Tensors, batch: Batch) -> tuple[Tensor, Tensor]:
+    """The references' summed cross-entropy, with label smoothing and without."""
+    with autocast(args.bf16, batch.index):
+        scored = teacher_force(actor, memory, batch.labels, forbid=False, slice_size=args.slice_size)
+    nll = -scored.log_prob().sum()
+    if not args.label_smoothing:
+        return nll, nll
+    uniform_nll = -scored.mean_log_prob().sum()
+    return torch.lerp(nll, uniform_nll, args.label_smoothing), nll
 
 
 def _softmax_loss(queries: Tensor, documents: Tensor) -> Tensor:
@@ -552,9 +547,10 @@ def _supervised_update(args: Args, actor: Actor, optimizer: optim.Optimizer, bat
     token_count = ranks.average((batch.labels != PAD).sum())
     nlls = []
     for micro_batch in batch.split(args.micro_batch_size):
-        memory = actor.encode(micro_batch.inputs)
-        nll = _supervised_backward(args, actor, memory, micro_batch, weight=1 / token_count)
-        nlls.append(nll / token_count)
+        memory = _encode(args, actor, micro_batch)
+        loss, nll = _supervised_loss(args, actor, memory, micro_batch)
+        (loss / token_count).backward()
+        nlls.append(nll.detach() / token_count)
 
     grad_norm = _optimizer_step(args, actor, optimizer)
     return {"losses/xe_loss": torch.stack(nlls).sum(), "charts/grad_norm": grad_norm, "tokens": token_count}
@@ -567,7 +563,7 @@ def _pretrain_update(
     logs = []
     for micro_batch in batch.split(args.micro_batch_size):
         with frozen(actor):
-            memory = actor.encode(micro_batch.inputs)
+            memory = _encode(args, actor, micro_batch)
         rollout = _roll_out(args, actor, memory, micro_batch, compute_reward)
         _, log = _critic_backward(args, critic, micro_batch, rollout)
         logs.append(log)
@@ -591,7 +587,7 @@ def _rl_update(
     critic_logs = []
     for micro_batch in batch.split(args.micro_batch_size):
         # Encode once, with gradients, for both the sampling and the scoring below.
-        memory = actor.encode(micro_batch.inputs)
+        memory = _encode(args, actor, micro_batch)
         rollout = _roll_out(args, actor, memory, micro_batch, compute_reward)
         tokens = rollout.tokens
         rewards = rollout.rewards
@@ -605,12 +601,13 @@ def _rl_update(
         advantages = _advantages(args, rewards, values, mask)
 
         # The actor scores its samples in one pass, with gradients.
-        share = len(micro_batch.index) / len(batch.index)
-        actor_log = _actor_backward(args, actor, memory, micro_batch, tokens, advantages, start_model, share)
+        loss, actor_log = _actor_loss(args, actor, memory, micro_batch, tokens, advantages, start_model)
         if args.nll_weight:  # like the actor's loss, it is a sum over tokens and a mean over inputs
-            weight = args.nll_weight / len(batch.index)
-            nll = _supervised_backward(args, actor, memory, micro_batch, weight)
+            supervised_loss, nll = _supervised_loss(args, actor, memory, micro_batch)
+            loss = loss + args.nll_weight * supervised_loss / len(tokens)
             actor_log["losses/xe_loss"] = nll / (micro_batch.labels != PAD).sum()
+        share = len(micro_batch.index) / len(batch.index)
+        (share * loss).backward()
 
         token_count = mask.sum()
         sample_log = {

@@ -47,8 +47,7 @@ from common.errors import InputError
 from common.metrics.bleu import bleu_counts, coco_bleu
 from common.metrics.cider import CiderD
 from common.metrics.ngrams import repeated_bigrams
-from common.models.generator import Generator, Tensors
-from common.models.speedups import speed_up
+from common.models.generator import Generator, Tensors, autocast
 from common.optimizer_options import check_optimizer, optimizer_options
 from common.padding import FIRST_WORD, PAD, without_end
 from common.report import Evaluation, merge_logs, warn_if_constant_wins
@@ -197,9 +196,9 @@ class Args:
     torch_deterministic: bool = True
     """on a GPU, use only kernels that give the same result every time; they are slower"""
     bf16: bool = False
-    """run the generator in bfloat16; weights, log-probabilities and rewards stay float32"""
+    """train the generator in bfloat16; weights, log-probabilities and rewards stay float32"""
     compile: bool = False
-    """compile the generator's one-token step, on a GPU with CUDA graphs"""
+    """on a GPU, replay decoding as CUDA graphs, which saves the time of launching its kernels"""
     track: bool = False
     """mirror the run to Weights & Biases"""
     wandb_project_name: str = "seqrl"
@@ -301,12 +300,12 @@ def _supervised_update(
     logs = []
     optimizer.zero_grad()
     for micro_batch in batch.split(args.micro_batch_size):
-        memory = model.encode(micro_batch.features)
-        targets = micro_batch.targets  # [B, refs, T]
-        inputs = targets
-        if args.scheduled_sampling:
-            inputs = mix_in_samples(model, memory, targets, args.scheduled_sampling * progress)
-        scored = teacher_force(model, memory, targets, forbid=False, inputs=inputs)  # references may hold UNKNOWN
+        targets = inputs = micro_batch.targets  # [B, refs, T]
+        with autocast(args.bf16, targets):
+            memory = model.encode(micro_batch.features)
+            if args.scheduled_sampling:
+                inputs = mix_in_samples(model, memory, targets, args.scheduled_sampling * progress)
+            scored = teacher_force(model, memory, targets, forbid=False, inputs=inputs)  # references may hold UNKNOWN
 
         nll = -scored.log_prob().sum()
         uniform_nll = -scored.mean_log_prob().sum()
@@ -314,7 +313,7 @@ def _supervised_update(
         token_count = ranks.average((targets != PAD).sum())
         log = {"losses/xe_loss": nll / token_count, "tokens": token_count}
         if "top_words" in memory:  # review_net and fusion
-            top_words_loss = _top_words_loss(memory["top_words"], targets)
+            top_words_loss = _top_words_loss(memory["top_words"].float(), targets)
             loss = loss + args.top_words_weight * (top_words_loss / references)
             log["losses/top_words_loss"] = top_words_loss / _reference_count(micro_batch)
         loss.backward()
@@ -335,7 +334,8 @@ class _Rollout:
 def _encode(args: Args, model: Generator, batch: Batch) -> Tensors:
     """The search and scoring share this memory, and so its dropout mask. They still see one and the same policy."""
     model.train(args.encoder_dropout)
-    memory = model.encode(batch.features)
+    with autocast(args.bf16, batch.images):
+        memory = model.encode(batch.features)
     model.eval()
     return memory
 
@@ -352,7 +352,8 @@ def _encode_start(args: Args, start_model: Generator | None, batch: Batch) -> Te
 @torch.no_grad()
 def _roll_out(args: Args, model: Generator, memory: Tensors, batch: Batch, compute_reward: Reward) -> _Rollout:
     """Search for captions, and reward them."""
-    tokens = beam_search(model, memory, args.beam_size, args.max_length, trimmed=True)
+    with autocast(args.bf16, batch.images):
+        tokens = beam_search(model, memory, args.beam_size, args.max_length)
     rewards = compute_reward(batch, tokens)
     advantages, baselines = _advantages(args.baseline, rewards)
     return _Rollout(tokens, rewards, baselines, advantages)
@@ -371,7 +372,8 @@ def _rl_loss(
     token_count = (rollout.tokens != PAD).sum()
 
     # Score the beam in one pass, with gradients.
-    scored = teacher_force(model, memory, rollout.tokens)
+    with autocast(args.bf16, batch.images):
+        scored = teacher_force(model, memory, rollout.tokens)
     log_prob = scored.log_prob()  # [B, K, T], with 0 on padding
     loss = _policy_loss(log_prob, rollout.advantages)
 
@@ -386,7 +388,7 @@ def _rl_loss(
     }
 
     if start_model:
-        with torch.no_grad():
+        with torch.no_grad(), autocast(args.bf16, batch.images):
             start_scored = teacher_force(start_model, start_memory, rollout.tokens)
         kl = scored.kl(start_scored)  # [B, K, T]
         loss = loss + args.kl_coef * kl.sum(2).mean()
@@ -413,7 +415,7 @@ def _rl_update(
         share = len(micro_batch.images) / len(batch.images)
         loss = share * loss
         if "top_words" in memory:  # review_net and fusion
-            top_words_loss = _top_words_loss(memory["top_words"], micro_batch.targets)
+            top_words_loss = _top_words_loss(memory["top_words"].float(), micro_batch.targets)
             loss = loss + args.top_words_weight * (top_words_loss / _reference_count(batch))
             log["losses/top_words_loss"] = top_words_loss / _reference_count(micro_batch)
         loss.backward()
@@ -562,7 +564,7 @@ def main(args: Args) -> Results | None:
     model = build_captioner(description, args.dropout, init, _GENERATOR_CLASS).to(run.device)
     if architecture.get("center_features") and not init:
         set_feature_center(model, data.train)
-    speed_up(args, model)
+    model.set_speed(args.bf16, args.compile)
     run.open(description, data.fingerprint, args)
 
     # The retriever finds photos by their captions. It scores every evaluation, and can be part of the reward.

@@ -63,11 +63,11 @@ from common.data.splits import Batches, Example, enough_epochs, min_count_for
 from common.decoding import sample
 from common.errors import InputError
 from common.files import predicting_into
-from common.models.generator import Tensors
+from common.models.generator import Tensors, autocast
 from common.padding import PAD, UNKNOWN
 from common.report import Evaluation
 from common.run import UNTRAINED, Results, Run
-from common.scoring import teacher_force, teacher_force_with
+from common.scoring import teacher_force
 
 _SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
 
@@ -204,9 +204,9 @@ class Args:
     torch_deterministic: bool = True
     """on a GPU, use only kernels that give the same result every time; they are slower"""
     bf16: bool = False
-    """run the generator in bfloat16; weights, log-probabilities and rewards stay float32"""
+    """train the generator in bfloat16; weights, log-probabilities and rewards stay float32"""
     compile: bool = False
-    """compile the generator's one-token step, on a GPU with CUDA graphs"""
+    """on a GPU, replay decoding as CUDA graphs, which saves the time of launching its kernels"""
     track: bool = False
     """mirror the run to Weights & Biases"""
     wandb_project_name: str = "seqrl"
@@ -378,13 +378,14 @@ def _supervised_update(args: Args, teller: Teller, optimizer: optim.Optimizer, b
         # The rarer a word is, the more often the Teller reads UNKNOWN in its place.
         hidden = torch.rand_like(micro_batch.rarity) < micro_batch.rarity
         inputs = tokens.masked_fill(hidden, UNKNOWN)
-        memory = teller.encode(micro_batch.scenes, micro_batch.most_pieces)
-        scored, states = teacher_force_with(teller.with_states, memory, tokens, inputs)
+        with autocast(args.bf16, tokens):
+            memory = teller.encode(micro_batch.scenes, micro_batch.most_pieces)
+            scored = teacher_force(teller, memory, tokens, forbid=False, inputs=inputs, outputs_of=teller.free_outputs)
 
         nll = -scored.log_prob().sum()
         uniform_nll = -scored.mean_log_prob().sum()
         word_loss = (1 - args.label_smoothing) * nll + args.label_smoothing * uniform_nll
-        aux_loss = _undrawn_loss(args, teller, states[:, 0], micro_batch)
+        aux_loss = _undrawn_loss(args, teller, scored.output("h")[:, 0], micro_batch)
         loss = (word_loss + args.aux_weight * aux_loss) / games
         loss.backward()
         total_nll = total_nll + nll.detach()
@@ -412,8 +413,9 @@ class _Rollout:
 def _roll_out(args: Args, teller: Teller, partner: Drawer, batch: Targets) -> _Rollout:
     """Play K games on each scene."""
     # The Teller never sees the canvas, so it can say all its messages before any is drawn.
-    memory = teller.encode(batch.scenes, batch.most_pieces)
-    tokens = sample(teller, memory, args.samples, args.max_length, temperature=args.temperature)
+    with autocast(args.bf16, batch.scenes):
+        memory = teller.encode(batch.scenes, batch.most_pieces)
+        tokens = sample(teller, memory, args.samples, args.max_length, temperature=args.temperature)
     tokens, ends, dialogues = as_messages(teller, tokens, args.max_messages)
 
     # Only text passes to the Drawer.
@@ -444,8 +446,9 @@ def _rl_loss(
 ) -> tuple[Tensor, Tensors]:
     """A micro-batch's share of the RL loss, and of what is logged. `token_count` is the whole batch's."""
     # Score the samples in one pass, with gradients.
-    memory = teller.encode(batch.scenes, batch.most_pieces)
-    scored = teacher_force(teller, memory, tokens, temperature=args.temperature)
+    with autocast(args.bf16, tokens):
+        memory = teller.encode(batch.scenes, batch.most_pieces)
+        scored = teacher_force(teller, memory, tokens, temperature=args.temperature)
     log_prob = scored.log_prob()  # [B, K, T], with 0 on padding
     loss = -(advantages * log_prob).sum() / token_count
     log = {
@@ -454,7 +457,7 @@ def _rl_loss(
     }
 
     if args.kl_coef:
-        with torch.no_grad():
+        with torch.no_grad(), autocast(args.bf16, tokens):
             start_memory = supervised.encode(batch.scenes, batch.most_pieces)
             start_scored = teacher_force(supervised, start_memory, tokens, temperature=args.temperature)
         kl = scored.kl(start_scored).sum() / token_count

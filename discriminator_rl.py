@@ -52,11 +52,11 @@ from common.files import write_json
 from common.metrics.bleu import bleu_counts, sentence_bleu
 from common.metrics.ngrams import repeated_bigrams
 from common.metrics.spans import best_span, span_log_prob
-from common.models.generator import Tensors, frozen, frozen_copy
+from common.models.generator import Tensors, autocast, frozen, frozen_copy
 from common.models.hugging_face import Pretrained
 from common.optimizer_options import check_optimizer, optimizer_options
 from common.own_reward import OwnReward
-from common.padding import END, FIRST_WORD, PAD, without_end
+from common.padding import END, FIRST_WORD, PAD, trim, without_end
 from common.questions.audit import (
     Rewards,
     answerability_quality,
@@ -80,7 +80,7 @@ from common.questions.pointer import PointerGenerator
 from common.questions.predict import predict
 from common.report import Evaluation, merge_logs, warn_if_constant_wins
 from common.run import UNTRAINED, Results, Run
-from common.scoring import scored_in_parts, teacher_force_with
+from common.scoring import teacher_force
 
 _SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
 _GENERATOR_CLASS: type[Asker] = PointerGenerator  # a copy can name its own subclass here
@@ -279,9 +279,9 @@ class Args:
     torch_deterministic: bool = True
     """on a GPU, use only kernels that give the same result every time; they are slower"""
     bf16: bool = False
-    """run the generator in bfloat16; weights, log-probabilities and rewards stay float32"""
+    """train the generator in bfloat16; weights, log-probabilities and rewards stay float32"""
     compile: bool = False
-    """compile the generator's one-token step, on a GPU with CUDA graphs"""
+    """on a GPU, replay decoding as CUDA graphs, which saves the time of launching its kernels"""
     track: bool = False
     """mirror the run to Weights & Biases"""
     wandb_project_name: str = "seqrl"
@@ -395,40 +395,24 @@ def _coverage_loss(attention: Tensor) -> Tensor:
     return torch.minimum(attention, earlier_mean).sum()
 
 
-def _supervised_loss(args: Args, model: PointerGenerator, batch: Batch) -> tuple[Tensor, Tensors]:
+def _supervised_loss(args: Args, model: Asker, batch: Batch) -> tuple[Tensor, Tensors]:
     """Summed over a real question's tokens and averaged over the passages, and what to log."""
-    memory = model.encode(batch.inputs)
-    targets = real_tokens(model, memory, batch)  # [B, 1, T]
+    with autocast(args.bf16, batch.question):
+        memory = model.encode(batch.inputs)
+        targets = real_tokens(model, memory, batch)  # [B, 1, T]
+        scored = teacher_force(model, memory, targets, forbid=False, outputs_of=model.outputs)  # with the attention
     token_count = (targets != PAD).sum()
+    loss = -scored.log_prob().sum()
+    log = {"losses/xe_loss": loss / token_count, "tokens": token_count}
 
-    scored, attention = teacher_force_with(model.with_attention, memory, targets)
-    nll = -scored.log_prob().sum()
-    coverage = _coverage_loss(attention) if args.coverage else torch.zeros_like(nll)
-    loss = (nll + args.coverage_weight * coverage) / len(targets)
-    log = {"losses/xe_loss": nll / token_count, "losses/coverage_loss": coverage / token_count, "tokens": token_count}
-    return loss, log
-
-
-def _supervised_backward(args: Args, model: Asker, batch: Batch, weight: float) -> Tensors:
-    """Add `weight` times the supervised loss's gradient to the model's. Returns what to log."""
-    if not isinstance(model, Pretrained):
-        loss, log = _supervised_loss(args, model, batch)
-        (weight * loss).backward()
-        return log
-
-    # A pretrained model has no single attention, and so no coverage loss. Its vocabulary is large, so it goes in parts.
-    memory = model.encode(batch.inputs)
-    targets = real_tokens(model, memory, batch)
-    token_count = (targets != PAD).sum()
-    nlls = []
-    for scored in scored_in_parts(model, memory, targets, forbid=False):
-        nll = -scored.log_prob().sum()
-        (weight * nll / len(targets)).backward()
-        nlls.append(nll.detach())
-    return {"losses/xe_loss": torch.stack(nlls).sum() / token_count, "tokens": token_count}
+    if args.coverage and not isinstance(model, Pretrained):  # which has no single attention
+        coverage = _coverage_loss(scored.output("attention"))
+        loss = loss + args.coverage_weight * coverage
+        log["losses/coverage_loss"] = coverage / token_count
+    return loss / len(targets), log
 
 
-def _rl_backward(
+def _rl_loss(
     args: Args,
     model: Asker,
     memory: Tensors,
@@ -436,40 +420,33 @@ def _rl_backward(
     tokens: Tensor,
     advantages: Tensor,
     start_model: Asker | None,
-    share: float,
-) -> Tensors:
-    """Add a micro-batch, which is this `share` of the update, to the gradient of the RL loss. Returns what to log.
-
-    The policy gradient's loss and the KL penalty are means over the sampled questions.
-    """
+) -> tuple[Tensor, Tensors]:
+    """The policy gradient's loss and the KL penalty, as means over the sampled questions, and what to log."""
     lengths = (tokens != PAD).sum(2)  # [B, K]
     token_count = lengths.sum()
     if args.length_norm:
         advantages = advantages / lengths
-    score = partial(scored_in_parts, tokens=tokens, temperature=args.temperature)
-    if start_model:
-        with torch.no_grad():
-            start_parts = score(start_model, start_model.encode(batch.inputs))
 
-    # Score the samples with gradients. Each part holds some of the tokens, so the parts' losses add up.
-    log = {"charts/episodic_length": lengths.float().mean(), "tokens": token_count}
-    for scored in score(model, memory):
-        log_prob = scored.log_prob().sum(2)  # [B, K]
-        loss = -(advantages * log_prob).mean()
-        terms = {
-            "losses/policy_loss": loss,
-            "losses/entropy": -log_prob.sum() / token_count,  # estimated from the samples
-        }
-        if start_model:
-            with torch.no_grad():
-                start_scored = next(start_parts)
-            kl = scored.kl(start_scored)  # [B, K, T]
-            loss = loss + args.kl_coef * kl.sum(2).mean()
-            terms["losses/kl_to_start"] = kl.sum() / token_count
-        (share * loss).backward()
-        for name, term in terms.items():
-            log[name] = log.get(name, 0) + term.detach()
-    return log
+    # Score the samples in one pass, with gradients.
+    with autocast(args.bf16, tokens):
+        scored = teacher_force(model, memory, tokens, temperature=args.temperature)
+    log_prob = scored.log_prob().sum(2)  # [B, K]
+    loss = -(advantages * log_prob).mean()
+    log = {
+        "charts/episodic_length": lengths.float().mean(),
+        "losses/policy_loss": loss,
+        "losses/entropy": -log_prob.sum() / token_count,  # estimated from the samples
+        "tokens": token_count,
+    }
+
+    if start_model:
+        with torch.no_grad(), autocast(args.bf16, tokens):
+            start_memory = start_model.encode(batch.inputs)
+            start_scored = teacher_force(start_model, start_memory, tokens, temperature=args.temperature)
+        kl = scored.kl(start_scored)  # [B, K, T]
+        loss = loss + args.kl_coef * kl.sum(2).mean()
+        log["losses/kl_to_start"] = kl.sum() / token_count
+    return loss, log
 
 
 # One update of each phase
@@ -534,7 +511,9 @@ def _supervised_update(args: Args, model: Asker, optimizer: optim.Optimizer, bat
     optimizer.zero_grad()
     for micro_batch in batch.split(args.micro_batch_size):
         share = len(micro_batch.items) / len(batch.items)
-        logs.append(_supervised_backward(args, model, micro_batch, share))
+        loss, log = _supervised_loss(args, model, micro_batch)
+        (share * loss).backward()
+        logs.append(log)
 
     grad_norm = _optimizer_step(args, model, optimizer)
     return merge_logs(logs) | {"charts/grad_norm": grad_norm}
@@ -550,8 +529,10 @@ class _Rollout:
 
 def _roll_out(args: Args, model: Asker, batch: Batch, compute_rewards: Rewards) -> _Rollout:
     """Sample questions, and reward them."""
-    memory = model.encode(batch.inputs)
-    tokens = sample(model, memory, args.samples, args.max_length, temperature=args.temperature, trimmed=True)
+    with autocast(args.bf16, batch.question):
+        memory = model.encode(batch.inputs)
+        tokens = sample(model, memory, args.samples, args.max_length, temperature=args.temperature)
+    tokens = trim(tokens)
 
     # The generator writes subwords, or places to copy from. The discriminators read word ids.
     rewarded_batch, questions = in_words(model, memory, batch, tokens)
@@ -589,11 +570,13 @@ def _rl_update(
     for rollout, its_advantages in zip(rollouts, micro_advantages, strict=True):
         memory = rollout.memory
         if accumulating:  # to save memory, the encoder's graph was not kept
-            memory = model.encode(rollout.batch.inputs)
+            with autocast(args.bf16, rollout.tokens):
+                memory = model.encode(rollout.batch.inputs)
         share = len(its_advantages) / len(advantages)
-        log = _rl_backward(args, model, memory, rollout.batch, rollout.tokens, its_advantages, start_model, share)
+        loss, log = _rl_loss(args, model, memory, rollout.batch, rollout.tokens, its_advantages, start_model)
+        (share * loss).backward()
         logs.append(log)
-        policy_loss += share * log["losses/policy_loss"]
+        policy_loss += share * log["losses/policy_loss"].detach()
 
     # The supervised loss keeps the questions near real ones. A very negative policy loss can call it in.
     if args.nll_below is not None and not with_nll:
@@ -602,7 +585,8 @@ def _rl_update(
         model.train()  # dropout for this term only
         for micro_batch in micro_batches:
             share = len(micro_batch.items) / len(batch.items)
-            _supervised_backward(args, model, micro_batch, share * args.nll_weight)
+            loss, _ = _supervised_loss(args, model, micro_batch)
+            (share * args.nll_weight * loss).backward()
         model.eval()
 
     grad_norm = _optimizer_step(args, model, optimizer)

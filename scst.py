@@ -46,8 +46,7 @@ from common.errors import InputError
 from common.metrics.bleu import bleu_counts, coco_bleu
 from common.metrics.cider import CiderD
 from common.metrics.ngrams import repeated_bigrams
-from common.models.generator import Generator, Tensors
-from common.models.speedups import speed_up
+from common.models.generator import Generator, Tensors, autocast
 from common.optimizer_options import check_optimizer, optimizer_options
 from common.padding import FIRST_WORD, PAD, without_end
 from common.report import Evaluation, merge_logs, warn_if_constant_wins
@@ -204,9 +203,9 @@ class Args:
     torch_deterministic: bool = True
     """on a GPU, use only kernels that give the same result every time; they are slower"""
     bf16: bool = False
-    """run the generator in bfloat16; weights, log-probabilities and rewards stay float32"""
+    """train the generator in bfloat16; weights, log-probabilities and rewards stay float32"""
     compile: bool = False
-    """compile the generator's one-token step, on a GPU with CUDA graphs"""
+    """on a GPU, replay decoding as CUDA graphs, which saves the time of launching its kernels"""
     track: bool = False
     """mirror the run to Weights & Biases"""
     wandb_project_name: str = "seqrl"
@@ -324,12 +323,12 @@ def _supervised_update(
     logs = []
     optimizer.zero_grad()
     for micro_batch in batch.split(args.micro_batch_size):
-        memory = model.encode(micro_batch.features)
-        targets = micro_batch.targets  # [B, refs, T]
-        inputs = targets
-        if args.scheduled_sampling:
-            inputs = mix_in_samples(model, memory, targets, args.scheduled_sampling * progress)
-        scored = teacher_force(model, memory, targets, forbid=False, inputs=inputs)  # references may hold UNKNOWN
+        targets = inputs = micro_batch.targets  # [B, refs, T]
+        with autocast(args.bf16, targets):
+            memory = model.encode(micro_batch.features)
+            if args.scheduled_sampling:
+                inputs = mix_in_samples(model, memory, targets, args.scheduled_sampling * progress)
+            scored = teacher_force(model, memory, targets, forbid=False, inputs=inputs)  # references may hold UNKNOWN
 
         nll = -scored.log_prob().sum()
         uniform_nll = -scored.mean_log_prob().sum()
@@ -337,7 +336,7 @@ def _supervised_update(
         token_count = ranks.average((targets != PAD).sum())
         log = {"losses/xe_loss": nll / token_count, "tokens": token_count}
         if "top_words" in memory:  # review_net and fusion
-            top_words_loss = _top_words_loss(memory["top_words"], targets)
+            top_words_loss = _top_words_loss(memory["top_words"].float(), targets)
             loss = loss + args.top_words_weight * (top_words_loss / references)
             log["losses/top_words_loss"] = top_words_loss / _reference_count(micro_batch)
         loss.backward()
@@ -359,7 +358,8 @@ class _Rollout:
 def _encode(args: Args, model: Generator, batch: Batch) -> Tensors:
     """Sampling and scoring share this memory, and so its dropout mask. They still see one and the same policy."""
     model.train(args.encoder_dropout)
-    memory = model.encode(batch.features)
+    with autocast(args.bf16, batch.images):
+        memory = model.encode(batch.features)
     model.eval()
     return memory
 
@@ -377,15 +377,8 @@ def _encode_start(args: Args, start_model: Generator | None, batch: Batch) -> Te
 def _roll_out(args: Args, model: Generator, memory: Tensors, batch: Batch, compute_reward: Reward) -> _Rollout:
     """Sample captions, and reward them."""
     with_greedy = args.baseline == "greedy"
-    tokens = sample(
-        model,
-        memory,
-        samples=args.samples,
-        max_length=args.max_length,
-        with_greedy=with_greedy,
-        temperature=args.temperature,
-        trimmed=True,  # T is the longest caption's length, and not max_length
-    )
+    with autocast(args.bf16, batch.images):
+        tokens = sample(model, memory, args.samples, args.max_length, with_greedy, args.temperature)
     rewards = compute_reward(batch, tokens)
     greedy_reward = None
     if with_greedy:  # it came as one more caption, the last
@@ -410,7 +403,8 @@ def _rl_loss(
     token_count = mask.sum()
 
     # Score the samples in one pass, with gradients.
-    scored = teacher_force(model, memory, rollout.tokens, temperature=args.temperature)
+    with autocast(args.bf16, batch.images):
+        scored = teacher_force(model, memory, rollout.tokens, temperature=args.temperature)
     log_prob = scored.log_prob()  # [B, K, T], with 0 on padding
     if rollout.old_log_prob is None:  # in the first epoch, the policy is still the one that sampled
         rollout.old_log_prob = log_prob.detach()
@@ -433,7 +427,7 @@ def _rl_loss(
         entropy = scored.entropy().sum(2).mean()
         loss = loss - args.ent_coef * entropy
     if start_model:
-        with torch.no_grad():
+        with torch.no_grad(), autocast(args.bf16, batch.images):
             start_scored = teacher_force(start_model, start_memory, rollout.tokens, temperature=args.temperature)
         kl = scored.kl(start_scored)  # [B, K, T]
         loss = loss + args.kl_coef * kl.sum(2).mean()
@@ -464,7 +458,7 @@ def _rl_update(
             share = len(micro_batch.images) / len(batch.images)
             loss = share * loss
             if "top_words" in memory:  # review_net and fusion
-                top_words_loss = _top_words_loss(memory["top_words"], micro_batch.targets)
+                top_words_loss = _top_words_loss(memory["top_words"].float(), micro_batch.targets)
                 loss = loss + args.top_words_weight * (top_words_loss / _reference_count(batch))
                 log["losses/top_words_loss"] = top_words_loss / _reference_count(micro_batch)
             loss.backward()
@@ -604,7 +598,7 @@ def main(args: Args) -> Results | None:
     model = build_captioner(description, args.dropout, init, _GENERATOR_CLASS).to(run.device)
     if architecture.get("center_features") and not init:
         set_feature_center(model, data.train)
-    speed_up(args, model)
+    model.set_speed(args.bf16, args.compile)
     run.open(description, data.fingerprint, args)
 
     # The retriever finds photos by their captions. It scores every evaluation, and can be part of the reward.

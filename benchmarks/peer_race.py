@@ -2,7 +2,7 @@
 
 Both sides have the same sizes, and first learn from the same batches. Loading, and putting a batch into the peer's
 form, are left out of the times. The peer runs without dropout and with its transformer's cache, its fastest setting.
-On a GPU both sides use TF32, and neither is held to deterministic kernels.
+On a GPU both sides use TF32, neither is held to deterministic kernels, and ours decodes in CUDA graphs.
 """
 
 import copy
@@ -17,7 +17,6 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Protocol
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -51,7 +50,6 @@ class _RaceFlags(Protocol):
     peer: Path | None
     data: str | None
     features: str | None
-    threads: int
     train_updates: int
     race_updates: int
     race_images: int
@@ -67,7 +65,8 @@ class _Peer:
         if not (checkout / "cider/pyciderevalcap").is_dir():
             raise InputError(f"--peer {checkout}: not a checkout of ImageCaptioning.pytorch with its submodule cider")
         sys.path[:0] = [str(checkout), str(checkout / "cider")]
-        with redirect_stdout(io.StringIO()), patch.object(sys, "argv", [""]):
+        del sys.argv[1:]  # the peer parses them
+        with redirect_stdout(io.StringIO()):
             parts = ("utils.opts", "models", "utils.rewards", "modules.loss_wrapper")
             opts, models, rewards, self._losses = (importlib.import_module(f"captioning.{part}") for part in parts)
             self._options = opts.parse_opt()
@@ -123,6 +122,7 @@ def _race_method(
 ) -> list[str]:
     """Time copies of the two trained models, whose learning rate is too low to change them. Returns table cells."""
     model = copy.deepcopy(model).eval()
+    model.set_speed(bf16=False, graphs=True)
     our_optimizer = script._optimizer(settings, model)
     our_optimizer.param_groups[0]["lr"] = 1e-6
     reward = partial(script._reward, settings, cider_d, None)
@@ -185,7 +185,6 @@ def race(args: _RaceFlags) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if device.type == "cuda":
         process.configure(device, deterministic=False)
-    torch.set_num_threads(args.threads)
     torch.manual_seed(0)
     with redirect_stdout(io.StringIO()):
         flags = scst.Args(data=args.data, features=(args.features,) if args.features else (), max_length=_LENGTH)

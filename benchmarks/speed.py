@@ -1,19 +1,24 @@
-"""Where an RL update's time goes, for each script at its paper's model size, on generated data.
+"""Time an RL update of each script at its paper's size, on generated data, and check a GPU against the CPU.
 
     python -m benchmarks.speed
     python -m benchmarks.speed --peer ../ImageCaptioning.pytorch --data flickr8k --features flickr8k/dinov2_small.npz
 
 The models are untrained, so outputs run to a length limit, which is set near the real tasks' lengths.
+Each measurement has a process of its own, and one that fails does not stop the others.
 """
 
 import shlex
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import torch
+
 from benchmarks.generated import write_data
 from benchmarks.peer_race import race
-from benchmarks.stopwatch import briefly, measure
+from benchmarks.stopwatch import gradient_error, time_updates
+from benchmarks.worker import in_own_process
 from common.cli import Positive, check_args, launch
 from common.errors import InputError
 
@@ -23,7 +28,7 @@ _PAPERS = {  # words, regions, flags
     "a2c_seq2seq": (
         7800,
         0,
-        "--reward retrieval --retriever-epochs 1e-9 --no-modern --input-feeding --width 512 --embed-width 512 "
+        "--reward retrieval --no-modern --input-feeding --width 512 --embed-width 512 "
         "--critic-width 512 --baseline critic --samples 1 --max-length 16 "
         "--kl-coef 0 --nll-weight 0 --repeat-penalty 0 --bleu-weight 0",
     ),
@@ -35,19 +40,19 @@ _PAPERS = {  # words, regions, flags
         "--kl-coef 0 --max-length 98 --message-length 14",
     ),
 }
-SCRIPTS = tuple(_PAPERS)
+_EXAMPLES = 1200
+_TOLERANCE = 0.02  # of the gradient. A GPU multiplies in TF32
+_TIME_LIMIT = 300  # seconds for one measurement
 
 
 @dataclass
 class Args:
-    scripts: tuple[str, ...] = SCRIPTS
+    scripts: tuple[str, ...] = tuple(_PAPERS)
     """those to time"""
     flags: str = ""
-    """more flags for all of them, as in --flags='--bf16 --compile'"""
-    updates: Positive[int] = 5
+    """more flags for all of them, as in --flags=--bf16"""
+    updates: Positive[int] = 10
     """timed updates, after three to warm up"""
-    threads: Positive[int] = 1
-    """CPU threads"""
     peer: Path | None = None
     """a checkout of github.com/ruotianluo/ImageCaptioning.pytorch with its submodule cider, to race"""
     data: str | None = None
@@ -62,42 +67,59 @@ class Args:
     """images in one of those updates"""
 
 
-def paper_flags(script: str, folder: Path) -> list[str]:
-    """Write generated data into the folder, and return the flags that train on it at the paper's size."""
+def _timing(args: Args, script: str, more_flags: list[str]) -> str:
     words, regions, sizes = _PAPERS[script]
-    examples = 1000 if regions > 1 else 1200
-    data_flags = write_data(script, folder, examples, 2, words, regions)
-    return [*data_flags, *briefly(script), *shlex.split(sizes)]
+    with TemporaryDirectory() as folder:
+        data = write_data(script, Path(folder), _EXAMPLES, 2, words, regions)
+        flags = [*data, *shlex.split(sizes), *shlex.split(args.flags), *more_flags]
+        found = in_own_process(time_updates, script, flags, args.updates, time_limit=_TIME_LIMIT)
+    cell = f"{1000 * found['seconds']:,.0f} ms, {found['memory'] / 1e9:.1f} GB"
+    if "busy" in found:
+        cell += f", {found['busy']:.0%} busy"
+    return cell
 
 
-def _row(script: str, found: dict[str, float]) -> list[str]:
-    update = found["update"]
-    learning = update - found["rollout"] - found["reward"]
-    cells = [f"`{script}.py`"]
-    cells += [f"{seconds:.3f}" for seconds in (update, found["rollout"], found["reward"], learning)]
-    cells.append(f"{found['tokens'] / update:,.0f}")
-    if "device_memory" in found:  # torch counts no FLOPs in cuDNN's recurrences
-        return [*cells, "", "", f"{found['memory'] / 1e9:.1f} + {found['device_memory'] / 1e9:.1f} on the GPU"]
-    speed = found["flops_per_token"] * found["tokens"] / update
-    limit = found["limit"]
-    return [*cells, f"{speed / 1e9:.0f} of {limit / 1e9:.0f}", f"{speed / limit:.0%}", f"{found['memory'] / 1e9:.1f}"]
+def _check(args: Args, script: str, more_flags: list[str]) -> str:
+    """The data has only frequent words. The Teller hides rare ones at random, and devices draw differently."""
+    _, regions, sizes = _PAPERS[script]
+    with TemporaryDirectory() as folder:
+        data = write_data(script, Path(folder), _EXAMPLES, 2, 10, regions)
+        flags = [*data, *shlex.split(sizes), "--batch-size=8"]
+        error = in_own_process(gradient_error, script, flags, more_flags, time_limit=_TIME_LIMIT)
+    if not error < _TOLERANCE:
+        raise InputError(f"{script}: the gradient differs from the CPU's by {error:.1%}")
+    return f"{error:.2%}"
 
 
 def main(args: Args) -> None:
     args = check_args(args, "speed")
-    if not set(args.scripts) <= set(SCRIPTS):
-        raise InputError(f"--scripts: choose among {' '.join(SCRIPTS)}")
+    if not set(args.scripts) <= _PAPERS.keys():
+        raise InputError(f"--scripts: choose among {' '.join(_PAPERS)}")
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
+    print(f"On {device}, with torch {torch.__version__}. CPU threads: {torch.get_num_threads()}\n")
     if args.peer:
         race(args)
 
+    columns = [("An RL update", _timing, ["--no-compile"])]
+    if torch.cuda.is_available():
+        columns.append(("With graphs", _timing, ["--compile"]))
+        columns.append(("Gradient, against the CPU's", _check, ["--cuda"]))
     if args.scripts:
-        print("| Script | Update, s | Rollout | Reward | Learning | Tokens/s | GFLOP/s | Share | Memory, GB |")
-        print("|---" * 9 + "|")
+        print(f"| Script | {' | '.join(title for title, _, _ in columns)} |")
+        print("|---" * (1 + len(columns)) + "|")
+
+    failures = []
     for script in args.scripts:
-        with TemporaryDirectory() as folder:
-            flags = [*paper_flags(script, Path(folder)), *shlex.split(args.flags)]
-            found = measure(script, flags, args.updates, args.threads, Path(folder))
-        print(f"| {' | '.join(_row(script, found))} |")
+        cells = []
+        for _, measure, more_flags in columns:
+            try:
+                cells.append(measure(args, script, more_flags))
+            except InputError as error:
+                cells.append("failed")
+                failures.append(str(error))
+        print(f"| `{script}.py` | {' | '.join(cells)} |")
+    if failures:
+        sys.exit("\n\n".join(failures))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,9 @@
-"""examples/grpo.py beside TRL, which must be installed: the time and memory of an update, or a whole run.
+"""examples/grpo.py beside TRL, which must be installed: the time and memory of an update.
 
     python -m benchmarks.trl_race
-    python -m benchmarks.trl_race --train-minutes 15
 
-Both sides have the same model, LoRA adapters, prompts, batch and precision, and no KL penalty. In the timed updates
-neither may write its end token, so both write equally many tokens. Each measurement has a process of its own.
+Both sides have the same model, LoRA adapters, prompts, batch and precision, and no KL penalty. Neither may write
+its end token, so both write equally many tokens. Each measurement has a process of its own.
 """
 
 import random
@@ -14,20 +13,19 @@ import time
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 from typing import Any
 
 import torch
 
 from benchmarks.worker import in_own_process
-from common import process
 from common.cli import launch
 from common.data.splits import Example
 from common.files import write_jsonl
 from common.models.generator import NEVER
 from common.own_reward import OwnReward
 from common.padding import END
-from examples import format_task, grpo
+from examples import grpo
 
 _CPU = torch.device("cpu")
 _WORDS = "river stone garden window market winter letter bridge forest engine candle harbor mirror valley".split()  # noqa: SIM905
@@ -36,10 +34,10 @@ _TEMPLATE_AND_INSTRUCTION = 36  # tokens of a prompt that are not those words
 
 @dataclass
 class Args:
-    prompt_tokens: tuple[int, ...] = (100, 40)
+    prompt_tokens: tuple[int, ...] = (100,)
     """the lengths of the prompts, with the chat template; each gives a table"""
-    peers: tuple[str, ...] = ("grpo+malloc",)
-    """TRL's settings: grpo or rloo, perhaps with +checkpointing, +static (its cache) or +malloc (our allocator's)"""
+    peers: tuple[str, ...] = ("grpo", "grpo+static")
+    """TRL's settings: grpo or rloo, perhaps with +checkpointing or +static (its cache)"""
     batch_size: int = 2
     """prompts in a timed update"""
     samples: int = 4
@@ -50,8 +48,6 @@ class Args:
     """timed updates, after one to warm up; the median counts"""
     bf16: bool = False
     """bfloat16 on both sides"""
-    train_minutes: tuple[float, ...] = ()
-    """instead, train the first of --peers on grpo.py's task with its defaults, and test it after so many minutes"""
 
 
 def _prompts(count: int, tokens: int) -> list[Example]:
@@ -77,12 +73,11 @@ def _outcome(times: list[float], tokens: float) -> dict[str, float]:
 
 def _time_ours(_: str, settings: dict[str, Any], prompt_tokens: int) -> dict[str, float]:
     args = Args(**settings)
-    process.configure(_CPU, deterministic=True)
     with tempfile.TemporaryDirectory() as folder:
         write_jsonl(Path(folder, "prompts.jsonl"), _prompts(26, prompt_tokens))
         ours = grpo.Args(data=folder, samples=args.samples, max_length=args.max_length, bf16=args.bf16)
         data = grpo.load_prompts(ours, None, _CPU, dict)
-    model = grpo.build_pretrained(ours, data, None, _CPU).eval()
+    model = grpo.build_pretrained(data, None, _CPU, ours.bf16).eval()
     model.never[END] = NEVER
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-6, fused=True)
     reward = OwnReward(lambda texts, examples: _noise(len(texts)))
@@ -96,15 +91,13 @@ def _time_ours(_: str, settings: dict[str, Any], prompt_tokens: int) -> dict[str
 
 
 def _trainer(peer: str, ours: grpo.Args, examples: list[Example], reward: Any, on_step: Any, **options: Any) -> Any:
-    """TRL's trainer with our settings. `on_step` is called after each update, and stops the training by True."""
+    """TRL's trainer with our settings. `on_step` is called after each update."""
     import datasets
     import peft
     import transformers
     import trl
 
     method, *variants = peer.split("+")
-    if "malloc" in variants:
-        process.configure(_CPU, deterministic=True)
     if "static" in variants:
         options["cache_implementation"] = "static"
     config_class = {"grpo": trl.GRPOConfig, "rloo": trl.RLOOConfig}[method]
@@ -112,7 +105,7 @@ def _trainer(peer: str, ours: grpo.Args, examples: list[Example], reward: Any, o
 
     class Callback(transformers.TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-            control.should_training_stop |= bool(on_step())
+            on_step()
 
     config = config_class(
         per_device_train_batch_size=ours.batch_size * ours.samples,
@@ -182,57 +175,7 @@ def _race(args: Args, prompt_tokens: int) -> None:
         print(f"| {name} | {found['tokens']:.0f} | {seconds} | {memory} |")
 
 
-def _success(trainer: Any, examples: list[Example], max_length: int | None) -> float:
-    """Of greedy outputs, as grpo.py evaluates."""
-    tokenizer = trainer.processing_class
-    passed = []
-    for first in range(0, len(examples), 32):
-        part = examples[first : first + 32]
-        chats = [[{"role": "user", "content": example["src"]}] for example in part]
-        texts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
-        inputs = tokenizer(texts, padding=True, padding_side="left", add_special_tokens=False, return_tensors="pt")
-        ids = trainer.model.eval().generate(**inputs, max_new_tokens=max_length, do_sample=False, use_cache=True)
-        outputs = tokenizer.batch_decode(ids[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
-        passed += [format_task.checks(text, example)["success"] for text, example in zip(outputs, part, strict=True)]
-    print(f"For example: {outputs[:4]}")
-    return fmean(passed)
-
-
-def _train_peer(args: Args) -> None:
-    """The minutes count only its updates, and not its start or its tests."""
-    ours = grpo.Args(max_length=16, lr=1e-3, bf16=args.bf16)
-    splits = format_task.toy_prompts()
-
-    def reward(completions: list[Any], **columns: Any) -> list[float]:
-        texts = [completion[0]["content"] for completion in completions]
-        examples = [{name: columns[name][i] for name in ("format", "answer", "wrong")} for i in range(len(texts))]
-        return format_task.reward(texts, examples)
-
-    marks = sorted(args.train_minutes)
-    start = 0.0  # set when training begins, and moved on by the time that tests take
-
-    def test_if_due() -> bool:
-        nonlocal start
-        trained = time.perf_counter() - start
-        updates = trainer.state.global_step
-        if trained > 60 * marks[0] or updates == ours.rl_steps:
-            success = _success(trainer, splits["test"], ours.max_length)
-            print(f"{updates} updates in {trained / 60:.1f} minutes: test success {success:.3f}")
-            marks.pop(0)
-            start = time.perf_counter() - trained
-        return not marks
-
-    with tempfile.TemporaryDirectory() as folder:
-        options = {"output_dir": folder, "max_steps": ours.rl_steps}
-        trainer = _trainer(args.peers[0], ours, splits["train"], reward, test_if_due, **options)
-        start = time.perf_counter()
-        trainer.train()
-
-
 def main(args: Args) -> None:
-    if args.train_minutes:
-        _train_peer(args)
-        return
     for prompt_tokens in args.prompt_tokens:
         _race(args, prompt_tokens)
 

@@ -1,8 +1,6 @@
-"""Settings of the whole process: torch's switches, the memory allocator, signals and standard output."""
+"""Settings of the whole process: torch's switches, signals and standard output."""
 
-import ctypes
 import os
-import platform
 import signal
 import sys
 import threading
@@ -10,11 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-
-# Parameters of glibc's mallopt.
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
-_M_MMAP_MAX = -4
 
 
 def configure(device: torch.device, deterministic: bool) -> None:
@@ -26,20 +19,6 @@ def configure(device: torch.device, deterministic: bool) -> None:
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         torch.set_float32_matmul_precision("high")  # TF32
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every shape, and ours change with every batch
-
-    # By default glibc hands large blocks back after every update, and then pays a fault for each of their pages.
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        libc.mallopt(_M_MMAP_MAX, 0)
-
-
-def hand_back_large_blocks() -> None:
-    """Undo `configure` for blocks above 16 MiB. A pretrained model's are so large that the heap would keep growing."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**24)
-        libc.mallopt(_M_MMAP_MAX, 2**16)
 
 
 @contextmanager

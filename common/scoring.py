@@ -1,63 +1,86 @@
 """Teacher forcing: one batched pass along tokens [B, K, T], given the memory of their B inputs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar, cast
+from functools import cached_property, lru_cache
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
+from torch.utils.checkpoint import checkpoint
 
 from common import padding
-from common.models.generator import Generator, Tensors, sampling_logits, take_rows
-from common.padding import PAD, START, Packing
+from common.data.placement import send
+from common.models.generator import Generator, Tensors, autocast, sampling_logits, take_rows
+from common.padding import PAD, START
 
-_Output = TypeVar("_Output")
-
-
-class _WithHead(Protocol):
-    """A generator whose last layer, the projection onto the vocabulary, can be called on its own."""
-
-    def outputs(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor: ...
-
-    @property
-    def head(self) -> Callable[[Tensor], Tensor]: ...
-
-    def parameters(self) -> Iterator[nn.Parameter]: ...
+_MOST_LOGITS = 2**25  # in one slice
+OutputsOf = Callable[[Tensors, Tensor], Tensors]  # a memory and previous tokens [N, T] -> tensors [N, T, ...]
 
 
-class _WithAttention(Protocol):
-    def with_attention(self, memory: Tensors, previous: Tensor, packing: Packing) -> tuple[Tensor, Tensor]: ...
+@dataclass
+class _Group:
+    """N of the B * K sequences, which the model reads together as far as the longest. They have M real tokens."""
+
+    rows: Tensor  # [N]
+    steps: int
+    read: Tensor  # [M], among the N * steps positions that the model reads
+    places: Tensor  # [M], among all B * K * T tokens
 
 
-def _along(
-    network: Callable[[Tensors, Tensor, Packing], _Output],
-    memory: Tensors,
-    tokens: Tensor,
-    inputs: Tensor | None = None,
-) -> tuple[_Output, Tensor]:
-    """The network's output before it reads each token [M, ...], and their places among the flattened tokens [M]."""
-    _, k, length = tokens.shape
-    if inputs is None:
-        inputs = tokens
+def _short_and_long(rows: Tensor, lengths: Tensor) -> list[Tensor]:
+    """The rows in two groups, divided so that the least padding is left."""
+    ascending, order = lengths[rows].sort(stable=True)
+    saved = torch.arange(1, len(rows) + 1) * (ascending[-1] - ascending)
+    if not saved.any():
+        return [rows]
+    return list(rows[order].tensor_split([int(saved.argmax()) + 1]))
 
-    # One row for each sequence, longest first.
-    sequences = tokens.flatten(0, 1)
-    order = padding.longest_first(sequences != PAD)
-    mask = padding.trim(sequences[order]) != PAD
-    packing = Packing(mask)
-    steps = mask.shape[1]
 
-    previous = pad(inputs.flatten(0, 1)[order], (1, 0), value=START)[:, :steps]
-    output = network(take_rows(memory, order // k), previous, packing)
-    places = order[:, None] * length + torch.arange(steps, device=mask.device)
-    return output, packing.pack(places)
+@lru_cache(maxsize=1)
+def _groups(tokens: Tensor, version: int) -> list[_Group]:
+    """An update's one wait for the device. It is cached for the next network that scores these very tokens."""
+    lengths = padding.lengths_on_host(tokens).flatten()
+    lengths[0].clamp_(min=1)  # so that there is something to read
+    real_rows = lengths.nonzero()[:, 0]
+
+    # A CPU pays for each padded position, and a GPU for each pass.
+    groups = []
+    for rows in _short_and_long(real_rows, lengths) if tokens.is_cpu else [real_rows]:
+        steps = int(lengths[rows].max())
+        row, step = (torch.arange(steps) < lengths[rows, None]).nonzero(as_tuple=True)
+        read = send(row * steps + step, tokens.device)
+        places = send(rows[row] * tokens.shape[2] + step, tokens.device)
+        groups.append(_Group(send(rows, tokens.device), steps, read, places))
+    return groups
+
+
+def _outputs_along(outputs_of: OutputsOf, memory: Tensors, tokens: Tensor, inputs: Tensor) -> tuple[Tensors, Tensor]:
+    """A network's outputs [M, ...] before each real token, and those tokens' places."""
+    groups = _groups(tokens, 0 if tokens.is_inference() else tokens._version)  # which changes with the values
+    previous = pad(inputs.flatten(0, 1), (1, 0), value=START)
+    parts = []
+    for group in groups:
+        its_memory = take_rows(memory, group.rows // tokens.shape[1])
+        outputs = outputs_of(its_memory, previous[group.rows, : group.steps])
+        by_position = {name: x.flatten(0, 1) for name, x in outputs.items()}
+        parts.append(take_rows(by_position, group.read))
+    joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    return joined, torch.cat([group.places for group in groups])
+
+
+def _expectation(log_probs: Tensor, values: Tensor) -> Tensor:
+    """The mean under p [m] of values [m, V] that are log p plus something without a gradient.
+
+    Its gradient is the mean of value * grad(log p), as the mean of grad(log p) is 0. That takes fewer copies of [m, V].
+    """
+    terms = log_probs.detach().exp().mul_(values.detach())
+    surrogate = torch.linalg.vecdot(terms, log_probs)
+    return terms.sum(1) + (surrogate - surrogate.detach())
 
 
 def _spread(values: Tensor, places: Tensor, tokens: Tensor) -> Tensor:
-    """Packed values [M, ...] -> [B, K, T, ...], with 0 on padding."""
+    """Values [M, ...] -> [B, K, T, ...], with 0 on padding."""
     spread = values.new_zeros(tokens.numel(), *values.shape[1:])
     spread = spread.index_copy(0, places, values).unflatten(0, tokens.shape)
     mask = tokens != PAD
@@ -66,52 +89,72 @@ def _spread(values: Tensor, places: Tensor, tokens: Tensor) -> Tensor:
     return spread * mask
 
 
-class _Entropy(torch.autograd.Function):
-    """The entropy of each row of a log-softmax [M, V]. Autograd's own version makes five more arrays of that size."""
-
-    @staticmethod
-    def forward(ctx: Any, log_probs: Tensor) -> Tensor:
-        terms = log_probs.exp().mul_(log_probs)  # p log p
-        ctx.save_for_backward(terms)
-        return -terms.sum(1)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        # The derivative is -(p log p + p). The log-softmax's own backward pass cancels any multiple of p.
-        (terms,) = ctx.saved_tensors
-        return terms * -gradient[:, None]
-
-
 @dataclass
 class Scored:
     """The model's next-token distributions along given sequences. Each method gives [B, K, T], with 0 on padding."""
 
     _tokens: Tensor  # [B, K, T]
-    _log_probs: Tensor  # [M, V]
-    _where: Tensor  # [M]: each distribution's place among the flattened tokens
+    _places: Tensor  # [M]
+    _outputs: Tensors  # each [M, ...]
+    _log_softmax: Callable[[Tensors], Tensor]  # some of the outputs [m, ...] -> [m, V]
+    _slice_size: int
 
-    def _spread(self, values: Tensor) -> Tensor:
-        return _spread(values, self._where, self._tokens)
+    @cached_property
+    def _slices(self) -> list[Tensors]:
+        parts = [x.split(self._slice_size) for x in self._outputs.values()]
+        return [dict(zip(self._outputs, part, strict=True)) for part in zip(*parts, strict=True)]
+
+    @cached_property
+    def _whole(self) -> Tensor:
+        return self._log_softmax(self._outputs)
+
+    def _log_probs(self, number: int) -> Tensor:
+        """Those of one slice, [m, V]. If there are several slices, none is kept."""
+        if len(self._places) <= self._slice_size:
+            return self._whole
+        return self._log_softmax(self._slices[number])
+
+    def _reduce(self, reduction: Callable[[int], Tensor]) -> Tensor:
+        """`reduction` maps a slice's number to its values [m]. The backward pass computes each slice again."""
+        if len(self._places) <= self._slice_size:
+            values = reduction(0)
+        else:
+            numbers = range(len(self._slices))
+            values = torch.cat([checkpoint(reduction, number, use_reentrant=False) for number in numbers])
+        return _spread(values, self._places, self._tokens)
 
     def log_prob(self) -> Tensor:
-        chosen = self._tokens.flatten()[self._where, None]
-        return self._spread(self._log_probs.gather(1, chosen)[:, 0])
+        chosen = self._tokens.flatten()[self._places, None].split(self._slice_size)
+        return self._reduce(lambda number: self._log_probs(number).gather(1, chosen[number])[:, 0])
 
     def mean_log_prob(self) -> Tensor:
         """The mean over the vocabulary, which is what label smoothing rewards."""
-        return self._spread(self._log_probs.sum(1) / self._log_probs.shape[1])
+        return self._reduce(lambda number: self._log_probs(number).mean(1))
 
     def likeliest(self) -> Tensor:
-        return self._spread(self._log_probs.argmax(1))
+        return self._reduce(lambda number: self._log_probs(number).argmax(1))
 
     def entropy(self) -> Tensor:
-        return self._spread(_Entropy.apply(self._log_probs))
+        def of_slice(number: int) -> Tensor:
+            log_probs = self._log_probs(number)
+            return -_expectation(log_probs, log_probs)
+
+        return self._reduce(of_slice)
 
     def kl(self, other: "Scored") -> Tensor:
-        """KL(self || other), where `other` is another model on the same tokens."""
-        probs = self._log_probs.exp()
-        log_ratios = self._log_probs - other._log_probs
-        return self._spread((probs * log_ratios).sum(1))
+        """KL(self || other), where `other` is a model without gradients on the same tokens."""
+
+        def of_slice(number: int) -> Tensor:
+            log_probs = self._log_probs(number)
+            with torch.no_grad():
+                log_ratios = log_probs - other._log_probs(number)
+            return _expectation(log_probs, log_ratios)
+
+        return self._reduce(of_slice)
+
+    def output(self, name: str) -> Tensor:
+        """One of the model's `outputs`, such as its attention: [B, K, T, ...]."""
+        return _spread(self._outputs[name].float(), self._places, self._tokens)
 
 
 def teacher_force(
@@ -122,104 +165,36 @@ def teacher_force(
     forbid: bool = True,
     inputs: Tensor | None = None,
     temperature: float = 1.0,
+    slice_size: int | None = None,
+    outputs_of: OutputsOf | None = None,
 ) -> Scored:
     """Score `tokens` under the distribution that `sample` draws from at that temperature.
 
     References may hold UNKNOWN, so they need `forbid=False`. With `inputs`, the model reads those instead of `tokens`.
+    At most `slice_size` tokens are projected onto the vocabulary at once. `outputs_of` replaces `model.outputs`.
     """
-    logits, places = _along(model, memory, tokens, inputs)
-    logits = sampling_logits(logits, model, temperature, forbid)
-    return Scored(tokens, logits.log_softmax(-1), places)
+    to_logits = model.to_logits
+    if outputs_of is None and type(model).forward is not Generator.forward:  # a `forward` of one's own is whole
+        outputs_of = lambda memory, previous: {"logits": model(memory, previous)}  # noqa: E731
+        to_logits = lambda outputs: Generator.to_logits(model, outputs)  # noqa: E731
+    outputs, places = _outputs_along(outputs_of or model.outputs, memory, tokens, tokens if inputs is None else inputs)
 
+    # The logits are computed when they are asked for, and in the precision of this call.
+    bf16 = torch.is_autocast_enabled("cuda" if tokens.is_cuda else "cpu")
 
-class _Relay:
-    """Sends the gradient that gathers on a detached copy of `outputs` back through the model that made them.
+    def log_softmax(some: Tensors) -> Tensor:
+        with autocast(bf16, tokens):
+            logits = to_logits(some)
+        return sampling_logits(logits, model, temperature, forbid).log_softmax(1)
 
-    While more slices are to come it holds the gradient, so that the model's backward pass runs only once.
-    """
-
-    def __init__(self, model: _WithHead, outputs: Tensor) -> None:
-        self.holding = True
-        self._model = model
-        self._outputs = outputs
-        self._guard: RemovableHandle | None = None
-
-    def receive(self, copy: Tensor) -> None:
-        if not self.holding:
-            self.send(copy)
-        elif self._guard is None:
-            self._guard = register_optimizer_step_pre_hook(self._refuse_step)
-
-    def send(self, copy: Tensor) -> None:
-        if self._guard is not None:
-            self._guard.remove()
-        gradient = copy.grad
-        copy.grad = None
-        if gradient is not None:
-            self._outputs.backward(gradient, retain_graph=True)  # a slice may still bring more
-
-    def _refuse_step(self, optimizer: Optimizer, *_: object) -> None:
-        stepped = {weight for group in optimizer.param_groups for weight in group["params"]}
-        if not stepped.isdisjoint(self._model.parameters()):
-            raise RuntimeError(
-                "The optimiser stepped in the middle of teacher_force_in_slices, so most of the model has no gradient "
-                "yet. Finish the loop over the slices first, or call .close() on them"
-            )
-
-
-def teacher_force_in_slices(
-    model: _WithHead, memory: Tensors, tokens: Tensor, size: int, *, forbid: bool = True, temperature: float = 1.0
-) -> Iterator[Scored]:
-    """`teacher_force`, but only `size` tokens at a time are projected onto the vocabulary; the others score 0.
-
-    To save memory, call `backward` on each slice's loss before taking the next slice. The slices' gradients go through
-    the rest of the model together, with the last slice's or when the loop is left. Any later one goes through at once.
-    """
-    size = min(size, getattr(model, "slice_size", size))  # a pretrained model has its own limit
-    outputs, places = _along(model.outputs, memory, tokens)
-    relay = _Relay(model, outputs)
-    copy = outputs.detach()
-    if outputs.requires_grad:
-        copy.requires_grad_().register_post_accumulate_grad_hook(relay.receive)
-
-    try:
-        for first in range(0, len(copy), size):
-            part = slice(first, first + size)
-            logits = sampling_logits(model.head(copy[part]), model, temperature, forbid)
-            relay.holding = part.stop < len(copy)
-            yield Scored(tokens, logits.log_softmax(-1), places[part])
-    finally:
-        relay.holding = False
-        relay.send(copy)
-
-
-def scored_in_parts(
-    model: Generator, memory: Tensors, tokens: Tensor, *, forbid: bool = True, temperature: float = 1.0
-) -> Iterator[Scored]:
-    """`teacher_force_in_slices` for a generator that states its `slice_size`, and `teacher_force` for any other."""
-    size = getattr(model, "slice_size", None)
-    if size:
-        yield from teacher_force_in_slices(
-            cast(_WithHead, model), memory, tokens, size, forbid=forbid, temperature=temperature
-        )
-    else:
-        yield teacher_force(model, memory, tokens, forbid=forbid, temperature=temperature)
-
-
-def teacher_force_with(
-    method: Callable[[Tensors, Tensor, Packing], tuple[Tensor, Tensor]],
-    memory: Tensors,
-    targets: Tensor,
-    inputs: Tensor | None = None,
-    temperature: float = 1.0,
-) -> tuple[Scored, Tensor]:
-    """`teacher_force` for references, by a method that also gives something else for every step: [B, K, T, ...]."""
-    (logits, extra), places = _along(method, memory, targets, inputs)
-    logits = sampling_logits(logits, None, temperature, forbid=False)
-    return Scored(targets, logits.log_softmax(-1), places), _spread(extra, places, targets)
+    if slice_size is None:
+        with torch.no_grad():
+            vocab_size = to_logits({name: x[:0] for name, x in outputs.items()}).shape[1]
+        slice_size = max(1, _MOST_LOGITS // vocab_size)
+    return Scored(tokens, places, outputs, log_softmax, slice_size)
 
 
 def state_values(critic: Generator, memory: Tensors, tokens: Tensor) -> Tensor:
     """The critic's value before each token, [B, K, T], with 0 on padding."""
-    values, places = _along(critic, memory, tokens)
-    return _spread(values[:, 0], places, tokens)
+    outputs, places = _outputs_along(critic.outputs, memory, tokens, tokens)
+    return _spread(critic.to_logits(outputs)[:, 0].float(), places, tokens)

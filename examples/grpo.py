@@ -14,7 +14,6 @@ Shapes: B prompts, K outputs for each, T tokens.
 
 import sys
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -31,17 +30,17 @@ from common.cli import Auto, NonNegative, Positive, RewardFn, check_args, fill_i
 from common.data.splits import Batches
 from common.decoding import sample
 from common.errors import InputError
-from common.models.generator import Tensors, frozen_copy
+from common.models.generator import Tensors, autocast, frozen_copy
 from common.models.hugging_face import Pretrained
 from common.own_reward import OwnReward
-from common.padding import PAD, trim
+from common.padding import PAD
 from common.pairs.build import build_pretrained
 from common.pairs.data import Batch, PairData
 from common.pairs.evaluation import evaluate_outputs
 from common.pairs.prompts import load_prompts
 from common.report import Evaluation, merge_logs
 from common.run import Results, Run
-from common.scoring import scored_in_parts
+from common.scoring import teacher_force
 from examples import format_task
 
 
@@ -122,7 +121,6 @@ class Args:
 
     # Flags of the five scripts that are fixed here
     predict = None
-    compile = False
     eval_beam_size = 1
     mask_repeats = False
 
@@ -136,41 +134,41 @@ def _advantages(baseline: str, rewards: Tensor) -> Tensor:
     return (rewards - mean) / (std + 1e-4)
 
 
-def _sample_and_backward(
-    args: Args, model: Pretrained, batch: Batch, reward: OwnReward, start_model: Pretrained | None, share: float
-) -> Tensors:
-    """Add a micro-batch, which is this `share` of the update, to the gradient. Returns what to log."""
+def _rl_loss(
+    args: Args, model: Pretrained, batch: Batch, reward: OwnReward, start_model: Pretrained | None
+) -> tuple[Tensor, Tensors]:
+    """The loss in the module's docstring, as a mean over the samples, and what to log."""
     # Read each prompt once. Sample without gradients, and reward the texts.
-    memory = model.encode(batch.inputs)
-    tokens = trim(sample(model, memory, args.samples, args.max_length, temperature=args.temperature))
+    with autocast(args.bf16, batch.inputs):
+        memory = model.encode(batch.inputs)
+        tokens = sample(model, memory, args.samples, args.max_length, temperature=args.temperature)
     texts = model.subwords.decode(tokens.flatten(0, 1))
     rewards = reward(texts, batch.examples, tokens.device)  # [B, K]
     advantages = _advantages(args.baseline, rewards)
+
+    # Score the samples in one pass, with gradients.
+    with autocast(args.bf16, tokens):
+        scored = teacher_force(model, memory, tokens, temperature=args.temperature)
+    log_prob = scored.log_prob().sum(2)  # [B, K]
+    loss = -(advantages * log_prob).mean()
 
     token_count = (tokens != PAD).sum()
     log = {
         "charts/episodic_return": rewards.mean(),
         "charts/episodic_length": token_count / rewards.numel(),
         "charts/abs_advantage": advantages.abs().mean(),
+        "losses/policy_loss": loss,
+        "losses/entropy": -log_prob.sum() / token_count,  # estimated from the samples
         "tokens": token_count,
     }
-
-    # Score the samples with gradients. Each part holds some of the tokens, so the parts' losses add up.
-    score = partial(scored_in_parts, tokens=tokens, temperature=args.temperature)
     if start_model:
-        start_parts = score(start_model, start_model.encode(batch.inputs))
-    for scored in score(model, memory):
-        log_prob = scored.log_prob().sum(2)  # [B, K]
-        loss = -(advantages * log_prob).mean()
-        terms = {"losses/policy_loss": loss, "losses/entropy": -log_prob.sum() / token_count}
-        if start_model:
-            kl = scored.kl(next(start_parts))  # [B, K, T]
-            loss = loss + args.kl_coef * kl.sum(2).mean()
-            terms["losses/kl_to_start"] = kl.sum() / token_count
-        (share * loss).backward()
-        for name, term in terms.items():
-            log[name] = log.get(name, 0) + term.detach()
-    return log
+        with autocast(args.bf16, tokens):
+            start_memory = start_model.encode(batch.inputs)
+            start_scored = teacher_force(start_model, start_memory, tokens, temperature=args.temperature)
+        kl = scored.kl(start_scored)  # [B, K, T]
+        loss = loss + args.kl_coef * kl.sum(2).mean()
+        log["losses/kl_to_start"] = kl.sum() / token_count
+    return loss, log
 
 
 def _rl_update(
@@ -185,7 +183,9 @@ def _rl_update(
     optimizer.zero_grad()
     for micro_batch in batch.split(args.micro_batch_size):
         share = len(micro_batch.examples) / len(batch.examples)
-        logs.append(_sample_and_backward(args, model, micro_batch, reward, start_model, share))
+        loss, log = _rl_loss(args, model, micro_batch, reward, start_model)
+        (share * loss).backward()
+        logs.append(log)
 
     ranks.average_gradients(model)
     grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm)
@@ -241,7 +241,7 @@ def main(args: Args) -> Results:
     if not (args.data or init):
         args = fill_in(args, max_length=16)
     data = load_prompts(args, init, run.device, format_task.toy_prompts, run.stored_model)
-    model = build_pretrained(args, data, init, run.device)
+    model = build_pretrained(data, init, run.device, args.bf16)
     model.eval()  # no dropout, so the model that scores a sample is the one that drew it
     args = replace(args, max_length=data.target.max_length, **model.subwords.settings)
     args = fill_in(args, max_source_length=data.source.max_length, lr=1e-3 if args.lora_rank else 1e-5)

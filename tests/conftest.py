@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from common import padding
+from common import graphs, padding
 from common.cli import launch
 
 from helpers import ROOT, command_line, write_jsonl
@@ -31,9 +31,23 @@ def real_data():
 
 
 @pytest.fixture
-def fixed_shapes(monkeypatch):
-    """Call it to make the CPU take the path of a GPU."""
-    return lambda: monkeypatch.setattr(padding, "reads_are_free", lambda tensor: False)
+def reads(monkeypatch):
+    """The meta device has no values, so any read of one raises. This answers the two that are allowed.
+
+    No row ever ends, and every sequence has its full length. The list gets an entry for each read of the lengths.
+    """
+    shapes = []
+    lengths_on_host = padding.lengths_on_host
+
+    def full_lengths(tokens):
+        if not tokens.is_meta:
+            return lengths_on_host(tokens)
+        shapes.append(tokens.shape)
+        return torch.full(tokens.shape[:-1], tokens.shape[-1])
+
+    monkeypatch.setattr(padding, "lengths_on_host", full_lengths)
+    monkeypatch.setattr(graphs, "_all_ended", lambda ended: False)
+    return shapes
 
 
 @pytest.fixture

@@ -3,10 +3,10 @@
 import copy
 import signal
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
+from test_graphs import assert_replays_draw_by_the_seed, assert_replays_follow_inputs_and_weights
 from torch.utils._pytree import tree_map_only
 
 from common import load, process
@@ -14,17 +14,14 @@ from common.data.ragged import Ragged
 from common.decoding import beam_search, greedy, sample
 from common.metrics.bleu import bleu_counts, coco_bleu, sentence_bleu
 from common.metrics.cider import CiderD
-from common.models.speedups import speed_up
 from common.padding import END, FIRST_WORD, PAD, START, UNKNOWN
 from common.scoring import teacher_force
 
 from helpers import assert_same_run, before_update, read_jsonl, train, weights
-from models.test_generators import ALL, GENERATORS
+from models.test_generators import ALL, GENERATORS, OWN_GENERATORS, PRETRAINED
 from small_runs import SCRIPTS, small_run, tiny_hugging_face, without
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-PRETRAINED = ("t5", "bart", "gpt2", "llama")
-OWN_GENERATORS = [name for name in GENERATORS if name not in PRETRAINED]
 
 
 @pytest.fixture(autouse=True)
@@ -74,14 +71,16 @@ def test_first_tokens_are_drawn_with_the_cpus_probabilities(name):
 
 
 @pytest.mark.parametrize("name", OWN_GENERATORS)
-def test_cuda_graphs_decode_as_eager_mode_does(name):
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_replayed_graph_sees_new_inputs_and_weights(name, bf16):
     _, (model, inputs) = on_both(name)
-    memory = model.encode(inputs)
-    expected = [greedy(model, memory, 8), beam_search(model, memory, 3, 8)]
-    torch.compiler.reset()
-    speed_up(SimpleNamespace(bf16=False, compile=True), model)
-    for _ in range(2):
-        torch.testing.assert_close([greedy(model, memory, 8), beam_search(model, memory, 3, 8)], expected)
+    assert_replays_follow_inputs_and_weights(model, inputs, bf16)
+
+
+@pytest.mark.parametrize("name", OWN_GENERATORS)
+def test_a_replayed_graph_draws_new_samples_and_follows_the_seed(name):
+    _, (model, inputs) = on_both(name)
+    assert_replays_draw_by_the_seed(model, inputs)
 
 
 def test_rewards_are_the_cpus():
@@ -109,6 +108,7 @@ def test_rewards_are_the_cpus():
 OPTIONS = [
     *((name, {}) for name in SCRIPTS),
     *((name, {"bf16": True, "kl_coef": 0.1, "micro_batch_size": 3}) for name in SCRIPTS),
+    *((name, {"compile": True, "bf16": bf16}) for name in SCRIPTS for bf16 in (False, True)),
     *(("scst", {"model": model}) for model in ("transformer", "review_net", "meshed")),
     ("scst", {"scheduled_sampling": 0.5, "bleu_weight": 1, "ppo_epochs": 2, "baseline": "greedy", "eval_beam_size": 2}),
     ("a2c_seq2seq", {"reward": "retrieval", "pool_size": 3, "retriever_width": 4, "input_feeding": True, "layers": 2}),

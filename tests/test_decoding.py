@@ -3,8 +3,9 @@ import itertools
 import pytest
 import torch
 
+from common import decoding
 from common.decoding import beam_search, greedy, mix_in_samples, sample
-from common.models.generator import Dropout, Generator
+from common.models.generator import NEVER, Generator
 from common.padding import END, FIRST_WORD, PAD, START, UNKNOWN
 from common.scoring import teacher_force
 
@@ -115,18 +116,31 @@ def test_scheduled_sampling_replaces_its_share_of_inputs():
     assert torch.equal((plain - noisy).abs() > 1e-4, mixed[..., 0] == 5)
 
 
-def test_a_generator_needs_no_teacher_forcing_of_its_own(monkeypatch):
+def test_a_generator_needs_no_teacher_forcing_of_its_own():
     model = tiny_model()
     memory = model.encode(tiny_features())
     tokens = sample(model, memory, 4, 6)
     expected = teacher_force(model, memory, tokens).log_prob()
-    monkeypatch.setattr(type(model), "forward", Generator.forward)
-    stepped = teacher_force(model, memory, tokens).log_prob()
+
+    class Stepped(Generator):
+        encode = model.encode
+        start = model.start
+        step = model.step
+
+    stepped = teacher_force(Stepped(), memory, tokens).log_prob()
     torch.testing.assert_close(stepped, expected)
     gradients = [torch.autograd.grad(x.sum(), model.parameters(), retain_graph=True) for x in (stepped, expected)]
     torch.testing.assert_close(*gradients)
 
 
-def test_dropout_keeps_the_mean():
-    kept = Dropout(0.3)(torch.ones(100_000))
-    assert [(kept == 0).float().mean(), kept.mean()] == pytest.approx([0.3, 1], abs=0.01)
+class NotOnCpu(torch.Tensor):
+    is_cpu = False
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, NotOnCpu])
+def test_each_devices_sampler_draws_by_the_softmax(kind, monkeypatch):
+    monkeypatch.delattr(decoding, "_gumbel_max" if kind is torch.Tensor else "_invert_cdf")  # the other device's
+    logits, draws = torch.tensor([NEVER, 2.0, -1.0, NEVER, 0.5, -4.0, 1.0, NEVER]), 100_000
+    counts = decoding._draw(logits.repeat(draws, 1).as_subclass(kind)).bincount(minlength=len(logits))
+    expected = draws * logits.softmax(0)
+    assert ((counts - expected).abs() <= 4 * expected.sqrt()).all()

@@ -4,6 +4,7 @@ import dataclasses
 import errno
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,12 +12,13 @@ from pathlib import Path
 import pytest
 import torch
 import wandb
+from fake_graphs import record_graphs_on_cpu
 
 from common.checkpoint import Checkpoint
 from common.cli import launch
 from common.errors import InputError
 
-from helpers import assert_same_run, before_update, command_line, metrics, read_jsonl, same, train, weights
+from helpers import assert_same_run, before_update, command_line, metrics, read_jsonl, train, weights
 from small_runs import SCRIPTS, small_run, without
 
 every_script = pytest.mark.parametrize("name", SCRIPTS)
@@ -72,17 +74,21 @@ def test_bf16_trains_and_saves_float32(name):
 
 
 @every_script
-def test_compile_is_used_and_changes_no_name_or_output(name, monkeypatch):
+def test_with_graphs_a_run_learns_the_same_and_resumes_exactly(name, monkeypatch):
     script, flags = small_run(name)
+    flags |= {"dropout": 0}  # inputs are padded to their buckets, and so would get other masks
     train(script, flags, run_dir="plain")
-    positions = []
-    monkeypatch.setattr(torch, "compile", lambda step: lambda *a: positions.append(a[-1]) or step(*a))
+    replays = record_graphs_on_cpu(monkeypatch)
+    train(script, flags, run_dir="whole", compile=True)
+    assert replays
+    texts = [[row["text"] for row in read_jsonl(Path(run, "before_rl.jsonl"))] for run in ("whole", "plain")]
+    assert texts[0] == texts[1]
+
+    before_update(monkeypatch, script, "rl", 2, lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        train(script, flags, compile=True)
     train(script, flags, compile=True)
-    assert positions and all(isinstance(position, torch.Tensor) for position in positions)
-    assert same(weights("run/xe.pt"), weights("plain/xe.pt"))
-    assert (
-        len({str([row["text"] for row in read_jsonl(Path(run, "before_rl.jsonl"))]) for run in ("run", "plain")}) == 1
-    )
+    assert_same_run("run", "whole")
 
 
 def test_a_second_process_on_the_folder_is_refused(monkeypatch):

@@ -61,7 +61,7 @@ def test_grpo_raises_the_reward_and_its_checkpoint_writes_the_same(flags):
 
 
 def test_the_micro_batch_bounds_the_rows_and_the_slice_bounds_the_logits(flags, monkeypatch):
-    sizes = {"step": [], "head": []}
+    sizes = {"step": [], "outputs": []}
 
     def watch(name, rows_at):
         method = getattr(DecoderOnly, name)
@@ -73,10 +73,9 @@ def test_the_micro_batch_bounds_the_rows_and_the_slice_bounds_the_logits(flags, 
         monkeypatch.setattr(DecoderOnly, name, watched)
 
     watch("step", 2)
-    watch("head", 0)
-    monkeypatch.setattr(DecoderOnly, "slice_size", 7)
+    watch("outputs", 1)
     train(grpo, without(flags, "data", "reward_fn"), rl_steps=1, eval_limit=5, samples=2, micro_batch_size=2)
-    assert max(sizes["step"]) == 4 and max(sizes["head"]) == 7
+    assert max(sizes["step"]) == 4 and max(sizes["outputs"]) == 4
     results = json.loads(Path("run/results.json").read_text())
     assert results["metric"] == "success" and results["after_rl"]["test"]["success"] == 0
 
@@ -97,7 +96,7 @@ def test_grpos_gradient_is_the_headers(flags, baseline, micro_batch_size, monkey
     options = {"baseline": baseline, "micro_batch_size": micro_batch_size, "kl_coef": 0.3, "max_grad_norm": 1e9}
     args = grpo.Args(**flags | options, samples=3)
     data = grpo.load_prompts(args, None, torch.device("cpu"), dict)
-    model = grpo.build_pretrained(args, data, None, torch.device("cpu")).eval()
+    model = grpo.build_pretrained(data, None, torch.device("cpu"), bf16=False).eval()
     start = frozen_copy(model)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     for weight in trained:

@@ -20,7 +20,6 @@ from common.data.text import Vocabulary, caption_text, choose_splitting
 from common.errors import InputError
 from common.files import predicting_into, write_jsonl, write_text
 from common.models.generator import Generator
-from common.models.speedups import SpeedFlags, speed_up
 from common.report import photo_page
 
 # Older checkpoints do not record their run's settings. These were the defaults.
@@ -28,7 +27,7 @@ _OLD_SETTINGS = {"max_length": 20, "eval_beam_size": 1, "image_encoder": ["faceb
 _CHUNK = 16  # inputs of `generate` whose photos are in memory at once
 
 
-class PredictFlags(ModelFlags, ImageFlags, SpeedFlags, Protocol):
+class PredictFlags(ModelFlags, ImageFlags, Protocol):
     predict: tuple[str, ...]
     data: str | None
     features: tuple[str, ...]
@@ -181,7 +180,6 @@ def predict(
     choose_architecture(args, init, generator_class)  # refuses a flag that asks for another model
 
     captioner = load(init, device, generator_class, args.eval_beam_size, args.max_length)
-    speed_up(args, captioner.model)
 
     locations = _open_locations(args, init)
     photos = locations[0].photos

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from common.captions.show_tell import Recurrent, Summary
-from common.models.generator import Dropout, Regions, Tensors, TiedWords, once_per_rollout, region_projection
-from common.models.recurrence import Lstm, first_rows, lstm_cell
-from common.padding import FIRST_WORD, Packing
+from common.captions.show_tell import Summary
+from common.models.generator import Generator, Regions, Tensors, TiedWords, region_projection
+from common.models.recurrence import lstm_cell
+from common.padding import FIRST_WORD
 
 
 class _Attention(nn.Module):
@@ -45,7 +45,7 @@ class _ReviewCell(nn.Module):
         return lstm_cell(self.gates(torch.cat(inputs, 1)), c)
 
 
-class ReviewNet(Recurrent):
+class ReviewNet(Generator):
     """Review steps turn the regions into thought vectors, and the decoder attends only to those.
 
     The memory's `top_words` [B, heads, C] scores the C most frequent words, for the scripts' auxiliary loss.
@@ -64,7 +64,7 @@ class ReviewNet(Recurrent):
         self.from_input = nn.Linear(width, 4 * width)
         self.from_hidden = nn.Linear(2 * width, 4 * width, bias=False)  # reads the state, and what it attended to
         self.norm = nn.LayerNorm(width)
-        self.dropout = Dropout(dropout)
+        self.dropout = nn.Dropout(dropout)
 
     def _read(self, inputs: list[Regions]) -> tuple[list[Tensor], list[Regions]]:
         """Each source's summary and regions, at the model's width."""
@@ -95,26 +95,27 @@ class ReviewNet(Recurrent):
     def start(self, memory: Tensors, max_length: int) -> Tensors:
         return {"h": memory["h"], "c": memory["c"]}
 
-    @once_per_rollout
-    def _lstm(self) -> Lstm:
-        from_hidden, from_read = self.from_hidden.weight.chunk(2, 1)
-        return Lstm([self.from_input.weight, from_read], from_hidden, self.from_input.bias)
-
-    def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor, packing: Packing) -> tuple[Tensor, Tensors]:
-        lstm = self._lstm()
-        from_word, from_read = lstm.inputs
-        words = self.dropout(self.words.embed(packing.pack(previous)))
+    def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor) -> tuple[Tensor, Tensors]:
+        """Previous tokens [N, T] -> every h [N, T, H], and the last state."""
         h = state["h"]
         c = state["c"]
         steps = []
-        for word in from_word(words).split(packing.rows):
-            thoughts = first_rows(memory["thoughts"], len(word))
-            keys = first_rows(memory["keys"], len(word))
-            read = self.attention(first_rows(h, len(word)), thoughts, keys=keys)
-            h, c = lstm.step([word, from_read(read)], h, c)
+        for from_word in self.from_input(self.dropout(self.words.embed(previous))).unbind(1):
+            read = self.attention(h, memory["thoughts"], keys=memory["keys"])
+            h, c = lstm_cell(from_word + self.from_hidden(torch.cat([h, read], 1)), c)
             steps.append(h)
-        output = self.norm(torch.cat(steps))
-        return self.words.logits(self.dropout(output)), {"h": h, "c": c}
+        return torch.stack(steps, 1), {"h": h, "c": c}
+
+    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:
+        _, state = self._unroll(memory, state, previous[:, None])
+        return self.to_logits(state), state
+
+    def outputs(self, memory: Tensors, previous: Tensor) -> Tensors:
+        h, _ = self._unroll(memory, self.start(memory, 0), previous)
+        return {"h": h}
+
+    def to_logits(self, outputs: Tensors) -> Tensor:
+        return self.words.logits(self.dropout(self.norm(outputs["h"])))
 
 
 class Fusion(ReviewNet):

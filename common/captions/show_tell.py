@@ -1,15 +1,12 @@
 """Show and Tell, and the parts that it shares with the other LSTM captioners."""
 
-from abc import abstractmethod
-
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import layer_norm, linear
+from torch.nn.functional import layer_norm
 
 from common.captions.data import Images
-from common.models.generator import Dropout, Generator, Position, Regions, Tensors, TiedWords, once_per_rollout
-from common.models.recurrence import Lstm
-from common.padding import OneStep, Packing
+from common.models.generator import Generator, Regions, Tensors, TiedWords
+from common.models.recurrence import lstm, lstm_cell
 
 _IMAGES_AT_ONCE = 256
 
@@ -42,7 +39,7 @@ class Summary(nn.Module):
         self.register_buffer("center", torch.zeros(2 * sum(feature_widths)) if centered else None)
         self.linear = nn.Linear(2 * sum(feature_widths), width)
         self.norm = nn.LayerNorm(width)
-        self.dropout = Dropout(dropout)
+        self.dropout = nn.Dropout(dropout)
 
     def forward(self, sources: list[Regions]) -> Tensor:
         pooled = pool(sources)
@@ -51,23 +48,7 @@ class Summary(nn.Module):
         return self.norm(self.linear(self.dropout(pooled)))
 
 
-class Recurrent(Generator):
-    """A cached step and teacher forcing are one computation, `_unroll`, over one position or over all."""
-
-    @abstractmethod
-    def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor, packing: Packing) -> tuple[Tensor, Tensors]:
-        """Previous tokens [N, T] -> packed logits [M, V], and if T is 1 the next state."""
-
-    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: Position) -> tuple[Tensor, Tensors]:
-        return self._unroll(memory, state, previous[:, None], OneStep(previous))
-
-    def forward(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor:
-        state = self.start(memory, previous.shape[1])
-        logits, _ = self._unroll(memory, state, previous, packing)
-        return logits
-
-
-class ShowTell(Recurrent):
+class ShowTell(Generator):
     """Vinyals et al. (2015), modernised: the image enters the gates of every step, and scales and shifts the output."""
 
     def __init__(
@@ -82,33 +63,37 @@ class ShowTell(Recurrent):
         self.from_image = nn.Linear(width, 6 * width)  # the scale, the shift and the four gates
         self.query = nn.Linear(width, width)
         self.norm = nn.LayerNorm(width)
-        self.dropout = Dropout(dropout)
-
-    @once_per_rollout
-    def _lstm(self) -> Lstm:
-        """It reads the word and the image. The image's share is halved, to be small at first beside the word's."""
-        gates = slice(2 * self.from_image.in_features, None)
-        weights = [self.from_input.weight, 0.5 * self.from_image.weight[gates]]
-        bias = self.from_input.bias + 0.5 * self.from_image.bias[gates]
-        return Lstm(weights, self.from_hidden.weight, bias)
+        self.dropout = nn.Dropout(dropout)
 
     def encode(self, inputs: list[Regions]) -> Tensors:
+        """The image's share of the gates is halved, to be small at first beside the word's."""
         image = self.summary(inputs)
-        output_rows = slice(2 * image.shape[1])
-        for_output = linear(image, self.from_image.weight[output_rows], self.from_image.bias[output_rows])
-        scale, shift = for_output.chunk(2, 1)
-        _, from_image = self._lstm().inputs
-        return {"image": from_image(image), "scale": scale, "shift": 0.1 * shift}
+        width = image.shape[1]
+        scale, shift, gates = self.from_image(image).split([width, width, 4 * width], 1)
+        return {"image": image, "gates": 0.5 * gates, "scale": scale, "shift": 0.1 * shift}
 
     def start(self, memory: Tensors, max_length: int) -> Tensors:
         return {"h": torch.zeros_like(memory["scale"]), "c": torch.zeros_like(memory["scale"])}
 
-    def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor, packing: Packing) -> tuple[Tensor, Tensors]:
-        memory = {name: packing.repeat(x) for name, x in memory.items()}  # a row for each token
-        lstm = self._lstm()
-        from_word, _ = lstm.inputs
-        words = from_word(self.words.embed(packing.pack(previous)))
-        h, c = lstm.scan([words, memory["image"]], state["h"], state["c"], packing.rows)
+    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:
+        gates = self.from_input(self.words.embed(previous)) + memory["gates"] + self.from_hidden(state["h"])
+        h, c = lstm_cell(gates, state["c"])
+        logits = self.to_logits({"h": h, "scale": memory["scale"], "shift": memory["shift"]})
+        return logits, {"h": h, "c": c}
 
-        output = self.norm((h + memory["shift"]).addcmul(self.query(h), memory["scale"]))
-        return self.words.logits(self.dropout(output)), {"h": h, "c": c}
+    def outputs(self, memory: Tensors, previous: Tensor) -> Tensors:
+        """torch's LSTM takes no gates from outside, so it reads the image beside each word."""
+        words = self.words.embed(previous)
+        at_each_step = {name: memory[name][:, None].expand_as(words) for name in ("image", "scale", "shift")}
+        x = torch.cat([words, at_each_step.pop("image")], 2)
+
+        gates = slice(2 * self.from_image.in_features, None)
+        from_input = torch.cat([self.from_input.weight, 0.5 * self.from_image.weight[gates]], 1)
+        bias = self.from_input.bias + 0.5 * self.from_image.bias[gates]
+        h, _ = lstm(x, from_input, self.from_hidden.weight, bias, **self.start(memory, 0))
+        return {"h": h, **at_each_step}
+
+    def to_logits(self, outputs: Tensors) -> Tensor:
+        h = outputs["h"]
+        output = self.norm(h + outputs["shift"] + self.query(h) * outputs["scale"])
+        return self.words.logits(self.dropout(output))

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from common.models.generator import Dropout, Generator, Position, Regions, Tensors, TiedWords, region_projection
-from common.padding import OneStep, Packing
+from common.models.generator import Generator, Regions, Tensors, TiedWords, region_projection
 
 
 def _split_heads(x: Tensor, heads: int) -> Tensor:
@@ -33,7 +32,7 @@ class _Residual(nn.Module):
     def __init__(self, inner: int, width: int, dropout: float) -> None:
         super().__init__()
         self.linear = nn.Linear(inner, width)
-        self.dropout = Dropout(dropout)
+        self.dropout = nn.Dropout(dropout)
         self.norm = nn.LayerNorm(width)
 
     def forward(self, x: Tensor, update: Tensor) -> Tensor:
@@ -84,43 +83,37 @@ class _DecoderLayer(_Layer):
         self.after_cross = _Residual(width, width, dropout)
         self.gates = nn.ModuleList(nn.Linear(2 * width, width) for _ in range(gates))
 
-    def _read_words(self, x: Tensor, packing: Packing, cache: Tensor | None, position: Position) -> Tensor:
-        q, kv = packing.unpack(self.qkv(x)).tensor_split([x.shape[1]], -1)
-        filled = None
-        if cache is not None and isinstance(position, Tensor):  # compiled: read the whole cache, and mask it
-            filled = (torch.arange(cache.shape[1], device=x.device) <= position)[None]
-            kv = cache.index_copy_(1, position[None], kv.to(cache.dtype))
-        elif cache is not None:
+    def _read_words(self, x: Tensor, cache: Tensor | None, position: int) -> Tensor:
+        q, kv = self.qkv(x).tensor_split([x.shape[2]], -1)
+        if cache is not None:
             cache[:, position] = kv[:, 0]
             kv = cache[:, : position + 1]
 
         k, v = kv.chunk(2, -1)
-        read = _attend(q, k, v, self.heads, filled, causal=cache is None)
-        return self.after_self(x, packing.pack(read))
+        read = _attend(q, k, v, self.heads, causal=cache is None)
+        return self.after_self(x, read)
 
-    def _read_image(self, x: Tensor, packing: Packing, image: Tensor, real: Tensor) -> Tensor:
-        q = packing.unpack(self.cross_q(x))
+    def _read_image(self, x: Tensor, image: Tensor, real: Tensor) -> Tensor:
+        q = self.cross_q(x)
         levels = [level.chunk(2, -1) for level in image.unbind(1)]
         reads = []
         for k, v in levels:
             read = _attend(q, k, v, self.heads, real)
-            reads.append(self.after_cross(x, packing.pack(read)))
+            reads.append(self.after_cross(x, read))
         if not self.gates:
             return reads[0]
 
         # Meshed: a gate weighs what was read from each of the encoder's layers.
         gated = []
         for gate, read in zip(self.gates, reads, strict=True):
-            weight = gate(torch.cat([x, read], 1)).sigmoid()
+            weight = gate(torch.cat([x, read], 2)).sigmoid()
             gated.append(weight * read)
         return torch.stack(gated).sum(0) / len(gated) ** 0.5
 
-    def forward(
-        self, x: Tensor, packing: Packing, image: Tensor, real: Tensor, cache: Tensor | None, position: Position
-    ) -> Tensor:
-        """x [M, D] is packed. image [N, levels, R, 2D] and cache [N, max_length, 2D] hold keys, then values."""
-        x = self._read_words(x, packing, cache, position)
-        x = self._read_image(x, packing, image, real)
+    def forward(self, x: Tensor, image: Tensor, real: Tensor, cache: Tensor | None, position: int) -> Tensor:
+        """x [N, T, D]. image [N, levels, R, 2D] and cache [N, max_length, 2D] hold keys, then values."""
+        x = self._read_words(x, cache, position)
+        x = self._read_image(x, image, real)
         return self.feed_forward(x)
 
 
@@ -137,13 +130,13 @@ class Transformer(Generator):
         self.encoder = nn.ModuleList(_EncoderLayer(width, heads, dropout, slots=0) for _ in range(layers))
         self.decoder = nn.ModuleList(_DecoderLayer(width, heads, dropout, gates=0) for _ in range(layers))
         self.words = TiedWords(vocab_size, width)
-        self.dropout = Dropout(dropout)
+        self.dropout = nn.Dropout(dropout)
 
     def encode(self, inputs: list[Regions]) -> Tensors:
         features, masks = zip(*inputs, strict=True)
         projected = [projection(x) for projection, x in zip(self.projections, features, strict=True)]
-        x = torch.cat(projected, 1)
-        real = torch.cat(masks, 1)
+        x = self.bucketed(torch.cat(projected, 1))
+        real = self.bucketed(torch.cat(masks, 1))
 
         outputs = []
         for layer in self.encoder:
@@ -161,26 +154,23 @@ class Transformer(Generator):
         shape = (len(memory["real"]), max_length, 2 * self.width)
         return {f"cache{i}": memory["image0"].new_zeros(shape) for i in range(len(self.decoder))}
 
-    def _decode(
-        self, memory: Tensors, state: Tensors, previous: Tensor, packing: Packing, position: Position
-    ) -> Tensor:
-        """Previous tokens [N, T], the first of them at `position` -> packed logits [M, V]."""
-        positions = position + torch.arange(previous.shape[1], device=previous.device)
-        x = self.words.embed(previous) + _sinusoids(positions, self.width)
-        x = self.dropout(packing.pack(x))
+    def _decode(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> Tensor:
+        """Previous tokens [N, T], the first of them at `position` -> the last layer's states [N, T, D]."""
+        positions = torch.arange(position, position + previous.shape[1], device=previous.device)
+        x = self.dropout(self.words.embed(previous) + _sinusoids(positions, self.width))
         for i, layer in enumerate(self.decoder):
-            cache = state.get(f"cache{i}")
-            x = layer(x, packing, memory[f"image{i}"], memory["real"], cache, position)
-        return self.words.logits(x)
+            x = layer(x, memory[f"image{i}"], memory["real"], state.get(f"cache{i}"), position)
+        return x
 
-    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: Position) -> tuple[Tensor, Tensors]:
-        if isinstance(position, Tensor):  # a CUDA graph must not write to its inputs
-            state = {name: cache.clone() for name, cache in state.items()}
-        logits = self._decode(memory, state, previous[:, None], OneStep(previous), position)
-        return logits, state
+    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:
+        x = self._decode(memory, state, previous[:, None], position)
+        return self.to_logits({"x": x[:, 0]}), state
 
-    def forward(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor:
-        return self._decode(memory, {}, previous, packing, 0)
+    def outputs(self, memory: Tensors, previous: Tensor) -> Tensors:
+        return {"x": self._decode(memory, {}, previous, 0)}
+
+    def to_logits(self, outputs: Tensors) -> Tensor:
+        return self.words.logits(outputs["x"])
 
 
 class Meshed(Transformer):

@@ -10,7 +10,6 @@ from common.codraw.data import Games, drawer_words, teller_words
 from common.codraw.drawer import Drawer
 from common.codraw.teller import Teller
 from common.errors import InputError
-from common.models.speedups import speed_up
 
 
 class ArchitectureFlags(Protocol):
@@ -122,5 +121,5 @@ def build_agents(
         if init and name in init.states:
             init.restore(**{name: network})
         network.to(device).eval()
-    speed_up(args, teller, supervised)
+    teller.set_speed(args.bf16, args.compile)
     return teller, supervised, drawers

@@ -9,7 +9,7 @@ from common.codraw.data import read_messages
 from common.codraw.scenes import BOY, DEPTH, DEPTHS, FLIP, GIRL, HEIGHT, PIECES, PRESENT, SUBTYPE, SUBTYPES, WIDTH, X, Y
 from common.data.placement import send
 from common.models.encoder import Encoder, Words
-from common.models.generator import NEVER, Dropout, Tensors
+from common.models.generator import NEVER, Tensors
 from common.padding import FIRST_WORD, PAD
 
 _OUTPUTS = {"add": 1, "subtype": SUBTYPES, "depth": DEPTHS, "flip": 2, "position": 2}  # their sizes, for each piece
@@ -22,7 +22,7 @@ _ADD_BIAS = -6.0  # the logit of adding a piece starts low, since a message asks
 class _NoisyWords(Words):
     def __init__(self, vocab_size: int, width: int, dropout: float) -> None:
         super().__init__(vocab_size, width)
-        self.dropout = Dropout(dropout)
+        self.dropout = nn.Dropout(dropout)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.dropout(super().forward(tokens))
@@ -59,14 +59,14 @@ class Drawer(nn.Module):
         hidden = 2 * width  # the LSTM's two directions
         embedding = _NoisyWords(FIRST_WORD + len(words), width, dropout)
         self.encoder = Encoder(embedding, hidden, layers=1, brnn="concat", dropout=0, shortcut=False)
-        self.from_bits = nn.Sequential(Dropout(dropout / 2), nn.Linear(_CANVAS_BITS, hidden, bias=False))
+        self.from_bits = nn.Sequential(nn.Dropout(dropout / 2), nn.Linear(_CANVAS_BITS, hidden, bias=False))
         self.from_positions = nn.Linear(2 * PIECES, hidden, bias=False)
 
         output = nn.Linear(hidden, PIECES * _PER_PIECE)
         nn.init.constant_(output.bias[::_PER_PIECE], _ADD_BIAS)
-        self.head = nn.Sequential(Dropout(dropout), nn.ReLU(), output)
+        self.head = nn.Sequential(nn.Dropout(dropout), nn.ReLU(), output)
 
-        self.dropout = Dropout(dropout)
+        self.dropout = nn.Dropout(dropout)
         self.per_word = nn.Linear(hidden, PIECES + _PER_PIECE) if attention else None
 
     def read(self, words: Tensor) -> Tensors:

@@ -3,8 +3,6 @@
 import numpy as np
 from torch import Tensor
 
-from common import padding
-
 PRESENT, X, Y, DEPTH, FLIP, SUBTYPE = range(6)
 WIDTH = 500
 HEIGHT = 400
@@ -125,9 +123,7 @@ def count_pieces(scenes: Tensor) -> int:
 def present_first(scenes: Tensor, most_pieces: int | None = None) -> Tensor:
     """Piece indices [..., P] that start with each scene's own.
 
-    P is `most_pieces`, which comes from `count_pieces`. Without it, a CPU counts them here and a GPU keeps all 58.
+    P is `most_pieces`, which comes from `count_pieces`. Without it, P is 58.
     """
-    if most_pieces is None and padding.reads_are_free(scenes):
-        most_pieces = count_pieces(scenes)
     order = scenes[..., PRESENT].argsort(dim=-1, descending=True, stable=True)
     return order[..., :most_pieces]

@@ -20,9 +20,9 @@ from common.codraw.scenes import (
     present_first,
 )
 from common.data.text import Vocabulary
-from common.models.generator import NEVER, Dropout, Generator, Position, Tensors, once_per_rollout
-from common.models.recurrence import Lstm
-from common.padding import END, START, OneStep, Packing
+from common.models.generator import NEVER, Generator, Tensors
+from common.models.recurrence import lstm
+from common.padding import END, START
 
 _HEADS = 4
 _TICK_SCALE = 30  # Adam moves every weight at the same pace, and a tick's must go far. This speeds them up
@@ -46,25 +46,19 @@ class _Attention(nn.Module):
         super().__init__()
         self.query = nn.Linear(query_width, _HEADS * head_width)
         self.keys_values = nn.Linear(piece_width, 2 * _HEADS * head_width)
-        self.dropout = Dropout(dropout)
+        self.dropout = nn.Dropout(dropout)
 
     def encode(self, pieces: Tensor) -> Tensor:
         """Piece vectors [B, P, E] -> their keys and values [B, 2, heads, P, D]."""
         return self.keys_values(pieces).unflatten(2, (2, _HEADS, -1)).permute(0, 2, 3, 1, 4)
 
-    def forward(self, x: Tensor, keys_values: Tensor, bias: Tensor, packing: Packing) -> Tensor:
-        """Packed x [M, E] -> what it reads [M, heads * D]. `bias` [N, heads or 1, T or 1, P] is added to the scores."""
+    def forward(self, x: Tensor, keys_values: Tensor, bias: Tensor) -> Tensor:
+        """x [N, T, E] -> what it reads [N, T, heads * D]. `bias` [N, heads or 1, T or 1, P] is added to the scores."""
         keys, values = keys_values.unbind(1)
-        queries = packing.unpack(self.query(x))
-        queries = queries.unflatten(2, (_HEADS, -1)).transpose(1, 2)  # [N, heads, T, D]
-        if x.is_cpu:  # P is too short for a CPU's vector instructions, so the softmax runs along the first dimension
-            scores = queries @ keys.mT * keys.shape[3] ** -0.5 + bias
-            weights = scores.transpose(0, 3).softmax(0).transpose(0, 3)
-            read = self.dropout(weights) @ values
-        else:
-            dropout = self.dropout.p if self.training else 0.0
-            read = scaled_dot_product_attention(queries, keys, values, bias, dropout)
-        return packing.pack(read.transpose(1, 2).flatten(2))
+        queries = self.query(x).unflatten(2, (_HEADS, -1)).transpose(1, 2)  # [N, heads, T, D]
+        dropout = self.dropout.p if self.training else 0.0
+        read = scaled_dot_product_attention(queries, keys, values, bias, dropout)
+        return read.transpose(1, 2).flatten(2)
 
 
 class _Checklist(nn.Module):
@@ -166,9 +160,9 @@ class Teller(Generator):
             nn.ReLU(),
             nn.Linear(width, 2 * PIECES),
         )
-        self.drop_word = Dropout(dropout)
-        self.drop_piece = Dropout(0.4 * dropout)
-        self.drop_state = Dropout(0.6 * dropout)
+        self.drop_word = nn.Dropout(dropout)
+        self.drop_piece = nn.Dropout(0.4 * dropout)
+        self.drop_state = nn.Dropout(0.6 * dropout)
 
     @torch.no_grad()
     def rescale(self, scale: float) -> None:
@@ -178,9 +172,9 @@ class Teller(Generator):
         self.output_scale.fill_(scale)
 
     def encode(self, scenes: Tensor, most_pieces: int | None = None) -> Tensors:
-        """Scenes [B, 58, 6]. `most_pieces`, their `count_pieces`, lets a GPU leave the absent pieces out."""
-        if self.fixed_shapes:
-            most_pieces = None  # a CUDA graph would be recorded anew for every count
+        """Scenes [B, 58, 6]. `most_pieces`, their `count_pieces`, leaves the absent pieces out."""
+        if self.captured and most_pieces:  # each count would get a CUDA graph
+            most_pieces += -most_pieces % 8
         index = present_first(scenes, most_pieces)  # [B, P]
         pieces = scenes.take_along_dim(index[..., None], 1).long()  # [B, P, 6]
 
@@ -217,15 +211,11 @@ class Teller(Generator):
                 state[name] = torch.zeros_like(present)
         return state
 
-    @once_per_rollout
-    def _lstm(self) -> Lstm:
-        return Lstm([self.from_input.weight], self.from_hidden.weight, self.from_input.bias)
-
-    def _unroll(self, memory: Tensors, state: Tensors, inputs: Tensor, packing: Packing) -> tuple[Tensor, Tensors]:
-        """Inputs [N, T] -> packed logits [M, V], and a state whose h [M, H] is that of every step."""
+    def _unroll(self, memory: Tensors, state: Tensors, inputs: Tensor) -> tuple[Tensors, Tensors]:
+        """Inputs [N, T] -> outputs in which the end is allowed anywhere, and if T is 1 the next state."""
         bias = memory["bias"]
-        words = self.drop_word(self.words(packing.pack(inputs)))
-        context = self.before(words, memory["before"], bias, packing)
+        words = self.drop_word(self.words(inputs))
+        context = self.before(words, memory["before"], bias)
 
         if self.checklist:
             state = state | self.checklist(inputs, memory["index"], state)
@@ -233,51 +223,53 @@ class Teller(Generator):
             # The topic is a weighted mean of the pieces that were named last.
             claims = state["recent"].square() * memory["present"]
             shares = claims / (claims.sum(2, keepdim=True) + 0.01)
-            topic = packing.pack(shares @ memory["topic"])
+            topic = shares @ memory["topic"]
             context = context + topic
 
             # The LSTM sees the pieces that are left, and all of the output's heads but the first prefer them.
             untold = (-state["told"]).exp()
-            context = context + packing.pack(untold @ memory["left"])
+            context = context + untold @ memory["left"]
             bias = bias.addcmul(state["told"][:, None], self.avoids_told, value=-1)
 
-        lstm = self._lstm()
-        (from_input,) = lstm.inputs
-        x = from_input(torch.cat([words, context], 1))
-        h, c = lstm.scan([x], state["h"], state["c"], packing.rows)
+        x = torch.cat([words, context], 2)
+        h, c = lstm(x, self.from_input.weight, self.from_hidden.weight, self.from_input.bias, state["h"], state["c"])
         h = self.drop_state(h)
 
-        read = torch.cat([h, self.after(h, memory["after"], bias, packing)], 1)
+        read = [h, self.after(h, memory["after"], bias)]
         if self.checklist:
-            read = self.mix(torch.cat([read, topic], 1))
-        return self.output(read), state | {"h": h, "c": c}
+            read.append(topic)
+        return {"h": h, "read": torch.cat(read, 2)}, state | {"h": h[:, -1], "c": c}
 
-    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: Position) -> tuple[Tensor, Tensors]:
+    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:
         # A message opens after START or BREAK, and when the last one is full. Its first input is START.
         is_word = (previous != BREAK) & (previous != START)
         words = (state["words"] + 1) % self.message_length * is_word
         opening = words == 0
         inputs = previous.masked_fill(opening, START)
 
-        logits, state = self._unroll(memory, state, inputs[:, None], OneStep(previous))
-        return _end_only_between(logits, previous, opening), state | {"words": words}
+        outputs, state = self._unroll(memory, state, inputs[:, None])
+        logits = self.to_logits({"read": outputs["read"][:, 0], "no_end": _may_not_end(previous, opening)})
+        return logits, state | {"words": words}
 
-    def with_states(self, memory: Tensors, previous: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
-        """For supervised training: logits in which the end is allowed anywhere, and the states [M, H]."""
+    def free_outputs(self, memory: Tensors, previous: Tensor) -> Tensors:
+        """For supervised training: `outputs` in which the end is allowed anywhere. The LSTM's states are `h`."""
         opening = message_ends(previous, self.message_length)
-        inputs = previous.masked_fill(opening, START)
-        logits, state = self._unroll(memory, self.start(memory, 0), inputs, packing)
-        return logits, state["h"]
+        outputs, _ = self._unroll(memory, self.start(memory, 0), previous.masked_fill(opening, START))
+        return outputs
 
-    def forward(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor:
-        logits, _ = self.with_states(memory, previous, packing)
+    def outputs(self, memory: Tensors, previous: Tensor) -> Tensors:
         opening = message_ends(previous, self.message_length)
-        return _end_only_between(logits, packing.pack(previous), packing.pack(opening))
+        return {"read": self.free_outputs(memory, previous)["read"], "no_end": _may_not_end(previous, opening)}
+
+    def to_logits(self, outputs: Tensors) -> Tensor:
+        read = self.mix(outputs["read"]) if self.checklist else outputs["read"]
+        logits = self.output(read)
+        if "no_end" in outputs:
+            with torch.no_grad():  # a constant leaves the gradient as it is, so autograd need not copy the logits
+                logits[..., END].add_(outputs["no_end"], alpha=NEVER)
+        return logits
 
 
-def _end_only_between(logits: Tensor, previous: Tensor, opening: Tensor) -> Tensor:
+def _may_not_end(previous: Tensor, opening: Tensor) -> Tensor:
     """The dialogue may end only in place of a message, and not of the first."""
-    forbidden = ~opening | (previous == START)
-    with torch.no_grad():  # adding a constant leaves the gradient as it is, so autograd need not copy the logits
-        logits[:, END].add_(forbidden, alpha=NEVER)
-    return logits
+    return ~opening | (previous == START)

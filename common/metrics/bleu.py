@@ -10,7 +10,7 @@ from torch import Tensor
 
 from common.data.text import RULES, mostly_unspaced
 from common.metrics.ngrams import ORDERS, match_ngrams, text_chunks
-from common.padding import PAD, trim
+from common.padding import PAD
 
 # What sacrebleu's `zh` makes a token of. Besides Chinese, that is most symbols from U+2001 on.
 _ZH_CHARACTER = re.compile(
@@ -25,7 +25,7 @@ def bleu_counts(candidates: Tensor, references: Tensor, shortest: bool = False) 
 
     That length is the one closest to the candidate's, or else the `shortest`.
     """
-    own, theirs = match_ngrams(trim(candidates), trim(references))
+    own, theirs = match_ngrams(candidates, references)
     clipped = torch.minimum(own, theirs.amax(2, keepdim=True))
     # The sum runs over positions, so it meets an n-gram as often as the candidate has it.
     matches = (clipped / own.clamp(min=1)).sum((1, 2)).round()  # [ORDERS, B * K]

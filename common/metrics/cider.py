@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from common.data.placement import send
 from common.data.ragged import Ragged
 from common.metrics.ngrams import ORDERS, match_ngrams
-from common.padding import PAD, trim
+from common.padding import PAD
 
 _SIGMA = 6.0
 _BASE = 2**31  # two numbers below it make one key, first * _BASE + second, which is exact in 64 bits
@@ -109,8 +109,6 @@ class CiderD:
         elif references is None:
             references = self._references[images]
         images = send(images, candidates.device)
-        candidates = trim(candidates)
-        references = trim(references)
         shape = candidates.shape[:2]
 
         # The cosine of tf-idf vectors, with the candidate's counts clipped to the reference's.

@@ -1,100 +1,21 @@
 """A pretrained Hugging Face decoder-only model as a generator.
 
-The memory is the prompt's keys and values. They are computed once, with gradients, and all its samples share them.
-The model is given one flat list of tokens with their positions, so on a CPU it spends nothing on padding. Only
-attention needs to know the rows, and it is replaced by ours.
-
-Shapes: N rows, S tokens in a prompt, T tokens that are read now, L keys, M listed tokens, H heads of D values.
+The memory is the prompt's keys and values, from the library's cache. They are computed once, with gradients, and all of
+the prompt's samples share them.
 """
 
-from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import pad
 
-from common import padding
 from common.checkpoint import Checkpoint
 from common.data.subwords import Subwords
-from common.errors import InputError, require
-from common.models.generator import NEVER, Position, Tensors, frozen
-from common.models.hugging_face import Pretrained
-from common.padding import END, FIRST_WORD, PAD, START, OneStep, Packing
-
-_HIDDEN = 2**30  # as a key's position, it comes after every query
-_WINDOW_IN_MASK = ("doge", "llama4_text", "phimoe", "qwen2_moe")  # these tell only their own masks of their windows
-
-# A name such as "keys 3", and those of the new tokens [N, H, T, D] -> all that these attend to [N, H, L, D]
-_Join = Callable[[str, Tensor], Tensor]
-
-
-class _Attention:
-    """Causal attention for every layer of one pass. `distances` [N, T, L] are how far each key precedes each query."""
-
-    def __init__(self, distances: Tensor, packing: Packing, join: _Join) -> None:
-        self._distances = distances
-        self._packing = packing
-        self._join = join
-        self._masks: dict[int | None, Tensor] = {}
-        self._layer = 0
-
-    def _mask(self, window: int | None, group: int) -> Tensor:
-        if window not in self._masks:
-            visible = self._distances >= 0
-            if window:
-                visible &= self._distances < window
-            self._masks[window] = visible.repeat(1, group, 1)[:, None]  # [N, 1, group * T, L]
-        return self._masks[window]
-
-    def _by_row(self, x: Tensor) -> Tensor:
-        """[1, H, M, D] -> [N, H, T, D]"""
-        return self._packing.unpack(x[0].transpose(0, 1)).transpose(1, 2)
-
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
-        """[1, H, M, D] -> [1, M, H, D]"""
-        queries = self._by_row(queries)
-        keys = self._join(f"keys {self._layer}", self._by_row(keys))
-        values = self._join(f"values {self._layer}", self._by_row(values))
-        self._layer += 1
-
-        # A group of query heads that shares its keys goes as one head with more queries. So no key is copied.
-        rows, heads, steps, _ = queries.shape
-        group = heads // keys.shape[1]
-        attended = scaled_dot_product_attention(
-            queries.reshape(rows, heads // group, group * steps, -1),
-            keys,
-            values,
-            self._mask(options.get("sliding_window"), group),
-            dropout_p=options.get("dropout", 0.0),
-            scale=options.get("scaling"),
-        )
-        attended = attended.reshape(rows, heads, steps, -1).transpose(1, 2)
-        return self._packing.pack(attended)[None]
-
-
-_attention: ContextVar[_Attention] = ContextVar("attention")
-
-
-def _attend(
-    _layer: object, query: Tensor, key: Tensor, value: Tensor, *_mask: object, **options: Any
-) -> tuple[Tensor, None]:
-    """An attention function as transformers calls it."""
-    return _attention.get()(query, key, value, options), None
-
-
-class _SharedOpening(Packing):
-    """Lists only once the tokens with which a prompt opens like the first, such as a chat template's system message."""
-
-    def __init__(self, prompts: Tensor) -> None:
-        self._shared = (prompts == prompts[:1]).cumprod(1).bool()  # [N, S]
-        self._shared[0] = False
-        super().__init__((prompts != PAD) & ~self._shared)
-
-    def unpack(self, x: Tensor) -> Tensor:
-        x = super().unpack(x)  # [N, S, H, D]
-        return torch.where(self._shared[..., None, None], x[:1], x)
+from common.errors import InputError
+from common.models.generator import NEVER, Tensors, frozen
+from common.models.hugging_face import Pretrained, as_cache, as_state
+from common.padding import END, FIRST_WORD, PAD, START, trim
 
 
 class DecoderOnly(Pretrained):
@@ -110,7 +31,6 @@ class DecoderOnly(Pretrained):
         super().__init__(subwords, init)
         other_ends = torch.tensor(subwords.ends[1:], dtype=torch.long) + FIRST_WORD
         self.register_buffer("_other_ends", other_ends, persistent=False)
-        require("transformers", "pretrained").AttentionInterface.register("seqrl", _attend)
         if not init:
             self._check_against_plain_forward()
 
@@ -121,106 +41,72 @@ class DecoderOnly(Pretrained):
         return forbidden
 
     def _check_against_plain_forward(self) -> None:
-        """Refuse a model whose tokens meet outside attention, as in a recurrence, or that has its own attention."""
+        """Refuse a model whose state is more than keys and values, as that of a recurrence is."""
         refusal = InputError(
             f"--model {self.subwords.model}: seqrl cannot run this {self.subwords.config.model_type} model. "
             "Name one with plain causal attention, such as HuggingFaceTB/SmolLM2-135M-Instruct"
         )
-        config = self.network.config
-        window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
-        if window and config.model_type in _WINDOW_IN_MASK:  # a short text would not show it
-            raise refusal
-
         allowed = (self.never[FIRST_WORD:] == 0).nonzero()[:, 0]
         words = [i for i in allowed[-100:].tolist() if i not in self.subwords.ends]
         ids = torch.tensor((10 * words)[:10]).view(2, 5)
+
+        # The second prompt is a token shorter, so it is padded.
         prompts = ids[:, :3] + FIRST_WORD
+        prompts[1] = pad(prompts[1, 1:], (0, 1), value=PAD)
         previous = pad(ids[:, 3:] + FIRST_WORD, (1, 0), value=START)
-        packing = Packing(previous != PAD)
         try:
             with frozen(self):
-                expected = packing.pack(self.network(input_ids=ids, use_cache=False).logits[:, 2:, allowed])
-                logits = self(self.encode(prompts), previous, packing)[:, allowed + FIRST_WORD]
+                plain = [self.network(input_ids=row[None], use_cache=False).logits for row in (ids[0], ids[1, 1:])]
+                expected = torch.cat([logits[:, -3:, allowed] for logits in plain])
+                ours = self(self.encode(prompts), previous)[..., allowed + FIRST_WORD]
         except Exception as error:  # an architecture that we do not know can raise nearly anything
             raise refusal from error
-        if not (logits - expected).abs().max() < 1e-3 * expected.abs().max():
+        if not (ours - expected).abs().max() < 1e-3 * expected.abs().max():
             raise refusal
 
-    def _read(self, ids: Tensor, positions: Tensor, key_positions: Tensor, packing: Packing, join: _Join) -> Tensor:
-        """The model's ids and their positions [N, T], and the positions of the keys [N, L] -> last states [M, width]"""
-        distances = positions[:, :, None] - key_positions[:, None]
-        config = self.network.config
-        its_own = config._attn_implementation
-        config._attn_implementation = "seqrl"
-        outer = _attention.set(_Attention(distances, packing, join))
-        try:
-            output = self.network.base_model(
-                input_ids=packing.pack(ids)[None], position_ids=packing.pack(positions)[None], use_cache=False
-            )
-        finally:
-            _attention.reset(outer)
-            config._attn_implementation = its_own
-        return output.last_hidden_state[0]
+    def _read(self, network: Any, ids: Tensor, mask: Tensor, cache: Any) -> Any:
+        """The network's output for `ids` [N, T], which are the last of the tokens that `mask` covers."""
+        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        options = {self._cache_argument: cache}
+        return network(input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=True, **options)
 
     def encode(self, inputs: Tensor) -> Tensors:
-        prompts = padding.trim(inputs)
-        ids = (prompts.long() - FIRST_WORD).clamp(min=0)
-        positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
-        last = (prompts != PAD).sum(1, keepdim=True) - 1  # [N, 1]
-        memory = {
-            "last id": ids.gather(1, last),
-            "last position": last,
-            "positions": positions.masked_fill(positions >= last, _HIDDEN),
-        }
+        # The padding goes to the left, so that every output follows its prompt directly.
+        prompts = trim(inputs).long()
+        prompts = prompts.gather(1, (prompts != PAD).argsort(dim=1, stable=True))
+        mask = (prompts != PAD).long()
+        ids = (prompts - FIRST_WORD).clamp(min=0)
 
-        def remember(name: str, new: Tensor) -> Tensor:
-            memory[name] = new.contiguous()
-            return memory[name]
+        cache = as_cache({}, "self")
+        self._read(self.network.base_model, ids, mask, cache)
+        before_last = {name: x[:, :, :-1] for name, x in as_state(cache, "self").items()}
+        return {"last id": ids[:, -1:], "mask": mask[:, :-1], **before_last}
 
-        packing = _SharedOpening(prompts) if padding.reads_are_free(prompts) else Packing(prompts != PAD)
-        self._read(ids, positions, positions, packing, remember)
-        return memory
-
-    def _continue(self, memory: Tensors, previous: Tensor, steps: int, packing: Packing, join: _Join) -> Tensor:
-        """What `head` reads after `previous` [N, T], which are the latest of so many `steps`: [M, width + 1]."""
+    def _continue(self, memory: Tensors, previous: Tensor, steps: int, cache: Any) -> Tensors:
+        """The `outputs` after `previous` [N, T], which are the latest of so many `steps`."""
         ids = (previous.long() - FIRST_WORD).clamp(min=0)
         ids = torch.where(previous == START, memory["last id"], ids)
-        positions = memory["last position"] + torch.arange(steps, device=ids.device)  # [N, steps]
-        key_positions = torch.cat([memory["positions"], positions], 1)
-        states = self._read(ids, positions[:, -ids.shape[1] :], key_positions, packing, join)
-
-        has_ended = (previous[..., None] == self._other_ends).any(2)
-        return torch.cat([states, packing.pack(has_ended)[:, None]], 1)
-
-    def head(self, outputs: Tensor) -> Tensor:
-        logits = super().head(outputs[:, :-1])
-        if len(self._other_ends):
-            has_ended = outputs[:, -1:] > 0
-            is_end = torch.arange(logits.shape[1], device=logits.device) == END
-            logits = logits.masked_fill(has_ended & ~is_end, NEVER)
-        return logits
+        mask = pad(memory["mask"], (0, steps), value=1)
+        logits = self._read(self.network, ids, mask, cache).logits
+        return {"logits": logits, "has ended": (previous[..., None] == self._other_ends).any(2)}
 
     def start(self, memory: Tensors, max_length: int) -> Tensors:
-        """The prompt's keys and values, with room for the output's."""
-        cached = [name for name in memory if name.startswith(("keys", "values"))]
-        return {name: pad(memory[name], (0, 0, 0, max_length)) for name in cached}
+        return {name: x for name, x in memory.items() if name.startswith("self ")}
 
-    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: Position) -> tuple[Tensor, Tensors]:
-        steps = int(position) + 1
-        filled = memory["positions"].shape[1] + steps
+    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:
+        cache = as_cache(state, "self")
+        outputs = self._continue(memory, previous[:, None], position + 1, cache)
+        return self.to_logits(outputs)[:, 0], as_state(cache, "self")
 
-        def append(name: str, new: Tensor) -> Tensor:
-            state[name][:, :, filled - 1 : filled] = new
-            return state[name][:, :, :filled]
+    def outputs(self, memory: Tensors, previous: Tensor) -> Tensors:
+        return self._continue(memory, previous, previous.shape[1], as_cache(memory, "self"))
 
-        outputs = self._continue(memory, previous[:, None], steps, OneStep(previous), append)
-        return self.head(outputs), state
-
-    def outputs(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor:
-        def after_prompt(name: str, new: Tensor) -> Tensor:
-            return torch.cat([memory[name], new], 2)
-
-        return self._continue(memory, previous, previous.shape[1], packing, after_prompt)
+    def to_logits(self, outputs: Tensors) -> Tensor:
+        logits = super().to_logits(outputs)
+        if len(self._other_ends):
+            is_end = torch.arange(logits.shape[-1], device=logits.device) == END
+            logits = logits.masked_fill(outputs["has ended"][..., None] & ~is_end, NEVER)
+        return logits
 
     def _generation_options(self, forbidden: list[int], max_length: int | None, mask_repeats: bool) -> dict[str, Any]:
         if mask_repeats:  # a ban would cover the prompt's tokens too

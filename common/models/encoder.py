@@ -6,10 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from common import padding
-from common.models.generator import Dropout
-from common.models.recurrence import at_every_step, gru_cell, lstm_cell, whole_sequence
-from common.padding import Packing
+from common.models.recurrence import whole_sequence
+from common.padding import PAD
 
 Directions = Literal["concat", "sum", "off"]
 _Read = tuple[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]]  # states, final h and final c, by direction
@@ -33,37 +31,6 @@ class Words(nn.Embedding):
         self.weight[ids] = vectors / self.scale
 
 
-class _Texts(Packing):
-    """The packing of texts that come in any order. `real` [B, S] is their mask."""
-
-    def __init__(self, real: Tensor) -> None:
-        self.real = real
-        self._order: Tensor | None = None
-        if padding.reads_are_free(real):
-            self._order = padding.longest_first(real)
-            real = real[self._order]
-        super().__init__(real)
-
-    def pack(self, x: Tensor) -> Tensor:
-        if self._order is not None:
-            x = x[self._order]
-        return super().pack(x)
-
-    def unpack(self, x: Tensor) -> Tensor:
-        x = super().unpack(x)
-        if self._order is not None:
-            x = x.index_select(0, self._order.argsort())
-        return x
-
-    def mirror_and_ends(self) -> tuple[Tensor, Tensor]:
-        """Indices into the packed tokens: one that reverses every text [M], and each text's last token [B]."""
-        places = self.unpack(torch.arange(sum(self.rows), device=self.real.device))  # [B, S]
-        last = self.real.sum(1, keepdim=True) - 1
-        positions = torch.arange(self.real.shape[1], device=self.real.device)
-        mirrored = (last - positions).clamp(min=0)
-        return self.pack(places.gather(1, mirrored)), places.gather(1, last)[:, 0]
-
-
 class _Layer(nn.Module):
     """One layer of the encoder, in one direction or in both."""
 
@@ -82,47 +49,11 @@ class _Layer(nn.Module):
         self.from_hidden = weight(units)
         self.bias = weight(1)
 
-    def forward(self, x: Tensor, texts: _Texts) -> _Read:
-        """Packed inputs [M, E] -> for each direction: its states [M, units], and its final h and c [B, units].
+    def forward(self, x: Tensor, real: Tensor) -> _Read:
+        """Inputs [S, B, E] -> for each direction: its states [S, B, units], and its final h and c [B, units].
 
-        A GRU's c is its h.
-        """
-        if padding.reads_are_free(x):
-            return self._step_by_step(x, texts)
-        return self._all_at_once(x, texts.real.T)
-
-    def _step_by_step(self, x: Tensor, texts: _Texts) -> _Read:
-        """The second direction reads the mirrored texts, so that both run as one batched product."""
-        mirror, ends = texts.mirror_and_ends()
-        x = torch.stack([x, x.index_select(0, mirror)]) if self.directions == 2 else x[None]
-
-        h = c = x.new_zeros(self.directions, texts.rows[0], self.units)
-        from_hidden = at_every_step(self.from_hidden.mT)
-        hs = []
-        cs = []
-        for gates in torch.baddbmm(self.bias, x, self.from_input).split(texts.rows, 1):
-            n = gates.shape[1]
-            if n < h.shape[1]:  # some texts have ended
-                h = h[:, :n]
-                c = c[:, :n]
-            if self.gru:
-                h = c = gru_cell(gates, from_hidden(h), h)
-            else:
-                h, c = lstm_cell(gates + from_hidden(h), c)
-            hs.append(h)
-            cs.append(c)
-        h = torch.cat(hs, 1)
-        c = torch.cat(cs, 1)
-
-        states = list(h.unbind())
-        if self.directions == 2:
-            states[1] = states[1].index_select(0, mirror)
-        return states, h[:, ends].unbind(), c[:, ends].unbind()
-
-    def _all_at_once(self, x: Tensor, real: Tensor) -> _Read:
-        """One fused call over texts and padding alike, which needs no lengths on the host. `real` is [S, B].
-
-        One more input, 1 on padding, saturates the gates there so that an LSTM's c or a GRU's h passes unchanged.
+        It is one call over texts and padding alike, which needs no lengths on the host. One more input, 1 where `real`
+        [S, B] is not, saturates the gates there so that an LSTM's c or a GRU's h passes unchanged. A GRU's c is its h.
         """
         hold = torch.zeros_like(self.bias)
         first_gate, second_gate = hold.split(self.units, 2)[:2]
@@ -130,7 +61,7 @@ class _Layer(nn.Module):
         if not self.gru:
             first_gate.fill_(-_SATURATED)  # the input gate
         from_input = torch.cat([self.from_input, hold], 1)
-        x = torch.cat([x.unflatten(0, real.shape), ~real[..., None]], 2)
+        x = torch.cat([x, ~real[..., None]], 2)
 
         zeros = x.new_zeros(self.directions, real.shape[1], self.units)
         first_c = None if self.gru else zeros
@@ -142,7 +73,7 @@ class _Layer(nn.Module):
         if not self.gru:
             is_last = real & ~nn.functional.pad(real[1:], (0, 0, 0, 1))
             final_h[0] = (states[0] * is_last[..., None]).sum(0)
-        return [state.flatten(0, 1) for state in states], final_h, c.unbind()
+        return states, final_h, c.unbind()
 
 
 class Encoder(nn.Module):
@@ -166,7 +97,7 @@ class Encoder(nn.Module):
         super().__init__()
         self.words = words
         self.brnn = brnn
-        self.dropout = Dropout(dropout)
+        self.dropout = nn.Dropout(dropout)
 
         directions = 1 if brnn == "off" else 2
         units = width // 2 if brnn == "concat" else width
@@ -186,16 +117,14 @@ class Encoder(nn.Module):
 
     def forward(self, tokens: Tensor, features: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """tokens [B, S] -> states [B, S, H], which are real [B, S], and each layer's final h and c [B, layers, H]."""
-        tokens = padding.trim(tokens)
-        real = tokens != padding.PAD
+        real = tokens != PAD
         real[:, :1].fill_(True)  # an empty text reads as one PAD
-        texts = _Texts(real)
 
-        words = self.words(texts.pack(tokens))
+        words = self.words(tokens.T)  # [S, B, E]
         if self.shortcut:
             words = self.dropout(words)
         if features is not None:
-            words = torch.cat([words, texts.pack(features[:, : tokens.shape[1]])], 1)
+            words = torch.cat([words, features.transpose(0, 1)], 2)
 
         x = words
         final_h = []
@@ -203,11 +132,12 @@ class Encoder(nn.Module):
         for i, layer in enumerate(self.layers):
             if i > 0:
                 x = self.dropout(x)
-            states, h, c = layer(x, texts)
+            states, h, c = layer(x, real.T)
             x = self._merge(states)
             final_h.append(self._merge(h))
             final_c.append(self._merge(c))
 
         if self.shortcut:
             x = x + self.shortcut(words)
-        return texts.unpack(self.norm(x)), real, torch.stack(final_h, 1), torch.stack(final_c, 1)
+        every_state = self.norm(x).transpose(0, 1).contiguous()
+        return every_state, real, torch.stack(final_h, 1), torch.stack(final_c, 1)

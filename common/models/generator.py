@@ -2,26 +2,27 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import wraps
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from common.padding import END, PAD, START, UNKNOWN, Packing
+from common.padding import END, PAD, START, UNKNOWN
 
-Tensors = dict[str, Tensor]  # batch first, so that the decoder can repeat, drop and reorder rows
+Tensors = dict[str, Tensor]  # batch first, so that the decoders can repeat and reorder rows
 Regions = tuple[Tensor, Tensor]  # an image source's vectors [B, R, D], and which of them are real [B, R]
-Position = int | Tensor  # a compiled step gets a tensor, so that every step is the same graph
 NEVER = -1e9  # finite, so that probability times log-probability is 0 and not NaN
 
-_Model = TypeVar("_Model")
 _Network = TypeVar("_Network", bound=nn.Module)
-_Value = TypeVar("_Value")
-_rollout_cache: ContextVar[dict[object, Any] | None] = ContextVar("rollout_cache", default=None)
+_BUCKET = 16
+
+
+def autocast(bf16: bool, like: Tensor) -> torch.autocast:
+    """For --bf16, on the device of that tensor. Cast weights are not cached, which a CUDA graph could not follow."""
+    return torch.autocast("cuda" if like.is_cuda else "cpu", torch.bfloat16, enabled=bf16, cache_enabled=False)
 
 
 def forbid_specials(logits: Tensor, model: object = None) -> Tensor:
@@ -39,7 +40,8 @@ def forbid_specials(logits: Tensor, model: object = None) -> Tensor:
 
 
 def sampling_logits(logits: Tensor, model: object, temperature: float, forbid: bool = True) -> Tensor:
-    """The logits that are sampled from and scored. Both come through here, so that they cannot differ."""
+    """The logits that are sampled from and scored, in float32. Both come through here, so that they cannot differ."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     if temperature != 1:
         logits = logits / temperature
     if forbid:
@@ -67,42 +69,10 @@ def frozen_copy(network: _Network) -> _Network:
     return copy.deepcopy(network, shared).requires_grad_(False).eval()
 
 
-@contextmanager
-def rollout() -> Iterator[None]:
-    """The decoders run in this: without gradients, and computing only once what depends on the weights alone."""
-    outer = _rollout_cache.set({})
-    # This changes no type. But on any device, autocast keeps the weights it has cast until its outermost context ends.
-    keep_casts = torch.autocast("cpu", enabled=torch.is_autocast_enabled("cpu"))
-    try:
-        with torch.no_grad(), keep_casts:
-            yield
-    finally:
-        _rollout_cache.reset(outer)
-
-
-def in_rollout() -> bool:
-    return _rollout_cache.get() is not None
-
-
-def once_per_rollout(method: Callable[[_Model], _Value]) -> Callable[[_Model], _Value]:
-    """For a method whose result depends only on the weights: all steps of one rollout share it."""
-
-    @wraps(method)
-    def cached(model: _Model) -> _Value:
-        if torch.compiler.is_compiling():
-            return method(model)
-        cache = _rollout_cache.get()
-        if cache is None:
-            return method(model)
-        if (model, method) not in cache:
-            cache[model, method] = method(model)
-        return cache[model, method]
-
-    return cached
-
-
 class Generator(nn.Module, ABC):
-    fixed_shapes = False  # set by --compile: the decoders then keep finished rows, and give the position as a tensor
+    """`encode`, `start` and `step` are enough. For faster teacher forcing, override `forward` or its two halves."""
+
+    captured = False  # whether decoding replays CUDA graphs
 
     @abstractmethod
     def encode(self, inputs: Any) -> Tensors:
@@ -113,31 +83,36 @@ class Generator(nn.Module, ABC):
         """The state before the first word."""
 
     @abstractmethod
-    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: Position) -> tuple[Tensor, Tensors]:
+    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:
         """One cached step: previous tokens [N] -> logits [N, V] and the new state. It may overwrite `state`."""
 
-    def forward(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor:
-        """Teacher forcing: previous tokens [N, T] -> logits [M, V] at the positions that `packing` keeps.
+    def forward(self, memory: Tensors, previous: Tensor) -> Tensor:
+        """Teacher forcing: previous tokens [N, T] -> logits [N, T, V]."""
+        return self.to_logits(self.outputs(memory, previous))
 
-        This one takes a step for each position. Override it if the model can do better on whole sequences.
-        """
-        step = type(self).step  # not the one that --compile has made for decoding
+    def outputs(self, memory: Tensors, previous: Tensor) -> Tensors:
+        """The first half of `forward`: tensors [N, T, ...], up to the projection onto the vocabulary."""
         state = self.start(memory, previous.shape[1])
         steps = []
         for position, tokens in enumerate(previous.unbind(1)):
-            logits, state = step(self, memory, state, tokens, position)
+            logits, state = self.step(memory, state, tokens, position)
             steps.append(logits)
-        return packing.pack(torch.stack(steps, 1))
+        return {"logits": torch.stack(steps, 1)}
 
+    def to_logits(self, outputs: Tensors) -> Tensor:
+        """The second half, which takes each position on its own. So scoring can leave the padding out of it."""
+        return outputs["logits"].clone()
 
-class Dropout(nn.Dropout):
-    """`nn.Dropout`, but on a CPU the mask comes from uniform numbers, which are drawn several times as fast."""
+    def set_speed(self, bf16: bool, graphs: bool) -> None:
+        """Take note of --bf16 and --compile, once the model is on its device."""
+        self.captured = graphs and next(self.parameters()).is_cuda
 
-    def forward(self, x: Tensor) -> Tensor:
-        if self.training and self.p > 0 and x.device.type == "cpu":
-            kept = torch.rand_like(x).ge_(self.p)
-            return x * kept.div_(1 - self.p)
-        return super().forward(x)
+    def bucketed(self, x: Tensor) -> Tensor:
+        """An input [B, S, ...], padded with zeros to one of a few lengths if each length would get a CUDA graph."""
+        if not self.captured:
+            return x
+        trailing = [0, 0] * (x.ndim - 2)
+        return pad(x, [*trailing, 0, -x.shape[1] % _BUCKET])
 
 
 class TiedWords(nn.Module):
@@ -166,5 +141,5 @@ def region_projection(feature_width: int, width: int, dropout: float) -> nn.Modu
         nn.Linear(feature_width, width),
         nn.ReLU(),
         nn.LayerNorm(width),
-        Dropout(dropout),
+        nn.Dropout(dropout),
     )

@@ -1,6 +1,5 @@
 """A pretrained Hugging Face encoder-decoder as a generator."""
 
-import functools
 import inspect
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,21 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from common import padding, process, ranks
+from common import ranks
 from common.checkpoint import Checkpoint
 from common.data.subwords import Subwords
 from common.errors import InputError, require
 from common.hub import load_model, loading
 from common.models import lora
-from common.models.frozen_linear import frozen_linear
-from common.models.generator import NEVER, Generator, Position, Tensors
-from common.padding import END, FIRST_WORD, PAD, START, Packing
+from common.models.generator import NEVER, Generator, Tensors
+from common.padding import END, FIRST_WORD, PAD, START, trim
 
-# Given a mask of padding, transformers reads from the device whether it masks anything, at every step.
-# These models also take a finished additive mask, which they use unread.
-_TAKE_ADDITIVE_MASKS = ("t5", "mt5", "bart", "mbart", "marian", "m2m_100")
-_LOGITS_ON_CPU = 2**22  # in a slice
-_LOGITS_ON_GPU = 2**26
 _ROWS = 32  # outputs that are decoded at once, where no flag says how many
 
 
@@ -61,42 +54,25 @@ def _freeze_position_tables(network: Any) -> None:
     network._keys_to_ignore_on_save = None  # earlier releases trained them, so an export must hold them
 
 
-@functools.cache
-def _cache_layer() -> Any:
-    """The class of one layer's cache. That of transformers starts with two blocking copies to the device."""
-
-    class Layer(require("transformers", "pretrained").DynamicLayer):  # type: ignore[misc]
-        def lazy_initialization(self, keys: Tensor, values: Tensor) -> None:
-            self.keys = keys[:, :, :0]
-            self.values = values[:, :, :0]
-            self.is_initialized = True
-
-    return Layer
-
-
-def _as_cache(state: Tensors) -> Any:
-    """The model's cache that `_as_state` took apart."""
+def as_cache(state: Tensors, kind: str) -> Any:
+    """The library's cache, from the keys and values that `as_state` took out of it."""
     transformers = require("transformers", "pretrained")
-    caches = []
-    for kind in ("self", "cross"):
-        cache = transformers.DynamicCache()
-        cache.layer_class_to_replicate = _cache_layer()
-        for i in range(len(state) // 4):
-            layer = cache.layer_class_to_replicate()
-            layer.keys = state[f"{kind} keys {i}"]
-            layer.values = state[f"{kind} values {i}"]
-            layer.is_initialized = True
-            cache.layers.append(layer)
-        caches.append(cache)
-    return transformers.EncoderDecoderCache(*caches)
+    cache = transformers.DynamicCache()
+    while f"{kind} keys {len(cache.layers)}" in state:
+        layer = transformers.DynamicLayer()
+        layer.keys = state[f"{kind} keys {len(cache.layers)}"]
+        layer.values = state[f"{kind} values {len(cache.layers)}"]
+        layer.is_initialized = True
+        cache.layers.append(layer)
+    return cache
 
 
-def _as_state(cache: Any) -> Tensors:
+def as_state(cache: Any, kind: str) -> Tensors:
+    """A cache's tensors, whose rows the decoders can repeat and reorder. `kind` is "self" or "cross"."""
     state = {}
-    for kind, part in {"self": cache.self_attention_cache, "cross": cache.cross_attention_cache}.items():
-        for i, layer in enumerate(part.layers):
-            state[f"{kind} keys {i}"] = layer.keys
-            state[f"{kind} values {i}"] = layer.values
+    for i, layer in enumerate(cache.layers):
+        state[f"{kind} keys {i}"] = layer.keys
+        state[f"{kind} values {i}"] = layer.values
     return state
 
 
@@ -112,8 +88,6 @@ class Pretrained(Generator):
         if subwords.ends and self._AUTO_CLASS == Pretrained._AUTO_CLASS:
             name = type(self).__name__
             raise InputError(f"--model {subwords.model} has no encoder, so {name} must derive from DecoderOnly")
-        if not subwords.lora:  # the gradients of its word vectors are such blocks
-            process.hand_back_large_blocks()
 
         if subwords.lora:
             self.network = load_model(self._AUTO_CLASS, subwords.lora["base"], "--model").train()
@@ -132,24 +106,22 @@ class Pretrained(Generator):
         never = pad(self._set_up_decoder(), (FIRST_WORD, 0))
         self.register_buffer("never", NEVER * never, persistent=False)
 
-        # Some Gemmas squash their logits into this range.
-        self._logit_cap = getattr(subwords.config.get_text_config(decoder=True), "final_logit_softcapping", None)
+        # Its name differs between versions of transformers, and the wrong one would be ignored without an error.
+        arguments = inspect.signature(self.network.forward).parameters
+        self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
 
     def _set_up_decoder(self) -> Tensor:
         """Find how an output opens and ends. Returns which of the model's ids [V] are never written."""
         self._opening = _opening(self.network, self.subwords)
         self._end = self.subwords.tokenizer.eos_token_id
-
-        # Its name differs between versions of transformers, and the wrong one would be ignored without an error.
-        arguments = inspect.signature(self.network.forward).parameters
-        self._cache_argument = "cache" if "cache" in arguments else "past_key_values"
         return _forbidden(self.network, self.subwords)
 
-    @property
-    def slice_size(self) -> int:
-        """How many tokens to project onto the vocabulary at once."""
-        logits = _LOGITS_ON_CPU if self.never.is_cpu else _LOGITS_ON_GPU
-        return max(1, logits // len(self.never))
+    def set_speed(self, bf16: bool, graphs: bool) -> None:
+        """Frozen weights in bfloat16 take half the memory. There are no graphs, as the library's cache grows."""
+        if bf16 and self.subwords.lora:
+            for weight in self.parameters():
+                if not weight.requires_grad:
+                    weight.data = weight.data.bfloat16()
 
     def state_dict(self, *arguments: Any, **options: Any) -> Any:
         """With LoRA, only the adapters, and a checksum of the weights that they adapt."""
@@ -188,69 +160,43 @@ class Pretrained(Generator):
         return ids.masked_fill(tokens == END, self._end)
 
     def encode(self, inputs: Tensor) -> Tensors:
-        inputs = padding.trim(inputs)
+        inputs = trim(inputs)
         mask = inputs != PAD
-        if self.subwords.config.model_type in _TAKE_ADDITIVE_MASKS and not padding.reads_are_free(inputs):
-            mask = NEVER * ~mask[:, None, None]  # [B, 1, 1, S]
         encoded = self.network.get_encoder()(input_ids=self._ids(inputs), attention_mask=mask)
         return {"states": encoded.last_hidden_state, "mask": mask}
 
     def _decode(self, memory: Tensors, previous: Tensor, cache: Any, from_start: bool) -> Tensor:
-        """What the output layer would read [N, T, D]. The layer itself is given no position, and costs nothing."""
+        """The model's logits [N, T, V]."""
         ids = self._ids(previous)
         if from_start and len(self._opening) == 2:
             ids = pad(ids, (1, 0), value=self._opening[0])
-
-        causal_mask = None
-        if memory["mask"].is_floating_point():  # additive, so this one is too
-            cached = 0 if from_start else cache.get_seq_length()
-            steps = ids.shape[1]
-            causal_mask = memory["mask"].new_full((1, 1, steps, cached + steps), NEVER).triu(cached + 1)
-
-        read = []
-
-        def intercept(_: object, inputs: tuple[Tensor]) -> Tensor:
-            read.append(inputs[0])
-            return inputs[0][:, :0]
-
-        encoded = require("transformers.modeling_outputs", "pretrained").BaseModelOutput(memory["states"])
-        with self.network.get_output_embeddings().register_forward_pre_hook(intercept):
-            self.network(
-                encoder_outputs=encoded,
-                attention_mask=memory["mask"],
-                decoder_input_ids=ids,
-                decoder_attention_mask=causal_mask,
-                use_cache=cache is not None,
-                **{self._cache_argument: cache},
-            )
-        return read[0][:, -previous.shape[1] :]
-
-    def head(self, outputs: Tensor) -> Tensor:
-        """Our special tokens go in front. The end moves to END, and the other three are impossible."""
-        layer = self.network.get_output_embeddings()
-        logits = frozen_linear(outputs, layer.weight, getattr(self.network, "final_logits_bias", layer.bias))
-        if self._logit_cap:
-            logits = (logits / self._logit_cap).tanh() * self._logit_cap
-
-        before, end, after = logits.split([self._end, 1, layer.out_features - self._end - 1], 1)
-        never = torch.full_like(end, NEVER)
-        return torch.cat([never, never, end, never, before, never, after], 1)
+        output = self.network(
+            encoder_outputs=require("transformers.modeling_outputs", "pretrained").BaseModelOutput(memory["states"]),
+            attention_mask=memory["mask"],
+            decoder_input_ids=ids,
+            use_cache=cache is not None,
+            **{self._cache_argument: cache},
+        )
+        return output.logits[:, -previous.shape[1] :]
 
     def start(self, memory: Tensors, max_length: int) -> Tensors:
         return {}
 
-    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: Position) -> tuple[Tensor, Tensors]:
-        """The state is the model's cache, taken apart so that the decoders can drop and reorder its rows."""
-        cache = _as_cache(state)
-        outputs = self._decode(memory, previous[:, None], cache, from_start=not state)
-        return self.head(outputs[:, 0]), _as_state(cache)
+    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:
+        own = as_cache(state, "self")
+        cross = as_cache(state, "cross")
+        cache = require("transformers", "pretrained").EncoderDecoderCache(own, cross)
+        logits = self._decode(memory, previous[:, None], cache, from_start=not state)
+        return self.to_logits({"logits": logits[:, 0]}), as_state(own, "self") | as_state(cross, "cross")
 
-    def outputs(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor:
-        """Teacher forcing, up to the head."""
-        return packing.pack(self._decode(memory, previous, None, from_start=True))
+    def outputs(self, memory: Tensors, previous: Tensor) -> Tensors:
+        return {"logits": self._decode(memory, previous, None, from_start=True)}
 
-    def forward(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor:
-        return self.head(self.outputs(memory, previous, packing))
+    def to_logits(self, outputs: Tensors) -> Tensor:
+        """Our special tokens go in front. The end moves to END, and the other three are impossible."""
+        before, end, after = outputs["logits"].tensor_split([self._end, self._end + 1], -1)
+        never = torch.full_like(end, NEVER)
+        return torch.cat([never, never, end, never, before, never, after], -1)
 
     def _warn_of_repeats(self) -> None:
         print("Warning: the exported model may repeat tokens. Its generation config cannot express --mask-repeats")

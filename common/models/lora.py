@@ -1,53 +1,16 @@
 """LoRA (Hu et al., 2021) through peft: a network's weights stay frozen, and each linear layer gets a small adapter."""
 
 import dataclasses
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 from common.errors import require
-from common.models.frozen_linear import frozen_linear, packed_linear, suits_onednn
-from common.models.generator import Tensors, in_rollout, once_per_rollout
+from common.models.generator import Tensors
 
 _ADAPTER = "default"  # peft's name for a network's only adapter
-_SMALL_MODEL = 2**28  # weights, which take 1 GiB
-
-
-def _matrices(layer: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """W [out, in], A [rank, in] and B [out, rank]"""
-    weight = layer.base_layer.weight
-    if layer.fan_in_fan_out:
-        weight = weight.T
-    return weight, layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight
-
-
-def _forward(layer: Any, x: Tensor) -> Tensor:
-    """What peft's layer computes, W x + B A x, in fewer and faster operations."""
-    weight, a, b = _matrices(layer)
-    rows = x.flatten(0, -2)
-    y = torch.addmm(frozen_linear(rows, weight, layer.base_layer.bias), linear(rows, a), b.T)
-    return y.view(*x.shape[:-1], -1)
-
-
-@once_per_rollout
-def _for_decoding(layer: Any) -> Callable[[Tensor], Tensor]:
-    weight, a, b = _matrices(layer)
-    if not suits_onednn(a, weight):
-        return partial(_forward, layer)
-    return packed_linear(torch.addmm(weight, b, a), layer.base_layer.bias)
-
-
-def _forward_of_small_model(layer: Any, x: Tensor) -> Tensor:
-    """On a CPU, decoding is much faster with W + B A as one matrix. That copy lasts for one rollout."""
-    if in_rollout():
-        return _for_decoding(layer)(x)
-    return _forward(layer, x)
 
 
 def add_adapters(network: Any, rank: int) -> None:
@@ -66,12 +29,8 @@ def add_adapters(network: Any, rank: int) -> None:
     )
     peft.inject_adapter_in_model(config, network, _ADAPTER)
 
-    forward = _forward_of_small_model if network.num_parameters() <= _SMALL_MODEL else _forward
-    for layer in network.modules():
-        if isinstance(layer, peft.tuners.lora.ParamWrapper):
-            raise ValueError("LoRA would adapt its experts, which seqrl cannot export. Set --lora-rank 0")
-        if isinstance(layer, peft.tuners.lora.Linear) and type(layer.base_layer) in (nn.Linear, transposed):
-            layer.forward = MethodType(forward, layer)
+    if any(isinstance(layer, peft.tuners.lora.ParamWrapper) for layer in network.modules()):
+        raise ValueError("LoRA would adapt its experts, which seqrl cannot export. Set --lora-rank 0")
 
 
 def checksum(network: Any) -> Tensor:

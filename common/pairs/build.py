@@ -14,7 +14,6 @@ from common.errors import InputError
 from common.models.decoder_only import pretrained_class
 from common.models.encoder import Directions
 from common.models.hugging_face import Pretrained
-from common.models.speedups import SpeedFlags, speed_up
 from common.pairs.data import PairData, Side
 from common.pairs.retriever import AnyRetriever, BagRetriever, Retriever
 from common.pairs.seq2seq import Seq2Seq
@@ -47,7 +46,9 @@ class _SizeFlags(Protocol):
     modern: bool
 
 
-class _NetworkFlags(SpeedFlags, Protocol):
+class _NetworkFlags(Protocol):
+    bf16: bool
+    compile: bool
     dropout: float
     init_range: float
     source_vectors: str | None
@@ -109,13 +110,13 @@ def build_generator(
     return generator_class((len(source), len(target)), dropout, sizes["width"], **shape)
 
 
-def build_pretrained(args: SpeedFlags, data: PairData, init: Checkpoint | None, device: torch.device) -> Pretrained:
+def build_pretrained(data: PairData, init: Checkpoint | None, device: torch.device, bf16: bool) -> Pretrained:
     """A pretrained generator alone, with the weights of `init` if there is one."""
     actor = build_generator({}, data.source, data.target, 0.0, init)
     assert isinstance(actor, Pretrained)
     if init:
         init.restore(generator=actor)
-    speed_up(args, actor.to(device))
+    actor.to(device).set_speed(bf16, graphs=False)
     return actor
 
 
@@ -170,5 +171,5 @@ def build_networks(
         if init and (name == "generator" or name in init.states):
             init.restore(**{name: network})
         network.to(device)
-    speed_up(args, actor, critic)
+    actor.set_speed(args.bf16, args.compile)
     return networks

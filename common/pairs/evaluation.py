@@ -23,7 +23,7 @@ from common.padding import FIRST_WORD, PAD, without_end
 from common.pairs.data import LONGEST_REFERENCE, PairData, Side, Split
 from common.pairs.retriever import AnyRetriever
 from common.report import Evaluation, one_line
-from common.scoring import scored_in_parts
+from common.scoring import teacher_force
 
 _ROWS = 250  # hypotheses decoded at once
 _SHOWN = 5  # examples that every evaluation shows
@@ -104,8 +104,7 @@ def constant_output(data: PairData) -> str:
 def _perplexity(model: Generator, split: Split, sampled_at_once: int | None) -> float:
     def sums(index: Tensor) -> Tensor:
         batch = split.batch(index)
-        parts = scored_in_parts(model, model.encode(batch.inputs), batch.labels, forbid=False)
-        log_prob = torch.stack([scored.log_prob().sum() for scored in parts])
+        log_prob = teacher_force(model, model.encode(batch.inputs), batch.labels, forbid=False).log_prob()
         return torch.stack([log_prob.sum(), (batch.labels != PAD).sum()]).cpu()
 
     chunks = ranks.chunks(len(split), rows_at_once(model, _ROWS, sampled_at_once) // 4)

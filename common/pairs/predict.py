@@ -12,7 +12,6 @@ from common.data.ragged import Ragged
 from common.data.subwords import Messages, choose_subwords, stored_subwords
 from common.errors import InputError
 from common.files import predicting_into
-from common.models.speedups import SpeedFlags, speed_up
 from common.pairs.build import Actor, build_generator
 from common.pairs.data import Side, SideFlags, encode_sources, stored_side, stored_sides, text_or_chat
 from common.pairs.evaluation import DecodingFlags, generate, write_outputs
@@ -79,7 +78,8 @@ def load(
     return TextToText(model.to(device), source, target, beam_size, mask_repeats)
 
 
-class _PredictFlags(SideFlags, DecodingFlags, SpeedFlags, Protocol):
+class _PredictFlags(SideFlags, DecodingFlags, Protocol):
+    bf16: bool
     predict: str | None
 
 
@@ -96,7 +96,7 @@ def predict(
     """Write an output for every input in the file that --predict names."""
     source, target = stored_sides(args, init.model, choose_subwords(args, init, ("src",), languages))
     model = _restore(init, sizes, source, target, generator_class).to(device)
-    speed_up(args, model)
+    model.set_speed(args.bf16, graphs=False)
     writer = TextToText(model, source, target, args.eval_beam_size, args.mask_repeats)
 
     examples = read_pair_file(Path(str(args.predict)), need_refs=False, fields=fields)

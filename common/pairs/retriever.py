@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from common.data.placement import send
 from common.models.bag_of_words import BagOfWords
 from common.models.encoder import Encoder, Words
-from common.models.generator import Dropout
 from common.padding import FIRST_WORD, trim, without_end
 
 _ROWS = 500  # texts encoded at once, outside training
@@ -16,7 +15,7 @@ class _Tower(nn.Module):
     def __init__(self, vocab_size: int, width: int, dropout: float) -> None:
         super().__init__()
         self.encoder = Encoder(Words(vocab_size, width), width, layers=1, brnn="concat", dropout=dropout)
-        self.dropout = Dropout(dropout)
+        self.dropout = nn.Dropout(dropout)
 
     def forward(self, tokens: Tensor) -> Tensor:
         """[N, T] -> [N, width]"""

@@ -1,15 +1,11 @@
 """The LSTM encoder-decoder with Luong's attention. With one output instead of a vocabulary, it is the critic."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
 from common.models.encoder import Directions, Encoder, Words
-from common.models.generator import Dropout, Generator, Position, Tensors, once_per_rollout
-from common.models.head import Head
-from common.models.recurrence import Lstm, at_every_step, first_rows
-from common.padding import OneStep, Packing
+from common.models.generator import Generator, Tensors
+from common.models.recurrence import lstm, lstm_cell
 
 
 class Seq2Seq(Generator):
@@ -55,18 +51,18 @@ class Seq2Seq(Generator):
         elif modern:
             self.combine = nn.Linear(width, output_width, bias=False)
         self.norm = nn.LayerNorm(output_width) if modern else nn.Identity()
-        self.dropout = Dropout(dropout)
-        self.word_dropout = Dropout(dropout if modern else 0.0)
-        self.head = Head(output_width, 1 if critic else target_size)
+        self.dropout = nn.Dropout(dropout)
+        self.word_dropout = nn.Dropout(dropout if modern else 0.0)
+        self.head = nn.Linear(output_width, 1 if critic else target_size)
         if tied:
             self.head.weight = self.words.weight
 
     def encode(self, inputs: Tensor) -> Tensors:
-        states, real, h, c = self.encoder(inputs)
+        states, real, h, c = self.encoder(self.bucketed(inputs))
         if self.query is None:
             return {"h": h, "c": c}
         padding = torch.where(real, 0.0, -torch.inf)[:, None]  # [B, 1, S], added to attention's scores
-        return {"h": h, "c": c, "states": states, "real": real, "padding": padding}
+        return {"h": h, "c": c, "states": states, "padding": padding}
 
     def start(self, memory: Tensors, max_length: int) -> Tensors:
         state = {}
@@ -77,89 +73,67 @@ class Seq2Seq(Generator):
             state["feed"] = memory["h"].new_zeros(len(memory["h"]), self.feed_width)
         return state
 
-    @once_per_rollout
-    def _lstms(self) -> list[Lstm]:
-        """One for each layer. The first has two inputs with input feeding, and the others read the layer below."""
-        lstms = []
-        for layer, cell in enumerate(self.cells):
-            assert isinstance(cell, nn.Linear)
-            if layer > 0:
-                from_below, from_hidden = cell.weight.chunk(2, 1)
-                lstms.append(Lstm([from_below], from_hidden, cell.bias))
-            elif self.feed_width:
-                from_feed, from_hidden = cell.weight.tensor_split([self.feed_width], 1)
-                lstms.append(Lstm([self.from_word.weight, from_feed], from_hidden, self.from_word.bias))
-            else:
-                lstms.append(Lstm([self.from_word.weight], cell.weight, self.from_word.bias))
-        return lstms
-
-    def _output_layers(self, memory: Tensors) -> Callable[[Tensor, Packing], Tensor]:
-        """The map from the top layer's packed states [M, H] to what the head reads [M, D]. Steps can share it."""
-        if self.combine is None:
-            return lambda hidden, packing: hidden
-        combine = at_every_step(self.combine.weight)
+    def _attend(self, memory: Tensors, hidden: Tensor) -> Tensor:
+        """The top layer's states [N, T, H] -> what `_combine` reads. With attention, the context stands before them."""
         if self.query is None:
-            return lambda hidden, packing: self.dropout(self.norm(combine(hidden).tanh()))
+            return hidden
+        scores = torch.baddbmm(memory["padding"], self.query(hidden), memory["states"].mT, alpha=self.scale)
+        context = scores.softmax(2) @ memory["states"]
+        return torch.cat([context, hidden], 2)
 
-        query = at_every_step(self.query.weight)
-        score_states = at_every_step(memory["states"])
-        mix_states = at_every_step(memory["states"].mT)
+    def _combine(self, attended: Tensor) -> Tensor:
+        """What the head reads."""
+        if self.combine is None:
+            return attended
+        return self.dropout(self.norm(self.combine(attended).tanh()))
 
-        def attend_and_combine(hidden: Tensor, packing: Packing) -> Tensor:
-            scores = score_states(packing.unpack(query(hidden)))  # [N, T, S]
-            scores = first_rows(memory["padding"], len(scores)).add(scores, alpha=self.scale)
-            context = packing.pack(mix_states(scores.softmax(2)))
-            combined = combine(torch.cat([context, hidden], 1))
-            return self.dropout(self.norm(combined.tanh()))
-
-        return attend_and_combine
-
-    def _layer_by_layer(self, memory: Tensors, state: Tensors, words: Tensor, packing: Packing) -> Tensor:
+    def _layer_by_layer(self, memory: Tensors, state: Tensors, words: Tensor) -> Tensor:
         """Without input feeding no step waits for attention, so each layer runs whole, and all steps attend at once."""
         x = words
-        for layer, lstm in enumerate(self._lstms()):
-            h, c = f"h{layer}", f"c{layer}"
-            from_x = lstm.inputs[0](x)
-            state[h], state[c] = lstm.scan([from_x], state[h], state[c], packing.rows)
-            x = self.dropout(state[h])
-        return self._output_layers(memory)(x, packing)
+        for layer, cell in enumerate(self.cells):
+            assert isinstance(cell, nn.Linear)
+            if layer == 0:
+                from_input, from_hidden, bias = self.from_word.weight, cell.weight, self.from_word.bias
+            else:
+                from_input, from_hidden, bias = *cell.weight.chunk(2, 1), cell.bias
+            x, state[f"c{layer}"] = lstm(x, from_input, from_hidden, bias, state[f"h{layer}"], state[f"c{layer}"])
+            state[f"h{layer}"] = x[:, -1]
+            x = self.dropout(x)
+        return self._attend(memory, x)
 
-    def _token_by_token(self, memory: Tensors, state: Tensors, words: Tensor, packing: Packing) -> Tensor:
+    def _token_by_token(self, memory: Tensors, state: Tensors, words: Tensor) -> Tensor:
         """With input feeding, each step reads the output of the one before it."""
-        lstms = self._lstms()
-        output_layers = self._output_layers(memory)
-        from_word = lstms[0].inputs[0]
-
         outputs = []
-        for word in from_word(words).split(packing.rows):
-            x = first_rows(state["feed"], len(word))
-            for layer, lstm in enumerate(lstms):
+        for from_word in self.from_word(words).unbind(1):
+            x = state["feed"]
+            for layer, cell in enumerate(self.cells):
                 h, c = f"h{layer}", f"c{layer}"
-                from_x = lstm.inputs[-1](x)
-                inputs = [word, from_x] if layer == 0 else [from_x]  # only the first layer reads the word
-                state[h], state[c] = lstm.step(inputs, state[h], state[c])
+                gates = cell(torch.cat([x, state[h]], 1))
+                if layer == 0:
+                    gates = gates + from_word
+                state[h], state[c] = lstm_cell(gates, state[c])
                 x = self.dropout(state[h])
-            state["feed"] = output_layers(x, OneStep(x))
+            state["feed"] = self._combine(self._attend(memory, x[:, None]))[:, 0]
             outputs.append(state["feed"])
-        return torch.cat(outputs)
+        return torch.stack(outputs, 1)
 
-    def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor, packing: Packing) -> tuple[Tensor, Tensors]:
-        """Previous tokens [N, T] -> what the head reads [M, D], and if T is 1 the next state."""
-        words = self.word_dropout(self.words(packing.pack(previous)))
+    def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor) -> tuple[Tensor, Tensors]:
+        """Previous tokens [N, T] -> what `to_logits` reads [N, T, D], and the last state."""
+        words = self.word_dropout(self.words(previous))
         state = dict(state)  # both ways overwrite it
         if self.feed_width:
-            return self._token_by_token(memory, state, words, packing), state
-        return self._layer_by_layer(memory, state, words, packing), state
+            return self._token_by_token(memory, state, words), state
+        return self._layer_by_layer(memory, state, words), state
 
-    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: Position) -> tuple[Tensor, Tensors]:
-        outputs, state = self._unroll(memory, state, previous[:, None], OneStep(previous))
-        return self.head(outputs), state
+    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:
+        x, state = self._unroll(memory, state, previous[:, None])
+        return self.to_logits({"x": x[:, 0]}), state
 
-    def outputs(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor:
-        """Teacher forcing, up to the head."""
-        state = self.start(memory, previous.shape[1])
-        outputs, _ = self._unroll(memory, state, previous, packing)
-        return outputs
+    def outputs(self, memory: Tensors, previous: Tensor) -> Tensors:
+        x, _ = self._unroll(memory, self.start(memory, 0), previous)
+        return {"x": x}
 
-    def forward(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor:
-        return self.head(self.outputs(memory, previous, packing))
+    def to_logits(self, outputs: Tensors) -> Tensor:
+        if self.feed_width:  # each step has combined its own
+            return self.head(outputs["x"])
+        return self.head(self._combine(outputs["x"]))

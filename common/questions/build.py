@@ -11,7 +11,6 @@ from common.cli import flag, inherit
 from common.errors import InputError
 from common.models.decoder_only import pretrained_class
 from common.models.hugging_face import Pretrained
-from common.models.speedups import speed_up
 from common.questions import discriminators
 from common.questions import pretrained_discriminators as pretrained
 from common.questions.data import Lexicon
@@ -122,7 +121,7 @@ def build_generator(
     generator_class: type[Asker] = PointerGenerator,
 ) -> Asker:
     generator = generator_from(describe_networks(args), lexicon, args.dropout, init, generator_class).to(device)
-    speed_up(args, generator)
+    generator.set_speed(args.bf16, args.compile)
     return generator
 
 

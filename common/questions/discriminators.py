@@ -7,8 +7,6 @@ from torch import Tensor, nn
 from torch.nn.functional import avg_pool1d, pad
 
 from common.models.encoder import Encoder, Words
-from common.models.generator import Dropout
-from common.models.head import Head
 from common.padding import END, PAD, START, UNKNOWN, known
 from common.questions.data import CASES, Batch
 
@@ -46,15 +44,14 @@ class LanguageModel(nn.Module):
     def __init__(self, vocab_size: int, width: int, dropout: float) -> None:
         super().__init__()
         self.encoder = Encoder(Words(vocab_size, width), width, layers=1, brnn="off", dropout=dropout)
-        self.dropout = Dropout(dropout)
-        self.head = Head(width, vocab_size)
+        self.dropout = nn.Dropout(dropout)
+        self.head = nn.Linear(width, vocab_size)
 
     def forward(self, batch: Batch, questions: Tensor) -> Tensor:
         """The mean negative log-probability of each question's tokens, [B, K]."""
         words = known(questions.flatten(0, 1), self.head.out_features)
         previous = pad(words, (1, -1), value=START).masked_fill(words == PAD, PAD)
         states, _, _, _ = self.encoder(previous)
-        words = words[:, : states.shape[1]]  # the encoder may cut off padding
         real = words != PAD
 
         log_probs = self.head(self.dropout(states)).log_softmax(2)
@@ -84,7 +81,7 @@ class Classifier(nn.Module):
     def __init__(self, vocab_size: int, width: int, dropout: float) -> None:
         super().__init__()
         self.question = _QuestionEncoder(vocab_size, width, dropout)
-        self.head = nn.Sequential(Dropout(dropout), nn.Linear(2 * width, width), nn.GELU(), nn.Linear(width, 1))
+        self.head = nn.Sequential(nn.Dropout(dropout), nn.Linear(2 * width, width), nn.GELU(), nn.Linear(width, 1))
 
     def forward(self, batch: Batch, questions: Tensor) -> Tensor:
         """The logit that each question is a real one on its passage, [B, K]."""
@@ -99,7 +96,7 @@ class Reader(nn.Module):
     def __init__(self, vocab_size: int, width: int, dropout: float) -> None:
         super().__init__()
         self.question = _QuestionEncoder(vocab_size, width, dropout)
-        self.dropout = Dropout(dropout)
+        self.dropout = nn.Dropout(dropout)
         words = self.question.encoder.words
         self.passage = Encoder(words, width, layers=1, brnn="concat", dropout=dropout, extra=_MATCH_FEATURES + CASES)
         self.modulate = nn.Linear(2 * width, 2 * width)

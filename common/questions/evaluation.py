@@ -23,7 +23,7 @@ from common.questions.audit import Rewards, join_batches
 from common.questions.build import Asker
 from common.questions.data import Batch, QuestionData, Split
 from common.report import Evaluation, one_line
-from common.scoring import scored_in_parts
+from common.scoring import teacher_force
 
 HYPOTHESES = 128  # the most that are decoded at once, over all the beams of a batch
 _SAMPLES = 5
@@ -53,7 +53,7 @@ def real_tokens(model: Asker, memory: Tensors, batch: Batch) -> Tensor:
 def best_questions(model: Asker, memory: Tensors, batch: Batch, args: DecodingFlags) -> tuple[Batch, Tensor]:
     """`in_words` of each passage's best question, [B, 1, T]."""
     beams = beam_search(model, memory, args.eval_beam_size, args.max_length)
-    return in_words(model, memory, batch, beams[:, :1])
+    return in_words(model, memory, batch, trim(beams[:, :1]))
 
 
 def decoding_batches(split: Split, args: DecodingFlags, hypotheses: int = HYPOTHESES) -> tuple[Tensor, ...]:
@@ -72,15 +72,11 @@ def _token_counts(model: Asker, memory: Tensors, batch: Batch, questions: Tensor
     """Sums over a batch, each of shape [1]: how the model predicts the real questions, and what its own ones hold."""
     targets = real_tokens(model, memory, batch)
     is_real = targets != PAD
-    log_prob = torch.zeros_like(targets, dtype=torch.float32)
-    likeliest = torch.zeros_like(targets)
-    for scored in scored_in_parts(model, memory, targets, forbid=False):
-        log_prob += scored.log_prob()
-        likeliest += scored.likeliest()
+    scored = teacher_force(model, memory, targets, forbid=False)
 
     counted = {
-        "log_prob": log_prob,
-        "predicted": (likeliest == targets) & is_real,
+        "log_prob": scored.log_prob(),
+        "predicted": (scored.likeliest() == targets) & is_real,
         "real": is_real,
         "copied": copied_words(batch, questions),
         "words": questions >= FIRST_WORD,

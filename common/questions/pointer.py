@@ -9,20 +9,14 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from common.models.encoder import Encoder, Words
-from common.models.generator import NEVER, Dropout, Generator, Position, Tensors, once_per_rollout
-from common.models.head import vocabulary_blocks, vocabulary_logits
-from common.models.recurrence import Gru, at_every_step, first_rows
-from common.padding import END, PAD, UNKNOWN, OneStep, Packing, known
+from common.models.generator import NEVER, Generator, Tensors
+from common.models.recurrence import gru_cell
+from common.padding import END, PAD, UNKNOWN, known
 from common.questions.data import CASES, POSITIONS, Source
 
 _FEATURE_WIDTH = 16
 _ATTENTION_WIDTH = 64
 _FLOOR = 1e-20  # added to the pointer's weights, so that their logarithms are finite
-
-
-def _joined(steps: tuple[Tensor, ...]) -> Tensor:
-    """`torch.cat`, which would copy even a single step."""
-    return steps[0] if len(steps) == 1 else torch.cat(steps)
 
 
 class PointerGenerator(Generator):
@@ -44,7 +38,7 @@ class PointerGenerator(Generator):
         self.vocab_size = vocab_size
         self.answer = answer
         self.coverage = coverage
-        self.dropout = Dropout(dropout)
+        self.dropout = nn.Dropout(dropout)
 
         # The encoder reads each word with its features, which are named after the fields of `Source`.
         self.features = nn.ModuleDict()
@@ -92,6 +86,7 @@ class PointerGenerator(Generator):
         return torch.where(tokens < self.vocab_size, tokens, copied)
 
     def encode(self, inputs: Source) -> Tensors:
+        inputs = Source(*map(self.bucketed, inputs))
         words = known(inputs.ids, self.vocab_size)
         appended = (inputs.ids == END).cumsum(1) > 0  # END, and the answer after it
         if self.training:  # a word that the model cannot read teaches it to copy by context
@@ -118,7 +113,7 @@ class PointerGenerator(Generator):
             "real": real,
             "padding": torch.where(real, 0.0, -torch.inf),  # added to attention's energies
             "h": self.first(summary).tanh(),
-            "ids": inputs.ids.masked_fill(appended, PAD)[:, : real.shape[1]],  # what can be copied
+            "ids": inputs.ids.masked_fill(appended, PAD),  # what can be copied
         }
         tokens = self.to_tokens(memory, memory["ids"][:, None])[:, 0]
         memory["tokens"] = tokens
@@ -147,87 +142,71 @@ class PointerGenerator(Generator):
         covered = torch.zeros_like(memory["padding"])
         return {"h": memory["h"], "context": torch.zeros_like(memory["h"]), "covered": covered}
 
-    @once_per_rollout
-    def _gru(self) -> Gru:
-        return Gru([self.from_word.weight, self.from_context.weight], self.from_state.weight, self.from_word.bias)
+    def _recur(self, memory: Tensors, state: Tensors, words: Tensor, follows: Tensor) -> tuple[list[Tensor], Tensors]:
+        """The GRU and its attention, token by token.
 
-    def _recur(
-        self, memory: Tensors, state: Tensors, words: Tensor, follows: Tensor, rows: list[int]
-    ) -> tuple[list[Tensor], Tensors]:
-        """The GRU and its attention, token by token. Returns every step's h, context, energies and attention, packed,
-        and the last state."""
-        gru = self._gru()
-        from_word, from_context = gru.inputs
-        query = at_every_step(self.query.weight)
-        mix_states = at_every_step(memory["states"].mT)
+        Returns every step's h, context, energies and attention, each [N, T, ...], and the last state.
+        """
         h = state["h"]
         context = state["context"]
         covered = state["covered"]
 
         steps = []
-        for word, history in zip(from_word(words).split(rows), follows.split(rows), strict=True):
-            n = len(word)
-            h = gru.step([word, from_context(first_rows(context, n))], h)
+        for from_word, history in zip(self.from_word(words).unbind(1), follows.unbind(1), strict=True):
+            h = gru_cell(from_word + self.from_context(context), self.from_state(h), h)
 
             if self.coverage:
-                covered = first_rows(covered, n)
                 history = torch.cat([history, covered[..., None]], 2)
-            summed = first_rows(memory["keys"], n) + query(h)[:, None] + self.from_history(history)  # [n, S, A]
-            energies = self.energy(summed.tanh()).squeeze(2)
-            attention = (energies + first_rows(memory["padding"], n)).softmax(1)  # [n, S]
-            context = mix_states(attention[:, None]).squeeze(1)
+            summed = memory["keys"] + self.query(h)[:, None] + self.from_history(history)  # [N, S, A]
+
+            # tanh(x) = 2 sigmoid(2x) - 1, and some CPUs compute a sigmoid ten times as fast. A softmax ignores the 1.
+            energies = 2 * self.energy((2 * summed).sigmoid()).squeeze(2)
+            attention = (energies + memory["padding"]).softmax(1)  # [N, S]
+            context = (attention[:, None] @ memory["states"]).squeeze(1)
             if self.coverage:
                 covered = covered + attention
             steps.append((h, context, energies, attention))
 
-        packed = [_joined(parts) for parts in zip(*steps, strict=True)]
-        return packed, {"h": h, "context": context, "covered": covered}
+        stacked = [torch.stack(parts, 1) for parts in zip(*steps, strict=True)]
+        return stacked, {"h": h, "context": context, "covered": covered}
 
-    def _mixture(self, memory: Tensors, outputs: Tensor, gate: Tensor, energies: Tensor, packing: Packing) -> Tensor:
-        """Logits [M, V + S] of P(w) = (1 - g) * P_vocabulary(w) + g * P_pointer(w), where g = sigmoid(gate).
+    def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor) -> tuple[Tensors, Tensors]:
+        """Previous tokens [N, T] -> the `outputs`, and the state after the last step."""
+        words = self.dropout(self.words(known(previous, self.vocab_size)))
+        follows = memory["token_before"][:, None] == previous[..., None]  # the words that would continue a copy
+        (h, context, energies, attention), state = self._recur(memory, state, words, follows[..., None].float())
+        outputs = {"words": words, "state": torch.cat([h, context], 2), "attention": attention}
+        if self.gate is None:
+            return outputs, state
+
+        by_place = (energies + memory["not_copyable"]).softmax(2)  # [N, T, S]
+        by_word = (by_place @ memory["same"]).float()
+        outputs["pointer"] = (by_word + _FLOOR).log() + memory["unused"]
+        outputs["column"] = memory["column"].expand_as(by_place)
+        return outputs, state
+
+    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:
+        outputs, state = self._unroll(memory, state, previous[:, None])
+        return self.to_logits({name: x[:, 0] for name, x in outputs.items()}), state
+
+    def outputs(self, memory: Tensors, previous: Tensor) -> Tensors:
+        """Among them is every step's `attention` [N, T, S]."""
+        outputs, _ = self._unroll(memory, self.start(memory, 0), previous)
+        return outputs
+
+    def to_logits(self, outputs: Tensors) -> Tensor:
+        """Logits [..., V + S] of P(w) = (1 - g) * P_vocabulary(w) + g * P_pointer(w), where g = sigmoid(gate).
 
         They are the logarithm of P(w) / (1 - g) = P_vocabulary(w) + exp(gate) * P_pointer(w). That differs from the
         vocabulary's log-probabilities only at the source's S words, which saves several passes over all V.
         """
-        blocks = vocabulary_blocks(outputs, self.head.weight, self.head.bias)
-        past_vocabulary = blocks[0].new_full(energies.shape, NEVER)
-        log_probs = torch.cat([*blocks, past_vocabulary], 1).log_softmax(1, dtype=torch.float)
-
-        by_place = (packing.unpack(energies) + memory["not_copyable"]).softmax(2)  # [N, T, S]
-        by_word = (by_place @ memory["same"]).float()
-        copied = gate + packing.pack((by_word + _FLOOR).log() + memory["unused"])  # [M, S]
-
-        columns = packing.pack(memory["column"].expand_as(by_place))
-        return log_probs.scatter(1, columns, log_probs.gather(1, columns).logaddexp(copied))
-
-    def _unroll(
-        self, memory: Tensors, state: Tensors, previous: Tensor, packing: Packing
-    ) -> tuple[Tensor, Tensor, Tensors]:
-        """Previous tokens [N, T] -> logits [M, ...], attention [M, S], and the state after the last step."""
-        words = self.dropout(self.words(known(packing.pack(previous), self.vocab_size)))
-        follows = memory["token_before"][:, None] == previous[..., None]  # the words that would continue a copy
-        follows = packing.pack(follows)[..., None].float()  # [M, S, 1]
-        (h, context, energies, attention), state = self._recur(memory, state, words, follows, packing.rows)
-
-        state_and_context = torch.cat([h, context], 1)
-        readout = self.readout(torch.cat([words, self.dropout(state_and_context)], 1))
-        maxout = torch.maximum(*readout.chunk(2, 1))
-        outputs = self.dropout(self.norm(maxout))
+        readout = self.readout(torch.cat([outputs["words"], self.dropout(outputs["state"])], -1))
+        maxout = torch.maximum(*readout.chunk(2, -1))
+        logits = self.head(self.dropout(self.norm(maxout)))
         if self.gate is None:
-            return vocabulary_logits(outputs, self.head.weight, self.head.bias), attention, state
-        logits = self._mixture(memory, outputs, self.gate(state_and_context), energies, packing)
-        return logits, attention, state
+            return logits
 
-    def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: Position) -> tuple[Tensor, Tensors]:
-        logits, _, state = self._unroll(memory, state, previous[:, None], OneStep(previous))
-        return logits, state
-
-    def with_attention(self, memory: Tensors, previous: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
-        """Teacher forcing: the logits, and every step's attention [M, S]."""
-        state = self.start(memory, previous.shape[1])
-        logits, attention, _ = self._unroll(memory, state, previous, packing)
-        return logits, attention
-
-    def forward(self, memory: Tensors, previous: Tensor, packing: Packing) -> Tensor:
-        logits, _ = self.with_attention(memory, previous, packing)
-        return logits
+        columns = outputs["column"]
+        log_probs = pad(logits.float(), (0, columns.shape[-1]), value=NEVER).log_softmax(-1)
+        copied = self.gate(outputs["state"]) + outputs["pointer"]  # [..., S]
+        return log_probs.scatter(-1, columns, log_probs.gather(-1, columns).logaddexp(copied))

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import statistics
 from pathlib import Path
 from xml.etree import ElementTree
@@ -10,13 +9,12 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from benchmarks import gpu_check, table
-from benchmarks.generated import write_data
-from benchmarks.stopwatch import briefly, measure
+from benchmarks import speed, table
+from benchmarks.stopwatch import gradient_error, time_updates
 from common.errors import InputError
 
-from helpers import ROOT, read_jsonl, train, write_jsonl
-from small_runs import small_run
+from helpers import command_line, read_jsonl, train, write_jsonl
+from small_runs import SCRIPTS, small_run, without
 
 NOISE = torch.randn(400, generator=torch.Generator().manual_seed(0)).tolist()
 
@@ -92,7 +90,7 @@ def test_labels_stay_text_in_tables_and_plots(printed):
 
 def test_corpus_bleu_is_compared_on_real_run_folders(printed):
     script, flags = small_run("a2c_seq2seq")
-    results = train(script, flags, xe_epochs=12, rl_epochs=8, lr=0.03)
+    results = train(script, flags, xe_epochs=0, rl_epochs=8, lr=0.03)  # so that RL's checkpoint wins
     before, after = (results[stage]["test"]["bleu"] for stage in ("before_rl", "after_rl"))
     assert f"| {after:.2f} | {after - before:+.2f} (" in printed(
         "run", before=True, against="Before RL", columns=("bleu",)
@@ -100,34 +98,44 @@ def test_corpus_bleu_is_compared_on_real_run_folders(printed):
     assert len(read_jsonl(Path("run/before_rl.jsonl"))) == 6 and before != after
 
 
-def test_the_stopwatch_counts_tokens_and_flops(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    flags = [*write_data("scst", tmp_path, 20, 2, 1000), *briefly("scst"), "--max-length", "3", "--batch-size", "10"]
-    found = measure("scst", [*flags, "--width", "64"], 2, 1, tmp_path)
-    per_token, per_image = 64 * (1004 + 9 * 64), 2 * 2048 * 64 * 2 + 6 * 64 * 64 * 3  # 1 pass to sample, 3 to learn
-    assert found["tokens"] == pytest.approx(150, abs=3) and found["rollout"] + found["reward"] < found["update"]
-    assert found["flops_per_token"] == pytest.approx(2 * (4 * per_token + per_image / 15), rel=0.03)
+def small_command(name):
+    script, flags = small_run(name)
+    fixed = [flag for flag in flags if flag.endswith("_epochs")]
+    return script, command_line(without(flags, *fixed, "run_dir", "xe_lr"))
 
 
-def test_the_gpu_check_reports_a_failure_and_goes_on(monkeypatch):
-    measured = gpu_check.measure
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_the_stopwatch_times_rl_updates_and_nothing_else(name, monkeypatch):
+    script, command = small_command(name)
+    clock = [0]
+    update = script._rl_update
 
-    def broken_in_bf16(script, words, *rest):
-        if "--bf16" in words:
+    def seven_seconds(*arguments):
+        clock[0] += 7
+        return update(*arguments)
+
+    monkeypatch.setattr(script, "_rl_update", seven_seconds)
+    monkeypatch.setattr("benchmarks.stopwatch.now", lambda: clock[0])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert time_updates(name, command, 2)["seconds"] == 7
+    assert clock == [7 * (3 + 2)]
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_the_check_against_the_cpu_sees_another_gradient(name):
+    _, command = small_command(name)
+    assert gradient_error(name, command, []) == 0
+    assert 0 < gradient_error(name, command, ["--bf16"]) < 0.2
+
+
+def test_the_benchmark_reports_a_failure_and_goes_on(monkeypatch, capsys):
+    def measured(function, script, *arguments, **options):
+        if script == "scst":
             raise InputError("planted")
-        return measured(script, words, *rest)
+        return {"seconds": 0.25, "memory": 2e9}
 
-    monkeypatch.setattr(gpu_check, "measure", broken_in_bf16)
-    with pytest.raises(SystemExit, match=r"gpu_check\.md says why"):
-        gpu_check.main(gpu_check.Args(scripts=("scst",), modes=("bf16", "float32"), updates=1))
-    report = Path("gpu_check.md").read_text()
-    assert "| `scst.py` | passed |" in report and "| `scst.py` | bf16 | FAILED |" in report
-    assert re.search(r"\| `scst.py` \| float32 \| \d+ \|", report)
-    assert "## Failed: scst.py, bf16\n\n```\nplanted" in report
-
-
-def test_the_gpu_check_fails_on_each_kind_of_fault():
-    good = {"first_loss": 2, "last_loss": 1, "resume": 0, "loss": 1e-5, "gradient": 1e-5}
-    assert not gpu_check._faults(good)
-    for change in ({"last_loss": 2}, {"resume": 1e-9}, {"loss": 0.01}, {"gradient": math.nan}):
-        assert len(gpu_check._faults(good | change)) == 1
+    monkeypatch.setattr(speed, "in_own_process", measured)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="planted"):
+        speed.main(speed.Args(scripts=("scst", "a2c_seq2seq")))
+    assert capsys.readouterr().out.endswith("| `scst.py` | failed |\n| `a2c_seq2seq.py` | 250 ms, 2.0 GB |\n")

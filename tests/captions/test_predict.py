@@ -138,8 +138,8 @@ class Bigram(Generator):
     def step(self, memory, state, previous, position):
         return self.output((memory["image"] + self.words(previous)).tanh()), state
 
-    def forward(self, memory, previous, packing):
-        return self.output(packing.pack(memory["image"][:, None] + self.words(previous)).tanh())
+    def forward(self, memory, previous):
+        return self.output((memory["image"][:, None] + self.words(previous)).tanh())
 
 
 @pytest.mark.parametrize("script", [scst, beam_baseline])

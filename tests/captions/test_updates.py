@@ -15,7 +15,7 @@ import scst
 from common.captions.data import Batch
 from common.decoding import beam_search, greedy, sample
 from common.metrics.cider import CiderD
-from common.padding import END, PAD, START, UNKNOWN, Packing
+from common.padding import END, PAD, START, UNKNOWN
 from common.scoring import teacher_force
 
 from helpers import MODELS, OneDevice, frozen, gradient, tiny_features, tiny_model
@@ -37,9 +37,7 @@ def plain_logits(model, batch, tokens):
     """The logits before each of the tokens, [B, K, T, V], without the scorer."""
     rows = tokens.flatten(0, 1)
     memory = {name: x.repeat_interleave(tokens.shape[1], 0) for name, x in model.encode(batch.features).items()}
-    packing = Packing(torch.ones_like(rows, dtype=torch.bool))
-    logits = model(memory, pad(rows, (1, -1), value=START), packing)
-    return packing.unpack(logits).unflatten(0, tokens.shape[:2])
+    return model(memory, pad(rows, (1, -1), value=START)).unflatten(0, tokens.shape[:2])
 
 
 def plain_policy(model, batch, tokens, temperature=1.0):
@@ -64,8 +62,8 @@ def test_expected_gradient_by_enumeration(baseline, temperature, monkeypatch):
     exact = gradient(model, -(p * reward(batch, captions)[0]).sum())
     assert p.sum().item() == pytest.approx(1) and exact.norm() > 0.1
 
-    def draw(pair, model, memory, samples, max_length, with_greedy, **options):
-        assert options["temperature"] == temperature
+    def draw(pair, model, memory, samples, max_length, with_greedy, its_temperature):
+        assert its_temperature == temperature
         return captions[:, [*pair, 3] if with_greedy else pair]  # any fixed caption is an unbiased baseline
 
     args = scst.Args(baseline=baseline, temperature=temperature, samples=2, max_length=2, ent_coef=0, **UNCLIPPED)
@@ -100,7 +98,7 @@ def test_self_critical_update_with_entropy_and_kl_at_a_temperature():
 
     torch.manual_seed(1)
     memory = model.encode(batch.features)
-    tokens = sample(model, memory, 4, 4, temperature=1.5)
+    tokens = sample(model, memory, 4, 4, with_greedy=True, temperature=1.5)[:, :4]
     advantages = reward(batch, tokens) - reward(batch, greedy(model, memory, 4))
     policy = plain_policy(model, batch, tokens, 1.5)
     log_prob = over_caption(policy.log_prob(tokens), tokens)
@@ -306,8 +304,7 @@ def test_reward_mix_and_end_token(script):
 
 
 @pytest.mark.parametrize(("script", "name"), [*((scst, name) for name in MODELS), (beam_baseline, "review_net")])
-def test_updates_never_read_the_device_or_mix_devices(script, name):
-    """The meta device has no values, so any read of one raises."""
+def test_updates_never_read_the_device_or_mix_devices(script, name, reads):
     model = tiny_model(name, dropout=0.1).to("meta")
     batch = make_batch(device="meta")
     flags = {"max_length": 2, "bleu_weight": 1, "scheduled_sampling": 0.2, "kl_coef": 0.1}
@@ -325,3 +322,8 @@ def test_updates_never_read_the_device_or_mix_devices(script, name):
         with pytest.raises(AssertionError, match="mixes"):
             batch.refs[torch.tensor([0])]
     assert all(value.is_meta for log in logs for value in log.values())
+
+    reads.clear()
+    whole_batch = script.Args(**flags | {"micro_batch_size": None} | ({"ppo_epochs": 1} if script is scst else {}))
+    script._rl_update(whole_batch, model, frozen(model), batch, meta_reward, model)
+    assert len(reads) == 1

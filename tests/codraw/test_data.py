@@ -63,10 +63,7 @@ def by_the_formula(first, second):
     return total / len(a | b) - swaps / max(1, len(a | b) * (len(shared) - 1)) if shared else 0
 
 
-@pytest.mark.parametrize("fixed", [False, True])
-def test_similarity_follows_the_formula_and_is_symmetric(fixed, fixed_shapes):
-    if fixed:
-        fixed_shapes()
+def test_similarity_follows_the_formula_and_is_symmetric():
     rng = random.Random(0)
     first, second = ([parse_scene("")] + [random_scene(rng) for _ in range(200)] for _ in range(2))
     a, b = stack_scenes(first, CPU), stack_scenes(second, CPU)

@@ -73,8 +73,7 @@ def test_the_checklist_follows_its_recurrence_in_one_pass_and_step_by_step():
 
 
 @pytest.mark.parametrize("checklist", [False, True])
-def test_leaving_out_absent_pieces_changes_no_score_or_gradient(checklist, fixed_shapes):
-    fixed_shapes()
+def test_leaving_out_absent_pieces_changes_no_score_or_gradient(checklist):
     teller = tiny_teller(checklist=checklist)
     tokens = torch.tensor([[[A, BREAK, B, B, A, END]]] * 4)
     memories = [teller.encode(SCENES), teller.encode(SCENES, count_pieces(SCENES))]
@@ -84,24 +83,6 @@ def test_leaving_out_absent_pieces_changes_no_score_or_gradient(checklist, fixed
     assert torch.allclose(full, cut, atol=1e-6)
     del teller.undrawn  # it has no part in these scores
     assert torch.allclose(gradient(teller, full.sum()), gradient(teller, cut.sum()), atol=1e-5)
-
-
-@pytest.mark.parametrize("checklist", [False, True])
-def test_torchs_fused_recurrences_give_the_same_samples_scores_and_gradient(checklist, fixed_shapes):
-    teller = tiny_teller(checklist=checklist)
-    del teller.undrawn
-
-    def play():
-        torch.manual_seed(1)
-        memory = teller.encode(SCENES)
-        tokens = sample(teller, memory, 3, 9)
-        log_prob = teacher_force(teller, memory, tokens).log_prob()
-        return tokens, log_prob, gradient(teller, log_prob.sum())
-
-    looped = play()
-    fixed_shapes()
-    for ours, theirs in zip(play(), looped, strict=True):
-        assert torch.allclose(ours, theirs, atol=1e-4)
 
 
 def test_rescaling_happens_once_and_keeps_the_greedy_text():

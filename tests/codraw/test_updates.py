@@ -93,8 +93,7 @@ def test_a_harmful_message_costs_what_an_idle_one_does():
         ([A, BREAK, B, B], 9, 4, [1, 3], ["a", "b b"]),  # cut off by the token limit
     ],
 )
-def test_limits(tokens, limit, kept, ends, messages, fixed_shapes):
-    fixed_shapes()  # padding is cut off on a GPU too
+def test_limits(tokens, limit, kept, ends, messages):
     cut, found, dialogues = as_messages(tiny_teller(), torch.tensor([[tokens]]), limit)
     assert cut.flatten().tolist() == tokens[:kept]
     assert found.flatten().nonzero().flatten().tolist() == ends
@@ -208,14 +207,20 @@ def supervised_batch(max_length=200):
 
 
 @pytest.mark.parametrize("phase", ["xe", "loo", "group"])
-def test_micro_batches_give_the_gradient_and_the_log_of_the_whole_batch(phase):
+def test_micro_batches_give_the_gradient_and_the_log_of_the_whole_batch(phase, monkeypatch):
     words, monologues = supervised_batch()
     teller = tiny_teller(words, 50) if phase == "xe" else rl_teller()
     supervised = rl_teller()
     partner = exact_drawer(TARGET, {"a": PIECES[0], "b": PIECES[1]})
     scored_at_once = []
-    with_states = teller.with_states
-    teller.with_states = lambda memory, *rest: scored_at_once.append(len(rest[0])) or with_states(memory, *rest)
+    force = script.teacher_force
+
+    def watched(model, memory, tokens, **options):
+        if model is teller:
+            scored_at_once.append(len(tokens))
+        return force(model, memory, tokens, **options)
+
+    monkeypatch.setattr(script, "teacher_force", watched)
 
     def update(size):
         torch.manual_seed(1)
@@ -228,7 +233,7 @@ def test_micro_batches_give_the_gradient_and_the_log_of_the_whole_batch(phase):
         return gradient(teller), {name: value.item() for name, value in log.items()}
 
     (whole, whole_log), (accumulated, accumulated_log) = update(None), update(3)
-    assert scored_at_once == ([4, 3, 1] if phase == "xe" else [12, 9, 3])
+    assert scored_at_once == [4, 3, 1]
     assert torch.allclose(accumulated, whole, rtol=1e-4, atol=1e-5) and whole.norm() > 0.05
     assert accumulated_log == pytest.approx(whole_log, rel=1e-4)
 
@@ -268,11 +273,16 @@ def test_rare_words_are_read_as_unknown_but_still_predicted(monkeypatch):
     rare = batch.tokens == A
     batch.rarity[rare] = 1
     calls = []
-    force = script.teacher_force_with
-    monkeypatch.setattr(script, "teacher_force_with", lambda *arguments: calls.append(arguments) or force(*arguments))
+    force = script.teacher_force
+
+    def watched(teller, memory, targets, **options):
+        calls.append((targets, options["inputs"]))
+        return force(teller, memory, targets, **options)
+
+    monkeypatch.setattr(script, "teacher_force", watched)
     teller = tiny_teller(words, 50)
     script._supervised_update(filled(script.Args()), teller, frozen(teller), batch)
-    _, _, targets, inputs = calls[0]
+    targets, inputs = calls[0]
     assert torch.equal(targets, batch.tokens) and torch.equal(inputs == UNKNOWN, rare) and rare.any()
 
 
@@ -294,8 +304,8 @@ def test_the_drawers_loss():
     assert torch.allclose(ours, gradient(drawer, loss / 2), atol=1e-4)
 
 
-def test_updates_read_the_device_only_to_hand_the_text_over(monkeypatch):
-    """The meta device has no values, so any read of one raises. The one move to the host gives made-up tokens."""
+def test_updates_read_the_device_only_to_hand_the_text_over(monkeypatch, reads):
+    """The one move to the host gives made-up tokens."""
     meta = torch.device("meta")
     words = teller_words(GAMES, 1)
     args = filled(script.Args(max_length=4, samples=2, micro_batch_size=1))

@@ -43,7 +43,7 @@ def scores(candidates, references):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_random_corpora_score_as_in_pycocoevalcap(seed, fixed_shapes):
+def test_random_corpora_score_as_in_pycocoevalcap(seed):
     rng = random.Random(seed)
     words = "abcdefghijklmnop"[: rng.choice([2, 4, 16])]
     longest = 300 if seed == 0 else rng.choice([3, 8, 25])
@@ -58,8 +58,6 @@ def test_random_corpora_score_as_in_pycocoevalcap(seed, fixed_shapes):
     ids = [without_end(x) for x in encode([r[0] for r in res.values()], gts.values())]
     if seed % 2:  # ids near the 32-bit limit, where packing four into one number would overflow
         ids = [torch.where(x > 0, 2**31 - 1 - x * 65536, 0) for x in ids]
-    if seed % 3 == 1:
-        fixed_shapes()
     ours = scores(*ids)
     corpus_bleu, bleu = Bleu(4).compute_score(gts, res, verbose=0)
     assert ours["cider"].tolist() == pytest.approx(Cider().compute_score(gts, res)[1].tolist(), abs=1e-5)

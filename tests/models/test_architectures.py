@@ -17,10 +17,10 @@ from common.decoding import beam_search
 from common.errors import InputError
 from common.hub import load_model
 from common.models.hugging_face import Pretrained
-from common.padding import END, FIRST_WORD, START
+from common.padding import END, FIRST_WORD
 from common.scoring import teacher_force
 
-from helpers import OneDevice, padded_inputs, padded_targets
+from helpers import padded_inputs, padded_targets
 from small_runs import tiny_hugging_face
 
 LANGUAGES = {
@@ -109,7 +109,7 @@ def own_log_prob(network, subwords, text, target):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_scores_decodes_and_exports_as_transformers_does(family, fixed_shapes):
+def test_a_family_scores_decodes_and_exports_as_transformers_does(family):
     subwords = open_subwords(save_model(family), LANGUAGES.get(family, ()))
     model = Pretrained(subwords, None).eval()
     inputs = padded_inputs(subwords, TEXTS, 20)
@@ -134,7 +134,7 @@ def test_a_family_scores_decodes_and_exports_as_transformers_does(family, fixed_
         assert subwords.target_tag is None or (ids[:, opening - 1] == subwords.target_tag).all()
         written.append(subwords.decode(ids[:, opening:] + FIRST_WORD))
 
-    # So does the model of a checkpoint, and on the path of a GPU.
+    # So does the model of a checkpoint.
     saved = Checkpoint(Path(), {}, {"generator": model.state_dict()}, {})
     restored = Pretrained(Subwords(**subwords.description), saved).eval()
     saved.restore(generator=restored)
@@ -143,21 +143,6 @@ def test_a_family_scores_decodes_and_exports_as_transformers_does(family, fixed_
         log_probs = teacher_force(generator, memory, targets, forbid=False).log_prob()
         assert log_probs.sum((1, 2)).tolist() == pytest.approx(expected, rel=1e-5)
         assert [subwords.decode(beam_search(generator, memory, *search)[:, 0]) for search in searches] == written
-        fixed_shapes()
-
-
-@pytest.mark.parametrize("family", ["t5", "bart"])
-def test_steps_read_nothing_from_the_device(family):
-    subwords = open_subwords(tiny_hugging_face(family, family))
-    model = Pretrained(subwords, None).eval().to("meta")  # which has no values to read
-    inputs = padded_inputs(subwords, TEXTS, 20).to("meta")
-    previous = torch.full((2,), START, device="meta")
-    with OneDevice():
-        memory = model.encode(inputs)
-        state = model.start(memory, 3)
-        for position in range(3):
-            _, state = model.step(memory, state, previous, position)
-    assert state["self keys 1"].shape[2] == 3
 
 
 def test_marians_position_tables_are_constant_and_exported(capsys):

@@ -12,12 +12,11 @@ from common.checkpoint import Checkpoint
 from common.data.subwords import choose_subwords, stored_subwords
 from common.decoding import greedy, sample
 from common.errors import InputError
-from common.models import hugging_face
 from common.models.decoder_only import pretrained_class
 from common.models.generator import frozen_copy
 from common.models.hugging_face import Pretrained
 from common.padding import END, FIRST_WORD, PAD
-from common.scoring import scored_in_parts, teacher_force
+from common.scoring import teacher_force
 from examples.grpo import Args
 
 from helpers import padded_inputs, padded_targets
@@ -59,20 +58,19 @@ def written(model, inputs, max_length=12):
 
 
 @pytest.mark.parametrize(("kind", "lora_rank"), [("gpt2", 0), ("gpt2", 2), ("llama", 0), ("llama", 2), ("mistral", 0)])
-def test_the_gradient_is_that_of_a_plain_unshared_forward_pass(kind, lora_rank, monkeypatch):
+def test_the_gradient_is_that_of_a_plain_unshared_forward_pass(kind, lora_rank):
     model, inputs = build(kind, lora_rank)
     model.export(Path("export"))
     plain = transformers.AutoModelForCausalLM.from_pretrained(kind)
     if lora_rank:
         plain = peft.PeftModel.from_pretrained(plain, "export/adapter", is_trainable=True).eval()
-    monkeypatch.setattr(hugging_face, "_LOGITS_ON_CPU", 7 * len(model.never))
     memory = model.encode(inputs)
     tokens = sample(model, memory, 4, 12, temperature=2)
     advantages = torch.randn(4, 4)
     assert len((tokens != PAD).sum(2).unique()) > 2
 
-    for scored in scored_in_parts(model, memory, tokens, temperature=2):
-        (advantages * scored.log_prob().sum(2)).sum().backward()
+    scored = teacher_force(model, memory, tokens, temperature=2, slice_size=7)
+    (advantages * scored.log_prob().sum(2)).sum().backward()
 
     for prompt, samples, its_advantages in zip(PROMPTS, tokens.tolist(), advantages, strict=True):
         prompt_ids = plain_ids(model.subwords.tokenizer, prompt)
@@ -88,7 +86,7 @@ def test_the_gradient_is_that_of_a_plain_unshared_forward_pass(kind, lora_rank, 
     torch.testing.assert_close(*gradients, atol=2e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "mistral"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "mistral", "granite"])
 def test_greedy_decoding_is_generates(kind):
     model, inputs = build(kind)
     network = transformers.AutoModelForCausalLM.from_pretrained(kind)
@@ -163,13 +161,10 @@ def test_a_lora_checkpoint_holds_only_adapters_and_refuses_other_base_weights():
         restored()
 
 
-@pytest.mark.parametrize("kind", ["bloom", "granite"])
-def test_a_model_that_we_would_run_wrongly_is_refused_by_name(kind):
-    """Bloom has its own attention. This Granite scales its logits."""
-    tiny_hugging_face(kind, kind)
-    transformers.AutoConfig.from_pretrained(kind, logits_scaling=4.0).save_pretrained(kind)
-    subwords = choose_subwords(Args(model=kind), None, ("src",))
-    with pytest.raises(InputError, match=f"--model {kind}: seqrl cannot run this {kind} model"):
+def test_a_model_that_we_would_run_wrongly_is_refused_by_name():
+    """Mamba's state is not keys and values."""
+    subwords = choose_subwords(Args(model=tiny_hugging_face("mamba", "mamba"), lora_rank=0), None, ("src",))
+    with pytest.raises(InputError, match="--model mamba: seqrl cannot run this mamba model"):
         pretrained_class(subwords)(subwords, None)
     with pytest.raises(InputError, match="must derive from DecoderOnly"):
         Pretrained(subwords, None)

@@ -1,19 +1,15 @@
 """What every generator must do. To add one, add an entry to GENERATORS."""
 
-import copy
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import a2c_seq2seq
 from common.data.subwords import choose_subwords
-from common.decoding import beam_search, greedy, sample
+from common.decoding import beam_search, sample
 from common.models.decoder_only import pretrained_class
-from common.models.generator import forbid_specials
-from common.models.hugging_face import Pretrained
-from common.models.speedups import speed_up
+from common.models.generator import autocast, forbid_specials
 from common.padding import END, PAD, START, UNKNOWN
 from common.scoring import teacher_force
 
@@ -43,6 +39,7 @@ def pretrained(kind):
 GENERATORS = {  # each gives a model without dropout, and a function from rows of three inputs to those inputs
     **{name: partial(captioner, name) for name in MODELS},
     "seq2seq": lambda: (network(), SOURCES.__getitem__),
+    "seq2seq with input feeding": lambda: (network(input_feeding=True, layers=2), SOURCES.__getitem__),
     "pointer": pointer,
     "teller": lambda: (tiny_teller(), SCENES[:3].__getitem__),
     "t5": partial(pretrained, "t5"),
@@ -50,6 +47,8 @@ GENERATORS = {  # each gives a model without dropout, and a function from rows o
     "gpt2": partial(pretrained, "gpt2"),
     "llama": partial(pretrained, "llama"),
 }
+PRETRAINED = ("t5", "bart", "gpt2", "llama")
+OWN_GENERATORS = [name for name in GENERATORS if name not in PRETRAINED]
 ALL = slice(None)
 pytestmark = pytest.mark.parametrize("name", GENERATORS)
 
@@ -91,44 +90,14 @@ def test_batch_mates_change_nothing(name):
         )
 
 
-def test_dropping_padding_equals_fixed_shapes(name, fixed_shapes):
-    model, inputs = GENERATORS[name]()
-
-    def everything():
-        memory, tokens = drawn(model, inputs)
-        scored = teacher_force(model, memory, tokens)
-        values = [scored.log_prob(), scored.entropy()]
-        gradients = torch.autograd.grad(sum(v.mean() for v in values), model.parameters(), materialize_grads=True)
-        return [tokens, greedy(model, memory, 8), beam_search(model, memory, 3, 8), *values, *gradients]
-
-    dropped = everything()
-    assert len((dropped[0] != PAD).sum(2).unique()) > 2
-    fixed_shapes()
-    torch.testing.assert_close(everything(), dropped, atol=1e-4, rtol=1e-4)
-
-
 def test_bf16_keeps_log_probabilities_in_float32(name):
     model, inputs = GENERATORS[name]()
     memory, tokens = drawn(model, inputs)
     exact = teacher_force(model, memory, tokens).log_prob()
-    speed_up(SimpleNamespace(bf16=True, compile=False), model)
-    twin = copy.deepcopy(model)  # it must use its own weights
-    memory, _ = drawn(twin, inputs)
-    rough = teacher_force(twin, memory, tokens).log_prob()
+    with autocast(True, tokens):
+        memory, _ = drawn(model, inputs)
+        scored = teacher_force(model, memory, tokens)
+    rough = scored.log_prob()
     rough.sum().backward()
     assert rough.dtype == torch.float32 and 0 < (rough - exact).abs().mean() < 0.05
-    assert all(p.grad is None for p in model.parameters()) and any(p.grad is not None for p in twin.parameters())
-
-
-def test_the_step_compiles_as_one_graph_for_all_positions(name, monkeypatch):
-    model, inputs = GENERATORS[name]()
-    if isinstance(model, Pretrained):
-        with pytest.raises(a2c_seq2seq.InputError, match="--compile"):
-            speed_up(SimpleNamespace(bf16=False, compile=True), model)
-        return
-    expected, graphs = drawn(model, inputs)[1], []
-    torch.compiler.reset()
-    counting = partial(torch.compile, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph.forward)
-    monkeypatch.setattr(torch, "compile", counting)
-    speed_up(SimpleNamespace(bf16=False, compile=True), model)
-    assert torch.equal(drawn(model, inputs)[1], expected) and len(graphs) == 1
+    assert {weight.grad.dtype for weight in model.parameters() if weight.grad is not None} == {torch.float32}

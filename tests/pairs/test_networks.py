@@ -57,10 +57,7 @@ def plain_log_prob(model, source, tokens):
 
 
 @every_shape
-@pytest.mark.parametrize("fixed", [False, True])
-def test_scores_and_gradients_follow_the_plain_equations(shape, fixed, fixed_shapes):
-    if fixed:
-        fixed_shapes()
+def test_scores_and_gradients_follow_the_plain_equations(shape):
     model = network(**shape)
     ours = teacher_force(model, model.encode(SOURCES), REFS, forbid=False).log_prob().sum((1, 2))
     plain = torch.stack(
@@ -101,8 +98,7 @@ def test_a_value_depends_on_the_earlier_tokens_and_never_on_its_own(shape):
 
 
 @every_shape
-@pytest.mark.parametrize("fixed", [False, True])
-def test_padding_and_batch_mates_change_nothing(shape, fixed, fixed_shapes):
+def test_padding_and_batch_mates_change_nothing(shape):
     actor, critic, retriever = network(**shape), network(critic=True, **shape), Retriever(6, 9, 8, 0.0)
 
     def compute(sources, tokens):
@@ -111,8 +107,6 @@ def test_padding_and_batch_mates_change_nothing(shape, fixed, fixed_shapes):
 
     alone = [compute(source[source != PAD][None], refs[None]) for source, refs in zip(SOURCES, REFS, strict=True)]
     log_prob, values, vectors = map(torch.cat, zip(*alone, strict=True))
-    if fixed:
-        fixed_shapes()
     pad = partial(nn.functional.pad, pad=(0, 3))
     torch.testing.assert_close(compute(pad(SOURCES), pad(REFS)), (pad(log_prob), pad(values), vectors))
     assert torch.equal(values != 0, REFS != PAD)

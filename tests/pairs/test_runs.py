@@ -180,7 +180,8 @@ def test_the_mask_against_repeats(flags):
             load("run/last.pt", "cpu", beam_size=beam, **options).generate(["select"])[0].split()
             for options in ({"mask_repeats": False}, {})
         )
-        assert plain == [*"aabbc"] and 0 < len(masked) == len(set(masked))
+        assert plain == [*"aabbc"] and len(masked) == len(set(masked))
+        assert beam > 1 or masked[0] == "a"  # a beam may find that the empty output is the likeliest one left
     assert all(len(text.split()) == len(set(text.split())) for text in texts_of("run"))
 
 

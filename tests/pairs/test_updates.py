@@ -310,8 +310,7 @@ def test_the_bleu_rewards_on_known_values():
 
 
 @every_shape
-def test_updates_never_read_the_device_or_mix_devices(shape):
-    """The meta device has no values, so any read of one raises."""
+def test_updates_never_read_the_device_or_mix_devices(shape, reads):
     actor, critic = (network(critic, dropout=0.1, **shape).to("meta") for critic in (False, True))
     start_model, retriever = copy.deepcopy(actor).requires_grad_(False), Retriever(6, 9, 8, 0.1).to("meta")
     args = Args(ent_coef=0.1, kl_coef=0.1, label_smoothing=0.1, gae_lambda=0.9, micro_batch_size=2, max_length=2)

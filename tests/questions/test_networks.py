@@ -7,7 +7,6 @@ import torch
 
 import discriminator_rl as script
 from common.decoding import beam_search, sample
-from common.models import head
 from common.padding import END, PAD, START, UNKNOWN
 from common.questions.build import build_discriminators, build_generator
 from common.questions.data import Lexicon, Split
@@ -73,11 +72,7 @@ def plain_log_prob(model, memory, row, tokens):
 
 
 @every_shape
-@pytest.mark.parametrize("fixed", [False, True])
-def test_scores_and_gradients_follow_the_plain_equations(shape, fixed, fixed_shapes, monkeypatch):
-    monkeypatch.setattr(head, "_BLOCK", 4)
-    if fixed:
-        fixed_shapes()
+def test_scores_and_gradients_follow_the_plain_equations(shape):
     _, model, batch, _ = setup(**shape)
     memory = model.encode(batch.source)
     tokens = model.to_tokens(memory, batch.question)
@@ -90,7 +85,7 @@ def test_scores_and_gradients_follow_the_plain_equations(shape, fixed, fixed_sha
 
 
 @every_shape
-def test_cached_steps_equal_teacher_forcing_and_batch_mates_change_nothing(shape, fixed_shapes):
+def test_cached_steps_equal_teacher_forcing_and_batch_mates_change_nothing(shape):
     _, model, batch, _ = setup(**shape)
     memory = model.encode(batch.source)
     tokens = model.to_tokens(memory, batch.question)
@@ -102,10 +97,6 @@ def test_cached_steps_equal_teacher_forcing_and_batch_mates_change_nothing(shape
             logits, state = model.step(alone, state, previous, t)
             previous = token[None]
             assert logits.log_softmax(1)[0, token].item() == pytest.approx(forced[n, t].item(), abs=1e-5)
-    fixed_shapes()
-    torch.testing.assert_close(
-        teacher_force(model, model.encode(batch.source), tokens, forbid=False).log_prob()[:, 0], forced
-    )
 
 
 @pytest.mark.parametrize("answer", ["sep", "enc", "none"])

@@ -16,7 +16,7 @@ from common.metrics.spans import best_span, span_f1, span_log_prob
 from common.padding import END, PAD, START, UNKNOWN
 from common.questions.data import Split
 from common.questions.false_questions import with_false_questions
-from common.scoring import teacher_force_with
+from common.scoring import teacher_force
 
 from helpers import OneDevice, frozen, gradient
 from questions.test_networks import EXAMPLES, every_question, every_shape, setup
@@ -146,7 +146,8 @@ def test_each_discriminators_loss_is_a_mean_over_the_questions_that_exist():
 def test_the_supervised_loss_and_its_coverage_term(coverage):
     args, model, batch, _ = setup(**{"coverage_weight": 0.7} if coverage else {"coverage": False})
     memory = model.encode(batch.source)
-    scored, attention = teacher_force_with(model.with_attention, memory, model.to_tokens(memory, batch.question))
+    scored = teacher_force(model, memory, model.to_tokens(memory, batch.question), forbid=False)
+    attention = scored.output("attention")
     overlap = 0
     for steps, question in zip(attention[:, 0], batch.question[:, 0], strict=True):
         for t in range(1, int((question != PAD).sum())):
@@ -304,8 +305,7 @@ def test_the_learning_rate_warms_up_decays_and_falls_on_a_plateau():
 
 
 @every_shape
-def test_updates_never_read_the_device_or_mix_devices(shape):
-    """The meta device has no values, so any read of one raises."""
+def test_updates_never_read_the_device_or_mix_devices(shape, reads):
     args, model, batch, judges = setup(device="meta", sign_balancing=True, span="best", max_length=2, **shape)
     split = Split("", EXAMPLES, batch.lexicon, args, torch.device("meta"))
     questions = with_false_questions(batch, split, script._NEGATIVES)

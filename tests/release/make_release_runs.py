@@ -3,7 +3,8 @@
     python make_release_runs.py CASES_AS_JSON
 
 Each case gets a folder with its data, its flags, and these run folders: `stopped_<phase>` for each stop,
-`finished`, and `evaluated` and `predicted`, which start from the finished run's best.pt.
+`finished`, and `evaluated` and `predicted`, which start from the finished run's best.pt. The first decodes greedily,
+and the second by beam search. The case "generators" gets a file with each architecture's weights and outputs.
 """
 
 import json
@@ -67,6 +68,8 @@ def _make_runs(case):
     data = {name: trained[name] for name in ("data", "features", "window") if name in trained}
     evaluated = shared | data | case["task"] | {"rl_epochs": 0}
     predicted = shared | {"predict": _new_inputs(case["script"], trained)}
+    if hasattr(script.Args, "eval_beam_size"):
+        predicted["eval_beam_size"] = 3
     trained |= case["task"] | case["model"]
     if case["pretrained"]:
         from small_runs import tiny_hugging_face
@@ -84,9 +87,38 @@ def _make_runs(case):
     script.main(script.Args(**predicted, run_dir="predicted"))
 
 
+def _save_generators():
+    import torch
+
+    from common.decoding import beam_search, greedy, sample
+    from common.scoring import teacher_force
+
+    from models.test_generators import ALL, GENERATORS
+
+    saved = {}
+    for name, build in GENERATORS.items():
+        torch.manual_seed(0)  # it decides the inputs
+        model, inputs = build()
+        with torch.no_grad():
+            memory = model.encode(inputs(ALL))
+            samples = sample(model, memory, 12, 8)
+            saved[name] = {
+                "weights": model.state_dict(),
+                "order": [key for key, _ in model.named_parameters()],
+                "greedy": greedy(model, memory, 8),
+                "beams": beam_search(model, memory, 3, 8),
+                "samples": samples,
+                "log_prob": teacher_force(model, memory, samples).log_prob(),
+            }
+    torch.save(saved, "generators.pt")
+
+
 if __name__ == "__main__":
     output = Path.cwd()
     for case_name, case in json.loads(sys.argv[1]).items():
         (output / case_name).mkdir()
         os.chdir(output / case_name)
-        _make_runs(case)
+        if case_name == "generators":
+            _save_generators()
+        else:
+            _make_runs(case)

@@ -18,9 +18,11 @@ def _case(script, model=None, task=None, stops=None, release=FIRST, unsplit=Fals
     return case | {"release": release, "unsplit": unsplit, "pretrained": pretrained}
 
 
-CASES = {
+RUNS = {
     "scst": _case("scst", stops=_XE_AND_RL, unsplit=True),
     "scst-fusion": _case("scst", {"model": "fusion", "review_steps": 2, "fusion_steps": 2, "top_words": 5}),
+    "scst-transformer": _case("scst", {"model": "transformer", "heads": 2}),
+    "scst-review_net": _case("scst", {"model": "review_net", "review_steps": 2, "top_words": 5}),
     "beam_baseline": _case("beam_baseline", {"model": "meshed", "heads": 2, "memory_slots": 3}, stops=_XE_AND_RL),
     "a2c_seq2seq": _case("a2c_seq2seq", stops=_XE_AND_RL, unsplit=True),
     "a2c_seq2seq-retrieval": _case(
@@ -44,8 +46,12 @@ CASES = {
     "second-beam_baseline": _case("beam_baseline", stops=_RL, release=SECOND, unsplit=True),
     "second-a2c_seq2seq": _case("a2c_seq2seq", stops=_XE_AND_RL, release=SECOND, unsplit=True),
     "second-a2c_seq2seq-t5": _case("a2c_seq2seq", stops=_RL, release=SECOND, unsplit=True, pretrained={"model": "t5"}),
+    "second-a2c_seq2seq-llama-lora": _case(
+        "a2c_seq2seq", stops=_RL, release=SECOND, pretrained={"model": "llama", "lora_rank": 2}
+    ),
     "second-discriminator_rl": _case("discriminator_rl", task=_OLD_REWARD, stops=_RL, release=SECOND, unsplit=True),
     "second-codraw_teller_rl": _case(
         "codraw_teller_rl", {"drawer_dropout": 0.0}, stops=_RL, release=SECOND, unsplit=True
     ),
 }
+CASES = RUNS | {"generators": {"release": SECOND}}

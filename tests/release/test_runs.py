@@ -9,13 +9,16 @@ from pathlib import Path
 import pytest
 import torch
 
+from common.decoding import beam_search, greedy
 from common.errors import InputError
+from common.scoring import teacher_force
 
 from helpers import ROOT, read_jsonl, train, write_jsonl
-from release.release_cases import CASES, FIRST
+from models.test_generators import ALL, GENERATORS
+from release.release_cases import CASES, FIRST, RUNS
 from small_runs import small_run
 
-every_case = pytest.mark.parametrize("case", CASES)
+every_case = pytest.mark.parametrize("case", RUNS)
 
 
 @pytest.fixture
@@ -78,6 +81,7 @@ def assert_trained_as_the_release():
     ours, theirs = (torch.load(f"{folder}/last.pt") for folder in ("run", "finished"))
     for name in ("data", "features"):  # these folders are copies
         theirs["model"].get("settings", {}).pop(name, None)
+    theirs["model"].get("pretrained", {}).get("lora", {}).pop("base", None)
     assert_holds(ours["model"], theirs["model"], "model")
     assert ours["states"].keys() >= theirs["states"].keys()
     progress = ours["progress"]
@@ -102,7 +106,24 @@ def test_a_released_checkpoint_scores_and_predicts_the_same(script, released_fla
         assert_holds(read_jsonl(Path(ours, "predictions.jsonl")), expected, theirs)
 
 
-@pytest.mark.parametrize(("case", "phase"), [(name, phase) for name in CASES for phase in CASES[name]["stops"]])
+@pytest.mark.parametrize("case", ["generators"])
+def test_every_generator_decodes_and_scores_as_the_release_did(release):
+    generators = torch.load(release / "generators/generators.pt")
+    assert len(generators) == 12
+    for name, released in generators.items():
+        torch.manual_seed(0)
+        model, inputs = GENERATORS[name]()
+        model.load_state_dict(released["weights"])
+        assert [key for key, _ in model.named_parameters()] == released["order"]  # as the optimiser's state goes
+
+        memory = model.encode(inputs(ALL))
+        assert torch.equal(greedy(model, memory, 8), released["greedy"]), name
+        assert torch.equal(beam_search(model, memory, 3, 8), released["beams"]), name
+        log_prob = teacher_force(model, memory, released["samples"]).log_prob()
+        torch.testing.assert_close(log_prob, released["log_prob"], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("case", "phase"), [(name, phase) for name in RUNS for phase in RUNS[name]["stops"]])
 def test_a_stopped_run_resumes(script, released_flags, case, phase, capsys, monkeypatch):
     if CASES[case]["release"] == FIRST and script.__name__ == "discriminator_rl":  # its classifier saw no clozes
         monkeypatch.setattr(script, "_NEGATIVES", tuple(kind for kind in script._NEGATIVES if kind != "cloze"))
