@@ -20,62 +20,51 @@ Shapes: B inputs, K outputs for each, T tokens. "xe" is the supervised phase, af
 """
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Any, Literal
 
 import torch
-import tyro
 from torch import Tensor, nn, optim
 from torch.nn.functional import cross_entropy, pad
 
 from common import ranks
-from common.checkpoint import Checkpoint
 from common.cli import (
     AtMostOne,
     Auto,
     BelowOne,
     Epochs,
+    InputError,
+    LearningRate,
     NonNegative,
     Positive,
     RewardFn,
-    check_args,
+    build_optimizer,
     fill_in,
     launch,
 )
-from common.data.placement import send
-from common.data.splits import Batches, enough_epochs
 from common.decoding import sample
-from common.errors import InputError
 from common.metrics.bleu import bleu_counts, codenn_bleu, sentence_bleu, text_counts
 from common.metrics.ngrams import repeated_ngrams
-from common.metrics.retrieval import duplicate_groups, reciprocal_rank
-from common.models.generator import Tensors, autocast, frozen, frozen_copy
-from common.models.hugging_face import Pretrained
-from common.optimizer_options import check_optimizer, optimizer_options
-from common.own_reward import OwnReward
-from common.padding import FIRST_WORD, PAD, without_end
-from common.pairs.build import Actor, Networks, build_networks, choose_sizes
-from common.pairs.data import Batch, PairData, Side, Split, load_pairs
-from common.pairs.evaluation import constant_output, evaluate, generate, search_scores, write_annotations, write_outputs
-from common.pairs.predict import predict
-from common.pairs.retriever import AnyRetriever
+from common.models.generator import Generator, Tensors, frozen_copy
+from common.padding import FIRST_WORD, PAD, send, without_end
+from common.pairs.retriever import Retriever, reciprocal_rank
 from common.pairs.seq2seq import Seq2Seq
-from common.report import Evaluation, merge_logs, warn_if_constant_wins
-from common.run import UNTRAINED, Results, Run
-from common.scoring import state_values, teacher_force
+from common.pairs.task import Batch, Split, TextToText, load_pairs
+from common.run import Evaluation, Logger, Results, Run, Step
+from common.scoring import teacher_force
+from common.task import Reward, predict, summed
 
-_SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
+SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
 _GENERATOR_CLASS = Seq2Seq  # for a model of your own, define a subclass above this line and name it here
 
 
 # Plain types work too. Positive[...] and its like check a range, and Auto[...] is None until a default is filled in.
 @dataclass
 class Args:
-    exp_name: str = _SCRIPT
+    exp_name: str = SCRIPT
     """the name of this experiment"""
     seed: int = 1
     """seeds the weights, the batch order and the samples"""
@@ -99,7 +88,7 @@ class Args:
     """RL epochs"""
     rl_steps: NonNegative[int | None] = None
     """RL updates, in place of --rl-epochs"""
-    lr: Annotated[Positive[Auto[float]], tyro.conf.arg(aliases=["--learning-rate"])] = None
+    lr: LearningRate[Auto[float]] = None
     """the actor's peak learning rate in RL (default: bleu 5e-4, retrieval 1e-3; --model 1e-4, with LoRA 7e-4)"""
     batch_size: Positive[int] = 64
     """inputs in an update"""
@@ -129,8 +118,6 @@ class Args:
     """the critic's learning rate"""
 
     # The built-in rewards
-    bleu_variant: Literal["smoothed", "codenn"] = "smoothed"
-    """bleu: add-one smoothing on the model's tokens, or CodeNN's variant on the text"""
     repeat_penalty: NonNegative[Auto[float]] = None
     """the cost of each n-gram that the output has already used (default: 0, or 0.15 for retrieval)"""
     repeat_order: Auto[Literal[1, 2, 3, 4]] = None
@@ -151,8 +138,6 @@ class Args:
     """retrieval: pairs in a retriever's update, which are each other's negatives (default: --batch-size)"""
     retriever_lr: Positive[float] = 5e-3
     """retrieval: the retrievers' learning rate"""
-    margin: Positive[float] = 0.2
-    """retrieval: the margin of the LSTM retrievers' ranking loss"""
 
     # The supervised phase
     xe_lr: Positive[Auto[float]] = None
@@ -165,20 +150,10 @@ class Args:
     # The optimiser
     optimizer: Literal["adam", "rmsprop", "sgd", "adagrad", "adadelta"] = "adam"
     """the optimiser of the actor and the critic; the default learning rates suit adam"""
-    optimizer_options: tuple[str, ...] = ()
-    """settings of that optimiser in torch, such as betas=0.9,0.999"""
-    keep_moments: bool = False
-    """RL goes on with the optimiser of the supervised phase, and not with a new one"""
     max_grad_norm: Positive[float] = 5.0
     """each network's gradient norm is clipped to this"""
     anneal_lr: bool = True
     """in each phase, warm the learning rate up and then decay it linearly to 0"""
-    plateau_decay: Positive[AtMostOne[float]] = 1.0
-    """multiply the learning rate by this after each validation that is worse than the one before it"""
-    decay_after: Positive[int] = 1
-    """--plateau-decay starts after this many validations of a phase"""
-    min_lr: NonNegative[float] = 0.0
-    """end a phase once --plateau-decay has brought its peak learning rate below this"""
     slice_size: Positive[int | None] = None
     """the most tokens projected onto the vocabulary at once, to save memory (default: as many as fill 128 MB)"""
 
@@ -189,6 +164,8 @@ class Args:
     """train only LoRA adapters of this rank in --model; 0 trains every weight"""
     prompt: str = "{src}"
     """what --model reads for an input, such as "translate German to English: {src}" """
+    template_options: tuple[str, ...] = ()
+    """what --model's chat template is given, such as enable_thinking=False"""
     languages: tuple[str, ...] = ()
     """for a multilingual --model such as M2M100, NLLB or mBART-50: its codes for the input's and output's language"""
     width: Positive[int] = 256
@@ -197,22 +174,6 @@ class Args:
     """the size of the word vectors"""
     critic_width: Positive[int] = 128
     """the size of the critic's hidden states; in all else it has the actor's shape"""
-    layers: Positive[int] = 1
-    """LSTM layers in the encoder, and in the decoder"""
-    brnn: Literal["concat", "sum", "off"] = "concat"
-    """how the encoder's two directions are merged; off reads forward only"""
-    attention: bool = True
-    """Luong's bilinear attention"""
-    input_feeding: bool = False
-    """each decoder step also reads the last step's attentional output"""
-    modern: bool = True
-    """tied word vectors, layer norms and a shortcut around the encoder; without them, the model is the paper's"""
-    init_range: NonNegative[float] = 0.0
-    """start the actor's and critic's weights uniform within plus or minus this; 0 scales each layer to its size"""
-    source_vectors: str | None = None
-    """a word2vec or GloVe text file that gives the input words their starting vectors"""
-    target_vectors: str | None = None
-    """such a file for the output words"""
 
     # Data and evaluation
     fields: tuple[str, ...] = ()
@@ -258,118 +219,118 @@ class Args:
     wandb_entity: str | None = None
     """the wandb team"""
 
+    # A paper's rarely used settings
+    optimizer_options: tuple[str, ...] = ()
+    """settings of that optimiser in torch, such as betas=0.9,0.999"""
+    keep_moments: bool = False
+    """RL goes on with the optimiser of the supervised phase, and not with a new one"""
+    plateau_decay: Positive[AtMostOne[float]] = 1.0
+    """multiply the learning rate by this after each validation that is worse than the one before it"""
+    decay_after: Positive[int] = 1
+    """--plateau-decay starts after this many validations of a phase"""
+    min_lr: NonNegative[float] = 0.0
+    """end a phase once --plateau-decay has brought its peak learning rate below this"""
+    bleu_variant: Literal["smoothed", "codenn"] = "smoothed"
+    """bleu: add-one smoothing on the model's tokens, or CodeNN's variant on the text"""
+    margin: Positive[float] = 0.2
+    """retrieval: the margin of the LSTM retrievers' ranking loss"""
+    layers: Positive[int] = 1
+    """LSTM layers in the encoder, and in the decoder"""
+    brnn: Literal["concat", "sum", "off"] = "concat"
+    """how the encoder's two directions are merged; off reads forward only"""
+    attention: bool = True
+    """Luong's bilinear attention"""
+    input_feeding: bool = False
+    """each decoder step also reads the last step's attentional output"""
+    modern: bool = True
+    """tied word vectors, layer norms and a shortcut around the encoder; without them, the model is the paper's"""
+    init_range: NonNegative[float] = 0.0
+    """start the actor's and critic's weights uniform within plus or minus this; 0 scales each layer to its size"""
+    source_vectors: str | None = None
+    """a word2vec or GloVe text file that gives the input words their starting vectors"""
+    target_vectors: str | None = None
+    """such a file for the output words"""
+
 
 # The rewards. Each takes a batch and its samples [B, K, T], and gives [B, K]. A sample is words, then END, then PAD
 
-_Reward = Callable[[Batch, Tensor], Tensor]
 
-
-def _bleu_reward(variant: str, target: Side, batch: Batch, tokens: Tensor) -> Tensor:
+def bleu_reward(batch: Batch, tokens: Tensor, variant: str = "smoothed") -> Tensor:
     """Sentence BLEU from 0 to 1. It counts words, also where the actor writes subwords."""
-    if variant == "smoothed" and not target.subwords:
+    if variant == "smoothed" and not batch.subwords:
         return sentence_bleu(bleu_counts(without_end(tokens), without_end(batch.refs)))
 
     # The other cases need the text, on the host.
-    batch_size, samples, _ = tokens.shape
-    texts = target.decode(tokens.flatten(0, 1))
-    refs = [example["refs"] for example in batch.examples for _ in range(samples)]
-    if variant == "codenn":
-        scores = codenn_bleu(texts, refs)
-    else:
-        counts = text_counts(texts, refs, target.split)
-        scores = sentence_bleu(counts)
-    return send(scores.float().view(batch_size, samples), tokens.device)
+    texts = batch.texts(tokens)
+    refs = [example["refs"] for example in batch.examples for _ in range(tokens.shape[1])]
+    scores = (
+        codenn_bleu(texts, refs) if variant == "codenn" else sentence_bleu(text_counts(texts, refs, batch.target.split))
+    )
+    return send(scores.float().view(len(batch), -1), tokens.device)
 
 
-def _own_reward(function: OwnReward, target: Side, batch: Batch, tokens: Tensor) -> Tensor:
-    texts = target.decode(tokens.flatten(0, 1))
-    return function(texts, batch.examples, tokens.device)
-
-
-def _retrieval_reward(retriever: AnyRetriever, train: Split, pool_size: int, target: Side) -> _Reward:
+class RetrievalReward:
     """With a sample as the query, 1 / the rank of its own input in a pool of random training inputs."""
-    with frozen(retriever):
-        documents = retriever.document.many(train.sources)  # [N, D], encoded once
-    same_input = send(duplicate_groups(train.sources), train.device)  # [N]: equal inputs share a number
-    same_reference = send(duplicate_groups(train.targets.first_rows()), train.device)
 
-    def reward(batch: Batch, tokens: Tensor) -> Tensor:
-        batch_size, samples, _ = tokens.shape
-        own = batch.index[:, None, None].expand(batch_size, samples, 1)
+    def __init__(self, retriever: Retriever, train: Split, pool_size: int) -> None:
+        self.retriever = retriever
+        self.pool_size = pool_size
+        self.documents = retriever.vectors(retriever.document, train.sources)  # [N, D], encoded once
+        self.kinds = train.duplicates()  # [N, 2]: equal inputs share the first number, and equal references the second
+
+    @torch.no_grad()
+    def __call__(self, batch: Batch, tokens: Tensor) -> Tensor:
+        shape = tokens.shape[:2]
+        own = batch.index[:, None, None].expand(*shape, 1)
 
         # A negative must not share the example's input or reference. So draw more than enough, and keep valid ones.
-        drawn = torch.randint(len(documents), (batch_size, samples, 4 * pool_size), device=own.device)
-        is_valid = (same_input[drawn] != same_input[own]) & (same_reference[drawn] != same_reference[own])
-        kept_is_valid, kept = is_valid.float().topk(pool_size - 1)
+        drawn = torch.randint(len(self.documents), (*shape, 4 * self.pool_size), device=own.device)
+        is_valid, kept = (self.kinds[drawn] != self.kinds[own]).all(3).float().topk(self.pool_size - 1)
         pools = torch.cat([own, drawn.gather(2, kept)], 2)  # [B, K, pool]
-        is_duplicate = pad(kept_is_valid == 0, (1, 0))  # only where too few were valid
+        is_duplicate = pad(is_valid == 0, (1, 0))  # only where too few were valid
 
-        words = target.as_words(tokens.flatten(0, 1))
-        with frozen(retriever):
-            queries = retriever.query(words).view(batch_size, samples, 1, -1)
-        cosines = (queries * documents[pools]).sum(3).masked_fill(is_duplicate, -torch.inf)
-        has_words = (words[:, 0] >= FIRST_WORD).view(batch_size, samples)
+        words = batch.words(tokens)
+        queries = self.retriever.query(words).view(*shape, 1, -1)
+        cosines = (queries * self.documents[pools]).sum(3).masked_fill(is_duplicate, -torch.inf)
+        has_words = (words[:, 0] >= FIRST_WORD).view(shape)
         return reciprocal_rank(cosines) * has_words
 
-    return reward
 
-
-def _mixed_reward(args: Args, main_reward: _Reward, target: Side, batch: Batch, tokens: Tensor) -> Tensor:
-    """One of the rewards above, with the terms that keep the text readable."""
-    reward = main_reward(batch, tokens)
+def reward_terms(args: Args, retrieval: RetrievalReward | None, batch: Batch, tokens: Tensor) -> Tensors:
+    """The `reward` and its terms: one of the two above, and those that keep the text readable."""
+    terms = {args.reward: retrieval(batch, tokens) if retrieval else bleu_reward(batch, tokens, args.bleu_variant)}
     if args.bleu_weight:
-        reward = reward + args.bleu_weight * _bleu_reward("smoothed", target, batch, tokens)
+        terms["added_bleu"] = args.bleu_weight * bleu_reward(batch, tokens)
     if args.repeat_penalty:
-        reward = reward - args.repeat_penalty * repeated_ngrams(tokens, args.repeat_order)
-    return reward
+        terms["repeats"] = -args.repeat_penalty * repeated_ngrams(tokens, args.repeat_order)
+    return summed(**terms)
 
 
-# The samples, the advantages and the losses
+# The baseline and the losses
 
 
-@dataclass
-class _Rollout:
-    tokens: Tensor  # [B, K, T]
-    rewards: Tensor  # [B, K]
-
-
-def _encode(args: Args, actor: Actor, batch: Batch) -> Tensors:
-    with autocast(args.bf16, batch.index):
-        return actor.encode(batch.inputs)
-
-
-@torch.no_grad()
-def _roll_out(args: Args, actor: Actor, memory: Tensors, batch: Batch, compute_reward: _Reward) -> _Rollout:
-    """Sample outputs, and reward them. The critic's pretraining and RL both come through here."""
-    with autocast(args.bf16, batch.index):
-        tokens = sample(actor, memory, args.samples, args.max_length, temperature=args.temperature)
-    rewards = compute_reward(batch, tokens)
-    return _Rollout(tokens, rewards)
-
-
-def _gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, gae_lambda: float) -> Tensor:
+def gae(args: Args, rewards: Tensor, values: Tensor, mask: Tensor) -> Tensor:
     """Advantages [B, K, T], from values that are 0 on padding.
 
     The reward [B, K] comes with an output's last token, even one cut off by the limit.
     """
-    next_mask = pad(mask[..., 1:], (0, 1))
+    is_last = mask & ~pad(mask[..., 1:], (0, 1))
     next_values = pad(values[..., 1:], (0, 1))
-    is_last = mask & ~next_mask
-    deltas = rewards[..., None] * is_last + gamma * next_values - values
+    deltas = rewards[..., None] * is_last + args.gamma * next_values - values
 
     # A[t] = the sum over u >= t of (gamma * lambda)^(u - t) * delta[u]. One product replaces the usual reversed loop.
     steps = torch.arange(mask.shape[2], device=mask.device)
     delay = (steps[:, None] - steps).clamp(min=0)  # [T, T]
-    discount = ((gamma * gae_lambda) ** delay).tril()  # [u, t]
+    discount = ((args.gamma * args.gae_lambda) ** delay).tril()  # [u, t]
     return deltas @ discount
 
 
-def _advantages(args: Args, rewards: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+def subtract_baseline(args: Args, rewards: Tensor, values: Tensor, mask: Tensor) -> Tensor:
     """rewards [B, K] and the critic's values [B, K, T], or zeros without a critic -> advantages [B, K, T]"""
     if args.baseline == "group":
         std, mean = torch.std_mean(rewards, 1, keepdim=True)
         rewards = (rewards - mean) / (std + 1e-4)
-    advantages = _gae(rewards, values, mask, args.gamma, args.gae_lambda)
+    advantages = gae(args, rewards, values, mask)
 
     # Leave one out: subtract the other samples' mean advantage at their first token. It is independent of this sample.
     if args.baseline in ("both", "loo"):
@@ -379,630 +340,344 @@ def _advantages(args: Args, rewards: Tensor, values: Tensor, mask: Tensor) -> Te
     return advantages
 
 
-def _explained_variance(errors: Tensor, returns: Tensor, mask: Tensor) -> Tensor:
-    """1 for a perfect critic, and 0 for one that knows only the mean. All three are [B, K, T], with 0 on padding."""
-
-    def squared_deviations(x: Tensor) -> Tensor:
-        mean = x.sum() / mask.sum()
-        return ((x - mean) * mask).square().sum()
-
-    total = squared_deviations(returns)
-    return torch.where(total > 1e-8, 1 - squared_deviations(errors) / total, 0)
-
-
-def _critic_backward(args: Args, critic: Seq2Seq, batch: Batch, rollout: _Rollout) -> tuple[Tensor, Tensors]:
-    """Add a micro-batch's summed squared error to the critic's gradient. Returns its values [B, K, T], and the log."""
-    mask = rollout.tokens != PAD
-    with autocast(args.bf16, batch.index):
-        values = state_values(critic, critic.encode(batch.sources), rollout.tokens)
-    old_values = values.detach()
-
+def critic_loss(args: Args, values: Tensor, rewards: Tensor, mask: Tensor) -> tuple[Tensor, Tensors]:
+    """The summed squared error of the critic's values [B, K, T], and what to log."""
     # As in PPO, the targets are the values plus their GAE advantages. With gamma 1 and lambda 1, that is the reward.
-    advantages = _gae(rollout.rewards, old_values, mask, args.gamma, args.gae_lambda)
-    returns = advantages + old_values
-    squared_error = (values - returns).square().sum()
-    squared_error.backward()
+    errors = gae(args, rewards, values.detach(), mask)
+    returns = values.detach() + errors
+    loss = (values - returns).square().sum()
 
-    token_count = ranks.average(mask.sum())
-    return old_values, {
-        "losses/value_loss": squared_error.detach() / token_count,
-        "losses/explained_variance": _explained_variance(advantages, returns, mask),
-        "tokens": token_count,
-    }
+    # The explained variance is 1 for a perfect critic, and 0 for one that knows only the mean.
+    unexplained, total = (((x - x.sum() / mask.sum()) * mask).square().sum() for x in (errors, returns))
+    explained = torch.where(total > 1e-8, 1 - unexplained / total, 0)
+    return loss, {"losses/value_loss": loss / ranks.average(mask.sum()), "losses/explained_variance": explained}
 
 
-def _actor_loss(
+def xe_loss(args: Args, actor: Generator, memory: Tensors, batch: Batch) -> tuple[Tensor, Tensor]:
+    """The references' summed cross-entropy, with label smoothing and without."""
+    scored = teacher_force(actor, memory, batch.targets, forbid=False, slice_size=args.slice_size)
+    nll = -scored.log_prob().sum()
+    if not args.label_smoothing:
+        return nll, nll
+    return torch.lerp(nll, -scored.mean_log_prob().sum(), args.label_smoothing), nll
+
+
+def actor_loss(
     args: Args,
-    actor: Actor,
+    actor: Generator,
+    start_model: Generator | None,
     memory: Tensors,
     batch: Batch,
     tokens: Tensor,
     advantages: Tensor,
-    start_model: Actor | None,
 ) -> tuple[Tensor, Tensors]:
-    """The loss, and what to log.
+    """The actor's loss in the module's docstring, and what to log.
 
     It is a sum over tokens and a mean over samples. Dividing by the number of sampled tokens would bias it.
     """
-    token_count = (tokens != PAD).sum()
+    # Score the samples in one pass, with gradients. Each method of `scored` gives [B, K, T], with 0 on padding.
     score = partial(teacher_force, tokens=tokens, temperature=args.temperature, slice_size=args.slice_size)
-    with autocast(args.bf16, tokens):
-        scored = score(actor, memory)
-    log_prob = scored.log_prob()  # [B, K, T]
+    scored = score(actor, memory)
+    log_prob = scored.log_prob()
+    token_count = (tokens != PAD).sum()
     loss = -(advantages * log_prob).sum(2).mean()
-    log = {
-        "losses/policy_loss": loss,
-        "losses/entropy": -log_prob.sum() / token_count,  # estimated from the samples
-    }
+    log = {"losses/policy_loss": loss, "losses/entropy": -log_prob.sum() / token_count}
 
     if args.ent_coef:
         entropy = scored.entropy().sum(2).mean()
         loss = loss - args.ent_coef * entropy
     if start_model:
-        with autocast(args.bf16, tokens):
-            start_scored = score(start_model, start_model.encode(batch.inputs))
-        kl = scored.kl(start_scored)  # [B, K, T]
+        kl = scored.kl(score(start_model, start_model.encode(batch.inputs)))
         loss = loss + args.kl_coef * kl.sum(2).mean()
         log["losses/kl_to_start"] = kl.sum() / token_count
+    if args.nll_weight:
+        supervised_loss, nll = xe_loss(args, actor, memory, batch)
+        loss = loss + args.nll_weight * supervised_loss / len(batch)
+        log["losses/xe_loss"] = nll / (batch.targets != PAD).sum()
     return loss, log
 
 
-def _supervised_loss(args: Args, actor: Actor, memory: Tensors, batch: Batch) -> tuple[Tensor, Tensor]:
-    """The references' summed cross-entropy, with label smoothing and without."""
-    with autocast(args.bf16, batch.index):
-        scored = teacher_force(actor, memory, batch.labels, forbid=False, slice_size=args.slice_size)
-    nll = -scored.log_prob().sum()
-    if not args.label_smoothing:
-        return nll, nll
-    uniform_nll = -scored.mean_log_prob().sum()
-    return torch.lerp(nll, uniform_nll, args.label_smoothing), nll
+def retriever_loss(args: Args, retriever: Retriever, batch: Batch) -> Tensor:
+    """Each query should pick its own input out of the batch."""
+    # The query is a random one of each input's references. Adding 1 to the real ones keeps padding from being picked.
+    is_reference = batch.queries[..., 0] != PAD  # [B, refs]
+    chosen = (torch.rand_like(is_reference.float()) + is_reference).argmax(1)
+    queries = batch.queries.take_along_dim(chosen[:, None, None], 1)[:, 0]  # [B, T]
+    cosines = retriever.query(queries) @ retriever.document(batch.sources).T  # [B, B]
+
+    if args.retriever_model == "bag":  # sharper logits overfit
+        return cross_entropy(7 * cosines, torch.arange(len(batch), device=cosines.device))
+    hinges = (args.margin - cosines.diagonal()[:, None] + cosines).relu()
+    return (hinges.sum() - hinges.trace()) / max(1, hinges.numel() - len(batch))  # all but the diagonal
 
 
-def _softmax_loss(queries: Tensor, documents: Tensor) -> Tensor:
-    """Each query should pick its own document out of the batch. Both are [B, D]."""
-    logits = 7 * queries @ documents.T  # [B, B]. Sharper logits overfit
-    return cross_entropy(logits, torch.arange(len(logits), device=logits.device))
+# One update of each phase. By default there is one micro-batch, which is the whole batch
 
 
-def _ranking_loss(queries: Tensor, documents: Tensor, margin: float) -> Tensor:
-    """Each query's cosine with its own document should beat that with any other by the margin. Both are [B, D]."""
-    cosines = queries @ documents.T  # [B, B]
-    own_cosines = cosines.diagonal()[:, None]
-    hinges = (margin - own_cosines + cosines).relu()
-    negatives = hinges.numel() - len(hinges)  # all but the diagonal
-    return (hinges.sum() - hinges.trace()) / max(1, negatives)
+def rl_update(
+    args: Args,
+    logger: Logger,
+    actor: Generator,
+    critic: Seq2Seq,
+    start_model: Generator | None,
+    optimizers: dict[str, optim.Optimizer],
+    whole_batch: Batch,
+    reward: Reward,
+) -> None:
+    """Sample, reward, subtract the baseline, and learn. Only a network whose optimiser is given learns."""
+    token_count: Any = 0
+    for batch in whole_batch.split(args.micro_batch_size):
+        # Encode once, with gradients, for both the sampling and the scoring below.
+        with actor.autocast(), torch.set_grad_enabled("optimizer" in optimizers):
+            memory = actor.encode(batch.inputs)
+            tokens = sample(actor, memory, args.samples, args.max_length, args.temperature)
+        rewards = reward(batch, tokens)
+        mask = tokens != PAD  # [B, K, T]
+
+        # The critic predicts the reward before each token. The advantages use its values from before its own step.
+        values = torch.zeros_like(mask.float())
+        if "critic_optimizer" in optimizers:
+            with actor.autocast():
+                values = critic.values(batch.sources, tokens)
+            loss, log = critic_loss(args, values, rewards["reward"], mask)
+            loss.backward()
+            logger.add(log)
+            token_count += ranks.average(mask.sum())
+        advantages = subtract_baseline(args, rewards["reward"], values.detach(), mask)
+        logger.add_samples(batch, tokens, rewards, advantages)
+
+        if "optimizer" in optimizers:
+            with actor.autocast():
+                loss, log = actor_loss(args, actor, start_model, memory, batch, tokens, advantages)
+            (len(batch) / len(whole_batch) * loss).backward()
+            logger.add(log)
+
+    if "critic_optimizer" in optimizers:  # its loss is a mean over the tokens, whose number is known only now
+        for weight in critic.parameters():
+            if weight.grad is not None:
+                weight.grad /= token_count
+        optimizer_step(args, logger, critic, optimizers["critic_optimizer"], "critic_")
+    if "optimizer" in optimizers:
+        optimizer_step(args, logger, actor, optimizers["optimizer"])
 
 
-# One update of each phase
+def xe_update(args: Args, logger: Logger, actor: Generator, optimizer: optim.Optimizer, whole_batch: Batch) -> None:
+    """Cross-entropy, as a mean over the references' tokens."""
+    token_count = ranks.average((whole_batch.targets != PAD).sum())
+    nlls = []
+    for batch in whole_batch.split(args.micro_batch_size):
+        with actor.autocast():
+            loss, nll = xe_loss(args, actor, actor.encode(batch.inputs), batch)
+        (loss / token_count).backward()
+        nlls.append(nll.detach())
+    logger.add({"losses/xe_loss": sum(nlls) / token_count, "tokens": token_count})
+    optimizer_step(args, logger, actor, optimizer)
 
 
-def _optimizer(args: Args, network: nn.Module) -> optim.Optimizer:
-    """For the actor or the critic. The training loop sets its learning rate."""
-    options = optimizer_options(args)
-    if args.optimizer == "adam":
-        options = {"betas": (0.9, 0.98)} | options
-        return optim.Adam(network.parameters(), fused=True, **options)
-    others = {"rmsprop": optim.RMSprop, "sgd": optim.SGD, "adagrad": optim.Adagrad, "adadelta": optim.Adadelta}
-    return others[args.optimizer](network.parameters(), **options)
+def make_optimizer(args: Args, network: nn.Module) -> optim.Optimizer:
+    options = {"betas": (0.9, 0.98), "fused": True} if args.optimizer == "adam" else {}
+    return build_optimizer(args.optimizer, network, args.optimizer_options, **options)
 
 
-def _retriever_optimizer(args: Args, retriever: AnyRetriever) -> optim.Optimizer:
-    # A large epsilon keeps Adam from moving a bag's rare words as far as its frequent ones.
-    epsilon = 1e-4 if args.retriever_model == "bag" else 1e-8
-    return optim.Adam(retriever.parameters(), betas=(0.9, 0.98), eps=epsilon, fused=True)
-
-
-def _optimizer_step(args: Args, network: nn.Module, optimizer: optim.Optimizer) -> Tensor:
-    """Apply the gradient that has accumulated, and clear it. Returns its norm before clipping."""
+def optimizer_step(args: Args, logger: Logger, network: nn.Module, optimizer: optim.Optimizer, name: str = "") -> None:
     ranks.average_gradients(network)
     grad_norm = nn.utils.clip_grad_norm_(network.parameters(), args.max_grad_norm)
     optimizer.step()
     optimizer.zero_grad()
-    return grad_norm
+    logger.add({f"charts/{name}grad_norm": grad_norm, f"charts/{name}learning_rate": optimizer.param_groups[0]["lr"]})
 
 
-def _critic_step(args: Args, critic: Seq2Seq, optimizer: optim.Optimizer, token_count: Tensor) -> Tensor:
-    """The critic's loss is a mean over the update's tokens, whose number is known only after the last micro-batch."""
-    for weight in critic.parameters():
-        if weight.grad is not None:
-            weight.grad /= token_count
-    return _optimizer_step(args, critic, optimizer)
+def plateau_factor(args: Args, run: Run, metric: str) -> float:
+    """--plateau-decay, for each validation of this phase that was worse than the one before it."""
+    scores = [-row[metric] if metric == "perplexity" else row[metric] for row in run.history[args.decay_after - 1 :]]
+    return args.plateau_decay ** sum(new < old for old, new in pairwise(scores))
 
 
-def _plateau_factor(args: Args, scores: list[float]) -> float:
-    """`scores` are the phase's validations so far; higher is better."""
-    setbacks = sum(new < old for old, new in pairwise(scores[args.decay_after - 1 :]))
-    return args.plateau_decay**setbacks
+def lr_factor(args: Args, run: Run, metric: str, step: Step) -> float:
+    return plateau_factor(args, run, metric) * (step.warm_up_and_decay if args.anneal_lr else 1)
 
 
-def _lr_factor(args: Args, step: int, updates: int, scores: list[float]) -> float:
-    """What the peak learning rate is multiplied by."""
-    factor = _plateau_factor(args, scores)
-    if args.anneal_lr:
-        warm_up = (step + 1) / (0.05 * updates)
-        factor *= min(warm_up, 1 - step / updates)
-    return factor
+# Retrieval's own phases
 
 
-def _retriever_update(args: Args, retriever: AnyRetriever, optimizer: optim.Optimizer, batch: Batch) -> Tensors:
-    """The batch's other inputs are the negatives, so it is never split into micro-batches."""
-    # The query is a random one of each input's references. Adding 1 to the real ones keeps padding from being picked.
-    is_reference = batch.targets[..., 0] != PAD  # [B, refs]
-    chosen = (torch.rand(is_reference.shape, device=is_reference.device) + is_reference).argmax(1)
-    queries = batch.targets.take_along_dim(chosen[:, None, None], 1)[:, 0]  # [B, T]
-
-    query_vectors = retriever.query(queries)
-    document_vectors = retriever.document(batch.sources)
-    if args.retriever_model == "bag":
-        loss = _softmax_loss(query_vectors, document_vectors)
-    else:
-        loss = _ranking_loss(query_vectors, document_vectors, args.margin)
-    loss.backward()
-    grad_norm = _optimizer_step(args, retriever, optimizer)
-    return {"losses/ranking_loss": loss, "charts/grad_norm": grad_norm, "tokens": (queries != PAD).sum()}
-
-
-def _supervised_update(args: Args, actor: Actor, optimizer: optim.Optimizer, batch: Batch) -> Tensors:
-    """Cross-entropy, as a mean over the references' tokens."""
-    token_count = ranks.average((batch.labels != PAD).sum())
-    nlls = []
-    for micro_batch in batch.split(args.micro_batch_size):
-        memory = _encode(args, actor, micro_batch)
-        loss, nll = _supervised_loss(args, actor, memory, micro_batch)
-        (loss / token_count).backward()
-        nlls.append(nll.detach() / token_count)
-
-    grad_norm = _optimizer_step(args, actor, optimizer)
-    return {"losses/xe_loss": torch.stack(nlls).sum(), "charts/grad_norm": grad_norm, "tokens": token_count}
+def train_retriever(
+    args: Args, run: Run, phase: str, retriever: Retriever, epochs: float, splits: dict[str, Split]
+) -> None:
+    """Teach it to find sources by their references. It ends with the weights of its best validation."""
+    # A large epsilon keeps Adam from moving a bag's rare words as far as its frequent ones.
+    epsilon = 1e-4 if args.retriever_model == "bag" else 1e-8
+    optimizer = optim.Adam(retriever.train().parameters(), betas=(0.9, 0.98), eps=epsilon, fused=True)
+    train = splits["train"]
+    saved: dict[str, Any] = {"retriever": retriever, "optimizer": optimizer}
+    for step in run.steps(phase, len(train), epochs, batch_size=args.retriever_batch_size, **saved):
+        optimizer.param_groups[0]["lr"] = args.retriever_lr * lr_factor(args, run, "mrr", step)
+        batch = train.batch(step.index())
+        loss = retriever_loss(args, retriever, batch)
+        loss.backward()
+        run.logger.add({"losses/ranking_loss": loss, "tokens": (batch.queries[:, 0] != PAD).sum()})
+        optimizer_step(args, run.logger, retriever, optimizer)
+        if step.validation_due:
+            score = mrr(cosines(args, retriever, splits["valid"]))
+            run.validate(Evaluation({"mrr": score}), {phase: score}, **{phase: retriever})
+    if epochs:
+        run.load(f"{phase}.pt", **{phase: retriever})
+    retriever.eval()
 
 
-def _pretrain_update(
-    args: Args, actor: Actor, critic: Seq2Seq, optimizer: optim.Optimizer, batch: Batch, compute_reward: _Reward
-) -> Tensors:
-    """Only the critic learns."""
-    logs = []
-    for micro_batch in batch.split(args.micro_batch_size):
-        with frozen(actor):
-            memory = _encode(args, actor, micro_batch)
-        rollout = _roll_out(args, actor, memory, micro_batch, compute_reward)
-        _, log = _critic_backward(args, critic, micro_batch, rollout)
-        logs.append(log)
-
-    log = merge_logs(logs)
-    grad_norm = _critic_step(args, critic, optimizer, log["tokens"])
-    return log | {"charts/critic_grad_norm": grad_norm}
-
-
-def _rl_update(
-    args: Args,
-    actor: Actor,
-    critic: Seq2Seq | None,
-    optimizers: dict[str, optim.Optimizer],
-    batch: Batch,
-    compute_reward: _Reward,
-    start_model: Actor | None,
-) -> Tensors:
-    """By default the loop runs once: sample, reward, and take one step for each network."""
-    logs = []
-    critic_logs = []
-    for micro_batch in batch.split(args.micro_batch_size):
-        # Encode once, with gradients, for both the sampling and the scoring below.
-        memory = _encode(args, actor, micro_batch)
-        rollout = _roll_out(args, actor, memory, micro_batch, compute_reward)
-        tokens = rollout.tokens
-        rewards = rollout.rewards
-        mask = tokens != PAD  # [B, K, T]
-
-        # The critic predicts the reward before each token. The advantages use its values from before its own step.
-        values = torch.zeros_like(mask, dtype=torch.float32)
-        if critic:
-            values, critic_log = _critic_backward(args, critic, micro_batch, rollout)
-            critic_logs.append(critic_log)
-        advantages = _advantages(args, rewards, values, mask)
-
-        # The actor scores its samples in one pass, with gradients.
-        loss, actor_log = _actor_loss(args, actor, memory, micro_batch, tokens, advantages, start_model)
-        if args.nll_weight:  # like the actor's loss, it is a sum over tokens and a mean over inputs
-            supervised_loss, nll = _supervised_loss(args, actor, memory, micro_batch)
-            loss = loss + args.nll_weight * supervised_loss / len(tokens)
-            actor_log["losses/xe_loss"] = nll / (micro_batch.labels != PAD).sum()
-        share = len(micro_batch.index) / len(batch.index)
-        (share * loss).backward()
-
-        token_count = mask.sum()
-        sample_log = {
-            "charts/episodic_return": rewards.mean(),
-            "charts/episodic_length": token_count / rewards.numel(),
-            "charts/reward_std": rewards.std(correction=0),
-            "charts/abs_advantage": (advantages.abs() * mask).sum() / token_count,
-            "tokens": token_count,
-        }
-        logs.append(sample_log | actor_log)
-
-    log = merge_logs(logs)
-    if critic:
-        log |= merge_logs(critic_logs)
-        log["charts/critic_grad_norm"] = _critic_step(args, critic, optimizers["critic_optimizer"], log["tokens"])
-    log["charts/grad_norm"] = _optimizer_step(args, actor, optimizers["optimizer"])
-    return log
-
-
-# The phases. `run.steps` counts a phase's updates, and saves and restores what it is given, so that the run can resume
-
-_Evaluate = Callable[[Split], Evaluation]
-_Optimizers = dict[str, optim.Optimizer]  # the actor's is "optimizer", and the critic's "critic_optimizer"
-
-
-def _xe_metric(args: Args) -> str:
-    """The validation score that picks xe.pt. Corpus BLEU would be 0 for all outputs of under four words."""
-    return "mrr" if args.reward == "retrieval" else "sentence_bleu"
-
-
-def _rl_metric(args: Args) -> str:
-    """The validation score that picks best.pt."""
-    return "reward" if args.reward_fn else _xe_metric(args)
-
-
-def _plateau_metric(args: Args) -> str:
-    """The validation score that --plateau-decay watches in RL: the mean of the reward."""
-    if args.reward_fn or args.reward == "retrieval":
-        return _rl_metric(args)
-    return "codenn_bleu" if args.bleu_variant == "codenn" else "sentence_bleu"
-
-
-def _sampled_at_once(args: Args) -> int:
-    return (args.micro_batch_size or args.batch_size) * args.samples
-
-
-def _uses_critic(args: Args) -> bool:
-    return args.baseline in ("both", "critic")
-
-
-def _has_rl(args: Args) -> bool:
-    if args.rl_steps is None:
-        return args.rl_epochs > 0
-    return args.rl_steps > 0
-
-
-def _retrievers(args: Args, networks: Networks) -> dict[str, AnyRetriever]:
-    """The one that gives the reward, and a judge that is trained apart and only evaluates. Checkpoints hold both."""
-    if args.reward != "retrieval":
-        return {}
-    return {"retriever": networks.retriever, "judge": networks.judge}
-
-
-def _cosines(args: Args, retriever: AnyRetriever, split: Split) -> Tensor:
+def cosines(args: Args, retriever: Any, split: Split) -> Tensor:
     """Each example's first reference searches a pool of the split's sources, with its own in front: [N, pool]."""
-    return search_scores(retriever, split.targets.first_rows(), split.sources, args.pool_size)
+    return retriever.search(split.target.as_read(split.refs), split.sources, args.pool_size)
 
 
-def _mrr(cosines: Tensor) -> float:
+def mrr(cosines: Tensor) -> float:
     return reciprocal_rank(cosines).mean().item()
 
 
-def _train_retriever(
-    args: Args, run: Run, phase: str, retriever: AnyRetriever, epochs: float, train: Split, valid: Split
+def search(
+    args: Args, run: Run, task: TextToText, phase: str, searcher: Retriever, stage: dict[str, Evaluation]
 ) -> None:
-    """Teach it to find sources by their references. It ends with the weights of its best validation."""
-    batches = Batches(len(train), args.retriever_batch_size, epochs, args.seed, phase)
-    optimizer = _retriever_optimizer(args, retriever)
-    saved = {phase: retriever}  # checkpoints hold it under the phase's name
-    for step in run.steps(phase, batches, retriever=retriever, optimizer=optimizer):
-        scores = [row["mrr"] for row in run.history]
-        lr = args.retriever_lr * _lr_factor(args, step, batches.updates, scores)
-        optimizer.param_groups[0]["lr"] = lr
-
-        log = _retriever_update(args, retriever, optimizer, train.batch(batches[step]))
-        run.log({**log, "charts/learning_rate": lr})
-        if run.validation_due:
-            mrr = _mrr(_cosines(args, retriever, valid))
-            run.validate(Evaluation({"mrr": mrr}), keep_best={phase: mrr}, **saved)
-    if epochs:
-        run.load(f"{phase}.pt", **saved)
-
-
-def _end_below_min_lr(args: Args, run: Run, peak_lr: float, scores: list[float]) -> None:
-    if peak_lr * _plateau_factor(args, scores) < args.min_lr:
-        run.end_phase("as the learning rate is below --min-lr")
-
-
-def _train_supervised(
-    args: Args, run: Run, data: PairData, networks: Networks, evaluate_on: _Evaluate, optimizer: optim.Optimizer
-) -> None:
-    """Imitate the references. xe.pt has the best validation score. The weights of --init or --model count too."""
-    actor = networks.generator
-
-    def validate(is_trained: bool = True) -> None:
-        evaluation = evaluate_on(data.held_out["valid"])
-        metric = _xe_metric(args) if data.train.has_refs else "reward"
-        score = evaluation.scores[metric] if is_trained else UNTRAINED
-        keep_best = {"xe": score}
-        if not args.reward_fn:  # a custom reward may favour untrained output, so it picks best.pt only in RL
-            keep_best["best"] = score
-        run.validate(evaluation, keep_best, generator=actor, **_retrievers(args, networks))
-
-    def scores_so_far() -> list[float]:
-        return [-row["perplexity"] for row in run.history]
-
-    if not run.has_checkpoint("xe"):
-        validate(is_trained=bool(args.init or args.model))
-    batches = Batches(len(data.train), args.batch_size, args.xe_epochs, args.seed, "xe")
-    for step in run.steps("xe", batches, generator=actor, optimizer=optimizer):
-        lr = args.xe_lr * _lr_factor(args, step, batches.updates, scores_so_far())
-        optimizer.param_groups[0]["lr"] = lr
-
-        log = _supervised_update(args, actor, optimizer, data.train.batch(batches[step]))
-        run.log({**log, "charts/learning_rate": lr})
-        if run.validation_due:
-            validate()
-            _end_below_min_lr(args, run, args.xe_lr, scores_so_far())
-
-
-def _pretrain_critic(
-    args: Args, run: Run, data: PairData, networks: Networks, compute_reward: _Reward, optimizers: _Optimizers
-) -> None:
-    """The critic learns to predict the frozen actor's rewards. Its optimiser goes on in RL."""
-    critic = networks.critic
-    batches = Batches(len(data.train), args.batch_size, args.critic_epochs, args.seed, "critic")
-    optimizer = optimizers["critic_optimizer"]
-    optimizer.param_groups[0]["lr"] = args.critic_lr
-    saved = optimizers if args.keep_moments else {"critic_optimizer": optimizer}  # the actor's moments wait for RL
-    for step in run.steps("critic", batches, critic=critic, **saved):
-        batch = data.train.batch(batches[step])
-        log = _pretrain_update(args, networks.generator, critic, optimizer, batch, compute_reward)
-        run.log({**log, "charts/learning_rate": args.critic_lr})
-
-
-def _train_rl(
-    args: Args,
-    run: Run,
-    data: PairData,
-    networks: Networks,
-    evaluate_on: _Evaluate,
-    compute_reward: _Reward,
-    optimizers: _Optimizers,
-) -> None:
-    """Raise the reward. best.pt is the actor with the best validation score."""
-    actor = networks.generator
-    start_model = frozen_copy(actor) if args.kl_coef else None
-    saved: dict[str, nn.Module] = {"generator": actor, **_retrievers(args, networks)}
-    critic = None
-    if _uses_critic(args):
-        critic = networks.critic
-        saved["critic"] = critic
-
-    def scores_so_far() -> list[float]:
-        return [row[_plateau_metric(args)] for row in run.history]
-
-    batches = Batches(len(data.train), args.batch_size, args.rl_epochs, args.seed, "rl", updates=args.rl_steps)
-    for step in run.steps("rl", batches, **saved, **optimizers):
-        factor = _lr_factor(args, step, batches.updates, scores_so_far())
-        optimizers["optimizer"].param_groups[0]["lr"] = args.lr * factor
-        if critic:
-            optimizers["critic_optimizer"].param_groups[0]["lr"] = args.critic_lr * factor
-
-        batch = data.train.batch(batches[step])
-        log = _rl_update(args, actor, critic, optimizers, batch, compute_reward, start_model)
-        run.log({**log, "charts/learning_rate": args.lr * factor})
-        if run.validation_due:
-            evaluation = evaluate_on(data.held_out["valid"])
-            run.validate(evaluation, {"best": evaluation.scores[_rl_metric(args)]}, **saved)
-            _end_below_min_lr(args, run, args.lr, scores_so_far())
-
-
-def _search(
-    args: Args, run: Run, data: PairData, networks: Networks, phase: str, searcher: AnyRetriever
-) -> dict[str, dict[str, float]]:
     """CoaCor's end use: real references search for their inputs, helped by the actor's annotations of those inputs.
 
-    Returns each held-out split's MRR when searching by the inputs, by their annotations, and by both.
+    The MRRs of searching by the inputs, by their annotations, and by both, are added to the `stage`'s scores.
     """
-    annotate = partial(generate, mask_repeats=True, sampled_at_once=_sampled_at_once(args))
-    annotated = {}
-    for name, split in {"train": data.train, **data.held_out}.items():
-        tokens = annotate(networks.generator, split.inputs, args, data.target)
-        annotated[name] = replace(split, sources=data.target.as_words(tokens))
-        if phase == "searcher":
-            write_annotations(run.dir, name, split, data.target.decode(tokens))
-    _train_retriever(args, run, phase, searcher, args.search_epochs, annotated["train"], annotated["valid"])
-
-    by_input = {name: _cosines(args, networks.retriever, split) for name, split in data.held_out.items()}
-    by_annotation = {name: _cosines(args, searcher, annotated[name]) for name in data.held_out}
-
-    def mixed_mrr(name: str, weight: float) -> float:
-        return _mrr(torch.lerp(by_input[name], by_annotation[name], weight))
-
-    # The annotations' weight in the mix is chosen on validation.
-    weights = [tenths / 10 for tenths in range(11)]
-    best_weight = max(weights, key=partial(mixed_mrr, "valid"))
-    scores = {}
-    for name, split in data.held_out.items():
-        by_judge = _cosines(args, networks.judge, split)
-        scores[name] = {
-            "search_by_input": _mrr(by_input[name]),
-            "search_by_input_twice": _mrr(by_input[name] + by_judge),  # a second retriever helps with no annotations
-            "search_by_annotation": _mrr(by_annotation[name]),
-            "search_by_both": mixed_mrr(name, best_weight),
-            "search_weight": best_weight,
+    annotated = task.annotate(run.dir if phase == "searcher" else None)
+    train_retriever(args, run, phase, searcher, args.search_epochs, annotated)
+    weight = None  # of the annotations in the mix. It is chosen on validation, which comes first
+    for name, split in task.held_out.items():
+        by_input = cosines(args, task.networks["retriever"], split)
+        by_judge = cosines(args, task.networks["judge"], split)
+        by_annotation = cosines(args, searcher, annotated[name])
+        by_both = {tenths / 10: mrr(by_input.lerp(by_annotation, tenths / 10)) for tenths in range(11)}
+        if weight is None:
+            weight = max(by_both, key=by_both.__getitem__)
+        stage[name].scores |= {
+            "search_by_input": mrr(by_input),
+            "search_by_input_twice": mrr(by_input + by_judge),  # a second retriever helps with no annotations
+            "search_by_annotation": mrr(by_annotation),
+            "search_by_both": by_both[weight],
+            "search_weight": weight,
         }
-    return scores
 
 
-# Putting it together
-
-
-def _check(args: Args) -> None:
-    """Refuse flags that do not go together."""
-    check_optimizer(args, partial(_optimizer, args))
-    if args.baseline not in ("critic", "none") and args.samples < 2:
-        raise InputError("the baseline compares samples. Raise --samples, or use --baseline critic")
-    if args.reward == "retrieval" and min(args.pool_size, args.retriever_batch_size or args.batch_size) < 2:
-        raise InputError(
-            "--reward retrieval ranks inputs, so --pool-size and --batch-size, or --retriever-batch-size, "
-            "must be 2 or more"
-        )
-    if args.predict and (not args.init or args.data or args.eval_files or args.track):
-        raise InputError("--predict needs --init, a trained model, and goes without --data, --eval-files and --track")
-
-
-def _with_defaults(args: Args, init: Checkpoint | None, data: PairData) -> Args:
-    """Fill in the defaults that depend on other flags, or on the data. The first value that a flag gets stands."""
-    if not data.train.has_refs:
-        args = replace(args, xe_epochs=0, nll_weight=0)
+def fill_in_defaults(args: Args, task: TextToText, has_rl: bool) -> None:
+    """Those that depend on other flags, or on the data. The first value that a flag gets stands."""
+    if not task.has_refs:
+        args.xe_epochs = args.nll_weight = 0
     if args.model and args.lora_rank:
-        args = fill_in(args, xe_lr=1e-3, lr=7e-4)
+        fill_in(args, xe_lr=1e-3, lr=7e-4)
     if args.model:  # a critic that starts from scratch is no match for it
-        args = fill_in(args, xe_lr=3e-4, lr=1e-4, baseline="loo")
-    if args.reward == "retrieval":
-        args = fill_in(args, lr=1e-3)
-    args = fill_in(args, xe_lr=4e-3, lr=5e-4, baseline="both", retriever_batch_size=args.batch_size)
+        fill_in(args, xe_lr=3e-4, lr=1e-4, baseline="loo")
+    is_retrieval = args.reward == "retrieval"
+    fill_in(args, xe_lr=4e-3, lr=1e-3 if is_retrieval else 5e-4, baseline="both", retriever_batch_size=args.batch_size)
 
     # The rank alone pays for loops of keywords.
-    if args.reward == "retrieval" and not args.reward_fn:
-        args = fill_in(args, kl_coef=0.02, nll_weight=0.005, repeat_penalty=0.15, repeat_order=1, bleu_weight=1.0)
-    args = fill_in(args, kl_coef=0.0, nll_weight=0.0, repeat_penalty=0.0, repeat_order=2, bleu_weight=0.0)
+    if is_retrieval and not args.reward_fn:
+        fill_in(args, kl_coef=0.02, nll_weight=0.005, repeat_penalty=0.15, repeat_order=1, bleu_weight=1.0)
+    fill_in(args, kl_coef=0.0, nll_weight=0.0, repeat_penalty=0.0, repeat_order=2, bleu_weight=0.0)
 
     # A network that --init holds is not trained again, but for the critic, which must fit this run's reward.
-    held = init.states if init else {}
-    if "generator" in held:
-        args = fill_in(args, xe_epochs=0)
-    if not _uses_critic(args) or not _has_rl(args):
-        args = fill_in(args, critic_epochs=0)
-    if args.reward != "retrieval":
-        args = fill_in(args, retriever_epochs=0, search_epochs=0)
-    if "retriever" in held and "judge" in held:
-        args = fill_in(args, retriever_epochs=0)
-    if "searcher" in held and not args.xe_epochs and not _has_rl(args):  # it fits only an unchanged actor's outputs
-        args = fill_in(args, search_epochs=0)
+    held = task.init.states if task.init else {}
+    epochs = task.train.enough_epochs
+    usual_epochs = epochs(3 if is_retrieval else 6, 60 if args.model else 300, args.batch_size)
+    fill_in(args, xe_epochs=0 if "generator" in held else usual_epochs)
+    fill_in(args, critic_epochs=epochs(0.1, 40, args.batch_size) if has_rl else 0)
+    usual_epochs = epochs(4, 100, args.retriever_batch_size)
+    fill_in(args, retriever_epochs=0 if "judge" in held else usual_epochs)
+    searcher_fits = "searcher" in held and not args.xe_epochs and not has_rl  # only an unchanged actor's outputs
+    fill_in(args, search_epochs=0 if searcher_fits else usual_epochs)
 
-    epochs = partial(enough_epochs, examples=len(data.train), batch_size=args.batch_size)
-    xe_epochs = epochs(3 if args.reward == "retrieval" else 6, updates=60 if args.model else 300)
-    retriever_epochs = epochs(4, updates=100, batch_size=args.retriever_batch_size)
-    args = fill_in(args, xe_epochs=xe_epochs, critic_epochs=epochs(0.1, updates=40))
-    return fill_in(args, retriever_epochs=retriever_epochs, search_epochs=retriever_epochs)
-
-
-def _choose_reward(args: Args, run: Run, data: PairData, networks: Networks) -> _Reward:
-    if run.own_reward:
-        return partial(_own_reward, run.own_reward, data.target)
-    if args.reward == "retrieval":
-        main_reward = _retrieval_reward(networks.retriever, data.train, args.pool_size, data.target)
-    else:
-        main_reward = partial(_bleu_reward, args.bleu_variant, data.target)
-    return partial(_mixed_reward, args, main_reward, data.target)
-
-
-def _keep_last_policy(run: Run, actor: Actor) -> bool:
-    """The searcher will take the actor's place in last.pt, so RL's last policy goes to final.pt.
-
-    A run that resumes in that phase gets it back from there. Returns False if an earlier release began the run.
-    """
-    if run.phase not in ("searcher", "xe_searcher"):
-        run.save("final.pt", generator=actor)
-    elif ranks.from_first((run.dir / "final.pt").exists):
-        run.load("final.pt", generator=actor)
-    else:
-        return False
-    return True
+    if args.baseline not in ("critic", "none") and args.samples < 2:
+        raise InputError("the baseline compares samples. Raise --samples, or use --baseline critic")
+    if is_retrieval and min(args.pool_size, args.retriever_batch_size) < 2:
+        raise InputError("--reward retrieval ranks inputs, so --pool-size and the batch size must be 2 or more")
 
 
 def main(args: Args) -> Results | None:
     """Train, and return what results.json holds."""
-    args = check_args(args, _SCRIPT)
-    _check(args)
-    run = Run(args, _SCRIPT, metric=_xe_metric(args))
+    run = Run(args, SCRIPT, "text to text")
+    args = run.args
     if run.finished:
         return run.results
-    init = run.load_init("text to text")
-    args = fill_in(run.decoding_as_stored(args, init), eval_beam_size=1)
-    sizes = choose_sizes(args, init)
-    if args.predict and init:
-        predict(args, init, sizes, run.device, run.dir, args.fields, args.languages, _GENERATOR_CLASS)
-        return None
+    if args.predict:
+        return predict(run, _GENERATOR_CLASS)
 
-    # Load the data, build the networks, and open the run folder.
-    longest_output = 20 if args.reward == "retrieval" else 50
-    data = load_pairs(args, init, run.device, longest_output, args.fields, args.languages, run.stored_model)
-    searches = args.reward == "retrieval" and args.search_epochs != 0
-    args = _with_defaults(replace(args, **sizes, **data.settings), init, data)
-    networks = build_networks(args, sizes, data.source, data.target, init, run.device, _GENERATOR_CLASS)
-    actor = networks.generator
-    retrievers = _retrievers(args, networks)
-    description = data.description | {"architecture": sizes}
-    if _GENERATOR_CLASS is not Seq2Seq:
-        description["generator_class"] = _GENERATOR_CLASS.__name__
-    run.open(description, data.fingerprint, args)
-    constant = constant_output(data)
+    # Load the data, and build the networks. Checkpoints hold those in `task.networks`.
+    task = load_pairs(run, _GENERATOR_CLASS)
+    actor = task.model
+    train = task.train
+    critic = task.build_critic()
+    is_retrieval = args.reward == "retrieval"
+    searches = is_retrieval and args.search_epochs != 0
+    has_rl = bool(args.rl_epochs if args.rl_steps is None else args.rl_steps)
+    fill_in_defaults(args, task, has_rl)
+    retrievers = {name: task.build_retriever(name, task.source) for name in ("retriever", "judge") if is_retrieval}
+    searcher = task.build_retriever("searcher", task.target) if searches else None
+    task.networks |= retrievers
+    optimizer = make_optimizer(args, actor)
+    xe_metric = "mrr" if is_retrieval else "sentence_bleu"  # corpus BLEU would be 0 for outputs of under four words
+    run.open(task, xe_metric)
 
-    def evaluate_on(split: Split, beam_size: int = args.eval_beam_size) -> Evaluation:
-        decoding = replace(args, eval_beam_size=beam_size)
-        evaluation = evaluate(actor, split, decoding, data.target, constant, retrievers, _sampled_at_once(args))
-        return run.rewarded(evaluation, split.examples)
+    def validate(checkpoint: str, metric: str, peak_lr: float = 1.0, plateau_metric: str = "") -> None:
+        evaluation = task.evaluate("valid")
+        run.validate(evaluation, keep_best={checkpoint: evaluation.scores[metric]})
+        if plateau_metric and peak_lr * plateau_factor(args, run, plateau_metric) < args.min_lr:
+            run.end_phase("as the learning rate is below --min-lr")
 
-    def evaluate_held_out(beam_size: int = args.eval_beam_size) -> dict[str, Evaluation]:
-        return {name: evaluate_on(split, beam_size) for name, split in data.held_out.items()}
-
-    # Phase 0, for retrieval: the retriever and the judge.
+    # Phase 0, for retrieval: the retriever that gives the reward, and a judge that only evaluates.
     for name, retriever in retrievers.items():
-        _train_retriever(args, run, name, retriever, args.retriever_epochs, data.train, data.held_out["valid"])
+        train_retriever(args, run, name, retriever, args.retriever_epochs, {"train": train, **task.held_out})
 
-    # Phase 1: supervised learning. Its best model is also a candidate for best.pt.
-    xe_optimizer = _optimizer(args, actor)
-    _train_supervised(args, run, data, networks, evaluate_on, xe_optimizer)
-    run.load("xe.pt", generator=actor)
-    before = evaluate_held_out()
-    if not run.has_checkpoint("best"):
-        keep_best = {"best": before["valid"].scores[_rl_metric(args)]}
-        run.validate(before["valid"], keep_best, generator=actor, **retrievers)
-
-    # Beam search on that model is the cheap alternative that RL has to beat.
-    control = None
-    if args.control_beam_size > args.eval_beam_size:
-        control = evaluate_held_out(args.control_beam_size)
+    # Phase 1: imitate the references. `run.steps` counts and seeds the updates, and saves what it is given to resume.
+    if run.is_new:
+        validate("xe", xe_metric if task.has_refs else "reward")
+    for step in run.steps("xe", len(train), args.xe_epochs, generator=actor, optimizer=optimizer):
+        optimizer.param_groups[0]["lr"] = args.xe_lr * lr_factor(args, run, "perplexity", step)
+        xe_update(args, run.logger, actor, optimizer, train.batch(step.index()))
+        if step.validation_due:
+            validate("xe", xe_metric, args.xe_lr, "perplexity")
+    before = run.evaluate_start()
 
     # Phase 2: the critic. From here on there is no dropout, so the actor that scores a sample is the one that drew it.
     actor.eval()
-    networks.critic.eval()
-    compute_reward = _choose_reward(args, run, data, networks)
-    optimizers = {"optimizer": xe_optimizer if args.keep_moments else _optimizer(args, actor)}
-    del xe_optimizer  # its moments take twice the memory of the weights
-    if _uses_critic(args):
-        optimizers["critic_optimizer"] = _optimizer(args, networks.critic)
-        _pretrain_critic(args, run, data, networks, compute_reward, optimizers)
-        if args.critic_epochs or (init and "critic" in init.states):
-            run.attach("xe.pt", "best.pt", critic=networks.critic)
+    retrieval = RetrievalReward(retrievers["retriever"], train, args.pool_size) if is_retrieval else None
+    reward = run.own_reward or partial(reward_terms, args, retrieval)
+    optimizer = optimizer if args.keep_moments else make_optimizer(args, actor)
+    optimizers = {"optimizer": optimizer}
+    if args.baseline in ("both", "critic"):
+        critic_only = {"critic_optimizer": make_optimizer(args, critic)}
+        optimizers |= critic_only
+        saved: dict[str, Any] = optimizers if args.keep_moments else critic_only
+        for step in run.steps("critic", len(train), args.critic_epochs, critic=critic, **saved):
+            critic_only["critic_optimizer"].param_groups[0]["lr"] = args.critic_lr
+            rl_update(args, run.logger, actor, critic, None, critic_only, train.batch(step.index()), reward)
+        task.networks["critic"] = critic
+        if args.critic_epochs and not run.rl_has_begun:
+            run.attach("xe.pt", critic=critic)
 
-    # Phase 3: RL.
-    _train_rl(args, run, data, networks, evaluate_on, compute_reward, optimizers)
-    final = None
-    if not searches or _keep_last_policy(run, actor):
-        final = evaluate_held_out()
-    run.load("best.pt", generator=actor)
-    after = evaluate_held_out()
+    # Phase 3: RL, from xe.pt. --plateau-decay watches the mean of the reward.
+    run.start_from(best=before["valid"].scores[run.metric])
+    start_model = frozen_copy(actor) if args.kl_coef else None
+    watched = "codenn_bleu" if args.bleu_variant == "codenn" and run.metric == "sentence_bleu" else run.metric
+    saved = task.networks | optimizers
+    for step in run.steps("rl", len(train), args.rl_epochs, args.rl_steps, **saved):
+        for name, its_optimizer in optimizers.items():
+            peak_lr = args.lr if name == "optimizer" else args.critic_lr
+            its_optimizer.param_groups[0]["lr"] = peak_lr * lr_factor(args, run, watched, step)
+        rl_update(args, run.logger, actor, critic, start_model, optimizers, train.batch(step.index()), reward)
+        if step.validation_due:
+            validate("best", run.metric, args.lr, watched)
+    after = run.evaluate_best()
 
     # Phase 4, for retrieval: search with the best actor's annotations, and as a control with the supervised actor's.
-    if searches:
-        xe_searcher = copy.deepcopy(networks.searcher)
-        for name, scores in _search(args, run, data, networks, "searcher", networks.searcher).items():
-            after[name].scores |= scores
-        run.attach("best.pt", searcher=networks.searcher)
-    if searches and args.search_epochs and _has_rl(args):
-        run.load("xe.pt", generator=actor)
-        for name, scores in _search(args, run, data, networks, "xe_searcher", xe_searcher).items():
-            before[name].scores |= scores
-        run.load("best.pt", generator=actor)
-
-    # Report the best model.
-    for name, evaluation in after.items():
-        file_name = "predictions" if name == "test" else f"predictions_{name}"
-        rows = data.examples.rows.get(name, [])[: args.eval_limit]
-        write_outputs(run.dir, file_name, evaluation.predictions, rows)
-    if isinstance(actor, Pretrained):
-        actor.export(run.dir / "model", args.eval_beam_size, args.max_length, args.mask_repeats)
-    if data.train.has_refs and args.reward != "retrieval":
-        advice = "" if args.model else ". A pretrained --model learns from less data"
-        warn_if_constant_wins("sentence_bleu", before, after, advice=advice)
-    return run.finish(before, after, final, control)
+    if searcher:
+        xe_searcher = copy.deepcopy(searcher)
+        search(args, run, task, "searcher", searcher, after)
+        run.attach("best.pt", searcher=searcher)
+        if args.search_epochs and has_rl:
+            run.load("xe.pt", generator=actor)
+            search(args, run, task, "xe_searcher", xe_searcher, before)
+            run.load("best.pt", generator=actor)
+    return run.finish()
 
 
 if __name__ == "__main__":

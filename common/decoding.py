@@ -1,17 +1,26 @@
 """Sampling, greedy and beam search.
 
 All take the memory of B inputs, encoded once, and work on K sequences for each: tokens [B, K, max_length].
+Their loops have fixed shapes, and read nothing on the host. So a GPU can replay one as CUDA graphs, without waiting
+for Python. The weights may change between replays, but only in place.
 """
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from common.graphs import Progress, run_loop
-from common.models.generator import NEVER, Generator, Tensors, sampling_logits, take_rows
+from common.data.batches import Tensors
+from common.models.generator import NEVER, Generator, keep_rng, take_rows
 from common.padding import END, PAD, START
+
+Progress = Iterator[tuple[Tensor, Tensor]]  # after each step: the tokens [N, max_length], and which rows have ended
+
+_CHECK_EVERY = 4  # steps between two waits for the device, outside a graph
+_PIECE = 32  # steps in one graph. A graph cannot stop early, so a long loop is captured in pieces
 
 
 def _invert_cdf(logits: Tensor) -> Tensor:
@@ -47,14 +56,14 @@ def _begin(model: Generator, memory: Tensors, k: int, max_length: int) -> tuple[
 
 
 def _sampling_loop(
-    memory: Tensors,
     model: Generator,
+    memory: Tensors,
     max_length: int,
     samples: int,
     with_greedy: bool,
     temperature: float,
     mask_repeats: bool,
-) -> Iterator[Progress]:
+) -> Progress:
     """For each input the samples, and then perhaps the greedy sequence."""
     k = samples + with_greedy
     memory, state, token = _begin(model, memory, k, max_length)
@@ -64,7 +73,7 @@ def _sampling_loop(
 
     for t in range(max_length):
         logits, state = model.step(memory, state, token, t)
-        logits = sampling_logits(logits, model, temperature)
+        logits = model.sampling_logits(logits, temperature)
         if mask_repeats:
             logits.scatter_(1, tokens[:, :t], NEVER)
 
@@ -77,7 +86,7 @@ def _sampling_loop(
         yield tokens, ended
 
 
-def _beam_loop(memory: Tensors, model: Generator, max_length: int, k: int, mask_repeats: bool) -> Iterator[Progress]:
+def _beam_loop(model: Generator, memory: Tensors, max_length: int, k: int, mask_repeats: bool) -> Progress:
     memory, state, token = _begin(model, memory, k, max_length)
     tokens = token.new_full((len(token), max_length), PAD)
     ended = torch.zeros_like(token, dtype=torch.bool)
@@ -90,7 +99,7 @@ def _beam_loop(memory: Tensors, model: Generator, max_length: int, k: int, mask_
 
     for t in range(max_length):
         logits, state = model.step(memory, state, token, t)
-        log_probs = sampling_logits(logits, model, temperature=1).log_softmax(-1)
+        log_probs = model.sampling_logits(logits).log_softmax(-1)
         if mask_repeats:
             log_probs.scatter_(1, tokens[:, :t], NEVER)
 
@@ -112,45 +121,90 @@ def _beam_loop(memory: Tensors, model: Generator, max_length: int, k: int, mask_
         yield tokens, ended
 
 
+def _all_ended(ended: Tensor) -> bool:
+    return bool(ended.all())
+
+
+class _Captured:
+    """A loop's graphs for one shape of the memory. `pool` is the device memory that they share with others."""
+
+    def __init__(self, loop: Callable[[Tensors], Progress], memory: Tensors, steps: int, pool: Any) -> None:
+        self._memory = {name: x.clone() for name, x in memory.items()}
+        self._pieces = []
+
+        # Libraries set themselves up in a first pass, on a stream of its own. That must use up no random numbers, or a
+        # resumed run, which captures at another update, would draw other samples.
+        with keep_rng():
+            stream = torch.cuda.Stream()
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                list(loop(self._memory))
+            torch.cuda.current_stream().wait_stream(stream)
+
+            running = loop(self._memory)
+            for _ in range(0, steps, _PIECE):
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # features load in a thread
+                    *_, progress = islice(running, _PIECE)
+                self._pieces.append((graph, *progress))
+                pool = graph.pool()
+        self.pool = pool
+
+    def replay(self, memory: Tensors) -> Tensor:
+        for name, x in memory.items():
+            self._memory[name].copy_(x)
+        for graph, tokens, ended in self._pieces:  # noqa: B007
+            graph.replay()
+            if graph is not self._pieces[-1][0] and _all_ended(ended):
+                break
+        return tokens.clone()  # the next replay overwrites them
+
+
+_graphs: WeakKeyDictionary[Generator, dict[Any, _Captured]] = WeakKeyDictionary()
+
+
 @torch.no_grad()
+def _run(loop: Callable[..., Progress], model: Generator, memory: Tensors, steps: int, *settings: Any) -> Tensor:
+    """The loop's tokens, step by step or from graphs."""
+    if not model.captured:
+        for step, (tokens, ended) in enumerate(loop(model, memory, steps, *settings), 1):  # noqa: B007
+            if step % _CHECK_EVERY == 0 and _all_ended(ended):
+                break
+        return tokens
+
+    shapes = tuple((name, x.shape, x.dtype) for name, x in memory.items())
+    key = (loop, steps, settings, shapes, model.training, torch.is_autocast_enabled("cuda"))
+    graphs = _graphs.setdefault(model, {})
+    if key not in graphs:
+        pool = next((captured.pool for captured in graphs.values()), None)
+        graphs[key] = _Captured(lambda held: loop(model, held, steps, *settings), memory, steps, pool)
+    return graphs[key].replay(memory)
+
+
 def sample(
     model: Generator,
     memory: Tensors,
     samples: int,
     max_length: int,
-    with_greedy: bool = False,
     temperature: float = 1.0,
+    with_greedy: bool = False,
     mask_repeats: bool = False,
 ) -> Tensor:
     """Independent draws from the model, [B, samples, T]. `with_greedy` adds the greedy sequence as a last one."""
-    loop = partial(
-        _sampling_loop,
-        model=model,
-        max_length=max_length,
-        samples=samples,
-        with_greedy=with_greedy,
-        temperature=temperature,
-        mask_repeats=mask_repeats,
-    )
-    tokens = run_loop(model, loop, memory, max_length, ("sample", samples, with_greedy, temperature, mask_repeats))
+    tokens = _run(_sampling_loop, model, memory, max_length, samples, with_greedy, temperature, mask_repeats)
     return tokens.unflatten(0, (-1, samples + with_greedy))
 
 
-def greedy(model: Generator, memory: Tensors, max_length: int, mask_repeats: bool = False) -> Tensor:
-    """The likeliest token at every step, [B, 1, T]. With `mask_repeats`, of those not yet written."""
-    return sample(model, memory, 0, max_length, with_greedy=True, mask_repeats=mask_repeats)
-
-
-@torch.no_grad()
 def beam_search(
     model: Generator, memory: Tensors, beam_size: int, max_length: int, mask_repeats: bool = False
 ) -> Tensor:
-    """The whole final beam [B, beam_size, T], best first by summed log-probability, with no length penalty."""
+    """The whole final beam [B, beam_size, T], best first by summed log-probability, with no length penalty.
+
+    A beam of 1 is greedy. With `mask_repeats`, no token is written twice.
+    """
     if beam_size == 1:
-        return greedy(model, memory, max_length, mask_repeats)
-    loop = partial(_beam_loop, model=model, max_length=max_length, k=beam_size, mask_repeats=mask_repeats)
-    tokens = run_loop(model, loop, memory, max_length, ("beam", beam_size, mask_repeats))
-    return tokens.unflatten(0, (-1, beam_size))
+        return sample(model, memory, 0, max_length, with_greedy=True, mask_repeats=mask_repeats)
+    return _run(_beam_loop, model, memory, max_length, beam_size, mask_repeats).unflatten(0, (-1, beam_size))
 
 
 @torch.no_grad()
@@ -164,7 +218,7 @@ def mix_in_samples(model: Generator, memory: Tensors, tokens: Tensor, probabilit
     mixed = tokens.flatten(0, 1).clone()
     for t in range(length - 1):
         logits, state = model.step(memory, state, token, t)
-        drawn = _draw(sampling_logits(logits, model, temperature=1))
+        drawn = _draw(model.sampling_logits(logits))
         token = torch.where(replaced[t], drawn, mixed[:, t])
         mixed[:, t] = token
     return mixed.view_as(tokens)

@@ -6,13 +6,11 @@ What should worry the user, and need not stop the run, goes through `warn`.
 import importlib
 from typing import Any
 
-_FEW = 0.05  # a length limit may cut this share of the texts without a warning
-
 warnings: list[str] = []  # those of the current run, for its results.json
 
 
 class InputError(Exception):
-    """A bad flag or file. The message names the culprit and the remedy; scripts print it and exit with status 2."""
+    """A bad flag or file. The message names it. Scripts print that, and exit with status 2."""
 
 
 class NoOutputs(InputError):
@@ -21,16 +19,18 @@ class NoOutputs(InputError):
 
 def warn(sentence: str) -> None:
     print(f"Warning: {sentence}")
-    if sentence not in warnings:
-        warnings.append(sentence)
+    warnings.append(sentence)
 
 
-def warn_if_cut(name: str, cut: int, total: int, limit: int) -> None:
-    if cut > _FEW * total:
-        warn(f"{cut / total:.0%} of the {name} are cut to {limit:,} tokens")
+def report_cut(name: str, lengths: list[int], limit: int) -> None:
+    """Print how many of these texts are too long. More than a twentieth is a warning."""
+    cut = sum(length > limit for length in lengths)
+    if cut:
+        report = warn if cut > len(lengths) / 20 else print
+        report(f"{cut:,} of the {len(lengths):,} {name} are cut to {limit:,} tokens")
 
 
-def require(module: str, extra: str) -> Any:
+def require(module: str, extra: str = "pretrained") -> Any:
     """Import an optional dependency, or say which extra provides it."""
     try:
         return importlib.import_module(module)

@@ -2,41 +2,55 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from common.errors import InputError, require
+from common.files import read_json
 
 
 @contextmanager
 def loading(role: str, name: str) -> Iterator[Any]:
     """Gives the `transformers` module, silenced. A failure names `role`, the flag."""
-    transformers = require("transformers", "pretrained")
+    transformers = require("transformers")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
         yield transformers
     except InputError:
         raise
-    except Exception as error:  # damaged weights or a damaged tokeniser can raise nearly anything
+    except Exception as error:  # a damaged or unknown model can raise nearly anything
         first_line = str(error).strip().partition("\n")[0]
         raise InputError(f"{role} {name}: cannot load it ({first_line})") from error
 
 
-def from_pretrained(kind: str, name: str, role: str, **options: Any) -> Any:
+def from_pretrained(kind: str, name: str, role: str = "--model", **options: Any) -> Any:
     """What the class `kind` of transformers, such as "AutoTokenizer", loads. No code that comes with a model is run."""
     with loading(role, name) as module:
         if kind == "AutoImageProcessor":  # at the top level of transformers 5.17, it needlessly asks for torchvision
-            module = require("transformers.models.auto.image_processing_auto", "pretrained")
+            module = require("transformers.models.auto.image_processing_auto")
         return getattr(module, kind).from_pretrained(name, trust_remote_code=False, **options)
 
 
-def load_model(kind: str, name: str, role: str, dtype: torch.dtype = torch.float32) -> Any:
+def base_model(name: str, role: str = "--model") -> str:
+    """The model that a peft adapter adapts. Any other model is its own."""
+    with loading(role, name) as transformers:
+        adapter = transformers.utils.find_adapter_config_file(name)
+        return read_json(Path(adapter))["base_model_name_or_path"] if adapter else name
+
+
+def load_model(kind: str, name: str, role: str = "--model", dtype: Any = torch.float32) -> Any:
     """A model of the class `kind`, with all of its weights. transformers would make up those that are missing.
 
-    Only an encoder's pooler may be missing, as a classifier's is. The model then has none.
+    Only an encoder's pooler may be missing, as a classifier's is. A peft adapter is merged into its base model.
     """
+    base = base_model(name, role)
+    if base != name:
+        with loading(role, name):
+            return require("peft").PeftModel.from_pretrained(load_model(kind, base, role), name).merge_and_unload()
+
     # On CUDA, transformers would otherwise fetch kernels from the Hub, some of which have no backward pass.
     model, report = from_pretrained(
         kind, name, role, use_kernels=False, use_safetensors=True, dtype=dtype, output_loading_info=True

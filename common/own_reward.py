@@ -1,43 +1,42 @@
-"""--reward-fn: the user's function of texts and their examples."""
+"""--reward-fn: the user's function of texts and their examples, in our form or in TRL's."""
 
+import asyncio
 import copy
+import hashlib
 import inspect
-import numbers
 import sys
 import types
 from collections.abc import Callable, Mapping
+from numbers import Real
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from common.data.placement import send
-from common.data.splits import Example
+from common.data.batches import Batch, Example, Tensors
 from common.errors import InputError
 from common.files import read_text
-from common.report import Evaluation
-from common.run_config import sha256
+from common.padding import END, send
+from common.task import summed
 
-_LARGEST = torch.finfo(torch.float32).max
+_TRL_ARGUMENTS = {"prompts", "completions", "completion_ids"}
 
 
-def _load_function(spec: str) -> tuple[Callable[..., Any], Path, str]:
-    """The function that FILE.py:FUNCTION names, its file, and that file's text."""
-    file, _, name = spec.rpartition(":")
-    if not name.isidentifier() or not Path(file).is_file():
+def _load_functions(spec: str) -> tuple[dict[str, Any], Path, str]:
+    """The functions that FILE.py:FUNCTION,FUNCTION names, their file, and its text. It can import its neighbours."""
+    file, _, names = spec.rpartition(":")
+    if not Path(file).is_file():
         raise InputError(f"--reward-fn {spec}: no such file, or no function after it. Write FILE.py:FUNCTION")
     source = read_text(Path(file))
-    module = types.ModuleType("_own_reward")
+    module = sys.modules["_own_reward"] = types.ModuleType("_own_reward")
     module.__file__ = file
-    sys.modules[module.__name__] = module
     sys.path.append(str(Path(file).absolute().parent))
     exec(compile(source, file, "exec"), vars(module))
-    function = getattr(module, name, None)
-    if not callable(function):
-        raise InputError(f"--reward-fn {spec}: {file} defines no function {name}")
-    return function, Path(file), source
+    for name in names.split(","):
+        if not callable(vars(module).get(name)):
+            raise InputError(f"--reward-fn {spec}: {file} defines no function {name}")
+    return {name: vars(module)[name] for name in names.split(",")}, Path(file), source
 
 
 def _source_of(function: Callable[..., Any]) -> str:
@@ -47,84 +46,82 @@ def _source_of(function: Callable[..., Any]) -> str:
         return "# Python has no source for this reward.\n"
 
 
-def _as_python(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
 class OwnReward:
-    """`spec` is the function, or FILE.py:FUNCTION. That file can import its neighbours.
+    """`spec` is FILE.py:FUNCTION, a function or a list of them. An error inside a function keeps its traceback.
 
-    The function gives a number for each text, or a dict of such lists: named parts, which are summed.
-    An error inside it keeps its traceback.
+    A function gives a number for each text, or a dict of such lists: named parts, which are summed.
     """
 
-    def __init__(self, spec: str | Callable[..., Any]) -> None:
+    def __init__(self, spec: Any) -> None:
+        self._label = f"--reward-fn {spec}" if isinstance(spec, str) else "reward_fn"
         if isinstance(spec, str):
-            self._function, file, self.source = _load_function(spec)
-            self._label = f"--reward-fn {spec}"
+            self._functions, file, self.source = _load_functions(spec)
             self.name = file.stem
         else:
-            self._function = spec
-            self._label = "reward_fn"
-            self.source = _source_of(spec)
+            functions = spec if isinstance(spec, list) else [spec]
+            self._functions = {getattr(function, "__name__", str(n)): function for n, function in enumerate(functions)}
+            self.source = "".join(map(_source_of, functions))
             self.name = "reward"
-        self.fingerprint = sha256(self.source)
-        self._unlogged: dict[str, list[float]] = {}  # the parts of the rewards since the last update was logged
-        try:
-            inspect.signature(self._function).bind("texts", "examples")
-        except TypeError as error:
-            raise InputError(f"{self._label}: it must take two arguments, (texts, examples)") from error
+        self.fingerprint = hashlib.sha256(self.source.encode()).hexdigest()
+        self.trainer_state = types.SimpleNamespace(global_step=0, max_steps=0)  # in RL updates, as TRL gives it
 
-    def _checked(self, given: Any, texts: list[str], examples: list[Example], part: str = "") -> list[float]:
+    def __call__(self, batch: Batch, tokens: Tensor) -> Tensors:
+        """Samples [B, K, T] -> `reward`, and `reward_NAME` for each named part, [B, K]."""
+        on_host = tokens.cpu()
+        texts = batch.texts(on_host)
+        examples = []
+        for example, ended in zip(batch.examples, (on_host == END).any(2).tolist(), strict=True):
+            examples += [{"truncated": not has_ended} | example for has_ended in ended]
+
+        parts = {}
+        for name, function in self._functions.items():
+            copies = list(map(copy.deepcopy, examples))
+            signature = inspect.signature(function)
+            is_trl = bool(_TRL_ARGUMENTS & signature.parameters.keys()) or list(signature.parameters) == ["kwargs"]
+            arguments = () if is_trl else (list(texts), copies)
+            keywords = self._as_trl_gives(texts, copies, batch.model_ids(on_host)) if is_trl else {}
+            try:
+                signature.bind(*arguments, **keywords)
+            except TypeError as error:
+                raise InputError(
+                    f"{self._label}: {name} must take (texts, examples), or TRL's keywords: {error}"
+                ) from error
+            given = function(*arguments, **keywords)
+            if inspect.iscoroutine(given):
+                given = asyncio.run(given)
+            if not isinstance(given, Mapping) or not given:
+                given = {name if is_trl or len(self._functions) > 1 else "": given}
+            parts |= {part: self._checked(values, part, texts, examples) for part, values in given.items()}
+
+        terms = {str(part): send(values.view(len(batch), -1), tokens.device) for part, values in parts.items()}
+        return {"reward": terms[""]} if "" in terms else summed(**terms)
+
+    def _as_trl_gives(self, texts: list[str], examples: list[Example], ids: list[list[int]]) -> dict[str, Any]:
+        names = {name for example in examples for name in example} - {"prompt", "completion"}
+        keywords: dict[str, Any] = {name: [example.get(name) for example in examples] for name in names}
+        keywords["prompts"] = [example.get("src_messages") or example.get("src") for example in examples]
+        keywords["completions"] = [
+            [{"role": "assistant", "content": text}] if "src_messages" in example else text
+            for text, example in zip(texts, examples, strict=True)
+        ]
+        ignored = dict.fromkeys(("log_extra", "log_metric"), lambda *_, **__: None)
+        return keywords | ignored | {"completion_ids": ids, "trainer_state": self.trainer_state}
+
+    def _checked(self, given: Any, part: str, texts: list[str], examples: list[Example]) -> Tensor:
+        """Only a named part may be None for a text, and is NaN there."""
         label = f"{self._label}, part {part}" if part else self._label
-        values = _as_python(given)
+        values = given.tolist() if hasattr(given, "tolist") else given
         if not isinstance(values, list | tuple) or len(values) != len(texts):
-            found = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
-            raise InputError(f"{label}: it returned {found} for {len(texts)} texts. Return a list of one for each")
-        values = [_as_python(value) for value in values]
+            raise InputError(
+                f"{label}: it returned {given!r:.60} for {len(texts)} texts. Return a list of one for each"
+            )
+        numbers = []
         for value, text, example in zip(values, texts, examples, strict=True):
-            if not isinstance(value, numbers.Real) or not -_LARGEST < float(value) < _LARGEST:
+            value = value.tolist() if hasattr(value, "tolist") else value
+            if not (isinstance(value, Real) and abs(float(value)) < torch.finfo().max) and not (part and value is None):
                 raise InputError(
                     f"{label}: it returned {value!r} for the text {text!r} of example {example['id']}. "
                     "Return a finite number for every text, an empty one too, or a dict of such lists"
                 )
-        return [float(value) for value in values]
-
-    def _scores(self, texts: list[str], examples: list[Example]) -> dict[str, list[float]]:
-        """K texts for each example -> `reward` for each text, and `reward_NAME` for each named part."""
-        samples = len(texts) // len(examples)
-        examples = [example for example in examples for _ in range(samples)]
-        given = self._function(list(texts), [copy.deepcopy(example) for example in examples])
-        if not isinstance(given, Mapping) or not given:
-            return {"reward": self._checked(given, texts, examples)}
-        parts = {f"reward_{name}": self._checked(part, texts, examples, name) for name, part in given.items()}
-        totals = [sum(of_text) for of_text in zip(*parts.values(), strict=True)]
-        return {"reward": totals} | parts
-
-    def __call__(self, texts: list[str], examples: list[Example], device: torch.device) -> Tensor:
-        """K texts for each of B examples -> rewards [B, K]. The parts go into the update's log."""
-        scores = self._scores(texts, examples)
-        rewards = scores.pop("reward")
-        for name, values in scores.items():
-            self._unlogged.setdefault(name, []).extend(values)
-        return send(torch.tensor(rewards).view(len(examples), -1), device)
-
-    def with_parts(self, texts: list[str], examples: list[Example], device: torch.device) -> dict[str, Tensor]:
-        """The same as `reward`, beside its parts, which are then the caller's to log."""
-        scores = self._scores(texts, examples)
-        return {name: send(torch.tensor(values).view(len(examples), -1), device) for name, values in scores.items()}
-
-    def take_part_means(self) -> dict[str, float]:
-        """Each part's mean since the last call, under its name in the log."""
-        means = {f"charts/{name}": fmean(values) for name, values in self._unlogged.items()}
-        self._unlogged = {}
-        return means
-
-    def add_to(self, evaluation: Evaluation, examples: list[Example]) -> Evaluation:
-        """Put the reward and its parts into each prediction, and their means in front of the scores."""
-        scores = self._scores([row["text"] for row in evaluation.predictions], examples)
-        for name, values in scores.items():
-            for row, value in zip(evaluation.predictions, values, strict=True):
-                row[name] = value
-        evaluation.scores = {name: fmean(values) for name, values in scores.items()} | evaluation.scores
-        return evaluation
+            numbers.append(torch.nan if value is None else float(value))
+        return torch.tensor(numbers)

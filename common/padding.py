@@ -4,7 +4,7 @@ Every sequence of ids ends with END, unless it hit the length limit, and holds o
 So `tokens != PAD` is the mask: it covers the first end token and nothing after it.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -13,15 +13,49 @@ from torch import Tensor
 PAD, START, END, UNKNOWN = range(4)
 FIRST_WORD = 4
 
+Rows = list[list[int]]  # the ids of several texts, without padding
+Groups = list[Rows]  # for each example, the ids of its references
 
-def pad_rows(rows: Iterable[Sequence[int]], fill: int = PAD) -> Tensor:
-    """Lists of ids as one int32 tensor [N, longest] on the host. It has at least one column."""
-    rows = list(rows)
-    longest = max(map(len, rows), default=0)
-    table = np.full((len(rows), max(1, longest)), fill, np.int32)
+
+def pad_rows(rows: Sequence[Sequence[int]], fill: int = PAD) -> Tensor:
+    """One tensor [N, longest] on the host. It has at least one column."""
+    table = np.full((len(rows), max([1, *map(len, rows)])), fill)
     for i, row in enumerate(rows):
         table[i, : len(row)] = row
     return torch.from_numpy(table)
+
+
+def pad_groups(groups: Groups) -> Tensor:
+    """One tensor [N, most rows, longest] on the host."""
+    most = max(map(len, groups))
+    rows = [row for group in groups for row in group + [[]] * (most - len(group))]
+    return pad_rows(rows).unflatten(0, (-1, most))
+
+
+def chunks(groups: Groups, most: int) -> list[list[int]]:
+    """The groups' numbers in order, in runs of at most `most`.
+
+    A run ends before it would be mostly padding, so that one huge example costs only itself.
+    """
+    runs: Rows = []
+    rows = columns = ids = 0  # of the last run
+    for number, group in enumerate(groups):
+        lengths = list(map(len, group))
+        rows = max(rows, len(group))
+        columns = max(columns, *lengths)
+        ids += sum(lengths)
+        if not runs or len(runs[-1]) >= most or len(runs[-1]) * rows * columns > 8 * ids:
+            runs.append([])
+            rows, columns, ids = len(group), max(lengths), sum(lengths)
+        runs[-1].append(number)
+    return runs
+
+
+def send(x: Tensor, device: torch.device) -> Tensor:
+    """To a GPU it goes through pinned memory, so the host does not wait for the work that is queued there."""
+    if x.is_cpu and device.type == "cuda":
+        return x.pin_memory().to(device, non_blocking=True)
+    return x.to(device)
 
 
 def without_end(tokens: Tensor) -> Tensor:

@@ -8,10 +8,12 @@ format nor a list of guesses passes. The splits share no name and no answer.
 
 import random
 import re
-from statistics import fmean
 
-from common.data.splits import SPLITS, Example, Splits
-from common.report import Evaluation
+import torch
+from torch import Tensor
+
+from common.data.batches import Batch, Example, Tensors
+from common.data.splits import SPLITS, Splits
 
 # Each format's instruction, and what stands before and after the answer.
 _FORMATS = {
@@ -90,12 +92,10 @@ def checks(text: str, example: Example) -> dict[str, bool]:
     }
 
 
-def checked(evaluation: Evaluation, examples: list[Example]) -> Evaluation:
-    """With the checks in each prediction, and the share that passes each in front of the scores."""
-    passed = [checks(row["text"], example) for row, example in zip(evaluation.predictions, examples, strict=True)]
-    shares = {name: fmean(results[name] for results in passed) for name in passed[0]}
-    predictions = [row | results for row, results in zip(evaluation.predictions, passed, strict=True)]
-    return Evaluation(shares | evaluation.scores, predictions, evaluation.samples)
+def checked(batch: Batch, tokens: Tensor) -> Tensors:
+    """For evaluations: 1 or 0 [B, 1] for each check of each prompt's output."""
+    passed = list(map(checks, batch.texts(tokens), batch.examples))
+    return {name: torch.tensor([[float(results[name])] for results in passed]) for name in passed[0]}
 
 
 def reward(texts: list[str], examples: list[Example]) -> list[float]:

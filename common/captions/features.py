@@ -1,349 +1,290 @@
-"""From `--features` to batches: find each image in each source, check it, and pad its regions."""
+"""From `--features` to arrays: the four formats, finding each image in each source, and checking it."""
 
+import base64
 import re
+import struct
+import zipfile
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from common.captions.feature_files import Index, Reader, index_file, index_folder, is_feature_file, read_array
+from common.data.batches import Example
 from common.data.photos import PHOTO_SUFFIXES, encode_photos
-from common.data.placement import pinned, room, send, take
-from common.data.splits import Example
-from common.errors import InputError
+from common.errors import InputError, require
+from common.files import MOST_UNPACKED
 
-_CPU = torch.device("cpu")
-
-
-def _as_regions(array: np.ndarray, where: str) -> np.ndarray:
-    """A vector, regions or a grid as [R, D], without the rows of zeros that pad its end."""
-    if array.dtype.kind not in "fiu" or not 1 <= array.ndim <= 3 or not array.size:
-        raise InputError(f"{where}: expected numbers shaped (D,), (R, D) or (H, W, D), not {array.dtype} {array.shape}")
-    with np.errstate(over="ignore"):
-        regions = array.reshape(-1, array.shape[-1]).astype(np.float32)
-    if not np.isfinite(regions).all():
-        raise InputError(f"{where}: the features hold NaN or infinity")
-    last_real = np.flatnonzero(regions.any(1)).max(initial=0)
-    return regions[: last_real + 1]
+Entries = list[tuple[str, Any]]  # an image's name, and the path of its photo or a function that reads its array
+_ARRAY_KEYS = ("feat", "features", "z", "x", "arr_0")
+_ROOM = 2**29  # a source of up to so many bytes is held in memory
 
 
-class _Table:
-    """All images' regions end to end, without padding. It is filled where it will stay, so the host has no copy."""
-
-    def __init__(self, images: int, first: np.ndarray, device: torch.device) -> None:
-        self._starts = np.zeros(images, np.int64)
-        self._counts = np.zeros(images, np.int64)
-        # Row 0 is what batches are padded with. There is room for as many regions in each image as in the first.
-        self._rows = torch.empty(1 + images * len(first), first.shape[1], device=device)
-        self._rows[0].zero_()
-        self._used = 1
-
-    @property
-    def nbytes(self) -> int:
-        return self._rows[: self._used].nbytes
-
-    def add(self, image: int, regions: np.ndarray) -> None:
-        end = self._used + len(regions)
-        if end > len(self._rows):
-            larger = self._rows.new_empty(end * 3 // 2, regions.shape[1])
-            larger[: self._used] = self._rows[: self._used]
-            self._rows = larger
-        self._rows[self._used : end].copy_(torch.from_numpy(regions))
-        self._starts[image] = self._used
-        self._counts[image] = len(regions)
-        self._used = end
-
-    def batch(self, images: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
-        """Their regions [B, R, D], and how many are real [B]."""
-        counts = self._counts[images]
-        slots = np.arange(counts.max())
-        rows = np.where(slots < counts[:, None], self._starts[images, None] + slots, 0)  # [B, R]
-        regions = take(self._rows, torch.from_numpy(rows).flatten(), device)
-        return regions.unflatten(0, rows.shape), torch.from_numpy(counts)
+@contextmanager
+def _reading(where: object) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a damaged header or archive can raise nearly anything
+        reason = "it is not plain NumPy data" if "pickle" in str(error) else error
+        raise InputError(f"{where}: cannot read features from it ({reason})") from error
 
 
-class Source:
-    """One source's features. Images are numbered by their place in `readers`.
+def _load(path: Path) -> Any:
+    loaded = np.load(path, allow_pickle=False)
+    members = loaded.zip.infolist() if hasattr(loaded, "zip") else []
+    if sum(member.file_size for member in members if member.compress_type) > MOST_UNPACKED:
+        raise ValueError(f"it unpacks to over {MOST_UNPACKED:,} bytes; save it with np.savez, which is read in place")
+    return loaded
 
-    If they fit, they become one table on the device. Otherwise they stay on disk, and are read batch by batch; then
-    only the first image is checked now, unless `check_all` is set.
-    """
 
-    def __init__(
-        self,
-        label: str,
-        names: list[str],
-        readers: list[Reader | InputError],
-        check_all: bool = False,
-        device: torch.device = _CPU,
-    ) -> None:
-        self.label = label
-        self.width = 0
-        self.checksum = 0
-        self.problems = {i: reader for i, reader in enumerate(readers) if isinstance(reader, InputError)}
-        self._names = names
-        self._readers = readers
-        self._table: _Table | None = None
-        self._ahead: dict[tuple[int, ...], Future[tuple[Tensor, Tensor]]] = {}
-        self._thread = ThreadPoolExecutor(1)
-        self._scan(check_all, device)
+def _read_array(path: Path) -> np.ndarray:
+    """One image's `.npy` or `.npz`."""
+    loaded = _load(path)
+    if isinstance(loaded, np.ndarray):
+        return loaded
+    keys = [key for key in _ARRAY_KEYS if key in loaded] or loaded.files
+    if len(keys) != 1:
+        raise ValueError(f"{path} holds {loaded.files}; name one array 'features'")
+    return loaded[keys[0]]
 
-    def _usable(self) -> Iterator[tuple[int, np.ndarray]]:
-        """Read the images one by one, and note the problems."""
-        for i in range(len(self._readers)):
-            try:
-                yield i, self._read(i)
-            except InputError as error:
-                self.problems[i] = error
 
-    def _scan(self, check_all: bool, device: torch.device) -> None:
-        """Check the images, and set the width, the checksum and the table."""
-        images = self._usable()
-        first = next(images, None)
-        if first is None:
-            return
+def _read_bytes(path: Path, offset: int, size: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(size)
 
-        # The first image gives the width, and an estimate of the size.
-        i, regions = first
-        self.width = regions.shape[1]
-        self.checksum = zlib.crc32(regions.tobytes())
-        size = regions.nbytes * len(self._readers)
-        if size <= max(room(device), room(_CPU)):
-            self._table = _Table(len(self._readers), regions, device if size <= room(device) else _CPU)
-            self._table.add(i, regions)
-        elif not check_all:
-            return
 
-        checksum_all = check_all or size <= room(_CPU)  # so that it does not depend on the device
-        largest_table = 4 * size + room(_CPU)
-        for i, regions in images:
-            if checksum_all:
-                self.checksum = zlib.crc32(regions.tobytes(), self.checksum)
-            if self._table and self._table.nbytes > largest_table:
-                self._table = None  # the first image was far smaller than the others
-            if self._table:
-                self._table.add(i, regions)
+def _npz_entries(path: Path) -> Entries:
+    """Rows are read in place if the archive is not compressed. Otherwise there is no way but to unpack it whole."""
+    file = _load(path)
+    names = [name.decode() if isinstance(name, bytes) else str(name) for name in file["ids"].tolist()]
+    member = file.zip.getinfo("features.npy")
+    stream = file.zip.open(member)
+    is_first_version = np.lib.format.read_magic(stream) == (1, 0)
+    read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+    shape, fortran_order, dtype = read_header(stream)
+    if shape[0] != len(names):
+        raise ValueError(f"it has {len(names)} ids, but features of shape {shape}")
+    if member.compress_type != zipfile.ZIP_STORED or fortran_order or dtype.hasobject:
+        return list(zip(names, (row.copy for row in file["features"]), strict=True))
 
-    def _read(self, i: int) -> np.ndarray:
-        reader = self._readers[i]
-        if isinstance(reader, InputError):
-            raise reader
-        where = f"{self.label}, image {self._names[i]}"
-        regions = _as_regions(reader(), where)
-        if self.width not in (0, regions.shape[1]):
-            raise InputError(f"{where}: its features are {regions.shape[1]} wide, and the first image's {self.width}")
-        return regions
+    # A member starts with a header of 30 bytes, whose last 4 give the sizes of two fields that follow it.
+    field_sizes = struct.unpack("<HH", _read_bytes(path, member.header_offset + 26, 4))
+    start = member.header_offset + 30 + sum(field_sizes) + stream.tell()
+    size = int(np.prod(shape[1:])) * dtype.itemsize
 
-    def _load(self, images: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
-        arrays = [torch.from_numpy(self._read(i)) for i in images]
-        counts = torch.tensor([len(array) for array in arrays])
-        return pinned(pad_sequence(arrays, batch_first=True), device), counts
+    def read(row: int) -> np.ndarray:
+        return np.frombuffer(_read_bytes(path, start + row * size, size), dtype).reshape(shape[1:])
 
-    def prefetch(self, images: Iterable[int], device: torch.device) -> None:
-        """Start to read a later `batch` in the background."""
-        if self._table is None:
-            images = tuple(images)
-            self._ahead = {images: self._thread.submit(self._load, images, device)}
+    return [(name, partial(read, row)) for row, name in enumerate(names)]
 
-    def batch(self, images: Iterable[int], device: torch.device) -> tuple[Tensor, Tensor]:
-        """Regions [B, R, D], and which of them are real [B, R]. R is the most that these images have."""
-        images = tuple(images)
-        if self._table is not None:
-            regions, counts = self._table.batch(list(images), device)
-        elif images in self._ahead:
-            regions, counts = self._ahead.pop(images).result()
+
+def _tsv_entries(path: Path) -> Iterator[tuple[str, Any]]:
+    """Bottom-up attention's TSV. It is read as bytes, because rows are found again by their offsets."""
+
+    def read(number: int, offset: int, size: int) -> np.ndarray:
+        with _reading(f"{path}, line {number}"):
+            _, _, _, boxes, _, features = _read_bytes(path, offset, size).strip().split(b"\t")
+            return np.frombuffer(base64.b64decode(features, validate=True), "<f4").reshape(int(boxes), -1)
+
+    offset = 0
+    with path.open("rb", buffering=2**20) as file:
+        for number, line in enumerate(file, 1):
+            name = line[:256].partition(b"\t")[0].decode("utf-8-sig").strip()
+            if name and name != "image_id":
+                yield name, partial(read, number, offset, len(line))
+            offset += len(line)
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    """Every file below a folder, through links, without hidden ones."""
+    for path in sorted(folder.glob("[!.]*")):
+        yield from _walk(path) if path.is_dir() else [path]
+
+
+def _entries(path: Path) -> Entries:
+    if path.suffix.lower() in PHOTO_SUFFIXES:
+        return [(path.name, path)]
+    if not path.is_dir():
+        head = _read_bytes(path, 0, 512)
+        if head.startswith(b"PK"):
+            return _npz_entries(path)
+        if head.startswith(b"\x89HDF"):  # one dataset for each image, named `<id>` or `<id>_features`
+            file = require("h5py", "hdf5").File(path, "r")
+            names = [name for name in file if name.endswith("_features")] or list(file)
+            return [(name.removesuffix("_features"), partial(lambda name: file[name][()], name)) for name in names]
+        if not re.match(rb"\s*([^\t\n]+\t){4}", head):
+            raise ValueError("not an .npz of 'ids' and 'features', an HDF5 file or an unpacked bottom-up TSV")
+        return list(_tsv_entries(path))
+
+    # A folder holds whichever it has more of.
+    files = list(_walk(path))
+    photos = [file for file in files if file.suffix.lower() in PHOTO_SUFFIXES]
+    arrays = [file for file in files if re.search(r"\.(np[yz]|tsv(\.\d+)?)$", file.name)]
+    used = max(arrays, photos, key=len)
+    if len(used) < len(files):
+        print(f"{path}: passed over {len(files) - len(used)} files of other kinds")
+    entries: Entries = []
+    for file in used:
+        name = file.relative_to(path).as_posix()
+        if used is photos:
+            entries.append((name, file))
         else:
-            regions, counts = self._load(images, device)
-        real = torch.arange(regions.shape[1]) < counts[:, None]
-        return send(regions, device), send(real, device)
+            entries += [(name[:-4], partial(_read_array, file))] if ".np" in file.suffix else _tsv_entries(file)
+    return entries
 
 
-def _bare(name: str) -> str:
-    """What stays the same when a photo's name is given to its features: `val/000042.jpg` -> `val/42`."""
-    name = name.replace("\\", "/").removeprefix("./")
-    if name.lower().endswith(PHOTO_SUFFIXES):
-        name = name.rpartition(".")[0]
-    return re.sub(r"(?:^|(?<=/))0+(?=\d+$)", "", name)
+def open_index(path: Path) -> dict[str, Any]:
+    """The entries by name. Of a repeated image, the copy that can be read is kept, as the official TSVs need."""
+    with _reading(path):
+        entries = _entries(path)
+    if not entries:
+        raise InputError(f"{path}: it holds no photos ({' '.join(PHOTO_SUFFIXES)}) and no .npy, .npz or .tsv files")
+    index: dict[str, Any] = {}
+    for name, entry in entries:
+        if name in index and Source([name] * 2, [index[name], entry]).usable == [0, 1]:
+            raise InputError(f"{path}: it holds features for {name} twice. Remove one")
+        if name not in index or Source([name], [entry]).usable:
+            index[name] = entry
+    return index
 
 
 def _endings(name: str) -> list[str]:
-    """The bare name with fewer and fewer of its folders: `a/b/01.jpg` -> `a/b/1`, `b/1`, `1`."""
-    parts = _bare(name).split("/")
+    """What stays when a photo's name is given to its features, with fewer and fewer folders: a/01.jpg -> a/1, 1."""
+    name = name.replace("\\", "/").removeprefix("./")
+    if name.lower().endswith(PHOTO_SUFFIXES):
+        name = name.rpartition(".")[0]
+    parts = re.sub(r"(?:^|(?<=/))0+(?=\d+$)", "", name).split("/")
     return ["/".join(parts[i:]) for i in range(len(parts))]
 
 
-def _image_name(example: Example) -> str:
+def image_name(example: Example) -> str:
     return str(example.get("file_name", example["id"]))
 
 
-def _match(examples: list[Example], keys: Iterable[str]) -> list[str | None]:
-    """Each example's key in a source, which may name its images by id or by file name: whichever finds more."""
-    exact = set(keys)
+def match(examples: list[Example], index: dict[str, Any]) -> list[Any]:
+    """Each example's entry, or None. A source may name its images by id or by file name: whichever finds more."""
     by_bare_name = defaultdict(list)
     by_ending = defaultdict(list)
-    for key in exact:
-        endings = _endings(key)
-        by_bare_name[endings[0]].append(key)
-        for ending in endings:
+    for key in index:
+        by_bare_name[_endings(key)[0]].append(key)
+        for ending in _endings(key):
             by_ending[ending].append(key)
 
     def find(name: str) -> str | None:
         """One side may give more of the folders than the other, but those that both give must agree."""
-        if name in exact:
-            return name
         whole, *shorter = _endings(name)
-        found = by_ending.get(whole, [])[:2]  # two are enough to show that it is ambiguous
-        for ending in shorter:
-            found += by_bare_name.get(ending, [])[:2]
+        found = by_ending[whole][:2] + [key for ending in shorter for key in by_bare_name[ending][:2]]
         return found[0] if len(found) == 1 else None
 
-    def find_all(names: list[str]) -> list[str | None]:
-        found = {name: find(name) for name in names}
-        claims = Counter(found.values())
-        for name, key in found.items():
-            if key != name and claims[key] > 1:  # a.jpg and a.png must not share the features called a
-                found[name] = None
-        return [found[name] for name in names]
+    def find_all(names: list[str]) -> list[Any]:
+        keys = {name: name if name in index else find(name) for name in names}
+        claims = Counter(keys.values())  # a.jpg and a.png must not share the features called a
+        return [index.get(keys[name] or "") if name in index or claims[keys[name]] == 1 else None for name in names]
 
-    by_file_name = find_all([_image_name(example) for example in examples])
+    by_file_name = find_all(list(map(image_name, examples)))
     by_id = find_all([str(example["id"]) for example in examples])
     return min(by_file_name, by_id, key=lambda found: found.count(None))
 
 
-@dataclass
-class Location:
-    """What one path holds: photos that are yet to be encoded, or else an index of features."""
+class Source:
+    """One source's features, by the images' numbers. A reader may also be the reason why there is none.
 
-    label: str
-    photos: dict[str, Path]
-    index: Index
+    If they fit, they are held in memory. Otherwise only the first is checked now, unless `check_all` is set.
+    """
 
-    @classmethod
-    def open(cls, path: Path, flag: str) -> "Location":
-        label = f"{flag} {path}"
-        if not path.exists():
-            raise InputError(f"{label}: no such file or folder")
-        if not path.is_dir():
-            if _is_photo(path):
-                return cls(label, {path.name: path}, {})
-            return cls(label, {}, index_file(path))
+    def __init__(self, names: list[str], readers: list[Callable[[], Any] | InputError], check_all: bool = True) -> None:
+        self.width = 0
+        self.checksum = 0
+        self.problems = {i: reader for i, reader in enumerate(readers) if isinstance(reader, InputError)}
+        self._names = names
+        self._readers: list[Any] = readers
+        self._held: dict[int, np.ndarray] = {}
+        room = 0
+        for i in sorted(set(range(len(readers))) - self.problems.keys()):
+            try:
+                regions = self[i]
+            except InputError as error:
+                self.problems[i] = error
+                continue
+            if not self.width:  # the first image gives the width, and an estimate of the size
+                self.width = regions.shape[1]
+                fits = regions.nbytes * len(readers) <= _ROOM
+                room = 4 * _ROOM if fits else 0
+            self.checksum = zlib.crc32(regions.tobytes(), self.checksum)
+            room -= regions.nbytes
+            if room > 0:
+                self._held[i] = regions
+            elif not fits and not check_all:
+                break
+        self.usable = [i for i in range(len(readers)) if i not in self.problems]
 
-        # A folder holds whichever it has more of.
-        files = list(_walk(path))
-        photos = list(filter(_is_photo, files))
-        arrays = list(filter(is_feature_file, files))
-        if not photos and not arrays:
-            suffixes = " ".join(PHOTO_SUFFIXES)
-            raise InputError(f"{label}: it holds no photos ({suffixes}) and no .npy, .npz or .tsv files")
-        used = max(arrays, photos, key=len)
-        others = sorted(set(files) - set(used))
-        if others:
-            print(f"{label}: passed over {len(others)} files of other kinds, such as {others[0].name}")
-        if used is photos:
-            return cls(label, {photo.relative_to(path).as_posix(): photo for photo in photos}, {})
-        return cls(label, {}, index_folder(path, arrays))
-
-    def _encoded(
-        self, keys: list[str], encoder: str, device: torch.device, pooled: bool
-    ) -> dict[str, Reader | InputError]:
-        """For each of these photos, the reader of its features, or the reason why it has none."""
-        files = encode_photos([self.photos[key] for key in keys], encoder, device, pooled)
-        readers = [partial(read_array, file) if isinstance(file, Path) else file for file in files]
-        return dict(zip(keys, readers, strict=True))
-
-    def sources(
-        self,
-        examples: list[Example],
-        encoders: list[str],
-        skip_missing: bool,
-        device: torch.device,
-        pooled: bool = False,
-    ) -> list[Source]:
-        """One source, or for photos one for each encoder. An image without features is an error or is skipped."""
-        names = [_image_name(example) for example in examples]
-        keys = _match(examples, self.photos or self.index)
-        missing = {
-            i: InputError(f"{self.label}: found nothing, or more than one match, for image {names[i]}")
-            for i, key in enumerate(keys)
-            if key is None
-        }
-        _refuse(missing, len(keys), skip_missing)  # now, and not after an hour of encoding
-
-        def open_source(index: Mapping[str, Reader | InputError]) -> Source:
-            readers = [missing[i] if key is None else index[key] for i, key in enumerate(keys)]
-            source = Source(self.label, names, readers, skip_missing, device)
-            _refuse(source.problems, len(keys), skip_missing)
-            if source.problems:
-                first = next(iter(source.problems.values()))
-                print(f"Left out {len(source.problems)} images. The first: {first}")
-            return source
-
-        if not self.photos:
-            return [open_source(self.index)]
-        found = [key for key in keys if key is not None]
-        return [open_source(self._encoded(found, encoder, device, pooled)) for encoder in encoders]
+    def __getitem__(self, i: int) -> np.ndarray:
+        """A vector, regions or a grid as [R, D], without the rows of zeros that pad its end."""
+        if i in self._held:
+            return self._held[i]
+        with _reading(f"image {self._names[i]}"), np.errstate(over="ignore"):
+            array = np.asarray(self._readers[i]())
+            if array.dtype.kind not in "fiu" or not 1 <= array.ndim <= 3 or not array.size:
+                raise ValueError(f"expected numbers shaped (D,), (R, D) or (H, W, D), not {array.dtype} {array.shape}")
+            regions = array.reshape(-1, array.shape[-1]).astype(np.float32)
+            if not np.isfinite(regions).all():
+                raise ValueError("they hold NaN or infinity")
+            if self.width not in (0, regions.shape[1]):
+                raise ValueError(f"they are {regions.shape[1]} wide, and the first image's {self.width}")
+        return regions[: np.flatnonzero(regions.any(1)).max(initial=0) + 1]
 
 
-def join_locations(locations: list[Location], examples: list[Example]) -> list[Location]:
-    """Those that hold different examples, such as train2017 and val2017, become one. The others stay separate."""
-    if len(locations) == 1:
-        return locations
+def _refuse(problems: list[InputError], total: int, skip_missing: bool) -> None:
+    """Raise for images without features, unless they may be skipped and some are left."""
+    if problems and (len(problems) == total or not skip_missing):
+        remedy = "check the path and the ids" if len(problems) == total else "--skip-missing leaves such images out"
+        listed = "\n".join(map(str, problems[:5]))
+        raise InputError(f"{len(problems)} of {total} images have no usable features ({remedy}):\n{listed}")
 
-    joined: list[Location] = []
-    held: list[set[int]] = []  # the numbers of the examples that each of those has
-    for location in locations:
-        keys = _match(examples, location.photos or location.index)
-        ours = {i for i, key in enumerate(keys) if key is not None}
-        for n, (other, theirs) in enumerate(zip(joined, held, strict=True)):
-            same_kind = bool(location.photos) == bool(other.photos)
-            if same_kind and ours and theirs and ours.isdisjoint(theirs):
-                print(f"{other.label} and {location.label} hold different images, and are read as one source")
-                label = f"{other.label} and {location.label}"
-                joined[n] = Location(label, other.photos | location.photos, other.index | location.index)
-                theirs.update(ours)
+
+def open_sources(
+    indexes: dict[str, dict[str, Any]], examples: list[Example], args: Any, device: torch.device, pooled: bool
+) -> list[Source]:
+    """A source for each path's index, or for photos one for each --image-encoder. Examples get their `photo`'s path.
+
+    Paths that hold different images, such as train2017 and val2017, are one source.
+    """
+    columns: dict[str, list[Any]] = {}
+    for path, index in indexes.items():
+        entries = match(examples, index)
+        for other in columns.values():
+            pairs = list(zip(other, entries, strict=True))
+            if any(entries) and not any(map(all, pairs)) and len({callable(x) for x in other + entries if x}) == 1:
+                other[:] = [theirs or ours for theirs, ours in pairs]
                 break
         else:
-            joined.append(location)
-            held.append(ours)
+            columns[path] = entries
 
-    if all(held) and not set.intersection(*held):
-        labels = "; ".join(location.label for location in joined)
-        raise InputError(f"no image is in all of these: {labels}. Give photos for all images, or features for all")
-    return joined
-
-
-def _is_photo(path: Path) -> bool:
-    return path.suffix.lower() in PHOTO_SUFFIXES
-
-
-def _walk(folder: Path) -> Iterable[Path]:
-    """Every file below a folder, through links, without hidden ones."""
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith("."):
-            continue
-        if path.is_dir():
-            yield from _walk(path)
-        else:
-            yield path
-
-
-def _refuse(problems: dict[int, InputError], total: int, skip_missing: bool) -> None:
-    """Raise for images without features, unless they may be skipped and some are left."""
-    if not problems:
-        return
-    if len(problems) == total:
-        remedy = "check the path and the ids"
-    elif not skip_missing:
-        remedy = "--skip-missing leaves such images out"
-    else:
-        return
-    listed = "\n".join(map(str, list(problems.values())[:5]))
-    raise InputError(f"{len(problems)} of {total} images have no usable features ({remedy}):\n{listed}")
+    names = list(map(image_name, examples))
+    sources = []
+    for path, entries in columns.items():
+        missing = {
+            i: InputError(f"{path}: found nothing, or several matches, for {names[i]}")
+            for i, entry in enumerate(entries)
+            if not entry
+        }
+        _refuse(list(missing.values()), len(names), args.skip_missing)  # now, and not after an hour of encoding
+        photos = [entry for entry in entries if isinstance(entry, Path)]
+        for encoder in args.image_encoder if photos else [None]:
+            cached = encode_photos(photos, encoder, device, pooled) if photos else {}
+            readers = [missing.get(i) or cached.get(entry, entry) for i, entry in enumerate(entries)]
+            readers = [partial(_read_array, reader) if isinstance(reader, Path) else reader for reader in readers]
+            sources.append(Source(names, readers, args.skip_missing))
+            problems = list(sources[-1].problems.values())
+            _refuse(problems, len(names), args.skip_missing)
+            if problems:
+                print(f"Left out {len(problems)} images. The first: {problems[0]}")
+        for i, entry in enumerate(entries if photos else []):
+            examples[i] = examples[i] | {"photo": entry}
+    return sources

@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import ClassVar
 
 from common.data.reader import Reader
-from common.data.records import Record, Row, as_records, is_array_of_objects, is_json
-from common.data.splits import Splits, split_named
+from common.data.records import Record, Row, as_records, check_outputs, is_array_of_objects, is_json
+from common.data.splits import split_named
 from common.errors import InputError
-from common.files import check_outputs, numbered_lines, read_text
+from common.files import numbered_lines, read_text
 
 _FLICKR_LINE = re.compile(r"([^\t]+)#\d+(?:\t(.*)|$)")
 _FLAGS = ("is_rejected", "is_precanned")  # VizWiz: spam, and the stock sentence for an unusable photo
 
 
-class _CaptionReader(Reader):
+class CaptionReader(Reader):
     usual_columns: ClassVar = {
         "id": (
             "image", "image_name", "file_name", "filename", "file", "photo", "image_id", "id",
@@ -42,7 +42,7 @@ class _CaptionReader(Reader):
         if "refs" in document or not is_array_of_objects(images):
             return None
         if "annotations" not in document and any("imgid" in image or "cocoid" in image for image in images):
-            return as_records(enumerate(map(_karpathy_row, images), 1), path, "image")
+            return as_records(map(_karpathy_row, images), path, "image")
 
         # COCO. A flagged caption gets a row of its own, to be counted like one of any other format.
         rows = [image | {"refs": []} for image in images]
@@ -55,7 +55,7 @@ class _CaptionReader(Reader):
                 rows.append(note | row | {"refs": [note["caption"]]})
             else:
                 row["refs"].append(note["caption"])
-        return as_records(enumerate(rows, 1), path, "image")
+        return as_records(rows, path, "image")
 
     def read_own_format(self, text: str, path: Path) -> list[Record] | None:
         if is_json(text, path) or not _FLICKR_LINE.match(text.lstrip().partition("\n")[0]):
@@ -116,10 +116,7 @@ def _in_flickr_lists(images: dict[str, Record], folder: Path) -> list[Record]:
     listed = []
     for file in lists:
         split = file.name.split(".")[1].removesuffix("Images")
-        names = numbered_lines(read_text(file))
-        if not names:
-            raise InputError(f"{file}: it lists no images. Fill it or delete it")
-        for number, name in names:
+        for number, name in numbered_lines(read_text(file)) or [(1, "an empty list")]:
             if name not in images:
                 raise InputError(f"{file}, line {number}: {name} has no captions")
             listed.append(Record(images[name].values | {"split": split}, f"{file}, line {number}", number))
@@ -146,8 +143,3 @@ def _without_captions(record: Record) -> Row:
     if "file_name" in record.columns:
         example["file_name"] = record.text("file_name")
     return example
-
-
-def read_captions(path: Path, fields: tuple[str, ...] = ()) -> Splits:
-    """The splits that a file or folder holds, which need not be all three."""
-    return _CaptionReader(fields).read_splits(path)

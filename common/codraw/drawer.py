@@ -1,16 +1,16 @@
-"""CoDraw's neural Drawer. It sees the latest message and its own canvas, and only ever adds pieces."""
+"""CoDraw's neural Drawer, and its nearest-neighbour one. Each sees only the latest message."""
 
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
-from common.codraw.data import read_messages
 from common.codraw.scenes import BOY, DEPTH, DEPTHS, FLIP, GIRL, HEIGHT, PIECES, PRESENT, SUBTYPE, SUBTYPES, WIDTH, X, Y
-from common.data.placement import send
-from common.models.encoder import Encoder, Words
-from common.models.generator import NEVER, Tensors
-from common.padding import FIRST_WORD, PAD
+from common.data.batches import Example, Tensors
+from common.errors import InputError, require
+from common.models.generator import NEVER, frozen
+from common.models.layers import Encoder, Words
+from common.padding import FIRST_WORD, PAD, pad_rows, send
 
 _OUTPUTS = {"add": 1, "subtype": SUBTYPES, "depth": DEPTHS, "flip": 2, "position": 2}  # their sizes, for each piece
 _PER_PIECE = sum(_OUTPUTS.values())
@@ -48,8 +48,9 @@ def unit_positions(scenes: Tensor) -> Tensor:
 
 
 class Drawer(nn.Module):
-    """With `attention`, each piece also looks for its own words, and one head reads them for all pieces.
+    """It sees its own canvas, and only ever adds pieces.
 
+    With `attention`, each piece also looks for its own words, and one head reads them for all pieces.
     What "small" or "facing left" means is then learned once, and not 58 times.
     """
 
@@ -58,7 +59,7 @@ class Drawer(nn.Module):
         self.ids = {word: i for i, word in enumerate(words, FIRST_WORD)}
         hidden = 2 * width  # the LSTM's two directions
         embedding = _NoisyWords(FIRST_WORD + len(words), width, dropout)
-        self.encoder = Encoder(embedding, hidden, layers=1, brnn="concat", dropout=0, shortcut=False)
+        self.encoder = Encoder(embedding, hidden, dropout=0, shortcut=False)
         self.from_bits = nn.Sequential(nn.Dropout(dropout / 2), nn.Linear(_CANVAS_BITS, hidden, bias=False))
         self.from_positions = nn.Linear(2 * PIECES, hidden, bias=False)
 
@@ -68,6 +69,11 @@ class Drawer(nn.Module):
 
         self.dropout = nn.Dropout(dropout)
         self.per_word = nn.Linear(hidden, PIECES + _PER_PIECE) if attention else None
+
+    def word_ids(self, messages: list[str]) -> Tensor:
+        """[N, S]. The words that it does not know are deleted."""
+        rows = [[self.ids[word] for word in message.split() if word in self.ids] for message in messages]
+        return send(pad_rows(rows), self.from_positions.weight.device)
 
     def read(self, words: Tensor) -> Tensors:
         """All that follows from the messages [N, S] alone: a `summary`, and with attention, outputs for `pieces`."""
@@ -125,11 +131,9 @@ class Drawer(nn.Module):
             games = [game for game, messages in enumerate(dialogues) if turn < len(messages)]
             playing.append(games)
             texts += [dialogues[game][turn] for game in games]
-        if not texts:
-            return canvas[:, None]
 
         # Read all rounds' messages at once.
-        words = send(read_messages(texts, self.ids).long(), device)
+        words = self.word_ids(texts)
         messages = self.read(words)
         understood = words[:, 0] != PAD
         game_of_message = send(torch.tensor(list(chain(*playing))), device)
@@ -145,3 +149,48 @@ class Drawer(nn.Module):
             canvas = canvas.index_copy(0, index, drawn)
             canvases.append(canvas)
         return torch.stack(canvases, 1)
+
+    def draw(self, dialogues: list[list[str]]) -> Tensor:
+        """The last canvases [N, 58, 6] of any number of games, on the host."""
+        dialogues = [messages or [""] for messages in dialogues]
+        with frozen(self):
+            return torch.cat(
+                [self.play(dialogues[n : n + 128])[:, -1].cpu().clone() for n in range(0, len(dialogues), 128)]
+            )
+
+
+class NearestDrawer:
+    """For each message it finds the stored one at the least edit distance, and places the piece that that one added.
+
+    It stores the rounds in which a person added one piece and changed nothing else. Of equal messages the later stays.
+    It has no network, so it shares no quirk with the Drawer that gave the reward.
+    """
+
+    def __init__(self, games: list[Example]) -> None:
+        self._rapidfuzz = require("rapidfuzz", "codraw")
+        self._stored = {}  # a message -> a piece, and its six fields
+        for turn in chain(*(game["rounds"] for game in games)):
+            (changed,) = (turn["before"] != turn["after"]).any(1).nonzero()
+            if turn["message"] and len(changed) == 1 and not turn["before"][changed[0], PRESENT]:
+                self._stored[turn["message"]] = changed[0], torch.from_numpy(turn["after"][changed[0]])
+        if not self._stored:
+            raise InputError("--nearest-drawer: no round of the judge's half adds just one piece. Leave the flag out")
+        self._nearest: dict[str, str] = {}  # for every message that it has met
+
+    def draw(self, dialogues: list[list[str]]) -> Tensor:
+        """A piece that is named again is replaced. Of equally near messages, the first that was stored wins."""
+        stored = list(self._stored)
+        new = list(set(chain(*dialogues)) - self._nearest.keys())
+        for start in range(0, len(new), 1024):
+            chunk = new[start : start + 1024]
+            distances = self._rapidfuzz.process.cdist(
+                chunk, stored, scorer=self._rapidfuzz.distance.Levenshtein.distance
+            )
+            self._nearest |= {message: stored[n] for message, n in zip(chunk, distances.argmin(1), strict=True)}
+
+        canvases = torch.zeros(len(dialogues), PIECES, 6)
+        for canvas, messages in zip(canvases, dialogues, strict=True):
+            for message in filter(None, messages):
+                piece, fields = self._stored[self._nearest[message]]
+                canvas[piece] = fields
+        return canvases

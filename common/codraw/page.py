@@ -2,20 +2,24 @@
 
 import base64
 import struct
+from functools import partial
 from html import escape
 from pathlib import Path
+from typing import Any
 
-from torch import Tensor
+import torch
 
-from common.codraw.scenes import BOY, EXPRESSIONS, GIRL, HEIGHT, NAMES, VARIANTS, WIDTH, picture_name, placed
+from common.codraw.scenes import HEIGHT, NAMES, VARIANTS, WIDTH, picture_name, piece_name, placed, scene_similarity
+from common.data.batches import Example
 from common.errors import InputError
 
 ClipArt = dict[str, bytes]  # PNG files by name. Without any, pieces are labelled shapes
-Play = list[tuple[str, Tensor, float]]  # each message, the canvas after it, and that canvas's similarity
 
+_GAMES = 8
 _SCALES = (1, 0.7, 0.49)  # by depth
 _SUN = NAMES.index("sun")
 _LAST_IN_SKY = NAMES.index("airplane")
+_SKY = NAMES.index("airplane")
 _POSES = ("arms out", "arms up", "kicking", "running", "cross-legged", "legs out", "waving")
 _FACES = ("angry", "laughing", "smiling", "sad", "surprised")
 _SKY = f'<path d="M0 0H{WIDTH}V{HEIGHT}H0Z" fill="#cdeafe"/>'
@@ -27,18 +31,12 @@ figure svg{display:block;width:100%}small{color:#555}text{text-anchor:middle;dom
 
 
 def load_clip_art(folder: str | None) -> ClipArt:
-    if folder is None:
-        return {}
     art = {}
-    for piece, subtype in VARIANTS:
-        name = picture_name(piece, subtype)
-        try:
-            png = Path(folder, name).read_bytes()
-        except OSError as error:
-            raise InputError(f"--clip-art {folder}: cannot read {name}. Name CoDraw's Pngs folder") from error
-        if len(png) < 24 or not png.startswith(b"\x89PNG"):
-            raise InputError(f"--clip-art {folder}: {name} is not a PNG file")
-        art[name] = png
+    for name in (picture_name(*variant) for variant in VARIANTS if folder):
+        file = Path(str(folder), name)
+        art[name] = file.read_bytes() if file.is_file() else b""
+        if len(art[name]) < 24 or not art[name].startswith(b"\x89PNG"):
+            raise InputError(f"--clip-art {folder}: {name} is missing, or no PNG file. Name CoDraw's Pngs folder")
     return art
 
 
@@ -46,65 +44,43 @@ def _image(name: str, png: bytes) -> str:
     """The picture, centred on the origin, for `<use>` elements to refer to."""
     width, height = struct.unpack(">II", png[16:24])  # from the PNG's header
     box = f'x="{-width / 2}" y="{-height / 2}" width="{width}" height="{height}"'
-    data = base64.b64encode(png).decode()
-    return f'<image id="{name}" {box} href="data:image/png;base64,{data}"/>'
-
-
-def _label_lines(piece: int, subtype: int) -> list[str]:
-    if piece not in (BOY, GIRL):
-        return [NAMES[piece]]
-    pose, expression = divmod(subtype, EXPRESSIONS)
-    return [f"{_FACES[expression]} {NAMES[piece]}", _POSES[pose]]
+    return f'<image id="{name}" {box} href="data:image/png;base64,{base64.b64encode(png).decode()}"/>'
 
 
 def _piece(art: ClipArt, piece: int, x: int, y: int, depth: int, flip: int, subtype: int) -> str:
-    lines = _label_lines(piece, subtype)
+    """Its body is scaled and perhaps mirrored. Its label is not."""
+    name = piece_name(piece, subtype)
+    body = f'<use href="#{picture_name(piece, subtype)}"/>'
     label = ""
-    if art:
-        body = f'<use href="#{picture_name(piece, subtype)}"/>'
-    else:
-        colour = f"hsl({piece * 47 % 360} 75% 78%)"
-        body = f'<path d="M-60-36H40L68 0 40 36H-60Z" fill="{colour}" stroke="#333" opacity=".85"/>'
-        top = -11 * (len(lines) - 1)
-        for number, line in enumerate(lines):
-            label += f'<text y="{top + 22 * number}" font-size="21">{line}</text>'
-
-    # The body is scaled and perhaps mirrored. Its label is not.
+    if not art:
+        body = f'<path d="M-60-36H40L68 0 40 36H-60Z" fill="hsl({piece * 47 % 360} 75% 78%)" stroke="#333"/>'
+        label = "".join(f'<text y="{22 * n}" font-size="21">{line}</text>' for n, line in enumerate(name.split(", ")))
     scale = _SCALES[depth]
-    scale_x = -scale if flip else scale
-    scaled = f'<g transform="scale({scale_x} {scale})">{body}</g>'
-    return f'<g transform="translate({x} {y})"><title>{", ".join(lines)}</title>{scaled}{label}</g>'
+    scaled = f'<g transform="scale({-scale if flip else scale} {scale})">{body}</g>'
+    return f'<g transform="translate({x} {y})"><title>{name}</title>{scaled}{label}</g>'
 
 
-def _painting_order(fields: list[int]) -> tuple[bool, bool, int, int]:
+def _figure(art: ClipArt, scene: Any, caption: str, note: str = "") -> str:
     """From back to front: the sun, the rest of the sky, and then all else. Within each, the smallest come first."""
-    piece, _, _, depth, _, _ = fields
-    return piece != _SUN, piece > _LAST_IN_SKY, -depth, piece
-
-
-def _figure(art: ClipArt, scene: Tensor, caption: str, note: str = "") -> str:
-    back_to_front = sorted(placed(scene), key=_painting_order)
+    back_to_front = sorted(placed(scene), key=lambda fields: (fields[0] != _SUN, fields[0] > _LAST_IN_SKY, -fields[3]))
     pieces = "".join(_piece(art, *fields) for fields in back_to_front)
     svg = f'<svg viewBox="0 0 {WIDTH} {HEIGHT}">{_SKY}{_GRASS}{pieces}</svg>'
     return f"<figure>{svg}<figcaption>{escape(caption)} <small>{note}</small></figcaption></figure>"
 
 
-def _play(art: ClipArt, title: str, play: Play) -> str:
-    figures = "".join(_figure(art, canvas, message, f"{score:.2f}") for message, canvas, score in play)
-    _, _, final_score = play[-1]
-    return f"<h3>{escape(title)}: similarity {final_score:.2f}</h3><div>{figures}</div>"
-
-
-def scene_page(games: list[tuple[str, Tensor, dict[str, Play]]], art: ClipArt) -> str:
-    """A game is its name, its target, and its plays by title."""
+def games_page(games: list[Example], plays: dict[str, list[Example]], drawer: Any, art: ClipArt) -> str:
+    """The first games, as the Drawer draws them message by message. `plays` has lists of predictions by title."""
     parts = ["" if art else _LEGEND]
-    for name, target, plays in games:
-        parts.append(f"<section><h2>{escape(name)}</h2>{_figure(art, target, 'The target')}")
-        parts += [_play(art, title, play) for title, play in plays.items()]
+    for n, game in enumerate(games[:_GAMES]):
+        parts.append(f"<section><h2>{escape(str(game['id']))}</h2>{_figure(art, game['target'], 'The target')}")
+        for title, predictions in plays.items():
+            messages = predictions[n]["messages"]
+            canvases = drawer.play([messages])[0, 1:].cpu()
+            scores = [f"{score:.2f}" for score in scene_similarity(canvases, torch.from_numpy(game["target"])[None])]
+            figures = "".join(map(partial(_figure, art), canvases, messages, scores))
+            parts.append(f"<h3>{title}: similarity {scores[-1]}</h3><div>{figures}</div>")
         parts.append("</section>")
     body = "\n".join(parts)
-
-    used = [name for name in art if f'<use href="#{name}"' in body]
-    images = "".join(_image(name, art[name]) for name in used)
+    images = "".join(_image(name, art[name]) for name in art if f'<use href="#{name}"' in body)
     head = f'<!doctype html><meta charset="utf-8"><title>CoDraw games</title><style>{_STYLE}</style>'
     return f'{head}\n<svg width="0" height="0"><defs>{images}</defs></svg>\n{body}\n'

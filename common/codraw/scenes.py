@@ -1,6 +1,10 @@
-"""CoDraw's clip-art scenes. A scene is [58, 6]: for every piece the six fields below, all 0 if it is absent."""
+"""CoDraw's clip-art scenes, and their similarity (Kim, Kitaev et al., 2019).
+
+A scene is [58, 6]: for every piece the six fields below, all 0 if it is absent.
+"""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 PRESENT, X, Y, DEPTH, FLIP, SUBTYPE = range(6)
@@ -28,25 +32,18 @@ _TYPES = {
 }
 NAMES = [name for names in _TYPES.values() for name in names.split(",")]
 PIECES = len(NAMES)
-VARIANTS = [  # every (piece, subtype) that has a picture
-    (piece, subtype) for piece in range(PIECES) for subtype in range(SUBTYPES if piece in (BOY, GIRL) else 1)
-]
-_FIRST_OBJECT = [  # each piece's (type, object)
-    (kind, number) for kind, names in enumerate(_TYPES.values()) for number, _ in enumerate(names.split(","))
-]
+_OBJECTS = [(kind, number) for kind, names in enumerate(_TYPES.values()) for number, _ in enumerate(names.split(","))]
+VARIANTS = {  # every (piece, subtype) that has a picture -> its type and object
+    (piece, subtype): (kind, number + subtype)
+    for piece, (kind, number) in enumerate(_OBJECTS)
+    for subtype in range(SUBTYPES if piece in (BOY, GIRL) else 1)
+}
+_BY_OBJECT = {named: variant for variant, named in VARIANTS.items()}
 _SIZE_NAMES = ("large", "medium", "small")
 _POSE_NAMES = ("arms out", "arms up", "kicking", "running", "legs crossed", "sitting with legs out", "waving")
 _EXPRESSION_NAMES = ("angry", "laughing", "smiling", "sad", "surprised")
 _PALETTE = -10000  # a piece with this x or y is not on the canvas
 _FARTHEST = 30000  # coordinates must fit into int16
-
-
-def _type_and_object(piece: int, subtype: int) -> tuple[int, int]:
-    kind, first = _FIRST_OBJECT[piece]
-    return kind, first + subtype
-
-
-_BY_OBJECT = {_type_and_object(*variant): variant for variant in VARIANTS}
 
 
 def parse_scene(text: str) -> np.ndarray:
@@ -77,18 +74,14 @@ def parse_scene(text: str) -> np.ndarray:
 
 
 def picture_name(piece: int, subtype: int) -> str:
-    kind, number = _type_and_object(piece, subtype)
+    kind, number = VARIANTS[piece, subtype]
     prefix = list(_TYPES)[kind]
     return f"{prefix}_{number}s.png"
 
 
 def placed(scene: Tensor | np.ndarray) -> list[list[int]]:
     """For each piece on the canvas: its index, x, y, depth, flip and subtype."""
-    pieces = []
-    for piece, fields in enumerate(scene.tolist()):
-        if fields[PRESENT]:
-            pieces.append([piece, *map(round, fields[X:])])
-    return pieces
+    return [[piece, *map(round, fields[X:])] for piece, fields in enumerate(scene.tolist()) if fields[PRESENT]]
 
 
 def format_scene(scene: Tensor | np.ndarray) -> str:
@@ -96,34 +89,98 @@ def format_scene(scene: Tensor | np.ndarray) -> str:
     pieces = placed(scene)
     fields: list[object] = [len(pieces)]
     for slot, (piece, x, y, depth, flip, subtype) in enumerate(pieces):
-        kind, number = _type_and_object(piece, subtype)
+        kind, number = VARIANTS[piece, subtype]
         fields += [picture_name(piece, subtype), slot, number, kind, x, y, depth, flip]
     return ",".join(map(str, fields))
+
+
+def piece_name(piece: int, subtype: int) -> str:
+    pose, expression = divmod(subtype, EXPRESSIONS)
+    return (
+        f"{_EXPRESSION_NAMES[expression]} {NAMES[piece]}, {_POSE_NAMES[pose]}" if piece in (BOY, GIRL) else NAMES[piece]
+    )
 
 
 def describe_scene(scene: Tensor | np.ndarray) -> list[str]:
     """A line in words for each piece. Positions are percentages of the canvas, from its left and from its top."""
     lines = []
     for piece, x, y, depth, flip, subtype in placed(scene):
-        parts = [f"{_SIZE_NAMES[depth]} {NAMES[piece]}", f"{x / WIDTH:.0%} across", f"{y / HEIGHT:.0%} down"]
-        if piece in (BOY, GIRL):
-            pose, expression = divmod(subtype, EXPRESSIONS)
-            parts += [_POSE_NAMES[pose], _EXPRESSION_NAMES[expression], "facing left" if flip else "facing right"]
-        elif flip:
-            parts.append("mirrored")
-        lines.append(", ".join(parts))
+        line = f"{_SIZE_NAMES[depth]} {piece_name(piece, subtype)}, {x / WIDTH:.0%} across, {y / HEIGHT:.0%} down"
+        lines.append(f"{line}, mirrored" if flip else line)
     return lines
-
-
-def count_pieces(scenes: Tensor) -> int:
-    """The most pieces in any of the scenes, and at least 1. Count on the host: on a GPU, this waits."""
-    return max(1, int(scenes[..., PRESENT].sum(-1).max()))
 
 
 def present_first(scenes: Tensor, most_pieces: int | None = None) -> Tensor:
     """Piece indices [..., P] that start with each scene's own.
 
-    P is `most_pieces`, which comes from `count_pieces`. Without it, P is 58.
+    P is `most_pieces`, the most that any of the scenes has. Without it, P is 58.
     """
     order = scenes[..., PRESENT].argsort(dim=-1, descending=True, stable=True)
     return order[..., :most_pieces]
+
+
+def _distances(a: Tensor, b: Tensor) -> Tensor:
+    """Pieces [..., P, 6] -> [..., P], from 0 to 1. The canvas counts as 1 wide and 1 high."""
+    across = (a[..., X] - b[..., X]) / WIDTH
+    down = (a[..., Y] - b[..., Y]) / HEIGHT
+    return torch.hypot(across, down).clamp(max=1)
+
+
+def piece_errors(a: Tensor, b: Tensor) -> dict[str, Tensor]:
+    """Pieces [..., P, 6] -> what each loses [..., P] for each reason, of the 5 points for being in both scenes."""
+    pose = a[..., SUBTYPE] // EXPRESSIONS != b[..., SUBTYPE] // EXPRESSIONS
+    expression = a[..., SUBTYPE] % EXPRESSIONS != b[..., SUBTYPE] % EXPRESSIONS
+    return {
+        "position": _distances(a, b),
+        "flip": a[..., FLIP] != b[..., FLIP],
+        "depth": a[..., DEPTH] != b[..., DEPTH],
+        "pose": 0.5 * pose,
+        "expression": 0.5 * expression,
+    }
+
+
+def _union(canvas: Tensor, target: Tensor) -> Tensor:
+    """The number of pieces in either scene, and at least 1."""
+    return torch.maximum(canvas[..., PRESENT], target[..., PRESENT]).sum(-1).clamp(min=1)
+
+
+def _losses(canvas: Tensor, target: Tensor, most_pieces: int | None) -> tuple[dict[str, Tensor], Tensor]:
+    """The points [...] that scenes [..., 58, 6] lose for each reason, and the number of their shared pieces."""
+    union = _union(canvas, target)
+    order = present_first(target, most_pieces)[..., None]  # only the target's pieces can be shared
+    drawn = canvas.take_along_dim(order, -2).float()
+    wanted = target.take_along_dim(order, -2).float()
+    shared = drawn[..., PRESENT] * wanted[..., PRESENT]  # [..., P]
+    count = shared.sum(-1)
+    lost = {"pieces": 5 * (1 - count / union)}  # missing, or not in the target
+    lost |= {name: (error * shared).sum(-1) / union for name, error in piece_errors(drawn, wanted).items()}
+
+    # Every pair of shared pieces should be in the same order, from left to right and from top to bottom.
+    pairs = (shared.unsqueeze(-1) * shared.unsqueeze(-2)).triu(1)  # [..., P, P]
+    ours, theirs = (x[..., None, X : Y + 1] - x[..., None, :, X : Y + 1] for x in (drawn, wanted))  # [..., P, P, 2]
+    swaps = ((ours * theirs <= 0).sum(-1) * pairs).sum((-1, -2))
+    lost["order"] = swaps / (union * (count - 1)).clamp(min=1)
+    return lost, count
+
+
+def scene_similarity(
+    canvas: Tensor, target: Tensor, most_pieces: int | None = None, distance_weight: float = 1
+) -> Tensor:
+    """Scenes [..., 58, 6], whose leading sizes broadcast -> scores [...] from 0 to 5. Two empty scenes score 0.
+
+    As in the paper, two pieces with the same x or y count as out of order, even in a perfect copy.
+    The most pieces that any target has saves a GPU work, and changes no score. The paper's `distance_weight` is 1.
+    """
+    lost, _ = _losses(canvas, target, most_pieces)
+    lost["position"] = distance_weight * lost["position"]
+    return 5 - torch.stack(list(lost.values())).sum(0)
+
+
+def similarity_parts(canvases: Tensor, targets: Tensor) -> dict[str, float]:
+    """Where scenes [N, 58, 6] lose their points. The `lost_` parts add up to 5 minus the mean similarity.
+
+    `position_error` is the mean distance of a shared piece from its place, so it does not fall with fewer pieces.
+    """
+    lost, shared = _losses(canvases, targets, None)
+    position_error = (lost["position"] * _union(canvases, targets)).sum() / shared.sum().clamp(min=1)
+    return {"position_error": position_error.item()} | {f"lost_{name}": x.mean().item() for name, x in lost.items()}

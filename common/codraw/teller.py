@@ -1,5 +1,7 @@
 """CoDraw's scene-to-sequence Teller. A whole monologue is one sequence, in which BREAK ends a message."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention, softplus
@@ -19,10 +21,11 @@ from common.codraw.scenes import (
     Y,
     present_first,
 )
+from common.data.batches import Tensors
 from common.data.text import Vocabulary
-from common.models.generator import NEVER, Generator, Tensors
-from common.models.recurrence import lstm
-from common.padding import END, START
+from common.models.generator import NEVER, Generator
+from common.models.layers import lstm
+from common.padding import END, PAD, START
 
 _HEADS = 4
 _TICK_SCALE = 30  # Adam moves every weight at the same pace, and a tick's must go far. This speeds them up
@@ -136,17 +139,11 @@ class Teller(Generator):
 
         if checklist:
             self.refine = nn.Sequential(
-                nn.Linear(piece_width, 2 * piece_width),
-                nn.ReLU(),
-                nn.Linear(2 * piece_width, piece_width),
+                nn.Linear(piece_width, 2 * piece_width), nn.ReLU(), nn.Linear(2 * piece_width, piece_width)
             )
             self.left = nn.Linear(piece_width, context_width)
             self.topic = nn.Linear(piece_width, context_width)
-            self.mix = nn.Sequential(
-                nn.Linear(width + 2 * context_width, 2 * width),
-                nn.GLU(),
-                nn.LayerNorm(width),
-            )
+            self.mix = nn.Sequential(nn.Linear(width + 2 * context_width, 2 * width), nn.GLU(), nn.LayerNorm(width))
             self.output = nn.Linear(width, vocab_size)
             avoids_told = torch.arange(_HEADS) > 0
             self.register_buffer("avoids_told", avoids_told.float()[:, None, None], persistent=False)
@@ -155,14 +152,27 @@ class Teller(Generator):
         self.register_buffer("output_scale", torch.ones(()))
 
         # The auxiliary loss's head: for each piece, the logits of being drawn and undrawn.
-        self.undrawn = nn.Sequential(
-            nn.Linear(width, width),
-            nn.ReLU(),
-            nn.Linear(width, 2 * PIECES),
-        )
+        self.undrawn = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 2 * PIECES))
         self.drop_word = nn.Dropout(dropout)
         self.drop_piece = nn.Dropout(0.4 * dropout)
         self.drop_state = nn.Dropout(0.6 * dropout)
+
+    def as_messages(self, tokens: Tensor, max_messages: int) -> tuple[Tensor, Tensor, list[list[str]]]:
+        """Monologues [B, K, T] -> the same up to the limit, which tokens end a message, and B * K lists of texts."""
+        ends = message_ends(tokens, self.message_length)
+        ends[..., -1] = tokens[..., -1] > END  # the token limit ends a message too
+        tokens = tokens.masked_fill(ends.cumsum(2) - ends.long() >= max_messages, PAD)
+        ends = ends & (tokens != PAD)
+
+        # The one read of the device. It also shows how many columns hold more than padding.
+        on_host = torch.stack([tokens, ends], 2).flatten(0, 1).cpu()  # [B * K, 2, T]
+        longest = int((on_host[:, 0] != PAD).sum(1).max())
+        dialogues = []
+        for ids, is_end in on_host[..., :longest].tolist():
+            stops = [n for n, end in enumerate(is_end, 1) if end]
+            messages = (self.vocabulary.decode(ids[start:stop]) for start, stop in pairwise([0, *stops]))
+            dialogues.append([" ".join(words).strip() for words in messages])
+        return tokens[..., :longest], ends[..., :longest], dialogues
 
     @torch.no_grad()
     def rescale(self, scale: float) -> None:
@@ -172,7 +182,7 @@ class Teller(Generator):
         self.output_scale.fill_(scale)
 
     def encode(self, scenes: Tensor, most_pieces: int | None = None) -> Tensors:
-        """Scenes [B, 58, 6]. `most_pieces`, their `count_pieces`, leaves the absent pieces out."""
+        """Scenes [B, 58, 6]. The most pieces that any of them has leaves the absent pieces out."""
         if self.captured and most_pieces:  # each count would get a CUDA graph
             most_pieces += -most_pieces % 8
         index = present_first(scenes, most_pieces)  # [B, P]

@@ -1,11 +1,12 @@
 """The toy CoDraw games. Their scripted Teller often leaves a size or a direction out, and its Drawer then guesses."""
 
 import random
-from typing import Any
 
 import numpy as np
 
-from common.codraw.scenes import DEPTH, FLIP, NAMES, PIECES, format_scene
+from common.codraw.scenes import DEPTH, FLIP, NAMES, PIECES
+from common.data.batches import Example
+from common.data.splits import Splits
 
 _CAST = [NAMES.index(name) for name in ("sun", "cloud", "tent", "slide", "bear", "cat", "dog", "owl")]
 _SIZES = [("big", "large"), ("medium", "midsize"), ("small", "tiny")]
@@ -16,7 +17,7 @@ _OPENINGS = ["", "", "there is a", "add a", "now a"]
 _DETAIL_CHANCE = 0.4  # that the Teller mentions a piece's size, and likewise its direction
 
 
-def _round(rng: random.Random, piece: int, target: np.ndarray, canvas: np.ndarray) -> dict[str, str]:
+def _round(rng: random.Random, piece: int, target: np.ndarray, canvas: np.ndarray) -> Example:
     """Put the piece into the target, tell of it, and put what was told onto the canvas."""
     column = rng.randrange(len(_COLUMNS))
     row = rng.randrange(len(_ROWS))
@@ -27,7 +28,7 @@ def _round(rng: random.Random, piece: int, target: np.ndarray, canvas: np.ndarra
     target[piece] = 1, x + rng.randint(-30, 30), y + rng.randint(-30, 30), depth, flip, 0
 
     # The Drawer takes the middle of the cell. Unless it is told, it guesses a medium piece that faces east.
-    before = format_scene(canvas)
+    before = canvas.copy()
     canvas[piece] = 1, x, y, 1, 0, 0
     words = [NAMES[piece]]
     if rng.random() < _DETAIL_CHANCE:
@@ -38,23 +39,19 @@ def _round(rng: random.Random, piece: int, target: np.ndarray, canvas: np.ndarra
         canvas[piece, FLIP] = flip
     words = [rng.choice(_OPENINGS), *words, "at", rng.choice(_ROWS[row]), _COLUMNS[column]]
     message = " ".join(words).strip()
-    return {"msg_t": message, "msg_d": "ok", "abs_b": before, "abs_d": format_scene(canvas)}
+    return {"message": message, "before": before, "after": canvas.copy(), "peeked": False}
 
 
-def _game(rng: random.Random, number: int) -> dict[str, Any]:
-    target = np.zeros((PIECES, 6), int)
-    canvas = np.zeros((PIECES, 6), int)
+def _game(rng: random.Random, name: str) -> Example:
+    target, canvas = np.zeros((2, PIECES, 6), np.int16)
     pieces = sorted(rng.sample(_CAST, rng.randint(2, 3)))
-    dialog = [_round(rng, piece, target, canvas) for piece in pieces]
-    return {"image_id": number, "abs_t": format_scene(target), "dialog": dialog}
+    return {"id": name, "target": target, "rounds": [_round(rng, piece, target, canvas) for piece in pieces]}
 
 
-def toy_games() -> dict[str, Any]:
-    """The content of a file like CoDraw_1_0.json."""
+def toy_games() -> Splits:
     rng = random.Random(0)
-    games: dict[str, Any] = {}
-    for split, size in {"train": 1200, "val": 100, "test": 100}.items():
-        for _ in range(size):
-            number = len(games)
-            games[f"{split}_{number:05}"] = _game(rng, number)
-    return {"count": len(games), "data": games}
+    return {
+        "train": [_game(rng, f"train_{number:05}") for number in range(1200)],
+        "valid": [_game(rng, f"val_{number:05}") for number in range(1200, 1300)],
+        "test": [_game(rng, f"test_{number:05}") for number in range(1300, 1400)],
+    }

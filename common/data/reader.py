@@ -1,70 +1,58 @@
-"""The one reader of data: it finds the files, reads their records, matches columns to fields and sorts the splits."""
+"""The one reader of data: it reads the files' records, matches columns to fields and sorts the splits."""
 
 import re
+import shlex
+from itertools import chain
 from pathlib import Path
+from typing import ClassVar
 
-from common.data.fields import Columns, Fields, as_flag
+from common.data import records as formats
+from common.data.batches import Example
 from common.data.folders import find_files
-from common.data.records import (
-    Header,
-    Record,
-    Row,
-    as_records,
-    is_json,
-    json_records,
-    numbered_header,
-    parquet_records,
-    possible_headers,
-    table_records,
-)
-from common.data.splits import Example, Splits, split_named
+from common.data.records import Header, Record, Row, first_item, plain_name
+from common.data.splits import Splits, split_named
 from common.errors import InputError, NoOutputs
-from common.files import all_lines, read_text
+from common.files import read_text
+
+Fields = dict[str, list[str]]  # a field -> the columns that hold it
 
 _LINE_OF_NAMES = re.compile(r'[\w."]*([,;\t|] ?[\w."]+)+\n')
 _OTHER_SPLIT_COLUMNS = ("partition", "set", "subset", "fold")  # these count only if they hold names of splits
 
 
-class Reader(Fields):
-    """Each task's files.py says in a subclass what its fields are called, and what they mean."""
+class Reader:
+    """Each task's files.py says in a subclass what its fields are called, and what they mean.
 
+    `fields` is --fields. Without `need_output` the files are inputs to write for. With `keep_blanks`, empty rows stay.
+    """
+
+    # Each field's usual columns as patterns, best first. Two columns that match one pattern are a question to the user.
+    usual_columns: ClassVar[dict[str, tuple[str, ...]]]
     usual_files: str  # a pattern for the names of the task's data files
+    input_field: str
+    output_field: str
 
-    def __init__(self, fields: tuple[str, ...], need_output: bool = True, keep_blanks: bool = False) -> None:
-        """`keep_blanks` is for --predict, whose outputs must line up with the rows."""
-        super().__init__(fields, need_output)
+    def __init__(self, fields: tuple[str, ...] = (), need_output: bool = True, keep_blanks: bool = False) -> None:
+        self.need_output = need_output
         self.keep_blanks = keep_blanks
         self.other_columns: set[str] = set()  # of the files read so far: those that hold neither input nor output
+        self.given: Fields = {}
+        for entry in fields:
+            name, _, column = entry.partition("=")
+            if name not in self.usual_columns or not column:
+                names = ", ".join(self.usual_columns)
+                raise InputError(f"--fields {entry}: write NAME=COLUMN, where NAME is one of {names}")
+            self.given.setdefault(name, []).append(column)
 
     def unpack(self, document: Row, path: Path) -> list[Record] | None:
         """The records of a JSON object with a structure of the task's own, or None."""
-        return None
 
     def read_own_format(self, text: str, path: Path) -> list[Record] | None:
         """The records of a text format of the task's own, or None."""
-        return None
 
     def convert(self, records: list[Record]) -> list[Record]:
         """The records that give an example, with that example as their values."""
         raise NotImplementedError
-
-    def read_splits(self, path: Path) -> Splits:
-        """The splits that a file or folder holds, which need not be all three."""
-        splits: Splits = {}
-        for named, files in find_files(path, self.usual_files, "--data").items():
-            # A test set's outputs are often withheld, so only training data must have every column.
-            for_training = named in (None, "train")
-            records = self._read(files, path, need_output=for_training and self.need_output, strict=for_training)
-            if not records:
-                splits.setdefault(named or "train", [])
-            for record, split in zip(records, _splits_of(records, named), strict=True):
-                splits.setdefault(split, []).append(record.values)
-
-        for name in ("valid", "test"):
-            if self.need_output and splits.get(name) and not any(self.has_output(example) for example in splits[name]):
-                print(f'Passed over the {name} split, as none of its examples has "{self.output_field}"')
-                del splits[name]
-        return splits
 
     def has_output(self, example: Example) -> bool:
         return any(example[self.output_field])
@@ -74,118 +62,153 @@ class Reader(Fields):
         names = self.other_columns | self.usual_columns.keys() - {self.output_field, "id", "split"}
         return repr([example.get(name) for name in sorted(names)])
 
-    def read_examples(self, path: Path) -> list[Example]:
+    def read_splits(self, path: str | Path) -> Splits:
+        """The splits that a file or folder holds, which need not be all three."""
+        splits: Splits = {}
+        for named, files in find_files(Path(path), self.usual_files, "--data").items():
+            # A test set's outputs are often withheld, so only training data must have every column.
+            for_training = named in (None, "train")
+            records = self._read(files, Path(path), for_training and self.need_output, strict=for_training)
+            marks = [split_named(record.split) for record in records]
+            if named and not for_training and len(set(marks)) == 1:  # a test file whose rows all say "train"
+                marks = [named] * len(marks)
+            must_be_marked = named is None and any(record.split for record in records)
+            for record, mark in zip(records, marks, strict=True):
+                if must_be_marked and not mark:
+                    raise InputError(f"{record.where} has the split {record.split!r}. Use train, valid or test")
+                splits.setdefault(mark or named or "train", []).append(record.values)
+
+        for name in ("valid", "test"):
+            if self.need_output and name in splits and not any(map(self.has_output, splits[name])):
+                print(f'Passed over the {name} split, as none of its examples has "{self.output_field}"')
+                del splits[name]
+        return splits
+
+    def read_examples(self, path: str | Path, flag: str = "--predict") -> list[Example]:
         """All the examples of a file, or of a folder of shards."""
-        flag = "--eval-files" if self.need_output else "--predict"
-        found = find_files(path, self.usual_files, flag)
-        if len(found) > 1:
+        files, *others = find_files(Path(path), self.usual_files, flag).values()
+        if others:
             raise InputError(f"{flag} {path}: it holds several splits. Name the file or folder of one")
-        [files] = found.values()
-        records = self._read(files, path, self.need_output, strict=False)
-        marks = {split_named(record.split) or "" for record in records} - {""}
-        if len(marks) > 1 and self.need_output:
-            print(f"Warning: {path} marks rows as {' and '.join(sorted(marks))}, and all are taken together")
-        return [record.values for record in records]
+        return [record.values for record in self._read(files, Path(path), self.need_output, strict=False)]
 
     def _read(self, files: list[Path], root: Path, need_output: bool, strict: bool) -> list[Record]:
-        required = [self.input_field]
-        if need_output:
-            required.append(self.output_field)
+        required = [self.input_field, self.output_field] if need_output else [self.input_field]
         records: list[Record] = []
         for path in files:
             shard = self._records(path)
             if not shard:
                 raise InputError(f"{path}: it holds no examples")
-            columns = self.match(shard, path, required, strict)
-            print(f"Read {len(shard):,} records from {path}: {as_flag(columns)}")
-            self.other_columns |= _other_columns(shard, columns)
+            fields = self.match(shard, path, required, strict)
+            chosen = shlex.join(f"{name}={column}" for name in fields for column in fields[name])
+            print(f"Read {len(shard):,} records from {path}: {chosen}")
+            texts = {column.partition(".")[0] for name in fields.keys() - {"id"} for column in fields[name]}
+            self.other_columns |= {column for record in shard for column in record.values} - texts
+            self.other_columns |= fields.keys() & {"id"}
 
             file = path.relative_to(root if root.is_dir() else root.parent)
             # In a split's folder each shard counts from 1, as the fingerprints of stored runs have it.
             first_number = 0 if split_named(file.parent) else len(records)
             for record in shard:
-                record.columns = columns
+                record.columns = fields
                 record.file = file
                 record.number += first_number
-                _check_and_mark(record, required)
+                for name in required:
+                    if not any({column, column.partition(".")[0]} & record.values.keys() for column in fields[name]):
+                        raise InputError(f"{record.where}: it lacks {fields[name][0]!r}")
+                if record.split in (None, "train"):  # its own column can take it out of training, but not put it in
+                    others = filter(split_named, filter(None, map(record.values.get, _OTHER_SPLIT_COLUMNS)))
+                    record.split = record.text("split") or next(others, record.split)
             records += shard
         return self.convert(records)
 
     def _records(self, path: Path) -> list[Record]:
         if path.suffix.lower() == ".parquet":
-            return parquet_records(path)
+            return formats.parquet_records(path)
         text = read_text(path)
-        if not text.strip():
-            return []
-        records = self.read_own_format(text, path)
+        records = self.read_own_format(text, path) if text.strip() else []
         if records is not None:
             return records
-        if is_json(text, path):
-            return json_records(text, path, self.unpack)
+        if formats.is_json(text, path):
+            return formats.json_records(text, path, self.unpack)
 
-        header = max(possible_headers(text, path), key=self._header_score)
+        header = max(formats.possible_headers(text, path), key=self._header_score)
         fields_named, short_names = self._header_score(header)
+        is_table = bool(re.search(r"\.[ct]sv(\.gz)?$", path.name.lower()))
         if fields_named < 2 and re.fullmatch(r"[1-9]\d?", self.given.get(self.input_field, [""])[0]):
-            return table_records(text, path, numbered_header(text), self.keep_blanks)
-        if re.search(r"\.[ct]sv(\.gz)?$", path.name.lower()):
-            return table_records(text, path, header, self.keep_blanks)
-
-        if self.need_output:
-            if not fields_named and short_names < 2:
-                raise NoOutputs(
-                    f"{path}: not a format that seqrl reads (see docs/data.md). If it is a table with no header, "
-                    f"number its columns: --fields {self.input_field}=1 {self.output_field}=2"
-                )
-            return table_records(text, path, header)
-
-        # Inputs to predict may be plain lines, and one of code, such as "select id, text from t", is no header.
-        if header.line == 1 and fields_named and (self.given or _LINE_OF_NAMES.match(text)):
-            return table_records(text, path, header, self.keep_blanks)
-        print(f"{path}: taking each line as one input")
-        rows = [{self.input_field: line} for line in all_lines(text)]
-        return as_records(enumerate(rows, 1), path)
+            header = formats.numbered_header(text)
+        elif not is_table and self.need_output and not fields_named and short_names < 2:
+            raise NoOutputs(
+                f"{path}: not a format that seqrl reads (see docs/data.md). If it is a table with no header, "
+                f"number its columns: --fields {self.input_field}=1 {self.output_field}=2"
+            )
+        elif not is_table and not self.need_output:
+            # Inputs may be plain lines, and one of code, such as "select id, text from t", is no header.
+            if not (header.line == 1 and fields_named and (self.given or _LINE_OF_NAMES.match(text))):
+                return formats.parallel_records({self.input_field: path})
+        return formats.table_records(text, path, header, self.keep_blanks)
 
     def _header_score(self, header: Header) -> tuple[int, int]:
         """The header names the input and the output. Failing that, it is the widest row of short texts."""
-        short_names = 0
-        if all(len(name) <= 30 for name in header.names):
-            short_names = len(set(header.names) - {""})
-        return self.count_named(header.names), short_names
+        named = 0
+        for name in (self.input_field, self.output_field):
+            given = [plain_name(column) for column in self.given.get(name, [])]
+            is_given = any({column, column.partition(".")[0]} & set(header.names) for column in given)
+            named += is_given or bool(self.usual_matches(name, header.names))
+        is_short = all(len(name) <= 30 for name in header.names)
+        return named, len(set(header.names) - {""}) if is_short else 0
 
+    def usual_matches(self, name: str, columns: list[str]) -> list[str]:
+        """The columns that match the field's first pattern with a match. References may be numbered."""
+        number = r"(_?\d+)?" if name == "refs" else ""
+        for pattern in self.usual_columns[name]:
+            matches = [column for column in columns if re.fullmatch(f"({pattern}){number}", plain_name(column))]
+            if matches:
+                return matches
+        return []
 
-def _other_columns(records: list[Record], columns: Columns) -> set[str]:
-    """A column of ids is among them, also as "id"."""
-    texts = [column for name in columns.keys() - {"id"} for column in columns[name]]
-    with_parents = {*texts, *(column.partition(".")[0] for column in texts)}
-    others = {column for record in records for column in record.values} - with_parents
-    return others | (columns.keys() & {"id"})
+    def choose(self, name: str, columns: list[str]) -> list[str]:
+        """The columns that hold a field which --fields does not name. Empty if there are none, or it is unclear."""
+        if name == self.output_field and not self.need_output:
+            columns = [column for column in columns if column == name]
+        matches = self.usual_matches(name, columns)
+        unnumbered = {plain_name(column).rstrip("_0123456789") for column in matches}
+        return matches if len(unnumbered) == 1 else []
 
+    def match(self, records: list[Record], path: Path, required: list[str], strict: bool) -> Fields:
+        """Each field's columns. Unless `strict`, the file may lack a column that --fields names for another file."""
+        columns = list(dict.fromkeys(column for record in records for column in record.values))
+        formats.check_width(len(columns), path)
+        for column in columns.copy():
+            value = first_item(records[0].get(column))
+            columns += [f"{column}.{key}" for key in value] if isinstance(value, dict) else []
+        spellings = {plain_name(column): column for column in columns} | {column: column for column in columns}
 
-def _check_and_mark(record: Record, required: list[str]) -> None:
-    for name in required:
-        columns = record.columns[name]
-        if not any(column in record.values or column.partition(".")[0] in record.values for column in columns):
-            raise InputError(f"{record.where}: it lacks {columns[0]!r}")
+        def first_value(column: str) -> object:
+            values = (record.get(column) for record in records)
+            return next((value for value in values if first_item(value) not in (None, "", [])), None)
 
-    # Its own column can take a record out of the training split, but not put it in.
-    if record.split in (None, "train"):
-        others = filter(split_named, map(record.values.get, _OTHER_SPLIT_COLUMNS))
-        record.split = record.text("split") or next(others, record.split)
+        def listing() -> str:
+            return "Its columns are:" + "".join(f"\n  {column}: {first_value(column)!r:.60}" for column in columns[:40])
 
+        chosen: Fields = {}
+        for name, given in self.given.items():
+            wanted = [spellings.get(column) or spellings.get(plain_name(column), column) for column in given]
+            absent = [column for column in wanted if column not in columns and first_value(column) is None]
+            if not absent:
+                chosen[name] = wanted
+            elif strict or (name in required and name not in columns):
+                raise InputError(f"--fields {name}={absent[0]}: {path} has no such column. {listing()}")
+        for name in self.usual_columns:
+            taken = set(chain(*chosen.values()))
+            unused = [column for column in columns if column not in taken]
+            chosen.setdefault(name, self.choose(name, unused))
 
-def _splits_of(records: list[Record], named: str | None) -> list[str]:
-    """Each record's split, from its own mark and from the split that its file is `named` after."""
-    marks = [split_named(record.split) for record in records]
-    if named is None and any(record.split for record in records):
-        for record, mark in zip(records, marks, strict=True):
-            if mark is None:
-                raise InputError(f"{record.where} has the split {record.split!r}. Use train, valid or test")
-
-    # A test file whose rows all say "train" was cut from training data, and is still the test file.
-    if named in ("valid", "test") and len(set(marks)) == 1:
-        return [named] * len(records)
-    splits = [mark or named or "train" for mark in marks]
-    moved = len(splits) - splits.count(named or "")
-    if named and moved:
-        print(f"{moved:,} examples in the {named} files are marked as another split, and go there")
-    return splits
+        unclear = [name for name in required if not chosen[name]]
+        if unclear:
+            form = " ".join(f"{name}=COLUMN" for name in unclear)
+            has_none = unclear == [self.output_field] and not self.usual_matches(self.output_field, unused)
+            raise (NoOutputs if has_none else InputError)(
+                f"{path}: cannot tell which column holds {' and '.join(unclear)}. Say which with --fields {form}. "
+                f"In a table with no header they are 1, 2 and so on. {listing()}"
+            )
+        return {name: chosen[name] for name in self.usual_columns if chosen[name]}

@@ -10,14 +10,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from common.data.splits import split_in_name
 from common.errors import InputError, require
-from common.files import aligned_lines, parse_json, parse_json_lines
+from common.files import parse_json, parse_json_lines, read_text
 
 Row = dict[str, Any]
+MOST_REFERENCES = 1000  # of one example
 _MOST_COLUMNS = 1000
+_LONGEST_OUTPUT = 10**4  # characters
 
 # A whole object on the first line, and then more.
 _JSON_LINES = re.compile(r"\s*\{.*\}[^\S\n]*\n\s*[^\s,}\]]")
@@ -44,26 +46,23 @@ class Record:
         if column not in self.values and "." in column:
             parent, _, key = column.rpartition(".")
             return _inside(self.get(parent), key)
-        if self.in_table:
-            return _parse_cell(self.values.get(column))
-        return self.values.get(column)
+        value = self.values.get(column)
+        return _parse_cell(value) if self.in_table else value
 
     def is_marked(self, column: str) -> bool:
         return str(self.values.get(column)).lower() in ("true", "1")
 
     def text(self, name: str) -> str:
         """A field that is one text. Several columns give a line each."""
-        parts = [self._text(column) for column in self.columns.get(name, [])]
-        return "\n".join(filter(None, parts))
+        return "\n".join(filter(None, map(self._text, self.columns.get(name, []))))
 
     def texts(self, name: str) -> list[str]:
         """A field that is several texts: one from each column, or from each item of a list."""
         columns = self.columns.get(name, [])
         texts = []
         for column in columns:
-            value = self.get(column)
-            if isinstance(value, list) and not column.endswith("tokens"):
-                texts += self._strings(value, column)
+            if isinstance(self.get(column), list) and not column.endswith("tokens"):
+                texts += self._strings(column)
             elif self._text(column) or len(columns) == 1:
                 texts.append(self._text(column))
         return texts
@@ -71,25 +70,22 @@ class Record:
     def _text(self, column: str) -> str:
         value = self.get(column)
         if isinstance(value, list) and column.endswith("tokens"):
-            return " ".join(self._strings(value, column))
+            return " ".join(self._strings(column))
         value = self.values.get(column, value)  # a cell that only looks like a list is text too
-        if value is None:
-            return ""
-        if type(value) not in (str, int, float):
+        if value is not None and type(value) not in (str, int, float):
             raise InputError(f'{self.where}: "{column}" must be a string. Name a column of text with --fields')
-        return str(value)
+        return "" if value is None else str(value)
 
-    def _strings(self, items: list[Any], column: str) -> list[str]:
+    def _strings(self, column: str) -> list[str]:
+        items = self.get(column)
         if not all(isinstance(item, str) for item in items):
             raise InputError(f'{self.where}: "{column}" must be a list of strings. Name one with --fields')
         return items
 
 
 def _inside(value: Any, key: str) -> Any:
-    if isinstance(value, dict):
-        return value.get(key)
     if not isinstance(value, list):
-        return None
+        return value.get(key) if isinstance(value, dict) else None
     if key.isdecimal():
         return dict(enumerate(value)).get(int(key))
     return [_inside(item, key) for item in value]
@@ -97,26 +93,46 @@ def _inside(value: Any, key: str) -> Any:
 
 def _parse_cell(cell: Any) -> Any:
     """The list or object that a cell spells, or else the cell. `datasets` and pandas write them as NumPy prints."""
-    if not re.match(r"""\[\s*(['"{\]]|array)|\{\s*['"]""", cell or ""):
-        return cell
-    with suppress(ValueError, RecursionError):
-        return json.loads(cell)
-    # NumPy leaves out the commas, so put one after every value.
-    python = _PRINTED.sub(lambda match: match[1] + (match[2] or ",") if match[1] else "", cell)
-    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        [value] = ast.literal_eval(python)
-        return value
+    if re.match(r"""\[\s*(['"{\]]|array)|\{\s*['"]""", cell or ""):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            # NumPy leaves out the commas, so put one after every value.
+            [cell] = ast.literal_eval(
+                _PRINTED.sub(lambda match: match[1] + (match[2] or ",") if match[1] else "", cell)
+            )
     return cell
 
 
-def as_records(rows: Iterable[tuple[int, Any]], path: Path, unit: str = "line") -> list[Record]:
-    """Records from numbered rows."""
+def first_item(value: Any) -> Any:
+    """A list's first item. Anything else stays as it is."""
+    return value[0] if isinstance(value, list) and value else value
+
+
+def is_array_of_objects(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(item, dict) for item in value)
+
+
+def check_outputs(texts: list[str], where: str) -> None:
+    """A batch is padded to its most and longest references, so a stray example could fill the memory."""
+    if len(texts) > MOST_REFERENCES:
+        raise InputError(f"{where}: it has over {MOST_REFERENCES:,} references, which is the limit")
+    if any(len(text) > _LONGEST_OUTPUT for text in texts):
+        raise InputError(f"{where}: a text of over {_LONGEST_OUTPUT:,} characters is too long to learn. Shorten it")
+
+
+def check_width(columns: int, path: Path) -> None:
+    if columns > _MOST_COLUMNS:
+        raise InputError(f"{path}: it has {columns:,} columns, and the limit is {_MOST_COLUMNS:,}")
+
+
+def as_records(rows: Iterable[Any], path: Path, unit: str = "line", numbered: bool = False) -> list[Record]:
+    """The rows count from 1, unless they come `numbered`, as pairs."""
     records = []
-    for number, row in rows:
-        where = f"{path}, {unit} {number}"
+    for number, row in rows if numbered else enumerate(rows, 1):
+        records.append(Record(row, f"{path}, {unit} {number}", number))
         if not isinstance(row, dict):
-            raise InputError(f"{where}: expected an object with named fields")
-        records.append(Record(row, where, number))
+            raise InputError(f"{records[-1].where}: expected an object with named fields")
     return records
 
 
@@ -127,56 +143,48 @@ def is_json(text: str, path: Path) -> bool:
 def json_records(text: str, path: Path, unpack: Callable[[Row, Path], list[Record] | None]) -> list[Record]:
     """JSON Lines, an array, an object of splits, or an object with a structure that `unpack` knows."""
     if _JSON_LINES.match(text):
-        return as_records(parse_json_lines(text, path), path)
+        return as_records(parse_json_lines(text, path), path, numbered=True)
     document = parse_json(text, path)
     if isinstance(document, list):
-        rows = [{"text": row} if isinstance(row, str) else row for row in document]
-        return as_records(enumerate(rows, 1), path, "record")
-    if not isinstance(document, dict):
-        raise InputError(f"{path}: expected a JSON array or object")
-
+        return as_records([{"text": row} if isinstance(row, str) else row for row in document], path, "record")
     try:
         records = unpack(document, path)
-    except KeyError as error:
-        raise InputError(f"{path}: the field {error} is missing") from error
-    except (TypeError, AttributeError) as error:
-        raise InputError(f"{path}: a value is of the wrong kind ({error})") from error
+        arrays = {key: rows for key, rows in document.items() if is_array_of_objects(rows)}
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path}: a field is missing, or of the wrong kind ({error})") from error
     if records is not None:
         return records
-
-    arrays = {key: rows for key, rows in document.items() if is_array_of_objects(rows)}
     if list(arrays) == ["data"]:
-        return as_records(enumerate(arrays["data"], 1), path, "record")
+        return as_records(arrays["data"], path, "record")
     if not any(map(split_in_name, arrays)):
-        return as_records([(1, document)], path)
+        return as_records([document], path)
+
     records = []
     for key, rows in arrays.items():
-        for record in as_records(enumerate(rows, 1), path, f"{key} record"):
+        for record in as_records(rows, path, f"{key} record"):
             record.split = split_in_name(key) or key
             records.append(record)
     return records
 
 
-def is_array_of_objects(value: Any) -> bool:
-    return isinstance(value, list) and any(isinstance(item, dict) for item in value)
-
-
 def parquet_records(path: Path) -> list[Record]:
-    arrow = require("pyarrow", "parquet")
+    parquet = require("pyarrow.parquet", "parquet")
     try:
-        rows = require("pyarrow.parquet", "parquet").ParquetFile(path).read().to_pylist()
-    except (arrow.ArrowException, OSError, ValueError) as error:
+        rows = parquet.ParquetFile(path).read().to_pylist()
+    except Exception as error:  # a damaged file can raise nearly anything
         raise InputError(f"{path}: cannot read it as Parquet ({error})") from error
-    return as_records(enumerate(rows, 1), path, "row")
+    return as_records(rows, path, "row")
 
 
 def parallel_records(files: dict[str, Path]) -> list[Record]:
-    """Line n of all the files is record n."""
-    paths = list(files.values())
-    if len(paths) > 1:
-        print(f"Aligning {' with '.join(map(str, paths))}")
-    rows = (dict(zip(files, lines, strict=True)) for lines in aligned_lines(*paths))
-    return as_records(enumerate(rows, 1), paths[0])
+    """Line n of all the files is record n. Only blank lines may be left over."""
+    sides = {path: read_text(path).removesuffix("\n").split("\n") for path in files.values()}
+    rows = [dict(zip(files, lines, strict=True)) for lines in zip(*sides.values(), strict=False)]
+    counts = " and ".join(f"{path} has {len(lines):,} lines" for path, lines in sides.items())
+    if any(line.strip() for lines in sides.values() for line in lines[len(rows) :]):
+        raise InputError(f"{counts}. Align them")
+    print(counts)
+    return as_records(rows, next(iter(sides)))
 
 
 def plain_name(column: str) -> str:
@@ -184,40 +192,29 @@ def plain_name(column: str) -> str:
     return re.sub(r"[ -]", "_", column.strip().lower())
 
 
-def _rows(text: str, delimiter: str, **options: Any) -> Any:
-    csv.field_size_limit(2**31 - 1)  # a cell may hold a whole article
-    return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, **options)
-
-
-@dataclass
-class Header:
+class Header(NamedTuple):
     line: int  # 0 for a table without one
     delimiter: str
     names: list[str]
 
 
-def possible_headers(text: str, path: Path) -> list[Header]:
+def _rows(text: str, delimiter: str, **options: Any) -> Any:
+    csv.field_size_limit(2**31 - 1)  # a cell may hold a whole article
+    return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, **options)
+
+
+def possible_headers(text: str, path: Path) -> Iterable[Header]:
     """Each of the first lines, cut at each delimiter. A title may stand above the real header."""
-    delimiters = "\t,;|" if ".tsv" in path.suffixes else ",;\t|"  # a table of one column takes the first
-    headers = []
     for number, line in enumerate(text.split("\n", 20)[:20], 1):
-        for delimiter in delimiters:
-            cells = next(_rows(line + "\n", delimiter))
-            headers.append(Header(number, delimiter, list(map(plain_name, cells))))
-    return headers
+        for delimiter in "\t,;|" if ".tsv" in path.suffixes else ",;\t|":  # a table of one column takes the first
+            yield Header(number, delimiter, list(map(plain_name, next(_rows(line + "\n", delimiter)))))
 
 
 def numbered_header(text: str) -> Header:
     """For a table without one: its columns are called 1, 2 and so on."""
     first = text.strip("\n").partition("\n")[0]
     delimiter = "\t" if "\t" in first else max(",;|", key=first.count)
-    width = len(next(_rows(text.strip("\n"), delimiter)))
-    return Header(0, delimiter, [str(n + 1) for n in range(width)])
-
-
-def check_width(columns: int, path: Path) -> None:
-    if columns > _MOST_COLUMNS:
-        raise InputError(f"{path}: it has {columns:,} columns, and the limit is {_MOST_COLUMNS:,}")
+    return Header(0, delimiter, [str(n) for n, _ in enumerate(next(_rows(text.strip("\n"), delimiter)), 1)])
 
 
 def table_records(text: str, path: Path, header: Header, keep_blanks: bool = False) -> list[Record]:
@@ -225,11 +222,9 @@ def table_records(text: str, path: Path, header: Header, keep_blanks: bool = Fal
     check_width(sum(map(bool, header.names)), path)
     names: list[str] = []
     for position, name in enumerate(header.names, 1):
-        if name and name in names:  # caption,caption reads as numbered columns
-            name = f"{name}_{position}"
-        names.append(name)
+        names.append(f"{name}_{position}" if name and name in names else name)  # caption,caption are numbered columns
     width = max((position for position, name in enumerate(names, 1) if name), default=0)
-    body = "".join(text.split("\n", header.line)[header.line :])
+    body = "".join(text.split("\n", header.line)[header.line :]).rstrip("\n")
     if header.line > 1:
         print(f"{path}: taking line {header.line} as the header, and passing over the lines above it")
 
@@ -239,11 +234,9 @@ def table_records(text: str, path: Path, header: Header, keep_blanks: bool = Fal
         raise InputError(f"{path}, line {stray_quote}: a text opens with a quote, and does not end with it. {advice}")
     if stray_quote:
         print(f"{path}: taking quotes as part of the text, as line {stray_quote} has a stray one")
-    quoting = csv.QUOTE_NONE if stray_quote else csv.QUOTE_MINIMAL
-    csv_rows = _rows(body.rstrip("\n"), header.delimiter, strict=True, quoting=quoting)
+    csv_rows = _rows(body, header.delimiter, strict=True, quoting=csv.QUOTE_NONE if stray_quote else csv.QUOTE_MINIMAL)
 
     records: list[Record] = []
-    long_rows = []
     line = header.line + 1  # where the next row starts
     try:
         for row in csv_rows:
@@ -253,19 +246,12 @@ def table_records(text: str, path: Path, header: Header, keep_blanks: bool = Fal
                 raise InputError(f"{where}: expected the columns {', '.join(names[:width])}, and found more. {advice}")
             if len(cells) < width:
                 where += f" has {len(cells)} of {width} columns"
-            if header.line + csv_rows.line_num > line:
-                long_rows.append(line)
             repeats_header = header.line and list(map(plain_name, cells)) == header.names  # as joined files do
-            is_row = any(cells) or (keep_blanks and len(cells) >= width)
-            if is_row and not repeats_header:
+            if (any(cells) or (keep_blanks and len(cells) >= width)) and not repeats_header:
                 records.append(Record(dict(zip(names, cells, strict=False)), where, len(records) + 1, in_table=True))
             line = header.line + csv_rows.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: {error}. {advice}") from error
-    if not records:
-        raise InputError(f"{path}: it holds no examples below its header")
-    if long_rows:
-        print(f"{path}: {len(long_rows):,} rows have a quoted text of several lines, first at line {long_rows[0]}")
     return records
 
 
@@ -276,9 +262,8 @@ def _line_of_stray_quote(body: str, header: Header) -> int | None:
         return None
     for number, (line, following) in enumerate(pairwise([*lines, ""]), header.line + 1):
         # A text of two lines may hold a comma in just the right place, but hardly a tab.
-        if header.delimiter != "\t" and line.count('"') % 2 and following.count('"') % 2:
-            continue
+        goes_on = header.delimiter != "\t" and line.count('"') % 2 and following.count('"') % 2
         cells = map(str.strip, line.split(header.delimiter))
-        if any(cell.startswith('"') and not re.fullmatch(r'("[^"]*")+', cell) for cell in cells):
+        if not goes_on and any(cell.startswith('"') and not re.fullmatch(r'("[^"]*")+', cell) for cell in cells):
             return number
     return None

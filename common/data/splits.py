@@ -1,122 +1,142 @@
-"""The names of the splits, the defaults that follow the size of the training split, and the order of its batches."""
+"""The names of the splits, and which examples are held out. That follows from their inputs, and from --init.
 
-import hashlib
-import math
+A checkpoint records under "splits" the hashes of the inputs that it learned from, and of those that were held out
+automatically.
+"""
+
 import re
-from functools import lru_cache
-from pathlib import Path
+import unicodedata
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from common import ranks
-from common.errors import InputError
+from common.data.batches import Example, stable_hash
+from common.errors import InputError, warn
+from common.migration import is_older
 
-Example = dict[str, Any]
 Splits = dict[str, list[Example]]
+InputOf = Callable[[Example], object]
+Placement = dict[int, str]  # an input's hash -> its split
+
 SPLITS = ("train", "valid", "test")
-SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    "restval": "train",
-    "valid": "valid",
-    "validation": "valid",
-    "val": "valid",
-    "dev": "valid",
-    "test": "test",
-    "testing": "test",
-}
-_TEXTS_PER_COUNT = 2000
-
-
-def stable_hash(*parts: object) -> int:
-    """63 bits that are the same in every process and on every machine."""
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "big") >> 1
+_SPELLINGS = {"train": "train|training|restval", "valid": "valid|validation|val|dev", "test": "test|testing"}
+_HASHES = 2**63
+_FEWEST = 2  # inputs in a split that is made here
+_MOST = 5000
 
 
 def split_named(mark: object) -> str | None:
-    return SPLIT_NAMES.get(str(mark).strip().lower())
+    return next((name for name in SPLITS if re.fullmatch(_SPELLINGS[name], str(mark).strip().lower())), None)
 
 
 def split_in_name(name: str) -> str | None:
     """The split of a name like dev-v1.1.json. None if it names no split, or several."""
-    splits = {SPLIT_NAMES[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_NAMES}
-    if len(splits) == 1:
-        return splits.pop()
-    return None
+    splits = set(map(split_named, re.findall("[a-z]+", name.lower()))) - {None}
+    return splits.pop() if len(splits) == 1 else None
 
 
-def by_split_field(examples: list[Example], path: Path) -> Splits:
-    """Sort examples by their `split` field. Where none has one, all are training data."""
-    if not any("split" in example for example in examples):
-        return {"train": examples}
-    splits: Splits = {}
-    for example in examples:
-        mark = example.get("split")
-        name = split_named(mark)
-        if name is None:
-            raise InputError(f"{path}: {example['id']} has the split {mark!r}. Use train, valid or test")
-        splits.setdefault(name, []).append(example)
+def _hash(content: object) -> int:
+    """Texts that differ only in case, spaces or the encoding of accents are one input."""
+    words = unicodedata.normalize("NFC", str(content)).casefold().split()
+    return stable_hash(" ".join(words))
+
+
+def _split_off(found: Splits, input_of: InputOf, group_of: InputOf, earlier: Placement) -> Splits:
+    """Take the missing splits out of the training data. An input that was placed `earlier` stays there."""
+    examples = found.get("train", [])
+    missing = [name for name in ("test", "valid") if name not in found]
+
+    # A lot is the hash of a group. Equal inputs share one, even if they are in several groups.
+    inputs = [_hash(input_of(example)) for example in examples]
+    lot_of: dict[int, int] = {}
+    for key, example in zip(inputs, examples, strict=True):
+        lot_of[key] = min(_hash(group_of(example)), lot_of.get(key, _HASHES))
+
+    # Training comes last, so it wins a lot whose inputs were in several splits.
+    places: Placement = {}
+    for name in [*missing, "train"]:
+        places |= {lot: name for key, lot in lot_of.items() if earlier.get(key) == name}
+
+    # Test has the lowest tenth of all possible hashes, and validation the highest. A split's bounds count from the
+    # same end, so that a new lot can push another out of the split, and never into it.
+    for name in missing:
+        free = sorted(set(lot_of.values()) - places.keys(), reverse=name == "valid")
+        size = sum((lot if name == "test" else _HASHES - lot) < 0.1 * _HASHES for lot in free)
+        taken = list(places.values()).count(name)
+        size = max(0, min(max(size, _FEWEST - taken), _MOST - taken))
+        places |= dict.fromkeys(free[:size], name)
+
+    splits: Splits = {name: [] for name in SPLITS} | found | {"train": []}
+    for key, example in zip(inputs, examples, strict=True):
+        splits[places.get(lot_of[key], "train")].append(example)
+    if examples and not all(splits[name] for name in ["train", *missing]):
+        learned = sum(earlier.get(key) == "train" for key in inputs)
+        raise InputError(
+            f"--data: the {len(examples):,} examples have {len(set(lot_of.values())):,} different inputs or ids, and "
+            f"--init has learned from {learned:,}. That is too few to fill train, valid and test"
+        )
+    for name in missing:
+        print(f"No {name} split: held out {len(splits[name]):,} of the training examples, chosen by their content")
     return splits
 
 
-def min_count_for(texts: int, most: int) -> int:
-    """The default of --min-count. Among few texts, most words are rare."""
-    return min(1 + texts // _TEXTS_PER_COUNT, most)
+def older_splits(found: Splits, field: str = "id") -> Splits:
+    """In earlier releases each missing split took a tenth of the values of `field`, in the order of their hashes."""
+    keys = sorted({str(example[field]) for example in found["train"]}, key=stable_hash)
+    size = min(max(_FEWEST, len(keys) // 10), _MOST)
+    missing = [name for name in SPLITS if name not in found]
+    places = dict(zip(keys, (name for name in missing for _ in range(size)), strict=False))
+    splits: Splits = {name: [] for name in SPLITS} | found | {"train": []}
+    for example in found["train"]:
+        splits[places.get(str(example[field]), "train")].append(example)
+    return splits
 
 
-def _updates_per_epoch(examples: int, batch_size: int) -> int:
-    return math.ceil(examples / (batch_size * ranks.count()))
+def placement_of(splits: Splits, found: Splits, input_of: InputOf) -> Placement:
+    """The training inputs, and those of the splits that were not `found` in the data."""
+    names = [name for name in ("test", "valid") if name not in found]
+    return {_hash(input_of(example)): name for name in [*names, "train"] for example in splits[name]}
 
 
-def enough_epochs(epochs: float, updates: int, examples: int, batch_size: int) -> float:
-    """A phase's default length: `epochs`, or on small data as many as make `updates`."""
-    return max(epochs, updates / _updates_per_epoch(examples, batch_size))
+def hold_out(
+    found: Splits,
+    input_of: InputOf,
+    run: Any,
+    group_of: InputOf | None = None,
+    older_field: str = "id",
+    older_placement: Placement | None = None,
+) -> tuple[Splits, dict[str, Any]]:
+    """train, valid, test and any other splits that were `found`, and what a checkpoint must record of them.
 
-
-@lru_cache(maxsize=2)  # this epoch, and the next for prefetching
-def _epoch_order(examples: int, seed: int, keys: Tensor | None) -> Tensor:
-    order = torch.randperm(examples, generator=torch.Generator().manual_seed(seed))
-    if keys is None:
-        return order
-    return order[keys[order].argsort(stable=True)]
-
-
-class Batches:
-    """This rank's examples in each update: a function of (seed, phase, step, rank), so there is no state to save.
-
-    Every rank takes up to `batch_size`, and all take equally many. To that end, a few examples may come twice.
-    The phase lasts `epochs`, or exactly `updates` if that is given.
+    Examples with the same `group_of` stay together, as do those with the same `input_of`.
+    Older runs split by `older_field`. An older --init is taken to have split this data, unless its placement is given.
     """
+    if is_older(run.resumed):
+        return older_splits(found, older_field), {}
+    earlier: Placement = {}
+    if run.init and is_older(run.init.model):
+        earlier = older_placement or placement_of(older_splits(found, older_field), found, input_of)
+    elif run.init:
+        earlier = {key: name for name, keys in run.init.model["splits"].items() for key in keys.tolist()}
+    splits = _split_off(found, input_of, group_of or input_of, earlier)
 
-    def __init__(
-        self, examples: int, batch_size: int, epochs: float, seed: int, phase: str, updates: int | None = None
-    ) -> None:
-        self._examples = examples
-        self._key = (seed, phase)
-        self.per_epoch = _updates_per_epoch(examples, batch_size)
-        if updates is not None:
-            self.updates = updates
-        elif epochs > 0:
-            self.updates = max(round(epochs * self.per_epoch), 1)
-        else:
-            self.updates = 0
+    # Where the data's own splits overlap, that is the user's choice. What only --init has learned is left out.
+    placement = placement_of(splits, found, input_of)
+    learned = {key for key in earlier if earlier[key] == "train" and placement.get(key) != "train"}
+    for name, examples in splits.items():
+        keys = [_hash(input_of(example)) for example in examples]
+        overlap = sum(placement.get(key) == "train" for key in keys)
+        if overlap and name != "train":
+            warn(f"{overlap:,} {name} inputs also occur in the training split, which can raise the scores")
+        splits[name] = [example for key, example in zip(keys, examples, strict=True) if key not in learned]
+        left_out = len(examples) - len(splits[name])
+        if left_out:
+            warn(f"{left_out:,} {name} examples are left out, as --init has learned from their inputs")
+        if not splits[name]:
+            cause = "--init has learned from every input of it" if left_out else "Add some"
+            raise InputError(f"--data: the {name} split has no usable examples. {cause}")
 
-    def __getitem__(self, step: int) -> Tensor:
-        return self.sorted_by(None, step)
-
-    def sorted_by(self, keys: Tensor | None, step: int) -> Tensor:
-        """The step's examples if its epoch goes from the lowest key to the highest. Ties stay shuffled."""
-        epoch, batch = divmod(step, self.per_epoch)
-        order = _epoch_order(self._examples, stable_hash(*self._key, epoch), keys)
-
-        # Sizes differ by at most one, so that no tiny last batch takes a full step.
-        size, larger_batches = divmod(self._examples, self.per_epoch)
-        first = batch * size + min(batch, larger_batches)
-        if batch < larger_batches:
-            size += 1
-
-        share = math.ceil(size / ranks.count())
-        places = (ranks.rank() * share + torch.arange(share)) % size
-        return order[first + places]
+    placement = earlier | placement | dict.fromkeys(learned, "train")
+    hashes = {name: sorted(key for key in placement if placement[key] == name) for name in SPLITS}
+    return splits, {"splits": {name: torch.tensor(hashes[name], dtype=torch.long) for name in SPLITS}}

@@ -9,13 +9,10 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from functools import cache
-from itertools import accumulate, islice
-from typing import Any
+from itertools import chain, islice
 
-from torch import Tensor
-
-from common.data.ragged import Ragged
-from common.padding import END, FIRST_WORD
+from common.errors import InputError
+from common.padding import END, FIRST_WORD, Groups
 
 RULES = 2  # the version for a new vocabulary
 
@@ -45,7 +42,7 @@ _TWO_WORDS = re.compile(r"\b(can(?=not\b)|gon(?=na\b)|wan(?=na\b)|got(?=ta\b))")
 _PLAIN = str.maketrans("‘’“”–—…", "''\"\"  .", "\u00ad\u200b\ufeff")  # noqa: RUF001
 _BRACKETS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
 _DELETED = frozenset("'\"`.?!,:;-")  # by the COCO scorer
-_GLUE = "\uffed"  # marks the side of a sign on which there was no space
+GLUE = "\uffed"  # marks the side of a sign on which there was no space
 
 
 class _Patterns:
@@ -97,12 +94,6 @@ def _compose(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def composed(words: list[str]) -> list[str]:
-    """A saved vocabulary with its accents as `split_words` gives them, unless it has both forms."""
-    taken = set(words)
-    return [word if _compose(word) in taken else _compose(word) for word in words]
-
-
 # Scripts without spaces
 
 
@@ -117,14 +108,9 @@ def space_characters(text: str, rules: int, characters: bool) -> str:
     return patterns.unspaced.sub(r" \g<0> ", text)
 
 
-def space_out(text: str) -> str:
-    """`space_characters` by version 1 of the rules."""
-    return space_characters(text, rules=1, characters=True)
-
-
-def mostly_unspaced(texts: list[str], rules: int) -> bool:
+def mostly_unspaced(texts: list[str]) -> bool:
     """Whether a word for each character of a script without spaces would more than double most texts' words."""
-    doubled = sum(len(space_characters(text, rules, True).split()) > 2 * len(text.split()) for text in texts)
+    doubled = sum(len(space_characters(text, RULES, True).split()) > 2 * len(text.split()) for text in texts)
     return doubled > len(texts) / 2
 
 
@@ -142,31 +128,16 @@ def _is_segmented(texts: list[str]) -> bool:
     return syllables < 3 * len(sample.split())
 
 
-def lacks_spaces(texts: Iterable[str], rules: int = 1) -> bool:
-    """Whether most texts are in a script without spaces, and nobody has separated their words."""
+def choose_splitting(texts: Iterable[str]) -> dict[str, int | bool]:
+    """The `rules`, and `characters` if most texts lack spaces, and nobody has separated their words."""
     sample = list(islice(texts, 1000))
-    if rules > 1 and _is_segmented(sample):
-        return False
-    return mostly_unspaced(sample, rules)
+    characters = mostly_unspaced(sample) and not _is_segmented(sample)
+    if characters:
+        print("The texts are in a script without spaces, so each character is a token")
+    return {"rules": RULES, "characters": characters}
 
 
 # Captions: lower case, without English punctuation
-
-
-def choose_splitting(texts: Iterable[str], description: dict[str, Any] | None = None) -> dict[str, Any]:
-    """The arguments of `caption_words` for a data set, by its training texts or by a checkpoint's `description`."""
-    if description is None:
-        return {"rules": RULES, "characters": lacks_spaces(texts, RULES)}
-    if "splitting" in description:
-        return description["splitting"]
-    return {"rules": 1, "characters": lacks_spaces(texts)}
-
-
-def describe_caption_splitting(rules: int, characters: bool) -> str:
-    description = describe_splitting(tokenized=False, rules=rules)
-    if characters:
-        description += ", with a token for each character of a script without spaces"
-    return description
 
 
 def caption_words(text: str, rules: int, characters: bool) -> list[str]:
@@ -196,22 +167,17 @@ def caption_text(words: list[str], rules: int, characters: bool) -> str:
 # Other text: case and punctuation are kept, so that outputs can be joined up again
 
 
-def looks_tokenized(texts: Iterable[str], rules: int = 1) -> bool:
-    """Whether punctuation, and the words of a script without spaces, mostly stand between spaces."""
+def is_tokenized(texts: Iterable[str], given: str = "auto") -> bool:
+    """Whether punctuation, and the words of a script without spaces, mostly stand between spaces, unless `given`."""
     sample = "\n".join(islice(texts, 5000))
-    patterns = _patterns(sample, rules)
-    return len(patterns.apart.findall(sample)) > len(patterns.attached.findall(sample))
+    patterns = _patterns(sample, RULES)
+    looks_so = len(patterns.apart.findall(sample)) > len(patterns.attached.findall(sample))
+    tokenized = looks_so if given == "auto" else given == "yes"
+    print("Splitting text at spaces" if tokenized else "Splitting text at spaces and punctuation")
+    return tokenized
 
 
-def describe_splitting(tokenized: bool, rules: int) -> str:
-    if tokenized:
-        return "split at spaces"
-    if rules == 1:
-        return "split at spaces and punctuation, by the checkpoint's older rules"
-    return "split at spaces and punctuation"
-
-
-def split_words(text: str, tokenized: bool, rules: int = 1) -> list[str]:
+def split_words(text: str, tokenized: bool, rules: int) -> list[str]:
     """Text that is not `tokenized` is also cut at signs, which are marked where they touched their neighbours."""
     chunks = _compose(text).split()
     if tokenized:
@@ -223,9 +189,9 @@ def split_words(text: str, tokenized: bool, rules: int = 1) -> list[str]:
         pieces = find_pieces(chunk)  # each is (a word, "") or ("", a sign)
         for i, (word, sign) in enumerate(pieces):
             if sign and i > 0:
-                sign = _GLUE + sign
+                sign = GLUE + sign
             if sign and i + 1 < len(pieces) and pieces[i + 1][0]:  # a following sign has the mark itself
-                sign += _GLUE
+                sign += GLUE
             words.append(word or sign)
     return words
 
@@ -235,7 +201,7 @@ def join_words(words: list[str], tokenized: bool) -> str:
     text = " ".join(words)
     if tokenized:
         return text
-    return re.sub(f" ?{_GLUE} ?", "", text)
+    return re.sub(f" ?{GLUE} ?", "", text)
 
 
 def detokenize(text: str) -> str:
@@ -247,9 +213,19 @@ def detokenize(text: str) -> str:
     return re.sub(f"{before_closing}|{after_opening}", "", text)
 
 
-def word_ends(words: list[str]) -> list[int]:
-    """For the result of `split_words`, the number of characters up to each word's end, without spaces."""
-    return list(accumulate(len(word.strip(_GLUE)) for word in words))
+def default_min_count(texts: int, most: int) -> int:
+    """Among few texts, most words are rare."""
+    return min(1 + texts // 2000, most)
+
+
+def frequent_words(sentences: Iterable[Iterable[str]], min_count: int) -> list[str]:
+    """The most frequent come first."""
+    counts = Counter(chain.from_iterable(sentences))
+    del counts["<unk>"]
+    frequent = [word for word in counts if counts[word] >= min_count]
+    if not frequent:
+        raise InputError(f"--min-count {min_count}: no word is that frequent in the training text. Lower it")
+    return sorted(frequent, key=lambda word: (-counts[word], word))
 
 
 class Vocabulary:
@@ -258,17 +234,10 @@ class Vocabulary:
     def __init__(self, words: list[str]) -> None:
         self.words = words
 
-    @classmethod
-    def count(cls, sentences: Iterable[list[str]], min_count: int) -> "Vocabulary":
-        counts = Counter(word for sentence in sentences for word in sentence)
-        del counts["<unk>"]
-        frequent = [word for word in counts if counts[word] >= min_count]
-        return cls(sorted(frequent, key=lambda word: (-counts[word], word)))
-
     def __len__(self) -> int:
         return FIRST_WORD + len(self.words)
 
-    def ids(self, groups: Iterable[list[list[str]]]) -> list[list[list[int]]]:
+    def ids(self, groups: Iterable[list[list[str]]]) -> Groups:
         """Groups of sentences as ids, each sentence closed by END.
 
         A word outside the vocabulary gets an id of its own past the last one, which no model can write.
@@ -282,9 +251,11 @@ class Vocabulary:
 
         return [list(map(sentence_ids, group)) for group in groups]
 
-    def encode(self, groups: list[list[list[str]]]) -> Tensor:
-        """`ids`, padded to [groups, sentences, length]."""
-        return Ragged.from_lists(self.ids(groups)).padded().int()
+    def decode(self, ids: list[int]) -> list[str]:
+        return [self.words[i - FIRST_WORD] for i in ids if i >= FIRST_WORD]
 
-    def decode(self, tokens: Tensor) -> list[list[str]]:
-        return [[self.words[i - FIRST_WORD] for i in row if i >= FIRST_WORD] for row in tokens.tolist()]
+    def report(self, name: str, groups: Groups) -> None:
+        """Print the number of these texts, and the share of their words that are unknown."""
+        ids = [i for group in groups[:10_000] for row in group for i in row if i != END]
+        unknown = sum(i >= len(self) for i in ids) / max(1, len(ids))
+        print(f"{name}: {sum(map(len, groups)):,}, with {unknown:.1%} of their words unknown")

@@ -8,7 +8,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from common.data.text import RULES, mostly_unspaced
+from common.data.text import mostly_unspaced
 from common.metrics.ngrams import ORDERS, match_ngrams, text_chunks
 from common.padding import PAD
 
@@ -118,7 +118,7 @@ def choose_tokenizer(references: Iterable[str], tokenized: bool) -> str:
     if tokenized:
         return "none"
     sample = list(islice(references, 1000))
-    if not mostly_unspaced(sample, RULES):
+    if not mostly_unspaced(sample):
         return "13a"
 
     # Japanese has Chinese characters too, but about as many kana, which `zh` would leave in runs.

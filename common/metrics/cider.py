@@ -1,67 +1,48 @@
 """CIDEr-D (Vedantam et al., 2015), equal to the COCO scorer's."""
 
 import math
-import warnings
-from collections.abc import Iterator
+from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from common.data.placement import send
-from common.data.ragged import Ragged
 from common.metrics.ngrams import ORDERS, match_ngrams
-from common.padding import PAD
+from common.padding import PAD, Groups
 
 _SIGMA = 6.0
 _BASE = 2**31  # two numbers below it make one key, first * _BASE + second, which is exact in 64 bits
 _LAST_KEY = 2**63 - 1
 
 
-def _ngrams(references: Ragged) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """For each order: the sorted keys of its n-grams, and for each occurrence its key's rank and its reference.
-
-    An n-gram's key joins the rank of its first n - 1 words to its last word.
-    """
-    row = torch.repeat_interleave(references.lengths)
-    row_ends = references.lengths.cumsum(0)
-    start = torch.arange(len(row))
-    rank = torch.zeros_like(row)
-    for order in range(ORDERS):
-        fits = start + order < row_ends[row]
-        row = row[fits]
-        start = start[fits]
-        key = rank[fits] * _BASE + references.ids[start + order]
-        keys, rank = key.unique(return_inverse=True)
-        yield keys, rank, row
-
-
 class CiderD:
-    """Scores candidates against `references`, which also give the document frequencies.
+    """Scores candidates against `references`, which also give the document frequencies. On one image, all get 0.
 
-    They are `Ragged`, or padded to [images, R, L]. END is a word like any other: leave it in both candidates and
-    references, or take it out of both.
+    END is a word like any other: leave it in both candidates and references, or take it out of both.
     """
 
-    def __init__(self, references: Tensor | Ragged, device: torch.device | None = None) -> None:
-        if len(references) < 2:
-            warnings.warn("CIDEr-D is always 0 on one image: every n-gram is in every document", stacklevel=2)
-        self._references = references
-        if isinstance(references, Tensor):
-            device = device or references.device
-            self._references = references.to(device)
-            references = Ragged.from_padded(references)
-
-        image_of_row = torch.repeat_interleave(references.counts)
+    def __init__(self, references: Groups, device: torch.device | None = None) -> None:
+        counts = torch.tensor(list(map(len, references)))
+        lengths = torch.tensor(list(map(len, chain(*references))))
+        ids = torch.from_numpy(np.fromiter(chain.from_iterable(chain(*references)), np.int64))
+        image_of_row = torch.repeat_interleave(counts)
+        row_ends = lengths.cumsum(0)
         unseen_idf = math.log(len(references))
+
+        # For each occurrence of an n-gram: its reference, where it starts, and its rank among the n-grams.
+        row = torch.repeat_interleave(lengths)
+        start = torch.arange(len(row))
+        rank = torch.zeros_like(row)
         self._keys = []
         self._idf = []
         squared_norms = []
-        for keys, rank, row in _ngrams(references):
-            # Each distinct n-gram of each reference, and how often it occurs there.
-            pairs, count = (row * _BASE + rank).unique(return_counts=True)
-            row = pairs // _BASE
-            rank = pairs % _BASE
+        for order in range(ORDERS):
+            # An n-gram's key joins the rank of its first n - 1 words to its last word.
+            fits = start + order < row_ends[row]
+            row = row[fits]
+            start = start[fits]
+            keys, rank = (rank[fits] * _BASE + ids[start + order]).unique(return_inverse=True)
 
             # An image's references together are one document.
             in_documents = (image_of_row[row] * _BASE + rank).unique() % _BASE
@@ -69,15 +50,17 @@ class CiderD:
             idf = (unseen_idf - frequency.double().log()).float()
             idf[idf < 1e-12] = 0  # in every document: exactly 0, however the two logarithms were rounded
 
-            squares = (count * idf[rank]) ** 2
-            squared_norms.append(torch.zeros(len(image_of_row)).index_add_(0, row, squares))
+            # Each distinct n-gram of each reference, and how often it occurs there.
+            pairs, count = (row * _BASE + rank).unique(return_counts=True)
+            squares = (count * idf[pairs % _BASE]) ** 2
+            squared_norms.append(torch.zeros(len(lengths)).index_add_(0, pairs // _BASE, squares))
 
             # A last entry above every key stands for all unseen n-grams.
             self._keys.append(torch.cat([keys, torch.tensor([_LAST_KEY])]).to(device))
             self._idf.append(pad(idf, (0, 1), value=unseen_idf).to(device))
 
         self._norms = torch.stack(squared_norms).sqrt().to(device)  # [ORDERS, all references]
-        self._first_row = (references.counts.cumsum(0) - references.counts).to(device)  # [images]
+        self._first_row = (counts.cumsum(0) - counts).to(device)  # [images]
 
     def _weights(self, rows: Tensor) -> Tensor:
         """The idf of the n-gram at each position: [N, T] -> [ORDERS, T, N]."""
@@ -98,17 +81,11 @@ class CiderD:
         rows = (self._first_row[images, None] + slots).clamp(max=self._norms.shape[1] - 1)  # [B, R]
         return self._norms[:, rows].mT[..., None]
 
-    def __call__(self, candidates: Tensor, images: Tensor, references: Tensor | None = None) -> Tensor:
-        """candidates [B, K, T] for the images numbered [B] -> [B, K], from 0 to 10. Papers print 100 times that.
+    def __call__(self, candidates: Tensor, images: Tensor, references: Tensor) -> Tensor:
+        """candidates [B, K, T] for the images numbered [B], whose `references` are [B, R, L] -> [B, K], from 0 to 10.
 
-        Pass those images' `references` [B, R, L] if they are on the device already. `Ragged` ones are otherwise
-        fetched from the host, which waits for the device if `images` is there.
+        Papers print 100 times that.
         """
-        if references is None and isinstance(self._references, Ragged):
-            references = send(self._references[images.cpu()], candidates.device)
-        elif references is None:
-            references = self._references[images]
-        images = send(images, candidates.device)
         shape = candidates.shape[:2]
 
         # The cosine of tf-idf vectors, with the candidate's counts clipped to the reference's.

@@ -2,10 +2,6 @@
 
 from statistics import fmean
 
-from torch import Tensor
-
-from common.padding import END
-
 _DANGLING = frozenset("a an the in for at of with before after on upon near to is are am and".split())  # noqa: SIM905
 
 _HABITS = {"repetition": "repeat a trigram", "truncated": "hit the length limit", "dangling": "end in mid-sentence"}
@@ -19,35 +15,25 @@ def _repeats(words: list[str]) -> bool:
     return len(set(trigrams)) < len(trigrams)
 
 
-def _dangles(words: list[str]) -> bool:
-    return bool(words) and words[-1] in _DANGLING
-
-
-def habits(tokens: Tensor, outputs: list[list[str]]) -> dict[str, float]:
-    """`word_habits`, and the share of `tokens` [N, T] that never ended. `outputs` are their words."""
-    truncated = (tokens != END).all(1)
-    return word_habits(outputs) | {"truncated": fmean(truncated.tolist())}
-
-
-def word_habits(outputs: list[list[str]]) -> dict[str, float]:
-    """Mean words per output, the number of different words, and then shares of the outputs from 0 to 1."""
+def habits(texts: list[str]) -> dict[str, float]:
+    """Mean words in a text, the number of different words, and then shares of the texts from 0 to 1."""
+    outputs = [text.split() for text in texts]
     return {
         "length": fmean(map(len, outputs)),
         "vocabulary": len({word for words in outputs for word in words}),
         "repetition": fmean(map(_repeats, outputs)),
         "distinct": len(set(map(tuple, outputs))) / len(outputs),
-        "dangling": fmean(map(_dangles, outputs)),
+        "dangling": fmean(not _DANGLING.isdisjoint(words[-1:]) for words in outputs),
     }
 
 
 def worse_habits(before: dict[str, float], after: dict[str, float]) -> list[str]:
     """A sentence for each of the scores above that RL made much worse."""
-    measured = before.keys() & after.keys()
     sentences = []
     for name, habit in _HABITS.items():
-        if name in measured and after[name] - before[name] > max(_MUCH_MORE, before[name] / 2):
+        if after[name] - before[name] > max(_MUCH_MORE, before[name] / 2):
             sentences.append(f"after RL, {after[name]:.0%} of the outputs {habit}, and before it {before[name]:.0%}")
     for name, measure in _VARIETY.items():
-        if name in measured and after[name] < _MUCH_LESS * before[name]:
+        if after[name] < _MUCH_LESS * before[name]:
             sentences.append(f"RL lowered {measure} from {round(before[name], 2):,} to {round(after[name], 2):,}")
     return sentences

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from common.data.ragged import Ragged
 from common.data.text import Vocabulary
-from common.padding import PAD, without_end
+from common.padding import PAD, chunks, pad_groups, without_end
 
 ORDERS = 4
 _MOST_COMPARISONS = 2**26  # at once; each takes a byte
@@ -38,7 +37,7 @@ def count_ngrams(candidates: Tensor, references: Tensor) -> Tensor:
     return counts.float()
 
 
-def repeated_ngrams(tokens: Tensor, order: int) -> Tensor:
+def repeated_ngrams(tokens: Tensor, order: int = 2) -> Tensor:
     """How many of each sequence's n-grams of `order` tokens repeat an earlier one: [B, K, T] -> [B, K]."""
     rows = tokens.flatten(0, 1)
     counts = count_ngrams(rows, rows[:, None])[order - 1]  # [T, 1, B * K]: how often a position's n-gram occurs
@@ -46,10 +45,6 @@ def repeated_ngrams(tokens: Tensor, order: int) -> Tensor:
     # An n-gram that occurs k times adds 1 - 1 / k at each of its positions, and so k - 1 in all.
     repeats = 1 - 1 / counts.clamp(min=1)
     return repeats.sum((0, 1)).view(tokens.shape[:2])
-
-
-def repeated_bigrams(tokens: Tensor) -> Tensor:
-    return repeated_ngrams(tokens, order=2)
 
 
 def match_ngrams(candidates: Tensor, references: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,8 +62,6 @@ def match_ngrams(candidates: Tensor, references: Tensor) -> tuple[Tensor, Tensor
     for ours, theirs in zip(candidates.split(size), references.split(size), strict=True):
         repeated = theirs.repeat_interleave(candidates.shape[1], 0)
         parts.append(count_ngrams(ours.flatten(0, 1), repeated))
-    if len(parts) == 1:
-        return own, parts[0]
     return own, torch.cat(parts, -1)
 
 
@@ -77,7 +70,7 @@ def text_chunks(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Texts and their references as ids without END, in order: candidates [B, 1, T] and references [B, R, L]."""
     groups = ([tokenize(text), *map(tokenize, refs)] for text, refs in zip(texts, references, strict=True))
-    stored = Ragged.from_lists(Vocabulary([]).ids(groups))
-    for index in stored.chunks(_CHUNK):
-        ids = without_end(stored[index])
+    stored = Vocabulary([]).ids(groups)
+    for index in chunks(stored, _CHUNK):
+        ids = without_end(pad_groups([stored[i] for i in index]))
         yield ids[:, :1], ids[:, 1:]

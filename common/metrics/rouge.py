@@ -33,6 +33,6 @@ def rouge_l(candidates: Tensor, references: Tensor) -> Tensor:
 
 
 def text_rouge_l(texts: list[str], references: list[list[str]], tokenize: Callable[[str], list[str]]) -> Tensor:
-    """`rouge_l` [N] of texts, each with its references."""
+    """`rouge_l` [N] of texts, each with its references, times 100."""
     chunks = text_chunks(texts, references, tokenize)
-    return torch.cat([rouge_l(ours, theirs) for ours, theirs in chunks])[:, 0]
+    return 100 * torch.cat([rouge_l(ours, theirs) for ours, theirs in chunks])[:, 0]

@@ -4,49 +4,19 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from common.padding import END, PAD, START, UNKNOWN
+from common.data.batches import Tensors
+from common.padding import PAD, START, UNKNOWN
 
-Tensors = dict[str, Tensor]  # batch first, so that the decoders can repeat and reorder rows
-Regions = tuple[Tensor, Tensor]  # an image source's vectors [B, R, D], and which of them are real [B, R]
 NEVER = -1e9  # finite, so that probability times log-probability is 0 and not NaN
 
-_Network = TypeVar("_Network", bound=nn.Module)
 _BUCKET = 16
-
-
-def autocast(bf16: bool, like: Tensor) -> torch.autocast:
-    """For --bf16, on the device of that tensor. Cast weights are not cached, which a CUDA graph could not follow."""
-    return torch.autocast("cuda" if like.is_cuda else "cpu", torch.bfloat16, enabled=bf16, cache_enabled=False)
-
-
-def forbid_specials(logits: Tensor, model: object = None) -> Tensor:
-    """Take out the tokens that are never generated, in place.
-
-    A model forbids more by having `never` [V], which is added to its logits.
-    """
-    never = getattr(model, "never", None)
-    with torch.no_grad():  # these tokens get no probability and so no gradient: autograd need not copy the logits
-        if never is not None:
-            logits.add_(never)
-        logits[..., PAD : START + 1].fill_(NEVER)
-        logits[..., UNKNOWN].fill_(NEVER)
-    return logits
-
-
-def sampling_logits(logits: Tensor, model: object, temperature: float, forbid: bool = True) -> Tensor:
-    """The logits that are sampled from and scored, in float32. Both come through here, so that they cannot differ."""
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    if temperature != 1:
-        logits = logits / temperature
-    if forbid:
-        logits = forbid_specials(logits, model)
-    return logits
 
 
 def take_rows(tensors: Tensors, index: Tensor) -> Tensors:
@@ -63,7 +33,12 @@ def frozen(network: nn.Module) -> Iterator[None]:
     network.train(training)
 
 
-def frozen_copy(network: _Network) -> _Network:
+def keep_rng() -> Any:
+    """A context that uses up no random numbers: what follows it draws the same ones again."""
+    return torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else [])
+
+
+def frozen_copy(network: nn.Module) -> Any:
     """The network as it is now, without dropout or gradients. Weights that are not trained are shared, not copied."""
     shared = {id(weight): weight for weight in network.parameters() if not weight.requires_grad}
     return copy.deepcopy(network, shared).requires_grad_(False).eval()
@@ -73,6 +48,7 @@ class Generator(nn.Module, ABC):
     """`encode`, `start` and `step` are enough. For faster teacher forcing, override `forward` or its two halves."""
 
     captured = False  # whether decoding replays CUDA graphs
+    bf16 = False
 
     @abstractmethod
     def encode(self, inputs: Any) -> Tensors:
@@ -103,9 +79,34 @@ class Generator(nn.Module, ABC):
         """The second half, which takes each position on its own. So scoring can leave the padding out of it."""
         return outputs["logits"].clone()
 
+    def sampling_logits(self, logits: Tensor, temperature: float = 1.0, forbid: bool = True) -> Tensor:
+        """The logits that are sampled from and scored, in float32. Both come through here, so they cannot differ.
+
+        A model forbids more than the special tokens by having `never` [V], which is added to its logits.
+        """
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        if temperature != 1:
+            logits = logits / temperature
+        if forbid:
+            with torch.no_grad():  # these tokens get no probability and so no gradient, so autograd need not copy
+                if hasattr(self, "never"):
+                    logits += self.get_buffer("never")
+                logits[..., PAD : START + 1].fill_(NEVER)
+                logits[..., UNKNOWN].fill_(NEVER)
+        return logits
+
     def set_speed(self, bf16: bool, graphs: bool) -> None:
         """Take note of --bf16 and --compile, once the model is on its device."""
+        self.bf16 = bf16
         self.captured = graphs and next(self.parameters()).is_cuda
+
+    def autocast(self, bf16: bool | None = None) -> torch.autocast:
+        """The context for --bf16. Cast weights are not cached, which a CUDA graph could not follow."""
+        device = "cuda" if next(self.parameters()).is_cuda else "cpu"
+        return torch.autocast(device, torch.bfloat16, self.bf16 if bf16 is None else bf16, cache_enabled=False)
+
+    def export(self, folder: Path, beam_size: int, max_length: int, mask_repeats: bool) -> None:
+        """A pretrained model saves itself for its own library."""
 
     def bucketed(self, x: Tensor) -> Tensor:
         """An input [B, S, ...], padded with zeros to one of a few lengths if each length would get a CUDA graph."""
@@ -113,33 +114,3 @@ class Generator(nn.Module, ABC):
             return x
         trailing = [0, 0] * (x.ndim - 2)
         return pad(x, [*trailing, 0, -x.shape[1] % _BUCKET])
-
-
-class TiedWords(nn.Module):
-    """One table of word vectors, for reading tokens and for predicting them."""
-
-    def __init__(self, vocab_size: int, width: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.randn(vocab_size, width) * 0.5 * width**-0.5)
-
-        # Ids go by frequency, so the bias starts at Zipf's law. Otherwise the layers learn that and ignore the input.
-        ranks = torch.arange(vocab_size) - END
-        zipf = -1.2 * ranks.clamp(min=1).log()
-        self.bias = nn.Parameter(torch.where(ranks < 0, -10, zipf))
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        return nn.functional.embedding(tokens, self.weight) * self.weight.shape[1] ** 0.5
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return nn.functional.linear(hidden, self.weight, self.bias)
-
-
-def region_projection(feature_width: int, width: int, dropout: float) -> nn.Module:
-    """Brings a source's regions, whatever their scale, to the model's width."""
-    return nn.Sequential(
-        nn.LayerNorm(feature_width, elementwise_affine=False),
-        nn.Linear(feature_width, width),
-        nn.ReLU(),
-        nn.LayerNorm(width),
-        nn.Dropout(dropout),
-    )

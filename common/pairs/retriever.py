@@ -1,60 +1,74 @@
-"""Two towers that map queries and documents to unit vectors, whose product is their cosine."""
+"""Two towers that map queries and documents to unit vectors, whose product is their cosine, and their ranking."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from common.data.placement import send
-from common.models.bag_of_words import BagOfWords
-from common.models.encoder import Encoder, Words
-from common.padding import FIRST_WORD, trim, without_end
+from common.models.generator import frozen
+from common.models.layers import BagOfWords, Encoder, Words
+from common.padding import FIRST_WORD, Rows, pad_rows, send, without_end
 
 _ROWS = 500  # texts encoded at once, outside training
 
 
+def reciprocal_rank(scores: Tensor) -> Tensor:
+    """scores [..., pool], with the right answer first -> [...]. A tie counts against it."""
+    return 1 / (scores >= scores[..., :1]).sum(-1).clamp(min=1)
+
+
+def pool_scores(queries: Tensor, documents: Tensor, size: int) -> Tensor:
+    """Each query [N, D] against its own document [N, D] and then the others of its pool -> [N, size].
+
+    Pools are consecutive blocks. A short last block borrows from the one before it, so nothing is left out.
+    """
+    size = min(size, len(queries))
+    rows = torch.arange(len(queries))[:, None]
+    block_start = (rows // size * size).clamp(max=len(queries) - size)
+    pools = block_start + (rows - block_start + torch.arange(size)) % size  # each wraps around its block
+    return torch.stack([(queries * documents[column]).sum(1) for column in pools.T], 1)
+
+
 class _Tower(nn.Module):
-    def __init__(self, vocab_size: int, width: int, dropout: float) -> None:
+    """CoaCor's: an LSTM, with a maximum over its states."""
+
+    def __init__(self, words: list[str], width: int, dropout: float) -> None:
         super().__init__()
-        self.encoder = Encoder(Words(vocab_size, width), width, layers=1, brnn="concat", dropout=dropout)
+        self.encoder = Encoder(Words(FIRST_WORD + len(words), width), width, dropout)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """[N, T] -> [N, width]"""
         states, real, _, _ = self.encoder(without_end(tokens))
         pooled = states.masked_fill(~real[..., None], -torch.inf).max(1).values
-        centred = pooled - pooled.mean(1, keepdim=True)
-        return nn.functional.normalize(self.dropout(centred))
-
-    def many(self, tokens: Tensor) -> Tensor:
-        """The same for any number of texts, from any device."""
-        device = self.encoder.words.weight.device
-        return torch.cat([self(send(trim(chunk), device)) for chunk in tokens.split(_ROWS)])
+        return nn.functional.normalize(self.dropout(pooled - pooled.mean(1, keepdim=True)))
 
 
 class Retriever(nn.Module):
-    """CoaCor's: each tower is an LSTM, with a maximum over its states."""
+    """Each tower maps texts [N, T] to [N, width]. Bags of words learn in seconds, and see a document's word pairs."""
 
-    def __init__(self, query_vocab_size: int, document_vocab_size: int, width: int, dropout: float) -> None:
+    def __init__(
+        self, query_words: list[str], document_words: list[str], width: int, dropout: float, bag: bool
+    ) -> None:
         super().__init__()
-        self.query = _Tower(query_vocab_size, width, dropout)
-        self.document = _Tower(document_vocab_size, width, dropout)
+        self.query: Any = (BagOfWords if bag else _Tower)(query_words, width, dropout)
+        self.document: Any = (
+            BagOfWords(document_words, width, dropout, True) if bag else _Tower(document_words, width, dropout)
+        )
 
-
-class BagRetriever(nn.Module):
-    """The same with bags of words, which learn in seconds. A document's word order counts, through its pairs."""
-
-    def __init__(self, query_words: list[str], document_words: list[str], width: int, dropout: float) -> None:
-        super().__init__()
-        self.query = BagOfWords(query_words, width, dropout)
-        self.document = BagOfWords(document_words, width, dropout, pairs=True)
-
-        # A word that both sides have starts with one large vector, so that it matches itself before any training.
+        # A word that both bags have starts with one large vector, so that it matches itself before any training.
         document_ids = {word: i for i, word in enumerate(document_words, FIRST_WORD)}
-        with torch.no_grad():
-            for i, word in enumerate(query_words, FIRST_WORD):
-                if word in document_ids:
-                    vector = 0.1 * torch.randn(width)
-                    self.query.weight[i] = vector
-                    self.document.weight[document_ids[word]] = vector
+        for i, word in enumerate(query_words, FIRST_WORD):
+            if bag and word in document_ids:
+                self.query.weight.data[i] = self.document.weight.data[document_ids[word]] = 0.1 * torch.randn(width)
 
+    def vectors(self, tower: nn.Module, texts: Rows) -> Tensor:
+        """Those of any number of texts, without dropout or gradients."""
+        device = next(self.parameters()).device
+        with frozen(self):
+            return torch.cat([tower(send(pad_rows(texts[n : n + _ROWS]), device)) for n in range(0, len(texts), _ROWS)])
 
-AnyRetriever = Retriever | BagRetriever
+    def search(self, queries: Rows, documents: Rows, pool_size: int) -> Tensor:
+        """`pool_scores` of texts, on the host."""
+        return pool_scores(
+            self.vectors(self.query, queries).cpu(), self.vectors(self.document, documents).cpu(), pool_size
+        )

@@ -1,11 +1,14 @@
 """The LSTM encoder-decoder with Luong's attention. With one output instead of a vocabulary, it is the critic."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from common.models.encoder import Directions, Encoder, Words
-from common.models.generator import Generator, Tensors
-from common.models.recurrence import lstm, lstm_cell
+from common.data.batches import Tensors
+from common.models.generator import Generator
+from common.models.layers import Encoder, Words, lstm, lstm_cell
+from common.scoring import teacher_force
 
 
 class Seq2Seq(Generator):
@@ -18,7 +21,7 @@ class Seq2Seq(Generator):
         width: int,
         embed_width: int,
         layers: int,
-        brnn: Directions,
+        brnn: str,
         attention: bool,
         input_feeding: bool,
         modern: bool,
@@ -33,23 +36,19 @@ class Seq2Seq(Generator):
 
         source_words = Words(source_size, embed_width, scaled=modern)
         self.words = Words(target_size, embed_width, scaled=modern)
-        self.encoder = Encoder(source_words, width, layers, brnn, dropout, shortcut=modern)
+        self.encoder = Encoder(source_words, width, dropout, layers, brnn, shortcut=modern)
 
         # The decoder. A cell reads its input and its own state. For the first, that input is the fed output,
         # and the word and the bias come in through `from_word`.
         self.from_word = nn.Linear(embed_width, 4 * width)
-        self.cells = nn.ModuleList([nn.Linear(self.feed_width + width, 4 * width, bias=False)])
+        self.cells: Any = nn.ModuleList([nn.Linear(self.feed_width + width, 4 * width, bias=False)])
         for _ in range(layers - 1):
             self.cells.append(nn.Linear(2 * width, 4 * width))
 
         # Attention, and the output layers.
-        self.query: nn.Linear | None = None
-        self.combine: nn.Linear | None = None
-        if attention:
-            self.query = nn.Linear(width, width, bias=False)
-            self.combine = nn.Linear(2 * width, output_width, bias=False)
-        elif modern:
-            self.combine = nn.Linear(width, output_width, bias=False)
+        self.query = nn.Linear(width, width, bias=False) if attention else None
+        combined = 2 * width if attention else width
+        self.combine = nn.Linear(combined, output_width, bias=False) if attention or modern else None
         self.norm = nn.LayerNorm(output_width) if modern else nn.Identity()
         self.dropout = nn.Dropout(dropout)
         self.word_dropout = nn.Dropout(dropout if modern else 0.0)
@@ -91,7 +90,6 @@ class Seq2Seq(Generator):
         """Without input feeding no step waits for attention, so each layer runs whole, and all steps attend at once."""
         x = words
         for layer, cell in enumerate(self.cells):
-            assert isinstance(cell, nn.Linear)
             if layer == 0:
                 from_input, from_hidden, bias = self.from_word.weight, cell.weight, self.from_word.bias
             else:
@@ -137,3 +135,12 @@ class Seq2Seq(Generator):
         if self.feed_width:  # each step has combined its own
             return self.head(outputs["x"])
         return self.head(self._combine(outputs["x"]))
+
+    def values(self, sources: Tensor, tokens: Tensor) -> Tensor:
+        """As the critic: its value before each token [B, K, T], with 0 on padding."""
+
+        def outputs_of(memory: Tensors, previous: Tensor) -> Tensors:
+            outputs = self.outputs(memory, previous)
+            return outputs | {"value": self.to_logits(outputs)[..., 0]}
+
+        return teacher_force(self, self.encode(sources), tokens, outputs_of=outputs_of).output("value")

@@ -6,7 +6,8 @@ short one, while BLEU pays for the full one, and a search needs the conditions t
 
 import random
 
-from common.data.splits import Example, Splits
+from common.data.batches import Example
+from common.data.splits import Splits
 
 _FUNCTIONS = {
     "max": ["largest", "highest"],
@@ -42,7 +43,4 @@ def _example(name: str, rng: random.Random) -> Example:
 
 def toy_pairs() -> Splits:
     rng = random.Random(0)
-    splits: Splits = {}
-    for split, size in _SIZES.items():
-        splits[split] = [_example(f"{split}-{n}", rng) for n in range(size)]
-    return splits
+    return {split: [_example(f"{split}-{n}", rng) for n in range(size)] for split, size in _SIZES.items()}

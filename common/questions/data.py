@@ -1,35 +1,24 @@
-"""A question data set, ready to train on. Every word has an id, whatever its case; networks know the first few."""
+"""Passages and questions as ids. Every word has an id, whatever its case, and the networks know the first few."""
 
-import math
 import re
+import unicodedata
+from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cache
-from operator import itemgetter
-from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+from functools import cache, lru_cache
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from common.checkpoint import Checkpoint
-from common.cli import fill_in
-from common.data.holdout import hold_out
-from common.data.placement import send
-from common.data.ragged import Ragged
-from common.data.splits import Example, Splits, min_count_for, stable_hash
-from common.data.subwords import Subwords, choose_subwords
-from common.data.text import RULES, composed, describe_splitting, join_words, looks_tokenized, split_words
-from common.errors import InputError, warn_if_cut
-from common.files import MOST_REFERENCES, check_outputs
-from common.metrics.bleu import choose_tokenizer, tokenize_13a
-from common.metrics.rouge import text_rouge_l
-from common.migration import is_older
-from common.padding import END, FIRST_WORD, UNKNOWN, pad_rows
-from common.questions.files import QuestionReader
-from common.questions.passages import Passage, mid_sentence, read_passage, usual_spellings
-from common.questions.toy import toy_questions
+from common.data import batches
+from common.data.batches import Example
+from common.data.records import check_outputs
+from common.data.subwords import Subwords
+from common.data.text import GLUE, SENTENCE_ENDS, Vocabulary, join_words, split_words
+from common.errors import InputError, report_cut
+from common.padding import END, FIRST_WORD, UNKNOWN, Groups, Rows, known, pad_groups, send, trim
 
 # The case feature.
 CASES = 6
@@ -41,480 +30,262 @@ _FARTHEST = 12
 POSITIONS = _FIRST_DISTANCE + 2 * _FARTHEST + 1
 
 YES_NO = ["yes", "no"]  # these open the discriminators' passage, so that such an answer is a span too
-_LONGEST_QUESTION = 30  # tokens: the default limit of the small generator
-_CONSTANT_QUESTIONS = 50  # the constant question is chosen among at most so many
-_PROMPT_FIELDS = ("answer", "context", "marked")
+_SENTENCE_END = re.compile(f"[{re.escape(SENTENCE_ENDS)}]")
+_split_words = lru_cache(64)(split_words)  # the questions on a passage mostly follow each other
 
 
-@dataclass
-class Lexicon:
-    words: list[str]  # the vocabulary, most frequent first, each in its usual spelling
-    tags: list[str]
-    tokenized: bool
-    subwords: Subwords | None = None  # the tokens of a pretrained generator
-    rules: int = 1  # the version of `split_words` that made the vocabulary
+def usual_spellings(*texts: list[str]) -> dict[str, str]:
+    """Each word in lower case -> its most frequent spelling where it opens no sentence."""
+    counts = Counter(word for words in texts for before, word in pairwise(words) if not _SENTENCE_END.search(before))
+    return {word.lower(): word for word, _ in reversed(counts.most_common())}
 
-    def __post_init__(self) -> None:
-        # These two grow with every new word.
-        self._spellings = dict(enumerate(self.words, FIRST_WORD))
+
+class Passage(NamedTuple):
+    words: list[str]
+    span: range  # the answer's words; empty if the passage does not hold it
+    tags: list[str]  # one for each word, or none
+
+    def window(self, size: int) -> "Passage":
+        """At most `size` words, with the answer in the middle."""
+        margin = max(0, size - len(self.span)) // 2
+        start = max(0, min(self.span.start - margin, len(self.words) - size))
+        stop = start + size
+        span = range(self.span.start - start, min(self.span.stop, stop) - start)
+        return Passage(self.words[start:stop], span, self.tags[start:stop])
+
+
+def _answer_offset(example: Example) -> int | None:
+    """The character at which the answer starts: as stated, or as whole words, or in any case, or inside a word."""
+    answer = re.escape(example["answer"].strip())
+    stated = example.get("answer_start")
+    if answer and type(stated) is int and stated >= 0 and example["context"].startswith(example["answer"], stated):
+        return stated
+    if answer.lower() not in ("", *YES_NO):
+        for pattern in (rf"(?<!\w){answer}(?!\w)", rf"(?i)(?<!\w){answer}(?!\w)", answer):
+            if match := re.search(pattern, example["context"]):
+                return match.start()
+    return None
+
+
+def _characters(text: str) -> int:
+    return len("".join(unicodedata.normalize("NFC", text).split()))
+
+
+def tags_of(example: Example) -> list[str]:
+    """The data has one for each stretch between spaces."""
+    count = len(example["context"].split())
+    if not isinstance(example.get("tags"), list) or len(example["tags"]) != count:
+        raise InputError(f'--tag-feature: example {example["id"]} needs {count} "tags", one for each context word')
+    return list(map(str, example["tags"]))
+
+
+class Lexicon(Vocabulary):
+    """Its words are each in their usual spelling. `description` is a checkpoint's."""
+
+    def __init__(self, description: dict[str, Any]) -> None:
+        super().__init__(description["lexicon"]["words"])
+        self.tags = {tag: n for n, tag in enumerate(description["lexicon"]["tags"], 1)}
+        self.tokenized = description["lexicon"]["tokenized"]
+        self.rules = description["rules"]
+        self._spellings = dict(enumerate(self.words, FIRST_WORD))  # these two grow with every new word
         self._ids = {word.lower(): i for i, word in self._spellings.items()}
 
-    def __len__(self) -> int:
-        return FIRST_WORD + len(self.words)
-
     def split(self, text: str) -> list[str]:
-        return split_words(text, self.tokenized, self.rules)
+        return _split_words(text, self.tokenized, self.rules)
 
-    def ids(self, words: list[str]) -> list[int]:
+    def join(self, words: list[str]) -> str:
+        return join_words(words, self.tokenized)
+
+    def number(self, words: list[str]) -> list[int]:
         """A word outside the vocabulary gets an id of its own, so that it can be copied and matched."""
         ids = []
         for word in words:
-            key = word.lower()
-            if key not in self._ids:
-                self._ids[key] = FIRST_WORD + len(self._spellings)
-                self._spellings[self._ids[key]] = word
-            ids.append(self._ids[key])
+            ids.append(self._ids.setdefault(word.lower(), FIRST_WORD + len(self._spellings)))
+            self._spellings.setdefault(ids[-1], word)
         return ids
 
-    def text(self, ids: list[int], passage: Passage) -> str:
-        """The question, with each word spelled as in the middle of the passage's sentences, or else as usual."""
-        rare = [word for word in passage.words if self._ids.get(word.lower(), 0) >= len(self)]
-        in_passage = {word.lower(): word for word in rare} | passage.spellings
-        usual = [self._spellings[i] for i in ids if i >= FIRST_WORD]
-        words = [in_passage.get(word.lower(), word) for word in usual]
-        text = join_words(words, self.tokenized)
-        if self.tokenized:
-            return text
-        return text[:1].upper() + text[1:]
+    def texts(self, questions: Rows, passage: Passage) -> list[str]:
+        """Each word is spelled as in the middle of the passage's sentences, or else as usual."""
+        rare = {word.lower(): word for word in passage.words if self._ids[word.lower()] >= len(self)}
+        in_passage = rare | usual_spellings(passage.words)
+        texts = []
+        for ids in questions:
+            usual = [self._spellings[i] for i in ids if i >= FIRST_WORD]
+            text = self.join([in_passage.get(word.lower(), word) for word in usual])
+            texts.append(text if self.tokenized else text[:1].upper() + text[1:])
+        return texts
+
+    def passage(self, example: Example) -> Passage:
+        words = self.split(example["context"])
+        span = range(0)
+        offset = _answer_offset(example)
+        if offset is not None:
+            start = _characters(example["context"][:offset])
+            ends = list(accumulate(len(word.strip(GLUE)) for word in words))
+            last = bisect_left(ends, start + _characters(example["answer"]))
+            span = range(bisect_right(ends, start), min(last + 1, len(words)))
+        stretches = zip(tags_of(example), example["context"].split(), strict=True) if self.tags else ()
+        return Passage(words, span, [tag for tag, stretch in stretches for _ in self.split(stretch)])
 
 
-class Source(NamedTuple):
-    """What the generator reads, all [B, S]: the window's words, END and the answer's words, and their features."""
-
-    ids: Tensor
-    position: Tensor
-    case: Tensor
-    tag: Tensor
+def copyable(source: Tensor) -> Tensor:
+    """The ids [B, S] of the generator's window, without END and the answer after it."""
+    return source[:, 0] * ((source[:, 0] == END).cumsum(1) == 0)
 
 
-@dataclass
-class Item:
+def as_tokens(ids: Tensor, window: Tensor, vocab_size: int) -> Tensor:
+    """Word ids [B, K, T] as a copying generator writes them. A rare word is `vocab_size` plus its place in the window."""
+    found, place = (ids[..., None] == window[:, None, None]).max(3)
+    return torch.where(ids < vocab_size, ids, torch.where(found, vocab_size + place, UNKNOWN))
+
+
+class Item(NamedTuple):
     example: Example
     question: list[str]
     passage: Passage  # the discriminators' window
-    source: list[list[int]]  # the rows of `Source`
-    span: tuple[int, int]  # the answer's first and last word after YES_NO is put in front, or -1
 
 
 @dataclass
-class Batch:
-    """Each tensor is on the device, and as wide as this batch's longest text."""
-
+class Batch(batches.Batch):
     items: list[Item]
-    lexicon: Lexicon
-    source: Source
+    source: Tensor  # [B, 4, S]: the window's words, END and the answer's words, and their position, case and tag
     passage: Tensor  # [B, P]
     passage_case: Tensor  # [B, P]
-    span: Tensor  # [B, 2]
-    question: Tensor  # [B, 1, T]
-    subwords: tuple[Tensor, ...] = ()  # for a pretrained generator, its prompt and the question in its own tokens
-    written: list[str] | None = None  # and the text that it wrote, which word ids would spell differently
+    span: Tensor  # [B, 2]: the answer's first and last word in the passage, or -1
+    question: Tensor  # [B, 1, T]: the real one, as word ids
+    lexicon: Lexicon
+    subwords: Subwords | None
+    has_words: bool = False  # whether the questions that come with it are word ids, and not the generator's tokens
+    written: list[str] | None = None  # what a pretrained generator wrote, which word ids would spell differently
 
-    @property
-    def inputs(self) -> Any:
-        """What the generator reads."""
-        return self.subwords[0] if self.subwords else self.source
+    def in_words(self, tokens: Tensor) -> tuple["Batch", Tensor]:
+        """The generator's tokens [B, K, T] as word ids, and the batch that goes with those."""
+        if self.has_words:
+            return self, tokens
+        if not self.subwords:
+            tokens = trim(tokens)
+            copied = self.source[:, :1].take_along_dim((tokens - len(self.lexicon)).clamp(min=0), 2)
+            return replace(self, has_words=True), torch.where(tokens < len(self.lexicon), tokens, copied)
 
-    def split(self, size: int | None) -> list["Batch"]:
-        """Micro-batches of at most so many passages."""
-        if size is None or size >= len(self.items):
-            return [self]
-        return [self._part(slice(start, start + size)) for start in range(0, len(self.items), size)]
+        texts = self.subwords.decode(tokens)
+        groups = []
+        for text, has_ended in zip(texts, (tokens == END).any(2).flatten().tolist(), strict=True):
+            ids = self.lexicon.number(self.lexicon.split(text))
+            groups.append([[*ids, END] if has_ended else ids or [UNKNOWN]])
+        questions = send(pad_groups(groups), tokens.device).view(*tokens.shape[:2], -1)
+        return replace(self, has_words=True, written=texts), questions
 
-    def _part(self, rows: slice) -> "Batch":
-        return Batch(
-            items=self.items[rows],
-            lexicon=self.lexicon,
-            source=Source(*(table[rows] for table in self.source)),
-            passage=self.passage[rows],
-            passage_case=self.passage_case[rows],
-            span=self.span[rows],
-            question=self.question[rows],
-            subwords=tuple(table[rows] for table in self.subwords),
-        )
+    def texts(self, tokens: Tensor) -> list[str]:
+        batch, questions = self.in_words(tokens.to(self.source.device))
+        groups = zip(questions.tolist(), self.items, strict=True)
+        return batch.written or [text for group, item in groups for text in self.lexicon.texts(group, item.passage)]
 
-    def as_words(self, tokens: Tensor) -> tuple["Batch", Tensor]:
-        """A pretrained generator's tokens [B, K, T] as word ids, and the batch to reward them with."""
-        assert self.lexicon.subwords
-        on_host = tokens.flatten(0, 1).cpu()
-        texts = self.lexicon.subwords.decode(on_host)
-        rows = []
-        for text, written in zip(texts, on_host.tolist(), strict=True):
-            ids = self.lexicon.ids(self.lexicon.split(text))
-            if END in written:
-                ids.append(END)
-            rows.append(ids or [UNKNOWN])
-        questions = _to_device(rows, tokens.device).unflatten(0, tokens.shape[:2])
-        return replace(self, written=texts), questions
+    def copy_rate(self, questions: Tensor) -> Tensor:
+        """The share of the words [B, K, T] of each question that are in the generator's window."""
+        is_word = questions >= FIRST_WORD
+        in_window = (questions[..., None] == copyable(self.source)[:, None, None]).any(3)
+        return (in_window & is_word).sum(2) / is_word.sum(2).clamp(min=1)
 
-    def texts(self, questions: Tensor) -> list[str]:
-        """Word ids [B, K, T] -> B * K texts."""
-        if self.written is not None:
-            return self.written
-        texts = []
-        for item, group in zip(self.items, questions.tolist(), strict=True):
-            texts += [self.lexicon.text(ids, item.passage) for ids in group]
-        return texts
-
-
-def _to_device(rows: Iterable[list[int]], device: torch.device) -> Tensor:
-    return send(pad_rows(rows).long(), device)
+    def input_text(self, example: Example) -> str:
+        return f"{example['answer']}: {example['context']}"
 
 
 @cache
 def _case(word: str) -> int:
-    if re.match(r"\d{4}$", word):
-        return _YEAR
-    if re.match(r"\d", word):
-        return _NUMBER
-    if re.match(r"\W", word):
-        return _SIGN
+    for pattern, case in {r"\d{4}$": _YEAR, r"\d": _NUMBER, r"\W": _SIGN}.items():
+        if re.match(pattern, word):
+            return case
     capitals = word[0].isupper() + (len(word) > 1 and word.isupper())
     return (_LOWER_CASE, _CAPITALISED, _ALL_CAPITALS)[capitals]
 
 
-def _position(place: int, answer: range) -> int:
-    if not answer:
-        return _NO_ANSWER
-    distance = 0
-    if place < answer[0]:
-        distance = max(place - answer[0], -_FARTHEST)
-    elif place > answer[-1]:
-        distance = min(place - answer[-1], _FARTHEST)
-    return _FIRST_DISTANCE + _FARTHEST + distance
+def _source_rows(window: Passage, answer: list[str], lexicon: Lexicon) -> Rows:
+    """One example's rows of `Batch.source`. Padding fills up the last."""
+    positions = []
+    for place in range(len(window.words)):
+        distance = min(place - window.span.start, 0) + max(place - window.span.stop + 1, 0)
+        distance = min(max(distance, -_FARTHEST), _FARTHEST)
+        positions.append(_FIRST_DISTANCE + _FARTHEST + distance if window.span else _NO_ANSWER)
+    return [
+        [*lexicon.number(window.words), END, *lexicon.number(answer)],
+        positions + [_APPENDED] * (1 + len(answer)),
+        [*map(_case, window.words), _LOWER_CASE, *map(_case, answer)],
+        [lexicon.tags.get(tag, 0) for tag in window.tags],
+    ]
 
 
-def _source_rows(window: Passage, answer: list[str], lexicon: Lexicon, tag_ids: dict[str, int]) -> list[list[int]]:
-    """One example's rows of `Source`."""
-    ids = [*lexicon.ids(window.words), END, *lexicon.ids(answer)]
-    positions = [_position(place, window.span) for place in range(len(window.words))]
-    positions += [_APPENDED for _ in range(1 + len(answer))]
-    cases = [*map(_case, window.words), _LOWER_CASE, *map(_case, answer)]
-    tags = [tag_ids.get(tag, 0) for tag in window.tags]
-    tags += [0 for _ in range(len(ids) - len(tags))]
-    return [ids, positions, cases, tags]
+class Split(batches.Split):
+    """Each passage is cut to a window for the generator, and to a longer one for the discriminators."""
 
-
-def _reader_span(passage: Passage, answer: str) -> tuple[int, int]:
-    """`Item.span`."""
-    if passage.span:
-        return len(YES_NO) + passage.span[0], len(YES_NO) + passage.span[-1]
-    answer = answer.strip().lower()
-    if answer in YES_NO:
-        return YES_NO.index(answer), YES_NO.index(answer)
-    return -1, -1
-
-
-def _prompt(subwords: Subwords, window: Passage, answer: str, tokenized: bool) -> str:
-    """What a pretrained generator reads."""
-    words = window.words
-    span = window.span
-    parts = [words]
-    if span:
-        parts = [words[: span.start], ["*"], words[span.start : span.stop], ["*"], words[span.stop :]]
-    marked = " ".join(join_words(part, tokenized) for part in parts if part)
-    return subwords.prompt(answer=answer, context=join_words(words, tokenized), marked=marked)
-
-
-class LengthFlags(Protocol):
-    window: int
-    passage_length: int
-    max_length: int
-
-    @property
-    def answer(self) -> str: ...  # read-only, so that a script may narrow it to its choices
-
-
-class Split:
-    """Examples as ids. They stay on the host without padding, and `batch` pads a few and sends them to the device."""
-
-    def __init__(
-        self,
-        name: str,
-        examples: list[Example],
-        lexicon: Lexicon,
-        args: LengthFlags,
-        device: torch.device,
-        bleu_tokenizer: str = "13a",
-    ) -> None:
-        self.lexicon = lexicon
-        self.device = device
-        self.bleu_tokenizer = bleu_tokenizer
-        self._max_length = args.max_length
-        self.references = [[example["question"]] for example in examples]  # what a written question is scored against
-
-        # Cut each passage to a window for the generator, and to a longer one for the discriminators.
+    def __init__(self, task: Any, name: str, examples: list[Example]) -> None:
+        self.task = task
+        self.examples = examples
         self.items: list[Item] = []
-        cut: Counter[str] = Counter()
-        hides_answer = args.answer == "none"
+        self.sources: Groups = []
+        self._passages: Groups = []
+        self._spans: Groups = []
+        args = task.args
+        lexicon = task.lexicon
         prompts = []
-        tag_ids = {tag: n for n, tag in enumerate(lexicon.tags, 1)}
+        longer = 0
         for example in examples:
             check_outputs([example["question"]], f"{name}, example {example['id']}")
-            whole = read_passage(example, lexicon.tokenized, bool(tag_ids), lexicon.rules)
-            window = whole.opening(args.window) if hides_answer else whole.window(args.window)
-            passage = whole.window(args.passage_length)
-            question = lexicon.split(example["question"])
-            answer = lexicon.split(example["answer"])[: args.window]
+            whole = lexicon.passage(example)
+            longer += len(whole.words) > args.window
+            window = (whole._replace(span=range(0)) if args.answer == "none" else whole).window(args.window)
+            self.sources.append(_source_rows(window, lexicon.split(example["answer"])[: args.window], lexicon))
 
-            source = _source_rows(window, answer, lexicon, tag_ids)
-            span = _reader_span(passage, example["answer"])
-            self.items.append(Item(example, question, passage, source, span))
-            if lexicon.subwords:
-                prompts.append(_prompt(lexicon.subwords, window, example["answer"], lexicon.tokenized))
+            words, span, _ = passage = whole.window(args.passage_length)
+            self.items.append(Item(example, lexicon.split(example["question"]), passage))
+            self._passages.append([lexicon.number(YES_NO + words), list(map(_case, YES_NO + words))])
+            answer = example["answer"].strip().lower()
+            places = [len(YES_NO) + place for place in span] or [YES_NO.index(answer) if answer in YES_NO else -1]
+            self._spans.append([[places[0], places[-1]]])
 
-            cut[f"passages cut to --window {args.window}"] += len(whole.words) > args.window
-            if hides_answer:
-                cut["answers past that window"] += whole.span.stop > args.window
-            cut[f"cut to --passage-length {args.passage_length}"] += len(whole.words) > args.passage_length
-            cut[f"questions cut to --max-length {args.max_length}"] += len(question) >= args.max_length
-        self._report(name, cut)
-        if not lexicon.subwords:
-            too_long = sum(len(item.question) >= args.max_length for item in self.items)
-            warn_if_cut(f"{name} questions", too_long, len(self), args.max_length)
+            if task.subwords:
+                words, span, _ = window
+                parts = [words[: span.start], ["*"], words[span.start : span.stop], ["*"], words[span.stop :]]
+                context = lexicon.join(words)
+                marked = " ".join(map(lexicon.join, filter(None, parts))) if span else context
+                prompts.append({"src": task.subwords.prompt(answer=example["answer"], context=context, marked=marked)})
+        self.refs = [self.question_ids([item.question]) for item in self.items]
 
-        self._sources = Ragged.from_lists(item.source for item in self.items)
-        self._passages = Ragged.from_lists(self._passage_rows(item.passage) for item in self.items)
-        self._questions = Ragged.from_lists([self._question_ids(item.question)] for item in self.items)
-        self._spans = torch.tensor([item.span for item in self.items])
-        if lexicon.subwords:
-            limit = lexicon.subwords.input_limit
-            inputs = lexicon.subwords.input_ids(prompts, limit, f"{name} prompts", args.max_length)
+        self.unanswerable = self._spans.count([[-1, -1]])
+        print(f"{name}: {longer:,} passages are cut to --window, and {self.unanswerable:,} do not hold their answer")
+        if task.subwords:
+            limit = task.subwords.input_limit
+            rows = task.subwords.input_ids(prompts, limit, args.max_length, f"{name} prompts", wrap=False)
+            self._prompts = [[row] for row in rows]
             questions = [[example["question"]] for example in examples]
-            targets = lexicon.subwords.target_ids(questions, args.max_length, f"{name} questions")
-            self._prompts = Ragged.from_lists([ids] for ids in inputs)
-            self._targets = Ragged.from_lists(targets)
+            self._labels = task.subwords.target_ids(questions, args.max_length, f"{name} questions")
+        else:
+            report_cut(f"{name} questions", [len(item.question) + 1 for item in self.items], args.max_length)
 
-    def __len__(self) -> int:
-        return len(self.items)
+    def question_ids(self, questions: list[list[str]]) -> Rows:
+        """Each is closed by END, unless it is empty or cut off by the limit."""
+        return [
+            [*self.task.lexicon.number(words), END][: self.task.args.max_length] if words else [] for words in questions
+        ]
 
-    def _passage_rows(self, passage: Passage) -> list[list[int]]:
-        words = YES_NO + passage.words
-        return [self.lexicon.ids(words), [_case(word) for word in words]]
+    def batch(self, index: list[int]) -> Batch:
+        task = self.task
 
-    def _question_ids(self, words: list[str]) -> list[int]:
-        if not words:
-            return []
-        return [*self.lexicon.ids(words), END][: self._max_length]
+        def rows(table: Groups) -> Tensor:
+            return send(pad_groups([table[i] for i in index]), task.device)
 
-    def _report(self, name: str, cut: Counter[str]) -> None:
-        """Print its size, and what was cut or could not be found."""
-        known = len(self.lexicon)
-        words = sum(len(item.source[0]) for item in self.items)
-        unknown = sum(i >= known for item in self.items for i in item.source[0])
-        facts = [f"{len(self):,} examples", f"{unknown / words:.1%} of their words unknown"]
-        facts += [f"{count:,} {what}" for what, count in cut.items() if count]
-        print(f"{name}: {'; '.join(facts)}")
-
-        lost = [item.example["id"] for item in self.items if item.span[0] < 0]
-        if lost:
-            print(f"{name}: {len(lost):,} passages do not hold their answer, first {lost[0]}. No reader can find it")
-
-    def source_lengths(self) -> Tensor:
-        return torch.tensor([len(item.source[0]) for item in self.items])
-
-    def questions(self, groups: list[list[list[str]]]) -> Tensor:
-        """B groups of K questions as ids [B, K, T], each closed by END, unless it is empty or cut off by the limit."""
-        rows = [self._question_ids(words) for group in groups for words in group]
-        return _to_device(rows, self.device).unflatten(0, (len(groups), -1))
-
-    def batch(self, index: Tensor) -> Batch:
-        """`index` is on the host."""
-        items = [self.items[i] for i in index.tolist()]
-        source = Source(*send(self._sources[index], self.device).unbind(1))
-        passage, passage_case = send(self._passages[index], self.device).unbind(1)
-        span = send(self._spans[index], self.device)
-        question = send(self._questions[index], self.device)
-        batch = Batch(items, self.lexicon, source, passage, passage_case, span, question)
-        if self.lexicon.subwords:
-            prompt = send(self._prompts[index][:, 0], self.device)
-            target = send(self._targets[index], self.device)
-            batch.subwords = (prompt, target)
-        return batch
-
-
-@dataclass
-class QuestionData:
-    train: Split
-    held_out: dict[str, Split]
-    description: dict[str, Any]  # what a checkpoint must know about the model's inputs and outputs
-    fingerprint: str
-    settings: dict[str, Any]  # the flags whose values the data or --init have settled
-    constant: str  # the training question that is most like the others
-
-
-class ModelFlags(Protocol):
-    model: str | None
-    prompt: str
-    lora_rank: int
-
-
-class DataFlags(LengthFlags, ModelFlags, Protocol):
-    __dataclass_fields__: ClassVar[dict[str, Any]]
-    data: str | None
-    tokenized: Literal["auto", "yes", "no"]
-    vocab_size: int
-    min_count: int
-    tag_feature: bool
-    eval_limit: int | None
-
-
-def _new_lexicon(examples: list[Example], args: DataFlags) -> Lexicon:
-    tokenized = args.tokenized == "yes"
-    if args.tokenized == "auto":
-        texts = (example[field] for example in examples for field in ("context", "question"))
-        tokenized = looks_tokenized(texts, RULES)
-
-    # A word counts once for each passage that has it, in the text or in a question, so that topics weigh little.
-    questions: dict[str, list[str]] = {}
-    for example in examples:
-        questions.setdefault(example["context"], []).append(example["question"])
-    counts: Counter[str] = Counter()
-    inner_words = []
-    for context in questions:
-        seen: set[str] = set()
-        for text in (context, *questions[context]):
-            words = split_words(text, tokenized, RULES)
-            seen.update(word.lower() for word in words)
-            inner_words += mid_sentence(words)
-        counts.update(seen)
-
-    frequent = [word for word, count in counts.items() if count >= args.min_count]
-    if not frequent:
-        raise InputError(f"--min-count {args.min_count}: no word is in that many training passages. Lower it")
-    frequent.sort(key=lambda word: (-counts[word], word))
-    spellings = usual_spellings(inner_words)
-    vocabulary = [spellings.get(word, word) for word in frequent[: args.vocab_size]]
-
-    tags: set[str] = set()
-    if args.tag_feature:
-        for example in examples:
-            tags.update(read_passage(example, tokenized, with_tags=True, rules=RULES).tags)
-    return Lexicon(vocabulary, sorted(tags), tokenized, rules=RULES)
-
-
-def stored_lexicon(description: dict[str, Any]) -> Lexicon:
-    """From a checkpoint's `model` entry, without the subwords of a pretrained generator."""
-    saved = description["lexicon"]
-    return Lexicon(composed(saved["words"]), saved["tags"], saved["tokenized"], rules=description.get("rules", 1))
-
-
-def generator_subwords(args: ModelFlags, init: Checkpoint | None, languages: tuple[str, ...] = ()) -> Subwords | None:
-    """Those of --model or --init, if the generator is pretrained."""
-    return choose_subwords(args, init, _PROMPT_FIELDS, languages)
-
-
-def _read_splits(path: str | None, reader: QuestionReader) -> Splits:
-    """The splits that the data has."""
-    if path:
-        found = reader.read_splits(Path(path))
-    else:
-        print("No --data: using a small generated toy task")
-        found = toy_questions()
-
-    splits = {}
-    blank = 0
-    for name, examples in found.items():
-        with_passage = [example for example in examples if example["context"].strip()]
-        splits[name] = [example for example in with_passage if example["question"].strip()]
-        blank += len(examples) - len(splits[name])
-    if blank:
-        print(f"Left out {blank:,} examples with a blank passage or question")
-    return splits
-
-
-def _shared_references(examples: list[Example], reader: QuestionReader) -> list[list[str]]:
-    """For each example, the questions of all that have its passage and answer, and no column to tell them apart."""
-    questions: dict[str, list[str]] = {}
-    for example in examples:
-        questions.setdefault(reader.identity(example), []).append(example["question"])
-    return [questions[reader.identity(example)][:MOST_REFERENCES] for example in examples]
-
-
-def _constant_question(examples: list[Example]) -> str:
-    stride = math.ceil(len(examples) / _CONSTANT_QUESTIONS)
-    questions = [example["question"] for example in examples[::stride]]
-    references = [[question.lower()] for question in questions]
-
-    def likeness(question: str) -> float:
-        return text_rouge_l([question.lower()] * len(references), references, tokenize_13a).sum().item()
-
-    return max(questions, key=likeness)
-
-
-def _description(lexicon: Lexicon, args: DataFlags) -> dict[str, Any]:
-    description = {
-        "task": "questions",
-        "lexicon": {"words": lexicon.words, "tags": lexicon.tags, "tokenized": lexicon.tokenized},
-        "rules": lexicon.rules,
-        "reading": {
-            "tokenized": args.tokenized,
-            "vocab_size": args.vocab_size,
-            "min_count": args.min_count,
-            "window": args.window,
-        },
-    }
-    if lexicon.subwords:
-        description["pretrained"] = lexicon.subwords.description
-    return description
-
-
-def load_questions(
-    args: DataFlags,
-    init: Checkpoint | None,
-    device: torch.device,
-    fields: tuple[str, ...] = (),
-    languages: tuple[str, ...] = (),
-    resumed: dict[str, Any] | None = None,
-) -> QuestionData:
-    """Load what the flags name, and print what was found.
-
-    With `init`, `args` must hold its settings already. `resumed` is the description that a stopped run has stored.
-    """
-    reader = QuestionReader(fields)
-    found = _read_splits(args.data, reader)
-    passage_of = itemgetter("context")
-    splits, record = hold_out(found, passage_of, init.model if init else None, resumed, older_field="context")
-    questions = [example["question"] for example in splits["train"]]
-
-    subwords = generator_subwords(args, init, languages)
-    longest_question = subwords.output_limit(questions) if subwords else _LONGEST_QUESTION
-    passages = set(map(passage_of, splits["train"]))
-    args = fill_in(args, max_length=longest_question, min_count=min_count_for(len(passages) + len(questions), most=3))
-
-    earlier = resumed or (init.model if init else None)
-    lexicon = stored_lexicon(earlier) if earlier else _new_lexicon(splits["train"], args)
-    lexicon.subwords = subwords
-    print(f"{len(lexicon.words):,} words, {describe_splitting(lexicon.tokenized, lexicon.rules)}")
-
-    train = Split("train", splits["train"], lexicon, args, device)
-
-    # One of sacrebleu's tokenisers scores both splits, even if the data has its own tokens.
-    bleu_tokenizer = choose_tokenizer(questions, tokenized=False)
-    held_out = {}
-    for name in ("valid", "test"):
-        examples = splits[name]
-        kept = examples[: args.eval_limit]
-        label = name
-        if len(kept) < len(examples):
-            label += f" (--eval-limit, of {len(examples):,})"
-        held_out[name] = Split(label, kept, lexicon, args, device, bleu_tokenizer)
-        if args.data and not is_older(resumed):
-            held_out[name].references = _shared_references(kept, reader)
-
-    description = _description(lexicon, args) | record
-    settings = {"max_length": args.max_length, "min_count": args.min_count}
-    if subwords:
-        settings |= subwords.settings
-    constant = _constant_question(splits["train"])
-    return QuestionData(train, held_out, description, f"{stable_hash(splits):016x}", settings, constant)
+        inputs = source = rows(self.sources)
+        question = rows(self.refs)
+        if task.subwords:
+            inputs = rows(self._prompts)[:, 0]
+            targets = rows(self._labels)
+        elif task.args.copy:
+            targets = as_tokens(question, copyable(source), len(task.lexicon))
+        else:
+            targets = known(question, len(task.lexicon))
+        items = [self.items[i] for i in index]
+        passage, case = rows(self._passages).unbind(1)
+        examples = [item.example for item in items]
+        span = rows(self._spans)[:, 0]
+        return Batch(
+            examples, inputs, targets, items, source, passage, case, span, question, task.lexicon, task.subwords
+        )

@@ -1,18 +1,53 @@
-"""The small discriminators. Each takes a batch and K questions on each of its passages, as word ids [B, K, T]."""
+"""The discriminators, small or pretrained. Each takes a batch and K questions on each passage, as word ids [B, K, T].
+
+fluency:       the mean negative log-probability of each question's tokens, [B, K];
+relevance:     the logit that each question is a real one on its passage, [B, K];
+answerability: the log-probabilities of the answer's first and last word [B, K, 2, P], and the real span [B, K, 2].
+"""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool1d, pad
+from torch.nn.functional import avg_pool1d, cross_entropy, pad
 
-from common.models.encoder import Encoder, Words
-from common.padding import END, PAD, START, UNKNOWN, known
+from common.data.text import detokenize
+from common.errors import InputError
+from common.hub import from_pretrained, load_model, loading
+from common.models.layers import Encoder, Words
+from common.padding import END, PAD, START, UNKNOWN, known, pad_rows, send
 from common.questions.data import CASES, Batch
 
+_LONGEST_ANSWER = 64  # words
 _UNKNOWN_WORDS = 20  # UNKNOWN stands for about so many of a passage's words. If it were one, rare words would be cheap
 _MATCH_FEATURES = 5
 _NEIGHBOURS = 5  # the words on each side that count towards the density of matches
+
+
+def best_span(log_probs: Tensor) -> Tensor:
+    """The likeliest span [..., 2]."""
+    starts, ends = log_probs.unbind(-2)
+
+    # For each first word, the best last word among the next _LONGEST_ANSWER.
+    windows = pad(ends, (0, _LONGEST_ANSWER - 1), value=-torch.inf).unfold(
+        -1, _LONGEST_ANSWER, 1
+    )  # [..., P, _LONGEST_ANSWER]
+    best_ends, offsets = windows.max(-1)
+
+    first = (starts + best_ends).argmax(-1, keepdim=True)
+    last = first + offsets.gather(-1, first)
+    return torch.cat([first, last], -1)
+
+
+def span_log_prob(log_probs: Tensor, span: Tensor) -> Tensor:
+    """The mean of the two log-probabilities [...] of a span [..., 2]. One that starts at -1 is impossible."""
+    chosen = log_probs.gather(-1, span.clamp(min=0)[..., None])  # [..., 2, 1]
+    return chosen.mean((-2, -1)).masked_fill(span[..., 0] < 0, -torch.inf)
+
+
+# The small ones
 
 
 def _density(weights: Tensor) -> Tensor:
@@ -35,37 +70,29 @@ def _matches(ours: Tensor, theirs: Tensor, vocab_size: int) -> Tensor:
     return torch.stack([rarity, occurs, occurs_as_pair, density_here, density_there], 2)
 
 
-def _for_each_question(per_passage: Tensor, questions: Tensor) -> Tensor:
-    """[B, ...] -> [B * K, ...]"""
-    return per_passage.repeat_interleave(questions.shape[1], 0)
-
-
 class LanguageModel(nn.Module):
     def __init__(self, vocab_size: int, width: int, dropout: float) -> None:
         super().__init__()
-        self.encoder = Encoder(Words(vocab_size, width), width, layers=1, brnn="off", dropout=dropout)
+        self.encoder = Encoder(Words(vocab_size, width), width, dropout, brnn="off")
         self.dropout = nn.Dropout(dropout)
         self.head = nn.Linear(width, vocab_size)
 
     def forward(self, batch: Batch, questions: Tensor) -> Tensor:
-        """The mean negative log-probability of each question's tokens, [B, K]."""
         words = known(questions.flatten(0, 1), self.head.out_features)
         previous = pad(words, (1, -1), value=START).masked_fill(words == PAD, PAD)
         states, _, _, _ = self.encoder(previous)
-        real = words != PAD
-
-        log_probs = self.head(self.dropout(states)).log_softmax(2)
-        nll = -log_probs.gather(2, words[..., None]).squeeze(2)
-        total = (nll * real).sum(1) + math.log(_UNKNOWN_WORDS) * (words == UNKNOWN).sum(1)
-        lengths = real.sum(1).clamp(min=1)
-        return (total / lengths).view(questions.shape[:2])
+        nll = cross_entropy(
+            self.head(self.dropout(states)).flatten(0, 1), words.flatten(), ignore_index=PAD, reduction="none"
+        )
+        total = nll.view_as(words).sum(1) + math.log(_UNKNOWN_WORDS) * (words == UNKNOWN).sum(1)
+        return (total / (words != PAD).sum(1).clamp(min=1)).view(questions.shape[:2])
 
 
 class _QuestionEncoder(nn.Module):
     def __init__(self, vocab_size: int, width: int, dropout: float) -> None:
         super().__init__()
         words = Words(vocab_size, width // 2)
-        self.encoder = Encoder(words, width, layers=1, brnn="concat", dropout=dropout, extra=_MATCH_FEATURES)
+        self.encoder = Encoder(words, width, dropout, extra=_MATCH_FEATURES)
 
     def forward(self, questions: Tensor, passages: Tensor) -> Tensor:
         """[N, T] and [N, P] -> the first word's state beside the maximum over all words, [N, 2 * width]."""
@@ -84,8 +111,7 @@ class Classifier(nn.Module):
         self.head = nn.Sequential(nn.Dropout(dropout), nn.Linear(2 * width, width), nn.GELU(), nn.Linear(width, 1))
 
     def forward(self, batch: Batch, questions: Tensor) -> Tensor:
-        """The logit that each question is a real one on its passage, [B, K]."""
-        passages = _for_each_question(batch.passage, questions)
+        passages = batch.passage.repeat_interleave(questions.shape[1], 0)
         encoded = self.question(questions.flatten(0, 1), passages)
         return self.head(encoded).view(questions.shape[:2])
 
@@ -98,16 +124,15 @@ class Reader(nn.Module):
         self.question = _QuestionEncoder(vocab_size, width, dropout)
         self.dropout = nn.Dropout(dropout)
         words = self.question.encoder.words
-        self.passage = Encoder(words, width, layers=1, brnn="concat", dropout=dropout, extra=_MATCH_FEATURES + CASES)
+        self.passage = Encoder(words, width, dropout, extra=_MATCH_FEATURES + CASES)
         self.modulate = nn.Linear(2 * width, 2 * width)
         self.head = nn.Linear(width, 2)
 
     def forward(self, batch: Batch, questions: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-probabilities of the answer's first and last word [B, K, 2, P], and the real span [B, K, 2]."""
         vocab_size = self.passage.words.num_embeddings
         rows = questions.flatten(0, 1)
-        passages = _for_each_question(batch.passage, questions)
-        cases = _for_each_question(batch.passage_case, questions)
+        passages = batch.passage.repeat_interleave(questions.shape[1], 0)
+        cases = batch.passage_case.repeat_interleave(questions.shape[1], 0)
 
         # Read the passage, once for each question.
         one_hot_case = cases[..., None] == torch.arange(CASES, device=cases.device)
@@ -122,3 +147,112 @@ class Reader(nn.Module):
 
         shape = questions.shape[:2]
         return log_probs.unflatten(0, shape), batch.span[:, None].expand(*shape, 2)
+
+
+# Hugging Face models. They read cased, detokenised text, which is what they were trained on
+
+
+def _natural(batch: Batch, text: str) -> str:
+    return detokenize(text[:1].upper() + text[1:]) if batch.lexicon.tokenized else text
+
+
+class _Pretrained:
+    auto_class: str  # the class in transformers that loads it
+
+    def __init__(self, name: str, role: str, device: Any, chunk_size: int) -> None:
+        self._tokenizer = from_pretrained("AutoTokenizer", name, role)
+        self._model = load_model(self.auto_class, name, role)
+        with loading(f"{role} {name} on", device):
+            self._model.to(device)
+        config = self._model.config
+        if config.num_labels > 2 or (self.auto_class.endswith("LM") and not getattr(config, "is_decoder", True)):
+            raise InputError(f"{role} {name}: it was not trained for this. The flag's help names one that was")
+        self._chunk_size = chunk_size
+        self._longest = min(512, getattr(config, "max_position_embeddings", 512))
+
+    def _pairs(self, batch: Batch, questions: Tensor) -> Any:
+        """The tokeniser's output for each of the B * K questions, followed by its passage."""
+        texts = [_natural(batch, text) for text in batch.texts(questions)]
+        passages = [_natural(batch, batch.lexicon.join(item.passage.words)) for item in batch.items]
+        passages = [passage for passage in passages for _ in range(questions.shape[1])]
+        return self._tokenizer(texts, passages, truncation=True, max_length=self._longest)
+
+    @torch.no_grad()
+    def _scores(self, encoded: Any, questions: Tensor, score: Callable[[Any, Any], Tensor]) -> Tensor:
+        """`score` of the model's inputs and output, as [B, K, ...]. It reads some rows of a like length at a time."""
+        order = torch.tensor(list(map(len, encoded["input_ids"]))).argsort(stable=True)
+        scores = []
+        for chunk in order.split(self._chunk_size):
+            inputs = {}
+            for name, rows in encoded.items():
+                fill = self._tokenizer.pad_token_id or 0 if name == "input_ids" else 0
+                inputs[name] = send(pad_rows([rows[i] for i in chunk], fill), self._model.device)
+            scores.append(score(inputs, self._model(**inputs)))
+        return torch.cat(scores)[order.argsort()].to(questions.device).unflatten(0, questions.shape[:2])
+
+
+class PretrainedLanguageModel(_Pretrained):
+    auto_class = "AutoModelForCausalLM"
+
+    def __call__(self, batch: Batch, questions: Tensor) -> Tensor:
+        """The end is scored only if the question is empty: in running text, a question is rarely the last line."""
+
+        def mean_nll(inputs: Any, output: Any) -> Tensor:
+            nll = cross_entropy(output.logits[:, :-1].mT, inputs["input_ids"][:, 1:], reduction="none")
+            real = inputs["attention_mask"][:, 1:]
+            return (nll * real).sum(1) / real.sum(1)
+
+        end = self._tokenizer.eos_token_id
+        start = end if self._tokenizer.bos_token_id is None else self._tokenizer.bos_token_id
+        rows = self._tokenizer(
+            [_natural(batch, text) for text in batch.texts(questions)], add_special_tokens=False
+        ).input_ids
+        ids = [[start, *(row or [end])][: self._longest] for row in rows]
+        return self._scores({"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids]}, questions, mean_nll)
+
+
+class PretrainedClassifier(_Pretrained):
+    auto_class = "AutoModelForSequenceClassification"
+
+    def __call__(self, batch: Batch, questions: Tensor) -> Tensor:
+        """Of two classes, the second is "relevant"."""
+        logits = self._scores(self._pairs(batch, questions), questions, lambda _, output: output.logits)
+        return logits[..., -1] - logits[..., :-1].sum(2)
+
+
+class PretrainedReader(_Pretrained):
+    auto_class = "AutoModelForQuestionAnswering"
+
+    def __call__(self, batch: Batch, questions: Tensor) -> tuple[Tensor, Tensor]:
+        """Its places are the tokeniser's tokens, and not words."""
+        encoded = self._pairs(batch, questions)
+
+        # Which of each row's tokens are the passage's (the pair's sequence 1), and which of those the answer's.
+        in_passage = []
+        spans = []
+        for row in range(len(encoded.input_ids)):
+            words, span, _ = batch.items[row // questions.shape[1]].passage
+            stop, length = (
+                len(_natural(batch, batch.lexicon.join(words[start : span.stop]))) for start in (0, span.start)
+            )
+            tokens = [encoded.char_to_token(row, place, 1) for place in range(stop - length, stop)]
+            found = [token for token in tokens if token is not None] or [-1]
+            spans.append([found[0], found[-1]])
+            in_passage.append([sequence == 1 for sequence in encoded.sequence_ids(row)])
+        inside, real_spans = (
+            send(pad_rows(rows), questions.device).unflatten(0, questions.shape[:2]) for rows in (in_passage, spans)
+        )
+
+        def span_logits(_: Any, output: Any) -> Tensor:
+            logits = torch.stack([output.start_logits, output.end_logits], 1)
+            return pad(logits, (0, inside.shape[2] - logits.shape[2]))
+
+        logits = self._scores(encoded, questions, span_logits)
+        return logits.masked_fill(inside[:, :, None] == 0, -torch.inf).log_softmax(3), real_spans
+
+
+DISCRIMINATORS: dict[str, Any] = {
+    "fluency": (LanguageModel, PretrainedLanguageModel),
+    "relevance": (Classifier, PretrainedClassifier),
+    "answerability": (Reader, PretrainedReader),
+}

@@ -4,10 +4,8 @@ import re
 from pathlib import Path
 from typing import ClassVar
 
-from common.data.fields import first_item
 from common.data.reader import Reader
-from common.data.records import Record, Row, as_records, is_array_of_objects, parallel_records
-from common.data.splits import Example
+from common.data.records import Record, Row, as_records, first_item, is_array_of_objects, parallel_records
 from common.errors import InputError
 
 _SRC = re.compile(r"(?<![a-z])src(?![a-z])", re.IGNORECASE)
@@ -35,7 +33,7 @@ class QuestionReader(Reader):
             for paragraph in article["paragraphs"]:
                 for question in paragraph["qas"]:
                     rows.append({"title": article.get("title"), "context": paragraph["context"]} | question)
-        return as_records(enumerate(rows, 1), path, "record")
+        return as_records(rows, path, "record")
 
     def read_own_format(self, text: str, path: Path) -> list[Record] | None:
         if not _SRC.search(path.name) or ".json" in path.name.lower():
@@ -65,10 +63,8 @@ class QuestionReader(Reader):
                 else:
                     example["context"] = record.text("context")
                 answer = _first_answer(record)
-            except KeyError as error:
-                raise InputError(f"{record.where}: it lacks {error}") from error
-            except (TypeError, ValueError, AttributeError) as error:
-                raise InputError(f"{record.where}: a value is of the wrong kind ({error})") from error
+            except (KeyError, TypeError, ValueError, AttributeError) as error:
+                raise InputError(f"{record.where}: a field is missing, or of the wrong kind ({error})") from error
             if answer is None and self.keep_blanks:  # its blank passage gets a blank question
                 answer = {"context": "", "answer": ""}
             if answer is None:
@@ -120,13 +116,6 @@ def _first_answer(record: Record) -> Row | None:
 
     if answer == [] or (answer is None and column == "answers") or record.is_marked("is_impossible"):
         return None
-    if answer is None:
-        answer = ""
-    if type(answer) not in (str, int, float):  # a spreadsheet exports a year as a number
+    if not isinstance(answer, str | int | float | None):  # a spreadsheet exports a year as a number
         raise TypeError(f'"{column}" must be a string')
-    return {"answer": str(answer)} | found
-
-
-def read_question_file(path: Path, need_questions: bool = True, fields: tuple[str, ...] = ()) -> list[Example]:
-    """Without `need_questions`, a text file in no other format is one passage on each line."""
-    return QuestionReader(fields, need_questions, keep_blanks=not need_questions).read_examples(path)
+    return {"answer": "" if answer is None else str(answer)} | found

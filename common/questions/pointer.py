@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from common.models.encoder import Encoder, Words
-from common.models.generator import NEVER, Generator, Tensors
-from common.models.recurrence import gru_cell
+from common.data.batches import Tensors
+from common.models.generator import NEVER, Generator
+from common.models.layers import Encoder, Words, gru_cell
 from common.padding import END, PAD, UNKNOWN, known
-from common.questions.data import CASES, POSITIONS, Source
+from common.questions.data import CASES, POSITIONS, as_tokens, copyable
 
 _FEATURE_WIDTH = 16
 _ATTENTION_WIDTH = 64
@@ -40,7 +40,7 @@ class PointerGenerator(Generator):
         self.coverage = coverage
         self.dropout = nn.Dropout(dropout)
 
-        # The encoder reads each word with its features, which are named after the fields of `Source`.
+        # The encoder reads each word with its features, which are rows of `Batch.source`.
         self.features = nn.ModuleDict()
         if position_feature:
             self.features["position"] = Words(POSITIONS, _FEATURE_WIDTH)
@@ -50,7 +50,7 @@ class PointerGenerator(Generator):
             self.features["tag"] = Words(tags, _FEATURE_WIDTH)
         self.words = Words(vocab_size, embed_width)
         extra = _FEATURE_WIDTH * len(self.features)
-        self.encoder = Encoder(self.words, width, layers=1, brnn="concat", dropout=dropout, gru=True, extra=extra)
+        self.encoder = Encoder(self.words, width, dropout, gru=True, extra=extra)
 
         # The decoder's first state, and its GRU.
         self.first = nn.Linear(embed_width if answer == "enc" else width, width)
@@ -71,24 +71,11 @@ class PointerGenerator(Generator):
         self.head.weight = self.words.weight
         self.gate = nn.Linear(2 * width, 1) if copy else None
 
-    def to_tokens(self, memory: Tensors, ids: Tensor) -> Tensor:
-        """Word ids [B, K, T] as the model writes them. What it can neither write nor copy is UNKNOWN."""
-        if self.gate is None:
-            return known(ids, self.vocab_size)
-        found, place = (ids[..., None] == memory["ids"][:, None, None]).max(3)
-        copied = torch.where(found, self.vocab_size + place, UNKNOWN)
-        return torch.where(ids < self.vocab_size, ids, copied)
-
-    def to_ids(self, memory: Tensors, tokens: Tensor) -> Tensor:
-        """The way back: tokens [B, K, T] as word ids."""
-        place = (tokens - self.vocab_size).clamp(min=0)
-        copied = memory["ids"][:, None].take_along_dim(place, 2)
-        return torch.where(tokens < self.vocab_size, tokens, copied)
-
-    def encode(self, inputs: Source) -> Tensors:
-        inputs = Source(*map(self.bucketed, inputs))
-        words = known(inputs.ids, self.vocab_size)
-        appended = (inputs.ids == END).cumsum(1) > 0  # END, and the answer after it
+    def encode(self, inputs: Tensor) -> Tensors:
+        inputs = self.bucketed(inputs.mT).mT
+        rows = dict(zip(("ids", "position", "case", "tag"), inputs.unbind(1), strict=True))
+        words = known(rows["ids"], self.vocab_size)
+        appended = (words == END).cumsum(1) > 0  # END, and the answer after it
         if self.training:  # a word that the model cannot read teaches it to copy by context
             hidden = torch.rand_like(words, dtype=torch.float) < self.dropout.p / 2
             words = words.masked_fill(hidden & (words > END), UNKNOWN)
@@ -96,7 +83,7 @@ class PointerGenerator(Generator):
         # Read the window, and with --answer sep the answer too.
         features = None
         if self.features:
-            features = torch.cat([table(getattr(inputs, name)) for name, table in self.features.items()], 2)
+            features = torch.cat([table(rows[name]) for name, table in self.features.items()], 2)
         read = words if self.answer == "sep" else words.masked_fill(appended, PAD)
         states, real, final, _ = self.encoder(read, features)
 
@@ -107,17 +94,19 @@ class PointerGenerator(Generator):
         else:
             summary = final[:, 0]
 
+        window = copyable(inputs)
+        tokens = (
+            known(window, self.vocab_size)
+            if self.gate is None
+            else as_tokens(window[:, None], window, self.vocab_size)[:, 0]
+        )
         memory = {
             "states": self.dropout(states),
             "keys": self.key(states),
-            "real": real,
             "padding": torch.where(real, 0.0, -torch.inf),  # added to attention's energies
             "h": self.first(summary).tanh(),
-            "ids": inputs.ids.masked_fill(appended, PAD),  # what can be copied
+            "token_before": pad(tokens, (1, -1), value=-1),
         }
-        tokens = self.to_tokens(memory, memory["ids"][:, None])[:, 0]
-        memory["tokens"] = tokens
-        memory["token_before"] = pad(tokens, (1, -1), value=-1)
         if self.gate is not None:
             memory |= self._copy_tables(tokens)
         return memory
@@ -128,12 +117,12 @@ class PointerGenerator(Generator):
         Every other place is `unused`: it goes to the logit V + place, which is no token, and stays impossible.
         """
         places = torch.arange(tokens.shape[1], device=tokens.device)
-        copyable = tokens != PAD
+        is_word = tokens != PAD
         same = tokens[:, :, None] == tokens[:, None]  # [B, S, S]
-        is_first = copyable & ~same.tril(-1).any(2)
+        is_first = is_word & ~same.tril(-1).any(2)
         return {
             "same": same.float(),
-            "not_copyable": torch.where(copyable, 0.0, -torch.inf)[:, None],
+            "not_copyable": torch.where(is_word, 0.0, -torch.inf)[:, None],
             "unused": torch.where(is_first, 0.0, NEVER)[:, None],
             "column": torch.where(is_first, tokens, self.vocab_size + places)[:, None],
         }
@@ -142,17 +131,17 @@ class PointerGenerator(Generator):
         covered = torch.zeros_like(memory["padding"])
         return {"h": memory["h"], "context": torch.zeros_like(memory["h"]), "covered": covered}
 
-    def _recur(self, memory: Tensors, state: Tensors, words: Tensor, follows: Tensor) -> tuple[list[Tensor], Tensors]:
-        """The GRU and its attention, token by token.
-
-        Returns every step's h, context, energies and attention, each [N, T, ...], and the last state.
-        """
+    def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor) -> tuple[Tensors, Tensors]:
+        """Previous tokens [N, T] -> the `outputs`, and the state after the last step."""
+        words = self.dropout(self.words(known(previous, self.vocab_size)))
+        follows = (memory["token_before"][:, None] == previous[..., None]).float()  # words that would continue a copy
         h = state["h"]
         context = state["context"]
         covered = state["covered"]
 
+        # The GRU and its attention go token by token.
         steps = []
-        for from_word, history in zip(self.from_word(words).unbind(1), follows.unbind(1), strict=True):
+        for from_word, history in zip(self.from_word(words).unbind(1), follows[..., None].unbind(1), strict=True):
             h = gru_cell(from_word + self.from_context(context), self.from_state(h), h)
 
             if self.coverage:
@@ -163,18 +152,11 @@ class PointerGenerator(Generator):
             energies = 2 * self.energy((2 * summed).sigmoid()).squeeze(2)
             attention = (energies + memory["padding"]).softmax(1)  # [N, S]
             context = (attention[:, None] @ memory["states"]).squeeze(1)
-            if self.coverage:
-                covered = covered + attention
+            covered = covered + attention
             steps.append((h, context, energies, attention))
 
-        stacked = [torch.stack(parts, 1) for parts in zip(*steps, strict=True)]
-        return stacked, {"h": h, "context": context, "covered": covered}
-
-    def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor) -> tuple[Tensors, Tensors]:
-        """Previous tokens [N, T] -> the `outputs`, and the state after the last step."""
-        words = self.dropout(self.words(known(previous, self.vocab_size)))
-        follows = memory["token_before"][:, None] == previous[..., None]  # the words that would continue a copy
-        (h, context, energies, attention), state = self._recur(memory, state, words, follows[..., None].float())
+        state = {"h": h, "context": context, "covered": covered}
+        h, context, energies, attention = (torch.stack(parts, 1) for parts in zip(*steps, strict=True))
         outputs = {"words": words, "state": torch.cat([h, context], 2), "attention": attention}
         if self.gate is None:
             return outputs, state

@@ -6,7 +6,8 @@ which fits all three facts, while a reader needs the detail.
 
 import random
 
-from common.data.splits import Example, Splits
+from common.data.batches import Example
+from common.data.splits import Splits
 
 _SYLLABLES = ["ba", "den", "fi", "gor", "ka", "lu", "mir", "no", "pel", "ra", "sun", "ti", "vo", "wen", "zo"]
 _DEEDS = [("built", "bridge"), ("painted", "mural"), ("founded", "school"), ("planted", "garden")]
@@ -40,7 +41,4 @@ def _example(name: str, rng: random.Random) -> Example:
 
 def toy_questions() -> Splits:
     rng = random.Random(0)
-    splits = {}
-    for split, size in _SIZES.items():
-        splits[split] = [_example(f"{split}-{n}", rng) for n in range(size)]
-    return splits
+    return {split: [_example(f"{split}-{n}", rng) for n in range(size)] for split, size in _SIZES.items()}

@@ -1,1 +1,0 @@
-"""Readers, tokenisers, vocabulary, batching and the toy tasks."""

@@ -1,1 +1,0 @@
-"""The networks. Every text generator implements `generator.Generator`."""

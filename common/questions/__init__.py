@@ -1,1 +1,0 @@
-"""Question generation: the data, models and evaluation of discriminator_rl.py."""
