@@ -8,6 +8,7 @@ import sys
 import typing
 from collections.abc import Callable
 from numbers import Integral, Real
+from types import NoneType
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeVar
 
 import torch
@@ -64,8 +65,9 @@ def check_args(args: Any) -> None:
         items = tuple(os.fspath(item) if isinstance(item, os.PathLike) else item for item in items)
         if "" in items and field.default in (None, ()) and field.name != "wandb_entity":
             raise InputError(f"{flag(field.name)} is empty, as an unset shell variable gives. Name it, or leave it out")
-        if value is not None:
-            _check_value(field.name, value, _parts(hints[field.name]))
+        parts = _parts(hints[field.name])
+        for item in () if value is None and (NoneType in parts or Any in parts) else items:
+            _check_value(field.name, item, parts)
         setattr(args, field.name, items if is_tuple else items[0])
 
 
@@ -75,10 +77,11 @@ def _parts(hint: Any) -> list[Any]:
 
 
 def _check_value(name: str, value: Any, parts: list[Any]) -> None:
-    if tuple in parts:
-        return
     if Literal in parts and value not in parts:
         raise InputError(f"{flag(name)} {value}: not among the choices that --help lists")
+    for kind in (bool, str):
+        if kind in parts and not isinstance(value, kind):
+            raise InputError(f"{flag(name)} must be a {kind.__name__}, not {value!r}")
     if float in parts or int in parts:
         ranges = [part for part in parts if isinstance(part, _Range)]
         is_number = isinstance(value, Real if float in parts else Integral) and abs(value) < math.inf  # type: ignore

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from common import graphs, padding
+from common import decoding, padding
 from common.cli import launch
 
 from helpers import ROOT, command_line, write_jsonl
@@ -46,7 +46,7 @@ def reads(monkeypatch):
         return torch.full(tokens.shape[:-1], tokens.shape[-1])
 
     monkeypatch.setattr(padding, "lengths_on_host", full_lengths)
-    monkeypatch.setattr(graphs, "_all_ended", lambda ended: False)
+    monkeypatch.setattr(decoding, "_all_ended", lambda ended: False)
     return shapes
 
 

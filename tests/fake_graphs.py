@@ -48,13 +48,12 @@ def record_graphs_on_cpu(monkeypatch):
             yield
 
     stream = SimpleNamespace(wait_stream=lambda other: None)
-    fork_rng = torch.random.fork_rng
-    monkeypatch.setattr(torch.random, "fork_rng", lambda devices: fork_rng([]))
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: _Graph(replays))
     monkeypatch.setattr(torch.cuda, "graph", capture)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "Stream", lambda: stream)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream)
     monkeypatch.setattr(torch.cuda, "stream", lambda stream: nullcontext())
-    monkeypatch.setattr(Generator, "set_speed", lambda model, bf16, graphs: setattr(model, "captured", graphs))
+    monkeypatch.setattr(
+        Generator, "set_speed", lambda model, bf16, graphs: vars(model).update(bf16=bf16, captured=graphs)
+    )
     return replays

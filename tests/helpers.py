@@ -1,18 +1,19 @@
 """What several test files share."""
 
+import itertools
 import json
+import signal
+import sys
+from contextlib import closing
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from common.captions.build import build_captioner
-from common.cli import fill_in
-from common.data.ragged import Ragged
-from common.padding import pad_rows
-from common.pairs.files import PairReader
-from common.questions.files import QuestionReader
+from common.captions import networks
+from common.run import Run
 
 ROOT = Path(__file__).parents[1]
 MODELS = {
@@ -27,9 +28,7 @@ WIDTHS = [6, 4]
 
 def tiny_model(name="show_tell", vocab_size=12, dropout=0.0):
     """Small, with weights large enough that its outputs depend on everything."""
-    architecture = {"model": name, "width": 8, **MODELS[name]}
-    description = {"architecture": architecture, "words": ["w"] * (vocab_size - 4), "feature_widths": WIDTHS}
-    model = build_captioner(description, dropout)
+    model = networks.MODELS[name](vocab_size, WIDTHS, dropout, width=8, **MODELS[name])
     with torch.no_grad():
         for weight in model.parameters():
             weight.add_(0.2 * torch.randn_like(weight))
@@ -48,32 +47,6 @@ def write_jsonl(path, rows):
 
 def read_jsonl(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
-
-
-def filled(args):
-    """A script's `Args` with the lengths that its `main` fills in."""
-    lengths = {"max_length": 20, "eval_beam_size": 1}
-    if hasattr(args, "window"):
-        lengths |= {"max_length": 30, "window": 40, "passage_length": 100}
-    if hasattr(args, "max_messages"):
-        lengths = {"max_length": 200, "message_length": 50, "max_messages": 50}
-    return fill_in(args, **lengths)
-
-
-def read_pairs(path, fields=()):
-    return PairReader(fields).read_splits(path)
-
-
-def read_questions(path, fields=()):
-    return QuestionReader(fields).read_splits(path)
-
-
-def padded_inputs(subwords, texts, limit, output_length=0):
-    return pad_rows(subwords.input_ids(texts, limit, "inputs", output_length))
-
-
-def padded_targets(subwords, groups, limit):
-    return Ragged.from_lists(subwords.target_ids(groups, limit, "targets")).padded()
 
 
 def command_line(flags):
@@ -114,32 +87,53 @@ def assert_same_run(a, b):
         assert ours.keys() == theirs.keys()
         assert all(same(ours[key], theirs[key]) for key in ours if "optimizer" not in key)
     assert metrics(a) == metrics(b)
-    assert read_jsonl(Path(a, "predictions.jsonl")) == read_jsonl(Path(b, "predictions.jsonl"))
+    for name in ("predictions.jsonl", "rollouts.jsonl"):
+        assert read_jsonl(Path(a, name)) == read_jsonl(Path(b, name))
 
 
-def before_update(monkeypatch, script, phase, number, action):
-    """Call `action` with the update's arguments just before that update of the phase, or call of that function."""
-    name = {"xe": "_supervised_update", "critic": "_pretrain_update", "rl": "_rl_update"}.get(phase, phase)
-    update, calls = getattr(script, name), iter(range(1, 10**6))
+def before_update(monkeypatch, phase, number, action):
+    """Call `action` before that update of the phase, counted from 1, with the networks and optimisers by name."""
+    steps = Run.steps
+    calls = itertools.count(1)
 
-    def wrapped(*args, **options):
-        if next(calls) == number:
-            action(*args)
-        return update(*args, **options)
+    def watched(run, its_phase, *arguments, **stateful):
+        with closing(steps(run, its_phase, *arguments, **stateful)) as updates:
+            for step in updates:
+                if its_phase == phase and next(calls) == number:
+                    action(stateful)
+                yield step
 
-    monkeypatch.setattr(script, name, wrapped)
+    monkeypatch.setattr(Run, "steps", watched)
 
 
-def frozen(model):
-    """An optimiser that leaves the weights, so that `gradient` can read what an update computed."""
-    return torch.optim.SGD(model.parameters(), lr=0)
+def stop_before(script, flags, phase, number, how=lambda _: sys.exit(9)):
+    """Run the script until that update. By default it then ends as if killed, without saving."""
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
+        before_update(patch, number, how)
+        train(script, flags)
+
+
+def terminate(_):
+    """For `stop_before`: the run ends its update, saves and exits."""
+    signal.raise_signal(signal.SIGTERM)
+
+
+class Recorder(torch.optim.SGD):
+    """An optimiser that leaves the weights as they are, and keeps the last step's `gradient` as one vector."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), lr=0)
+        self._model = model
+
+    def step(self):
+        self.gradient = gradient(self._model)
 
 
 def gradient(model, loss=None):
     if loss is not None:
         model.zero_grad()
         loss.backward()
-    return torch.cat([p.grad.flatten() for p in model.parameters()])
+    return torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in model.parameters()])
 
 
 class OneDevice(TorchDispatchMode):

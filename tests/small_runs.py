@@ -2,15 +2,22 @@
 
 import importlib
 import json
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import torch
 
+from common.codraw.scenes import format_scene
 from common.codraw.toy import toy_games
+from common.data.subwords import choose_subwords
+from common.models.pretrained import build_pretrained
 from common.pairs.toy import toy_pairs
 from common.questions.toy import toy_questions
+from common.run import Run
 
 from helpers import write_jsonl
 
@@ -33,6 +40,15 @@ def _captions():
     }
 
 
+def as_codraw(game):
+    """A toy game as CoDraw's file has it."""
+    dialog = [
+        {"msg_t": turn["message"], "abs_b": format_scene(turn["before"]), "abs_d": format_scene(turn["after"])}
+        for turn in game["rounds"]
+    ]
+    return {"abs_t": format_scene(game["target"]), "dialog": dialog}
+
+
 def small_run(name, folder="."):
     """The script, and its `Args` fields. There are 16 training examples, and each has the extra field `own`."""
     folder = Path(folder, name.partition("_")[0])
@@ -40,11 +56,8 @@ def small_run(name, folder="."):
     flags = {"data": str(folder), "run_dir": "run", "cuda": False, "width": 8, "batch_size": 4, "max_length": 8}
     flags |= {"xe_epochs": 1, "rl_epochs": 1, "xe_lr": 0.03, "min_count": 1}
     if name == "codraw_teller_rl":
-        games = {
-            key: game
-            for n, (key, game) in enumerate(_games()["data"].items())
-            if (n % 1200 < 32 and n < 1206) or n > 1393
-        }
+        toy = _games()
+        games = {game["id"]: as_codraw(game) for game in toy["train"][:32] + toy["valid"][:6] + toy["test"][-6:]}
         (folder / "games.json").write_text(json.dumps({"data": games}))
         sizes = {"embed_width": 8, "tag_width": 2, "drawer_width": 4, "drawer_batch_size": 20, "drawer_epochs": 1}
         return importlib.import_module(name), flags | sizes
@@ -61,6 +74,20 @@ def small_run(name, folder="."):
         np.savez(folder / "features.npz", ids=ids, features=[np.eye(4)[[n % 4, n % 3]] for n in range(len(ids))])
         flags["features"] = (str(folder / "features.npz"),)
     return importlib.import_module(name), flags
+
+
+def small_task(name, **changes):
+    """The script, its filled-in `Args`, and its task with `small_run`'s data, as `main` has them when the run opens."""
+    script, flags = small_run(name)
+    opened = []
+
+    def stop(run, task, metric):
+        opened.extend([run.args, task])
+        raise StopIteration
+
+    with patch.object(Run, "open", stop), suppress(StopIteration):
+        script.main(script.Args(**flags | changes))
+    return script, *opened
 
 
 def without(flags, *names):
@@ -134,3 +161,17 @@ def tiny_hugging_face(kind, folder):
         model.final_logits_bias.normal_()[0, 2] = 3  # so that outputs end
     model.save_pretrained(folder)
     return str(folder)
+
+
+def tiny_subwords(model, **flags):
+    """The tokeniser of a model's folder, as a run with these flags has it."""
+    args = SimpleNamespace(**{"model": model, "prompt": "{src}", "lora_rank": 0, "template_options": ()} | flags)
+    return choose_subwords(SimpleNamespace(args=args, earlier={}, init=None), "src")
+
+
+def tiny_pretrained(kind, bf16=False, **flags):
+    """The generator of `tiny_hugging_face`'s model of that kind, or of the model in that folder."""
+    subwords = tiny_subwords(kind if Path(kind).exists() else tiny_hugging_face(kind, kind), **flags)
+    model = build_pretrained(None, subwords, None, SimpleNamespace(bf16=bf16, max_length=8)).eval()
+    model.set_speed(bf16, graphs=False)
+    return model

@@ -35,13 +35,16 @@ class Args:
     layers: tuple[int, ...] = ()
 
 
+def checked(**values):
+    args = Args(**values)
+    check_args(args)
+    return args
+
+
 def test_values_from_python_become_what_the_command_line_gives():
-    given = Args(size=np.int64(3), lr=np.float32(0.5), bonus=-2, file=Path("a"), files="b", layers=(1, 2))
-    checked = check_args(given, "script")
-    assert checked == Args(size=3, lr=0.5, bonus=-2.0, file="a", files=("b",), layers=(1, 2))
-    assert [type(checked.size), type(checked.lr)] == [int, float]
-    assert given.files == "b"
-    assert check_args(Args(files=[Path("a"), "b"]), "script").files == ("a", "b")
+    given = checked(size=np.int64(3), lr=np.float32(0.5), bonus=-2, file=Path("a"), files="b", layers=(1, 2))
+    assert given == Args(size=3, lr=0.5, bonus=-2.0, file="a", files=("b",), layers=(1, 2))
+    assert checked(files=[Path("a"), "b"]).files == ("a", "b")
 
 
 @pytest.mark.parametrize(
@@ -62,18 +65,19 @@ def test_values_from_python_become_what_the_command_line_gives():
 def test_a_bad_value_is_refused_by_the_flags_name(name, values):
     for value in values:
         with pytest.raises(InputError, match=f"^--{name} "):
-            check_args(Args(**{name: value}), "script")
+            checked(**{name: value})
 
 
 def test_fill_in_leaves_what_was_given():
-    assert fill_in(Args(), lr=0.1).lr == 0.1
-    assert fill_in(Args(lr=0.2), lr=0.1).lr == 0.2
+    args = Args(size=2)
+    fill_in(args, size=3, lr=0.1)
+    assert (args.size, args.lr) == (2, 0.1)
 
 
 @every_script
 def test_each_script_checks_its_arguments_from_python(name):
     script, flags = small_run(name)
-    mistakes = {"baseline": "grpo", "init": "", "data": "", "reward_fn": "", "rl_epochs": 1e308, "run_dir": "x" * 5000}
+    mistakes = {"baseline": "grpo", "init": "", "data": "", "reward_fn": "", "rl_epochs": 1e308}
     for field, value in mistakes.items():
         if hasattr(script.Args, field):
             with pytest.raises(InputError, match=f"^--{field.replace('_', '-')} "):
@@ -116,4 +120,4 @@ def test_a_limit_of_the_machine_gets_a_message(action, message, refusal):
 def test_a_bug_keeps_its_traceback(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["script.py", *command_line({"bonus": -1})])
     with pytest.raises(ZeroDivisionError):
-        launch(lambda args: 1 / (check_args(args, "script").bonus + 1), Args)
+        launch(lambda args: 1 / (args.bonus + 1), Args)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from common.metrics.habits import word_habits, worse_habits
+from common.metrics.habits import habits, worse_habits
 from common.report import cautions
 
 from helpers import read_jsonl, train
@@ -26,7 +26,7 @@ def test_the_control_is_the_supervised_model_with_beam_search(name, tmp_path, ca
 
 
 def test_the_vocabulary_counts_each_word_once():
-    assert word_habits([["a", "dog", "a"], ["a", "cat"], []])["vocabulary"] == 3
+    assert habits(["a dog a", "a cat", ""])["vocabulary"] == 3
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,10 @@ def test_small_changes_bring_no_warning():
 @pytest.mark.parametrize(("control", "warned"), [(61, True), (59, False)])
 def test_a_control_that_wins_is_named(control, warned):
     scores = {"before_rl": 50, "control": control, "after_rl": 60}
-    results = {stage: {"valid": {"m": score}} for stage, score in scores.items()} | {"metric": "m", "best_rl_step": 9}
+    results = {stage: {"valid": HEALTHY | {"m": score}} for stage, score in scores.items()} | {
+        "metric": "m",
+        "best_rl_step": 9,
+    }
     assert bool(cautions(results)) == warned
 
 

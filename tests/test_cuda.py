@@ -9,9 +9,8 @@ import torch
 from test_graphs import assert_replays_draw_by_the_seed, assert_replays_follow_inputs_and_weights
 from torch.utils._pytree import tree_map_only
 
-from common import load, process
-from common.data.ragged import Ragged
-from common.decoding import beam_search, greedy, sample
+from common import load, ranks
+from common.decoding import beam_search, sample
 from common.metrics.bleu import bleu_counts, coco_bleu, sentence_bleu
 from common.metrics.cider import CiderD
 from common.padding import END, FIRST_WORD, PAD, START, UNKNOWN
@@ -26,7 +25,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is 
 
 @pytest.fixture(autouse=True)
 def _deterministic_and_without_tf32():
-    process.configure(torch.device("cuda"), deterministic=True)
+    ranks.choose_device(cuda=True, deterministic=True)
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
     yield
@@ -51,7 +50,7 @@ def test_decoding_scores_and_gradients_are_the_cpus(name):
         values = [scored.log_prob(), scored.entropy()]
         loss = sum(value.mean() for value in values)
         gradients = torch.autograd.grad(loss, model.parameters(), materialize_grads=True)
-        return [greedy(model, memory, 8), beam_search(model, memory, 3, 8), *values, *gradients]
+        return [beam_search(model, memory, 1, 8), beam_search(model, memory, 3, 8), *values, *gradients]
 
     expected = everything(*cpu, "cpu")
     torch.testing.assert_close(everything(*gpu, "cuda"), expected, atol=1e-4, rtol=1e-3, check_device=False)
@@ -92,7 +91,7 @@ def test_rewards_are_the_cpus():
 
     refs = texts(20, 3)
     tokens = texts(20, 5)
-    references = Ragged.from_padded(refs)
+    references = [[[i for i in row if i] for row in group] for group in refs.tolist()]
 
     def rewards(device):
         cider_d = CiderD(references, torch.device(device))
@@ -115,6 +114,7 @@ OPTIONS = [
     ("a2c_seq2seq", {"model": "t5"}),
     ("a2c_seq2seq", {"model": "bart", "bf16": True}),
     ("a2c_seq2seq", {"model": "llama", "lora_rank": 2, "bf16": True, "kl_coef": 0.1}),
+    ("a2c_seq2seq", {"model": "llama", "lora_rank": 2, "bf16": True, "compile": True}),
 ]
 
 
@@ -128,7 +128,7 @@ def test_a_stopped_run_resumes_exactly_and_its_model_opens_on_a_cpu(name, option
     assert "Running on cuda" in capsys.readouterr().out
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        before_update(patch, script, "rl", 2, lambda *_: signal.raise_signal(signal.SIGTERM))
+        before_update(patch, "rl", 2, lambda *_: signal.raise_signal(signal.SIGTERM))
         train(script, flags, run_dir="stopped")
     train(script, flags, run_dir="stopped")
     assert_same_run("whole", "stopped")

@@ -53,7 +53,7 @@ def test_arguments_as_a_sweep_agent_writes_them(name, monkeypatch):
 
 
 def test_without_a_login_track_says_what_to_do_before_the_data_is_read(refusal, monkeypatch):
-    def init(**_):
+    def init(*_, **__):
         raise wandb.errors.UsageError("No API key configured")
 
     monkeypatch.setattr(wandb, "init", init)
@@ -84,7 +84,7 @@ def test_with_graphs_a_run_learns_the_same_and_resumes_exactly(name, monkeypatch
     texts = [[row["text"] for row in read_jsonl(Path(run, "before_rl.jsonl"))] for run in ("whole", "plain")]
     assert texts[0] == texts[1]
 
-    before_update(monkeypatch, script, "rl", 2, lambda *_: signal.raise_signal(signal.SIGTERM))
+    before_update(monkeypatch, "rl", 2, lambda *_: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit):
         train(script, flags, compile=True)
     train(script, flags, compile=True)
@@ -95,7 +95,7 @@ def test_a_second_process_on_the_folder_is_refused(monkeypatch):
     script, flags = small_run("scst")
     train(script, flags, run_dir="alone")
     command, second = [sys.executable, script.__file__, *command_line(flags)], []
-    before_update(monkeypatch, script, "rl", 2, lambda *_: second.append(subprocess.run(command, capture_output=True)))
+    before_update(monkeypatch, "rl", 2, lambda *_: second.append(subprocess.run(command, capture_output=True)))
     train(script, flags)
     assert second[0].returncode == 2 and b"--run-dir run: another process" in second[0].stderr
     assert_same_run("run", "alone")
@@ -146,14 +146,14 @@ def test_a_full_disk_under_the_log_is_named(monkeypatch, refusal):
         Path("run/metrics.jsonl").unlink()
         Path("run/metrics.jsonl").symlink_to("/dev/full")
 
-    before_update(monkeypatch, script, "rl", 1, fill)
+    before_update(monkeypatch, "rl", 1, fill)
     assert "metrics.jsonl: cannot write it" in refusal(script, flags)
 
 
 @every_script
 def test_a_resume_refuses_changes_and_touches_nothing(name, monkeypatch):
     script, flags = small_run(name)
-    before_update(monkeypatch, script, "rl", 2, lambda *_: sys.exit(9))
+    before_update(monkeypatch, "rl", 2, lambda *_: sys.exit(9))
     with pytest.raises(SystemExit):
         train(script, flags)
     last = Path("run/last.pt").read_bytes()

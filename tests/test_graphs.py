@@ -5,10 +5,9 @@ import copy
 import pytest
 import torch
 from fake_graphs import record_graphs_on_cpu
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from common.decoding import beam_search, greedy, sample
-from common.models.generator import autocast
+from common.decoding import beam_search, sample
 from common.padding import END
 
 from helpers import OneDevice, tiny_features, tiny_model
@@ -25,9 +24,11 @@ def assert_replays_follow_inputs_and_weights(model, inputs, bf16):
         """Its outputs, which must be those of a copy that has no graphs."""
         eager = copy.deepcopy(model)
         eager.captured = False
-        with autocast(bf16, tree_leaves(inputs)[0]):
+        with model.autocast():
             memory = model.encode(inputs)
-            outputs = [torch.cat([greedy(m, memory, 6), beam_search(m, memory, 20, 6)], 1) for m in (model, eager)]
+            outputs = [
+                torch.cat([beam_search(m, memory, 1, 6), beam_search(m, memory, 20, 6)], 1) for m in (model, eager)
+            ]
         assert torch.equal(*outputs)
         return outputs[0]
 

@@ -10,8 +10,8 @@ import torch
 import a2c_seq2seq
 from common import load
 from common.errors import InputError
-from common.models.decoder_only import DecoderOnly
 from common.models.generator import frozen_copy
+from common.models.pretrained import DecoderOnly
 from common.own_reward import OwnReward
 from common.padding import PAD
 from common.scoring import teacher_force
@@ -83,7 +83,7 @@ def test_the_micro_batch_bounds_the_rows_and_the_slice_bounds_the_logits(flags, 
 def test_a_killed_lora_run_resumes_to_identical_weights(flags, monkeypatch):
     flags |= {"kl_coef": 0.1, "micro_batch_size": 3}
     train(grpo, flags, run_dir="whole")
-    before_update(monkeypatch, grpo, "rl", 4, lambda *_: sys.exit(9))
+    before_update(monkeypatch, "rl", 4, lambda *_: sys.exit(9))
     with pytest.raises(SystemExit):
         train(grpo, flags)
     grpo.main(grpo.Args(run_dir="run"))

@@ -1,10 +1,7 @@
-"""The core knows no task, a script loads only its own, and what common/ reads of `Args` is declared."""
+"""The core knows no task, and a script loads only its own."""
 
 import ast
 import importlib
-import os
-import re
-import subprocess
 import sys
 
 import pytest
@@ -19,8 +16,6 @@ TASK_OF = {
     "codraw_teller_rl": "codraw",
 }
 TASKS = sorted(set(TASK_OF.values()))
-# Only common/ reads these: the core the first, and the script's task the second.
-SHARED_FIELDS = ["wandb_entity", "min_count"]
 
 
 def files_of(part):
@@ -66,28 +61,3 @@ def test_importing_a_script_loads_only_its_own_task(script, monkeypatch):
             del sys.modules[name]
 
     assert [task for task in TASKS if f"common.{task}" in loaded] == [TASK_OF[script]]
-
-
-@pytest.mark.parametrize("part", ["core", *TASKS])
-def test_no_function_takes_args_of_any_type(part):
-    assert [path.name for path in files_of(part) if re.search(r"(?<![\w*])args: Any\b", path.read_text())] == []
-
-
-def test_mypy_rejects_a_copy_that_drops_a_field_which_common_reads(tmp_path):
-    copies = {}
-    for script in TASK_OF:
-        for field in SHARED_FIELDS:
-            source, dropped = re.subn(rf"^    {field}: .*\n", "", (ROOT / f"{script}.py").read_text(), flags=re.M)
-            assert dropped == 1
-            copy = tmp_path / f"{script}_without_{field}.py"
-            copy.write_text(source)
-            copies[copy] = field
-
-    command = [sys.executable, "-m", "mypy", *map(str, copies)]
-    done = subprocess.run(command, cwd=ROOT, env=os.environ | {"MYPYPATH": str(ROOT)}, capture_output=True, text=True)
-    accepted = [
-        copy.name
-        for copy, field in copies.items()
-        if not re.search(rf"{copy.name}:\d+: note: .* missing following .*\n.*note: +{field}$", done.stdout, re.M)
-    ]
-    assert not accepted, done.stdout + done.stderr

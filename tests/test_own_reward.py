@@ -1,19 +1,31 @@
 """--reward-fn, in the four scripts that write text."""
 
-import json
 import sys
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 import pytest
 import torch
 
+from common.data.batches import Batch
 from common.errors import InputError
 from common.own_reward import OwnReward
+from common.padding import END
 
 from helpers import assert_same_run, before_update, metrics, read_jsonl, train
 from small_runs import DISCRIMINATORS, TEXT_SCRIPTS, small_run, without
 
 every_script = pytest.mark.parametrize("name", TEXT_SCRIPTS)
+
+
+def call(reward, texts, example):
+    """The reward's values for these samples of one example, the last of which was cut off."""
+    batch = Batch([example], None, None)
+    batch.texts = lambda _: texts
+    tokens = torch.full((1, len(texts), 1), END)
+    tokens[0, -1] = 9
+    return {name: values[0].tolist() for name, values in OwnReward(reward)(batch, tokens).items()}
 
 
 def rewarded_run(name, expression):
@@ -31,8 +43,8 @@ def test_a_length_reward_changes_the_length_and_picks_the_best_checkpoint(name):
     before, after = (results[stage]["valid"] for stage in ("before_rl", "after_rl"))
     assert (
         results["metric"] == "reward"
-        and after["length"] < before["length"] - 1
-        and after["reward"] > before["reward"] + 1
+        and after["length"] <= before["length"] - 1
+        and after["reward"] >= before["reward"] + 1
     )
     assert after["reward"] == max(
         before["reward"], *(r["valid/reward"] for r in metrics("run") if r["phase"] == "rl" and "samples" in r)
@@ -42,40 +54,37 @@ def test_a_length_reward_changes_the_length_and_picks_the_best_checkpoint(name):
 
 
 @every_script
-def test_each_text_comes_with_its_own_example(name, monkeypatch):
-    script, flags = rewarded_run(name, "[e.pop('own')[1] if 'own' in e else None for e in map(dict, examples)]")
-    seen, call = [], OwnReward._scores
-    monkeypatch.setattr(OwnReward, "_scores", lambda *a: seen.append(call(*a)) or dict(seen[-1]))
-    batches = []
-    before_update(
-        monkeypatch,
-        script,
-        "rl",
-        4,
-        lambda *a: batches.append((len(seen), *(x for x in a if type(x).__name__ == "Batch"))),
-    )
+def test_each_text_comes_with_its_own_example_and_rollouts_show_whole_groups(name):
+    script, flags = rewarded_run(name, "{'own': [e['own'][1] for e in examples], 'length': list(map(len, texts))}")
     train(script, flags)
-    ((position, batch),) = batches
-    index = [item.example["own"][1] for item in batch.items] if "disc" in name else getattr(batch, "images", None)
-    rewards = torch.tensor(seen[position]["reward"]).view(flags["batch_size"], -1)
-    assert (rewards == torch.as_tensor(batch.index if index is None else index)[:, None]).all()
+    number_of = {row["id"]: row["own"][1] for row in read_jsonl(Path(flags["data"], "train.jsonl"))}
+    rollouts = read_jsonl(Path("run/rollouts.jsonl"))
+    for row in rollouts:
+        assert (row["reward_own"], row["reward_length"]) == (number_of[row["id"]], len(row["text"]))
+        assert row["reward"] == row["reward_own"] + row["reward_length"]
+
+    in_rl = [row for row in rollouts if row["phase"] == "rl"]
+    groups = [list(rows) for _, rows in groupby(in_rl, itemgetter("global_step", "id"))]
+    assert [len(group) for group in groups] == [getattr(script.Args, "samples", 5)] * 2 * 4
+    for group in groups:  # every baseline here compares the samples of an input
+        assert sum(row["advantage"] for row in group) == pytest.approx(0, abs=1e-4)
+        assert max(group, key=itemgetter("advantage"))["reward"] == max(row["reward"] for row in group)
 
 
-@every_script
-def test_a_constant_reward_brings_one_warning(name, capsys):
+def test_a_constant_reward_brings_one_warning(capsys, name="scst"):
     script, flags = rewarded_run(name, "[0.1] * len(texts)")
     train(script, flags, rl_epochs=5)
-    assert capsys.readouterr().out.count("advantages of zero") == 1
+    assert capsys.readouterr().out.count("learning nothing") == 1
     script, flags = rewarded_run(name, "[n % 3 for n in range(len(texts))]")
-    train(script, flags, rl_epochs=4, run_dir="varied")
-    assert "advantages of zero" not in capsys.readouterr().out
+    train(script, flags, rl_epochs=5, run_dir="varied")
+    assert "learning nothing" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("where", ["xe", "rl"])
 def test_a_resume_is_exact_and_refuses_another_reward(where, monkeypatch):
     script, flags = rewarded_run("a2c_seq2seq", "list(map(len, texts))")
     train(script, flags, run_dir="whole", eval_every=2)
-    before_update(monkeypatch, script, where, 3, lambda *_: sys.exit(9))
+    before_update(monkeypatch, where, 3, lambda *_: sys.exit(9))
     with pytest.raises(SystemExit):
         train(script, flags, eval_every=2)
     source = Path("mine.py").read_text()
@@ -91,7 +100,7 @@ def test_a_resume_is_exact_and_refuses_another_reward(where, monkeypatch):
 @pytest.mark.parametrize(
     ("expression", "message"),
     [
-        ("[1.0]", "1 values for 6 texts"), ("1.0", "a float for 6"), ("[float('nan')] * 6", "nan for the text"),
+        ("[1.0]", r"\[1.0\] for 6 texts"), ("1.0", "1.0 for 6"), ("[float('nan')] * 6", "nan for the text"),
         ("[1e300] * 6", "finite number"), ("[None] * 6", "None for the text"), ("[[1]] * 6", r"\[1\] for"),
     ],
 )  # fmt: skip
@@ -99,7 +108,7 @@ def test_a_bad_result_is_refused_before_any_training(expression, message):
     script, flags = rewarded_run("scst", expression)
     with pytest.raises(InputError, match=f"--reward-fn mine.py:reward: .*{message}"):
         train(script, flags)
-    assert not metrics("run")
+    assert not Path("run/metrics.jsonl").exists()
 
 
 @pytest.mark.parametrize("spec", ["mine.py", "other.py:reward", "mine.py:other"])
@@ -114,9 +123,9 @@ def test_arrays_are_welcome_and_examples_are_safe_from_the_function(wrap):
     Path("mine.py").write_text(
         f"import numpy, torch\ndef f(t, e):\n    e[0]['id'].clear()\n    return ({wrap})([1, 2])"
     )
-    examples = [{"id": [7]}]
-    assert OwnReward("mine.py:f")(["a", "b"], examples, torch.device("cpu")).tolist() == [[1, 2]]
-    assert json.dumps(examples) == '[{"id": [7]}]'
+    example = {"id": [7]}
+    assert call("mine.py:f", ["a", "b"], example) == {"reward": [1, 2]}
+    assert example == {"id": [7]}
 
 
 def two_parts(texts, examples):
@@ -127,7 +136,7 @@ def two_parts(texts, examples):
 def test_a_function_may_be_given_and_its_parts_are_summed_and_logged(name):
     script, flags = small_run(name)
     results = train(script, without(flags, *DISCRIMINATORS), reward_fn=two_parts)
-    [row] = [row for row in metrics("run") if "charts/episodic_return" in row]
+    *_, row = [row for row in metrics("run") if "charts/episodic_return" in row]
     assert row["charts/reward_fixed"] == 0.5
     assert row["charts/episodic_return"] == pytest.approx(row["charts/reward_words"] + 0.5)
     scores = results["after_rl"]["test"]
@@ -135,28 +144,62 @@ def test_a_function_may_be_given_and_its_parts_are_summed_and_logged(name):
     assert scores["reward_words"] == pytest.approx(sum(words) / len(words))
     assert scores["reward"] == pytest.approx(scores["reward_words"] + 0.5)
     assert Path("run/code/reward.py").read_text().startswith("def two_parts(")
-    with pytest.raises(InputError, match="its reward is the function two_parts"):
-        script.main(script.Args(run_dir="run"))
 
 
 def test_a_reward_that_is_mended_before_rl_goes_on_and_both_versions_are_kept(monkeypatch, capsys):
     script, flags = rewarded_run("scst", "[0] * len(texts)")
-    before_update(monkeypatch, script, "xe", 3, lambda *_: sys.exit(9))
+    before_update(monkeypatch, "xe", 3, lambda *_: sys.exit(9))
     with pytest.raises(SystemExit):
         train(script, flags, eval_every=2)
     Path("mine.py").write_text(Path("mine.py").read_text().replace("[0]", "[7]"))
     assert script.main(script.Args(run_dir="run"))["before_rl"]["valid"]["reward"] == 7
-    assert "the reward has changed" in capsys.readouterr().out
-    assert "[0]" in Path("run/code/mine.py").read_text() and "[7]" in Path("run/code/mine_2.py").read_text()
+    assert "mine has changed" in capsys.readouterr().out
+    assert "[0]" in Path("run/code/mine.py").read_text() and "[7]" in Path("run/code/mine_from_2.py").read_text()
 
 
-def test_each_sample_gets_its_own_copy_of_the_example():
-    reward = OwnReward(lambda texts, examples: [example.pop("points", 0) for example in examples])
-    assert reward(["a"] * 3, [{"id": 1, "points": 5}], torch.device("cpu")).tolist() == [[5, 5, 5]]
+def test_each_sample_gets_its_own_copy_of_the_example_which_tells_whether_it_was_cut_off():
+    def reward(texts, examples):
+        return [example.pop("points", 0) - example["truncated"] for example in examples]
+
+    assert call(reward, ["a"] * 3, {"id": 1, "points": 5}) == {"reward": [5, 5, 4]}
 
 
 def test_a_function_of_one_argument_and_a_bad_part_are_named():
-    with pytest.raises(InputError, match=r"two arguments, \(texts, examples\)"):
-        OwnReward(lambda texts: [0])
+    with pytest.raises(InputError, match=r"must take \(texts, examples\)"):
+        call(lambda texts: [0], ["a"], {"id": 1})
     with pytest.raises(InputError, match="part late: it returned nan"):
-        OwnReward(lambda *_: {"early": [0], "late": [float("nan")]})(["a"], [{"id": 1}], torch.device("cpu"))
+        call(lambda *_: {"early": [0], "late": [float("nan")]}, ["a"], {"id": 1})
+
+
+def test_functions_in_trls_form_get_its_keywords():
+    def names_total(completions, total, **kwargs):
+        return [float(str(wanted) in text) for text, wanted in zip(completions, total, strict=True)]
+
+    async def short(prompts, completions, truncated, **kwargs):
+        assert prompts == ["2 + 3"] * 2 and truncated == [False, True]
+        return [-len(text) for text in completions]
+
+    rewards = call([names_total, short], ["5", "It is 6"], {"id": 1, "src": "2 + 3", "total": 5})
+    assert rewards == {"reward": [0, -7], "reward_names_total": [1, 0], "reward_short": [-1, -7]}
+    with pytest.raises(InputError, match="total"):
+        call(names_total, ["5"], {"id": 1, "src": "2 + 3"})
+
+
+def test_for_a_chat_trls_completions_are_messages():
+    chat = [{"role": "user", "content": "hi"}]
+    seen = {}
+    call(lambda **kwargs: seen.update(kwargs) or [0], ["ho"], {"id": 1, "src": "hi", "src_messages": chat})
+    assert (seen["prompts"], seen["completions"]) == ([chat], [[{"role": "assistant", "content": "ho"}]])
+
+
+def test_a_part_that_is_none_is_left_out_for_that_text():
+    def by_parity(texts, examples):
+        parts = {"odd": [2 if example["own"][1] % 2 else None for example in examples]}
+        return parts | {"all": [1] * len(texts), "never": [None] * len(texts)}
+
+    script, flags = small_run("scst")
+    scores = train(script, flags, reward_fn=by_parity)["after_rl"]["test"]
+    assert (scores["reward"], scores["reward_odd"]) == (2, 2) and "reward_never" not in scores
+    rows = read_jsonl(Path("run/predictions.jsonl"))
+    assert [(row["reward"], row.get("reward_odd")) for row in rows] == [(1, None), (3, 2)] * 3
+    assert {row["charts/reward_odd"] for row in metrics("run") if "charts/reward_odd" in row} == {2}

@@ -114,7 +114,7 @@ def test_keeping_the_moments_goes_on_counting_and_survives_a_stop(monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        before_update(patch, script, "critic", 6, stop)
+        before_update(patch, "critic", 6, stop)
         with pytest.raises(KeyboardInterrupt):
             train(script, flags, keep_moments=True)
     train(script, flags, keep_moments=True)

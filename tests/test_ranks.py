@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from common import ranks
-from common.data.splits import Batches
+from common.data.batches import Step, updates_per_epoch
 from common.errors import InputError
 
 from helpers import ROOT, metrics, read_jsonl, same, weights
@@ -75,10 +75,12 @@ def test_a_rank_that_dies_ends_the_other():
 @pytest.mark.parametrize(("examples", "size", "count"), [(23, 4, 3), (8, 2, 2), (2, 5, 4), (101, 7, 1)])
 def test_ranks_take_equal_shares_that_cover_the_epoch(examples, size, count, monkeypatch):
     monkeypatch.setattr(ranks, "count", lambda: count)
-    batches, shares = Batches(examples, size, 1, 0, "xe"), []
+    per_epoch, shares = updates_per_epoch(examples, size), []
     for rank in range(count):
         monkeypatch.setattr(ranks, "rank", lambda rank=rank: rank)
-        shares.append([batches[step] for step in range(batches.updates)])
+        shares.append(
+            [torch.tensor(Step(n, per_epoch, per_epoch, examples, (0, "xe"), False).index()) for n in range(per_epoch)]
+        )
     steps = [torch.stack(step) for step in zip(*shares, strict=True)]
     assert sorted(i for step in steps for i in step.unique().tolist()) == list(range(examples))
     assert all(step.shape[1] <= size and step.numel() - len(step.unique()) < count for step in steps)

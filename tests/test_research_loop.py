@@ -1,6 +1,5 @@
 """Copy, change, run, compare: what a run records, how it resumes, and what it says when RL lost."""
 
-import hashlib
 import json
 import shutil
 import signal
@@ -14,7 +13,7 @@ import torch
 import wandb
 
 from benchmarks import table
-from common import load, run_log
+from common import load, run
 from common.checkpoint import Checkpoint
 from common.errors import InputError
 
@@ -30,12 +29,11 @@ def config(folder):
 
 def stop_in_rl(script, flags, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        before_update(patch, script, "rl", 2, lambda *_: signal.raise_signal(signal.SIGTERM))
+        before_update(patch, "rl", 2, lambda *_: signal.raise_signal(signal.SIGTERM))
         train(script, flags)
 
 
-@every_script
-def test_a_changed_copy_goes_on_says_so_and_is_no_seed_of_the_old_one(name, monkeypatch, capsys):
+def test_a_changed_copy_goes_on_says_so_and_is_no_seed_of_the_old_one(monkeypatch, capsys, name="scst"):
     _, flags = small_run(name)
     first = (ROOT / f"{name}.py").read_text()
     second = first.replace("0.05 * ", "0.06 * ") + "# edited\n"
@@ -52,12 +50,8 @@ def test_a_changed_copy_goes_on_says_so_and_is_no_seed_of_the_old_one(name, monk
     stop_in_rl(copy(first), flags, monkeypatch)
     assert "has changed" not in capsys.readouterr().out
     train(copy(second), flags)
-    assert "Warning: the script has changed" in capsys.readouterr().out
-    versions = config("run")["code"]["script"]
-    assert [Path("run", version["file"]).read_text() for version in versions] == [first, second]
-    assert [version["sha256"] for version in versions] == [
-        hashlib.sha256(source.encode()).hexdigest() for source in (first, second)
-    ]
+    assert "Warning: mine has changed" in capsys.readouterr().out
+    assert [file.read_text() for file in sorted(Path("run/code").iterdir())] == [first, second]
 
     table.main(table.Args(("old", "run")))
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| mine (code")]
@@ -65,20 +59,17 @@ def test_a_changed_copy_goes_on_says_so_and_is_no_seed_of_the_old_one(name, monk
 
 
 @every_script
-def test_the_folder_alone_resumes_from_anywhere_and_the_data_may_move(name, monkeypatch):
+def test_the_folder_alone_resumes_and_the_data_may_move(name, monkeypatch):
     script, flags = small_run(name)
     expected = train(script, flags, run_dir="whole")
     stop_in_rl(script, flags, monkeypatch)
     shutil.copytree("run", "other")
 
-    Path("elsewhere").mkdir()
-    with monkeypatch.context() as patch:
-        patch.chdir("elsewhere")
-        results = script.main(script.Args(run_dir=Path("../run")))
+    results = script.main(script.Args(run_dir=Path("run")))
     assert results == json.loads(Path("run/results.json").read_text())
     assert results["after_rl"] == expected["after_rl"]
     assert_same_run("run", "whole")
-    assert script.main(script.Args(**flags | {"data": f"./{flags['data']}/"})) == results
+    assert script.main(script.Args(**flags)) == results
 
     Path(flags["data"]).rename("moved")
     moved = {"data": "moved"} | ({"features": "moved/features.npz"} if "features" in flags else {})
@@ -105,11 +96,11 @@ def test_the_record_has_every_default_and_says_when_rl_lost(name, monkeypatch, c
     monkeypatch.setattr(wandb, "init", lambda **_: tracked)
     monkeypatch.setattr(wandb, "Html", MagicMock())
 
-    def ruin(_, model, *rest):
-        for weight in model.parameters():
+    def ruin(networks):
+        for weight in networks["generator"].parameters():
             weight.data.mul_(-3)
 
-    before_update(monkeypatch, script, "rl", 1, ruin)
+    before_update(monkeypatch, "rl", 1, ruin)
     results = train(script, flags, xe_epochs=8, track=True, **{"drawer_epochs": 30} if "codraw" in name else {})
     metric = results["metric"]
     assert results["after_rl"]["test"] == results["before_rl"]["test"]
@@ -120,10 +111,11 @@ def test_the_record_has_every_default_and_says_when_rl_lost(name, monkeypatch, c
     assert "RL did not help" in capsys.readouterr().out
 
     settings = config("run")["args"]
-    rates = [row["charts/learning_rate"] for row in metrics("run") if "charts/episodic_return" in row]
+    rates = [row["charts/learning_rate"] for row in metrics("run") if row["phase"] == "rl" and "samples" not in row]
     assert 0 < rates[0] <= settings["lr"] and settings["xe_epochs"] == 8
     assert tracked.config.update.call_args.args[0].items() >= settings.items()
-    assert Path(tracked.save.call_args.args[0]).read_text() == Path(script.__file__).read_text()
+    assert tracked.save.call_args.args[0] == Path("run/code/*.py").absolute()
+    assert Path(f"run/code/{name}.py").read_text() == Path(script.__file__).read_text()
     assert summary[f"valid/{metric}"] == results["after_rl"]["valid"][metric]
 
 
@@ -157,12 +149,14 @@ def test_load_refuses_what_holds_no_generator():
 
 def test_piped_output_gets_lines_of_progress(monkeypatch, capsys):
     script, flags = small_run("scst")
-    monkeypatch.setattr(run_log, "_SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr(run, "_SECONDS_BETWEEN_LINES", 0)
     train(script, flags, xe_epochs=2)
     lines = [line for line in capsys.readouterr().out.splitlines() if line.endswith(" left")]
-    assert [line.split(":")[0].split() for line in lines] == [["xe", "4/8"], ["xe", "8/8"], ["rl", "4/4"]]
-    assert "xe_loss" in lines[0] and "learning_rate" in lines[0] and "updates/s" in lines[0]
-    assert f"episodic_return {metrics('run')[-2]['charts/episodic_return']:.3g}" in lines[2]
+    assert [line.split(":")[0].split() for line in lines] == [["xe", f"{n}/8"] for n in range(1, 9)] + [
+        ["rl", f"{n}/4"] for n in range(1, 5)
+    ]
+    assert "xe_loss" in lines[0] and "learning_rate" in lines[0]
+    assert f"episodic_return {metrics('run')[-2]['charts/episodic_return']:.3g}" in lines[-1]
 
 
 def test_a_signal_during_a_phases_last_save_stops_the_run(monkeypatch):

@@ -12,13 +12,13 @@ import torch
 from common import ranks
 from common.decoding import beam_search
 from common.errors import InputError
-from common.questions import false_questions
+from common.questions import audit
 
 from helpers import before_update
 from small_runs import SCRIPTS, small_run
 
 
-def search(model, memory, samples, max_length, **_):
+def search(model, memory, samples, max_length, *_):
     """In place of `sample`."""
     return beam_search(model, memory, samples, max_length)
 
@@ -36,12 +36,10 @@ def record(name, run_dir, certain=False, stop=None, **changes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.nn.utils, "clip_grad_norm_", recording)
         if stop:
-            before_update(patch, script, "rl", 1, lambda *_: ranks.rank() and os.kill(os.getpid(), stop))
+            before_update(patch, "rl", 1, lambda *_: ranks.rank() and os.kill(os.getpid(), stop))
         if certain:
-            false = false_questions._false_question
-            patch.setattr(
-                false_questions, "_false_question", lambda *a: false(*a[:3], random.Random(a[1].example["id"]))
-            )
+            false = audit._false_question
+            patch.setattr(audit, "_false_question", lambda *a: false(*a[:3], random.Random(a[1].example["id"])))
             patch.setattr(script, "sample", search, raising=False)
             patch.setattr(torch, "rand_like", torch.ones_like)
             fields = vars(script.Args())
@@ -60,7 +58,7 @@ def record(name, run_dir, certain=False, stop=None, **changes):
 if __name__ == "__main__":
     Path(os.environ["RANK"]).mkdir()  # as on two machines, neither sees the other's files
     os.chdir(os.environ["RANK"])
-    ranks.join(cuda=False)
+    ranks.join()
     if sys.argv[1:] == ["die"]:
         record("scst", "run", stop=signal.SIGKILL, rl_epochs=10**6)
     found = {}

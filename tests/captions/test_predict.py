@@ -150,7 +150,7 @@ def test_an_own_class_trains_resumes_predicts_and_loads(script, flags, monkeypat
         results = train(script, flags, run_dir="whole")
         assert results["after_rl"]["test"]["cider_d"] > 100
 
-        before_update(patch, script, "rl", 8, lambda *_: sys.exit(9))
+        before_update(patch, "rl", 8, lambda *_: sys.exit(9))
         with pytest.raises(SystemExit):
             train(script, flags)
         script.main(script.Args(run_dir="run"))

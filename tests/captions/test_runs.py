@@ -183,7 +183,7 @@ def test_a_run_without_a_supervised_phase_resumes_too(flags, monkeypatch):
     train(scst, flags, run_dir="start", rl_epochs=0)
     flags |= {"init": "start/xe.pt", "xe_epochs": None}
     train(scst, flags, run_dir="whole")
-    before_update(monkeypatch, scst, "rl", 8, lambda *_: sys.exit(9))
+    before_update(monkeypatch, "rl", 8, lambda *_: sys.exit(9))
     with pytest.raises(SystemExit):
         train(scst, flags)
     train(scst, flags)
@@ -205,7 +205,7 @@ def test_a_resume_refuses_other_flags_and_other_data(flags):
 
 @pytest.mark.parametrize("phase", ["xe", "rl"])
 def test_a_nan_stops_the_run_and_leaves_good_checkpoints(phase, flags, monkeypatch):
-    before_update(monkeypatch, scst, phase, 8, lambda _, model, *rest: model.words.bias.data.fill_(torch.nan))
+    before_update(monkeypatch, phase, 8, lambda _, model, *rest: model.words.bias.data.fill_(torch.nan))
     with pytest.raises(FloatingPointError, match="not finite"):
         train(scst, flags)
     assert all(x.isfinite().all() for path in Path("run").glob("*.pt") for x in weights(path).values())

@@ -129,8 +129,8 @@ def test_the_temperature_reaches_the_sampled_scores_and_not_the_greedy_ones(lear
 
 def test_the_flags_of_the_networks_reach_them(flags, monkeypatch):
     seen = {}
-    before_update(monkeypatch, script, "_drawer_update", 1, lambda _, drawer, *rest: seen.update(drawer=drawer))
-    before_update(monkeypatch, script, "xe", 1, lambda _, teller, *rest: seen.update(teller=teller))
+    before_update(monkeypatch, "_drawer_update", 1, lambda _, drawer, *rest: seen.update(drawer=drawer))
+    before_update(monkeypatch, "xe", 1, lambda _, teller, *rest: seen.update(teller=teller))
     changes = {"columns": 9, "rows": 8, "checklist": False, "dropout": 0.5, "message_length": 3, "min_count": 6}
     train(script, flags | changes, drawer_attention=False, drawer_dropout=0.1, rl_epochs=0)
     teller, drawer = seen["teller"], seen["drawer"]
@@ -200,7 +200,7 @@ def test_no_agent_learns_from_the_other_half_or_from_test_games(half, other, fla
 @pytest.mark.parametrize("half", "ab")
 def test_rl_plays_with_the_own_drawer_and_the_other_judges(half, flags, monkeypatch):
     seen = []
-    before_update(monkeypatch, script, "rl", 1, lambda *arguments: seen.extend(arguments[3:5]))
+    before_update(monkeypatch, "rl", 1, lambda *arguments: seen.extend(arguments[3:5]))
     train(script, flags, half=half)
     batch, partner = seen
     own_scenes = [parse_scene(TOY[key]["abs_t"]).tolist() for key in (KEYS[:8] if half == "a" else KEYS[8:16])]
@@ -243,7 +243,7 @@ def test_a_kill_or_a_nan_in_any_phase_loses_nothing(where, number, how, flags, w
             for weight in network.parameters():
                 weight.data.fill_(torch.nan)
 
-    before_update(monkeypatch, script, where, number, stop)
+    before_update(monkeypatch, where, number, stop)
     with pytest.raises(FloatingPointError if how == "nan" else SystemExit):
         train(script, flags)
     resumed = train(script, flags)
@@ -356,7 +356,7 @@ def test_a_teller_defined_in_a_copy_trains_resumes_predicts_and_loads(flags, mon
     monkeypatch.setitem(sys.modules, "mine", mine)
     spec.loader.exec_module(mine)
 
-    before_update(monkeypatch, mine, "rl", 3, lambda *_: sys.exit(9))
+    before_update(monkeypatch, "rl", 3, lambda *_: sys.exit(9))
     with pytest.raises(SystemExit):
         train(mine, flags)
     assert mine.main(mine.Args(run_dir="run"))["rl_updates"] == 4

@@ -42,7 +42,7 @@ def stop_in_rl(script, flags, monkeypatch, error):
         raise error
 
     with monkeypatch.context() as patch, pytest.raises(type(error)):
-        before_update(patch, script, "rl", 3, fail)
+        before_update(patch, "rl", 3, fail)
         train(script, flags)
 
 

@@ -16,7 +16,7 @@ from common.data.subwords import Subwords, choose_subwords
 from common.decoding import beam_search
 from common.errors import InputError
 from common.hub import load_model
-from common.models.hugging_face import Pretrained
+from common.models.pretrained import Pretrained
 from common.padding import END, FIRST_WORD
 from common.scoring import teacher_force
 

@@ -3,7 +3,7 @@
 import torch
 from torch.nn.functional import normalize
 
-from common.models.bag_of_words import BagOfWords
+from common.models.layers import BagOfWords
 from common.padding import END, PAD, UNKNOWN
 
 WORDS = ["join", "joins", "table", "two"]

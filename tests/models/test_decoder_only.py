@@ -12,9 +12,9 @@ from common.checkpoint import Checkpoint
 from common.data.subwords import choose_subwords, stored_subwords
 from common.decoding import greedy, sample
 from common.errors import InputError
-from common.models.decoder_only import pretrained_class
+from common.models.pretrained import pretrained_class
 from common.models.generator import frozen_copy
-from common.models.hugging_face import Pretrained
+from common.models.pretrained import Pretrained
 from common.padding import END, FIRST_WORD, PAD
 from common.scoring import teacher_force
 from examples.grpo import Args

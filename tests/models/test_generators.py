@@ -5,19 +5,28 @@ from functools import partial
 import pytest
 import torch
 
-import a2c_seq2seq
-from common.data.subwords import choose_subwords
+from common.codraw.data import stack
+from common.codraw.teller import Teller
+from common.codraw.toy import toy_games
 from common.decoding import beam_search, sample
-from common.models.decoder_only import pretrained_class
-from common.models.generator import autocast, forbid_specials
-from common.padding import END, PAD, START, UNKNOWN
+from common.padding import END, PAD, START, UNKNOWN, pad_groups, pad_rows
+from common.pairs.seq2seq import Seq2Seq
+from common.questions.pointer import PointerGenerator
 from common.scoring import teacher_force
 
-from codraw.test_updates import SCENES, tiny_teller
-from helpers import MODELS, padded_inputs, tiny_features, tiny_model
-from pairs.test_updates import SOURCES, network
-from questions.test_updates import setup
-from small_runs import tiny_hugging_face
+from helpers import MODELS, tiny_features, tiny_model
+from small_runs import tiny_pretrained
+
+SOURCES = torch.tensor([[4, 5, END, PAD, PAD], [8, 7, 6, 5, END], [6, END, PAD, PAD, PAD]])
+
+
+def varied(model):
+    """With weights that make its outputs depend on everything, and its samples vary."""
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.add_(0.2 * torch.randn_like(weight))
+        model.head.weight.mul_(0.5)
+    return model.eval()
 
 
 def captioner(name):
@@ -25,23 +34,35 @@ def captioner(name):
     return tiny_model(name, vocab_size=7), lambda rows: [(x[rows], real[rows]) for x, real in features]
 
 
+def seq2seq(layers):
+    return varied(Seq2Seq((9, 6), 0, 8, 6, layers, "concat", True, layers == 1, True)), SOURCES.__getitem__
+
+
 def pointer():
-    _, model, batch, _ = setup()
-    return model.eval(), lambda rows: type(batch.source)(*(x[torch.arange(3) % len(x)][rows] for x in batch.source))
+    """Ids from 6 on are rare words, which it can only copy."""
+    ids = [[4, 6, 5, 6, END, 5], [7, END, 7], [5, 4, 4, 8, 9, 5, END, 10]]
+    sources = pad_groups([[row, list(range(3, 3 + len(row))), [i % 3 for i in row], []] for row in ids])
+    return varied(PointerGenerator(6, 1, 0, 8, 6, "sep", True, True, False, True, True)), sources.__getitem__
+
+
+def teller():
+    model = Teller(["\n", "a", "b"], 0, 3, 8, 6, tag_width=4, columns=3, rows=2, checklist=True)
+    model.checklist.ticks.data.uniform_(0, 0.25)
+    return model.eval(), stack(game["target"] for game in toy_games()["test"][:3]).__getitem__
 
 
 def pretrained(kind):
-    subwords = choose_subwords(a2c_seq2seq.Args(model=tiny_hugging_face(kind, kind)), None, ("src",))
-    model = pretrained_class(subwords)(subwords, None).eval()
-    return model, padded_inputs(subwords, ["a", "a long one", "two"], 20).__getitem__
+    model = tiny_pretrained(kind)
+    rows = model.subwords.input_ids([{"src": text} for text in ("a", "a long one", "two")], 20, 8, "inputs")
+    return model, pad_rows(rows).__getitem__
 
 
 GENERATORS = {  # each gives a model without dropout, and a function from rows of three inputs to those inputs
     **{name: partial(captioner, name) for name in MODELS},
-    "seq2seq": lambda: (network(), SOURCES.__getitem__),
-    "seq2seq with input feeding": lambda: (network(input_feeding=True, layers=2), SOURCES.__getitem__),
+    "seq2seq": partial(seq2seq, 1),  # with input feeding
+    "seq2seq with two layers": partial(seq2seq, 2),
     "pointer": pointer,
-    "teller": lambda: (tiny_teller(), SCENES[:3].__getitem__),
+    "teller": teller,
     "t5": partial(pretrained, "t5"),
     "bart": partial(pretrained, "bart"),
     "gpt2": partial(pretrained, "gpt2"),
@@ -67,7 +88,7 @@ def test_cached_steps_equal_teacher_forcing(name):
         for t in range(8):
             logits, state = model.step(memory, state, previous, t)
             previous = tokens[:, 0, t]
-            stepped.append(forbid_specials(logits, model).log_softmax(1)[range(3), previous])
+            stepped.append(model.sampling_logits(logits).log_softmax(1)[range(3), previous])
     forced = teacher_force(model, memory, tokens).log_prob()[:, 0]
     torch.testing.assert_close(forced, torch.stack(stepped, 1) * (tokens[:, 0] != PAD), atol=1e-4, rtol=0)
 
@@ -94,7 +115,7 @@ def test_bf16_keeps_log_probabilities_in_float32(name):
     model, inputs = GENERATORS[name]()
     memory, tokens = drawn(model, inputs)
     exact = teacher_force(model, memory, tokens).log_prob()
-    with autocast(True, tokens):
+    with model.autocast(True):
         memory, _ = drawn(model, inputs)
         scored = teacher_force(model, memory, tokens)
     rough = scored.log_prob()

@@ -13,7 +13,7 @@ from common.checkpoint import Checkpoint
 from common.data.subwords import Subwords, choose_subwords
 from common.decoding import greedy
 from common.errors import InputError
-from common.models.hugging_face import Pretrained
+from common.models.pretrained import Pretrained
 from common.pairs.data import load_pairs
 
 from helpers import (
@@ -69,7 +69,7 @@ def test_a_run_resumes_and_its_results_need_no_download(name, monkeypatch):
         {"reward": "retrieval", "retriever_width": 4, "pool_size": 3, "search_epochs": 0} if script is a2c else {}
     )
     whole = train(script, flags, run_dir="whole")
-    before_update(monkeypatch, script, "rl", 4, lambda *_: sys.exit(9))
+    before_update(monkeypatch, "rl", 4, lambda *_: sys.exit(9))
     with pytest.raises(SystemExit):
         train(script, flags)
     train(script, flags)

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from common.models.encoder import Encoder, Words
-from common.models.recurrence import gru_cell, lstm, whole_sequence
+from common.models.layers import Encoder, Words
+from common.models.layers import gru_cell, lstm, whole_sequence
 from common.padding import PAD
 
 

@@ -89,7 +89,7 @@ def logged(folder, phase, name):
 
 def stop_at(monkeypatch, script, flags, where, number, how=signal.SIGTERM):
     stop = (lambda *_: sys.exit(9)) if how == "crash" else (lambda *_: os.kill(os.getpid(), how))
-    before_update(monkeypatch, script, where, number, stop)
+    before_update(monkeypatch, where, number, stop)
     with pytest.raises(SystemExit):
         train(script, flags)
 
@@ -248,9 +248,9 @@ def test_the_kl_penalty_holds_the_actor_near_its_start(flags):
 
 def test_rl_and_the_critic_run_without_dropout(flags, monkeypatch):
     modes = []
-    before_update(monkeypatch, a2c, "xe", 3, lambda _, actor, *rest: modes.append(actor.training))
+    before_update(monkeypatch, "xe", 3, lambda _, actor, *rest: modes.append(actor.training))
     for phase, number in (("critic", 1), ("rl", 3)):
-        before_update(monkeypatch, a2c, phase, number, lambda _, *rest: modes.extend(x.training for x in rest[:2]))
+        before_update(monkeypatch, phase, number, lambda _, *rest: modes.extend(x.training for x in rest[:2]))
     train(a2c, flags)
     assert modes == [True, False, False, False, False]
 
@@ -405,7 +405,7 @@ def test_an_actor_class_of_a_copy_trains_resumes_predicts_and_loads(flags, monke
     spec.loader.exec_module(mine)
 
     classes = []
-    before_update(monkeypatch, mine, "rl", 4, lambda _, actor, *rest: classes.append(type(actor)))
+    before_update(monkeypatch, "rl", 4, lambda _, actor, *rest: classes.append(type(actor)))
     stop_at(monkeypatch, mine, flags | {"xe_epochs": 10, "eval_every": 20}, "rl", 2)
     mine.main(mine.Args(run_dir="run"))
     mine.main(mine.Args(init="run/best.pt", predict="data/test.jsonl", run_dir="new"))

@@ -49,7 +49,7 @@ def test_a_run_resumes_in_the_supervised_search(retrieval, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        before_update(patch, script, "_retriever_update", 3 * 4 + 3, stop)
+        before_update(patch, "_retriever_update", 3 * 4 + 3, stop)
         with pytest.raises(KeyboardInterrupt):
             train(script, flags)
     resumed = train(script, flags)

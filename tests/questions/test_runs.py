@@ -242,7 +242,7 @@ def test_a_kill_or_a_nan_in_any_phase_loses_nothing(where, number, how, flags, w
         else:
             os.kill(os.getpid(), how)
 
-    before_update(monkeypatch, script, where, number, stop)
+    before_update(monkeypatch, where, number, stop)
     with pytest.raises(FloatingPointError if how == "nan" else SystemExit):
         train(script, flags, kl_coef=0.1)
     resumed = train(script, flags, kl_coef=0.1)
@@ -357,7 +357,7 @@ def test_a_generator_class_of_a_copy_trains_resumes_predicts_and_loads(flags, mo
     monkeypatch.setitem(sys.modules, "mine", mine)
     spec.loader.exec_module(mine)
 
-    before_update(monkeypatch, mine, "rl", 3, lambda *_: sys.exit(9))
+    before_update(monkeypatch, "rl", 3, lambda *_: sys.exit(9))
     with pytest.raises(SystemExit):
         train(mine, flags | NO_DISCRIMINATORS)
     assert mine.main(mine.Args(run_dir="run"))["rl_updates"] == 4

@@ -94,15 +94,18 @@ def _save_generators():
     from common.scoring import teacher_force
 
     from models.test_generators import ALL, GENERATORS
+    from pairs.test_updates import SOURCES, network
 
+    del GENERATORS["seq2seq with input feeding"]
+    GENERATORS["seq2seq with two layers"] = lambda: (network(input_feeding=False, layers=2), SOURCES.__getitem__)
     saved = {}
     for name, build in GENERATORS.items():
-        torch.manual_seed(0)  # it decides the inputs
         model, inputs = build()
         with torch.no_grad():
             memory = model.encode(inputs(ALL))
             samples = sample(model, memory, 12, 8)
             saved[name] = {
+                "inputs": torch.stack(inputs(ALL), 1) if name == "pointer" else inputs(ALL),
                 "weights": model.state_dict(),
                 "order": [key for key, _ in model.named_parameters()],
                 "greedy": greedy(model, memory, 8),

@@ -5,19 +5,21 @@ import importlib.util
 import json
 import shutil
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
 
-from common.decoding import beam_search, greedy
+from common.decoding import beam_search
 from common.errors import InputError
 from common.scoring import teacher_force
 
 from helpers import ROOT, read_jsonl, train, write_jsonl
-from models.test_generators import ALL, GENERATORS
+from models.test_generators import GENERATORS, PRETRAINED
 from release.release_cases import CASES, FIRST, RUNS
 from small_runs import small_run
 
+RETIRED = {"finds_photo"}  # it is now measured only where the reward fits a retriever
 every_case = pytest.mark.parametrize("case", RUNS)
 
 
@@ -40,8 +42,8 @@ def script(case):
 def assert_holds(today, released, where="", rel=1e-4):
     """Every released value is there, numbers to rounding. Dicts may have gained keys."""
     if isinstance(released, dict):
-        assert released.keys() <= today.keys(), where
-        for key in released:
+        assert released.keys() - RETIRED <= today.keys(), where
+        for key in released.keys() - RETIRED:
             assert_holds(today[key], released[key], f"{where}/{key}", rel)
     elif isinstance(released, list):
         assert len(today) == len(released), where
@@ -62,11 +64,20 @@ def held_out_ids(folder):
 
 
 def supervised_losses(folder):
-    """The logged losses of every phase that samples nothing from the generator."""
-    sampling = ("critic", "rl", "searcher", "xe_searcher")
-    rows = [row for row in read_jsonl(Path(folder, "metrics.jsonl")) if row["phase"] not in sampling]
-    losses = [{name: value for name, value in row.items() if name.startswith("losses/")} for row in rows]
-    return [row for row in losses if row]
+    """The mean logged losses up to each validation, of every phase that samples nothing from the generator."""
+    means = []
+    updates = []  # a row's values, once for each of its updates
+    step = 0
+    for row in read_jsonl(Path(folder, "metrics.jsonl")):
+        losses = {name: value for name, value in row.items() if name.startswith("losses/")}
+        if row["phase"] not in ("critic", "rl", "searcher", "xe_searcher"):
+            if losses:
+                updates += [losses] * (row["global_step"] - step)
+            elif updates:
+                means.append({name: fmean(values[name] for values in updates) for name in updates[-1]})
+                updates = []
+        step = row["global_step"]
+    return means
 
 
 def assert_trained_as_the_release():
@@ -76,7 +87,7 @@ def assert_trained_as_the_release():
     assert kept >= released  # the releases could keep the untrained model
     if kept == released:
         assert_holds(results("run")["before_rl"], results("finished")["before_rl"], "before_rl", rel=1e-2)
-    assert results("run")["after_rl"]["test"].keys() >= results("finished")["after_rl"]["test"].keys()
+    assert results("run")["after_rl"]["test"].keys() >= results("finished")["after_rl"]["test"].keys() - RETIRED
 
     ours, theirs = (torch.load(f"{folder}/last.pt") for folder in ("run", "finished"))
     for name in ("data", "features"):  # these folders are copies
@@ -111,13 +122,12 @@ def test_every_generator_decodes_and_scores_as_the_release_did(release):
     generators = torch.load(release / "generators/generators.pt")
     assert len(generators) == 12
     for name, released in generators.items():
-        torch.manual_seed(0)
-        model, inputs = GENERATORS[name]()
+        model, _ = GENERATORS[name]()
         model.load_state_dict(released["weights"])
         assert [key for key, _ in model.named_parameters()] == released["order"]  # as the optimiser's state goes
 
-        memory = model.encode(inputs(ALL))
-        assert torch.equal(greedy(model, memory, 8), released["greedy"]), name
+        memory = model.encode(released["inputs"].long() if name in PRETRAINED else released["inputs"])
+        assert torch.equal(beam_search(model, memory, 1, 8), released["greedy"]), name
         assert torch.equal(beam_search(model, memory, 3, 8), released["beams"]), name
         log_prob = teacher_force(model, memory, released["samples"]).log_prob()
         torch.testing.assert_close(log_prob, released["log_prob"], atol=1e-4, rtol=0)
@@ -126,7 +136,7 @@ def test_every_generator_decodes_and_scores_as_the_release_did(release):
 @pytest.mark.parametrize(("case", "phase"), [(name, phase) for name in RUNS for phase in RUNS[name]["stops"]])
 def test_a_stopped_run_resumes(script, released_flags, case, phase, capsys, monkeypatch):
     if CASES[case]["release"] == FIRST and script.__name__ == "discriminator_rl":  # its classifier saw no clozes
-        monkeypatch.setattr(script, "_NEGATIVES", tuple(kind for kind in script._NEGATIVES if kind != "cloze"))
+        monkeypatch.setattr(script, "NEGATIVES", tuple(kind for kind in script.NEGATIVES if kind != "cloze"))
     Path(f"stopped_{phase}").rename("run")
     progress = torch.load("run/last.pt")["progress"]
     logged = Path("run/metrics.jsonl").read_text()
@@ -161,7 +171,7 @@ def test_a_run_stopped_under_the_first_release_goes_on(name):
     """Commit 2ac4f63 wrote these folders, from `small_run`'s flags. Each was stopped after one RL update."""
     script, flags = small_run(name)
     shutil.copytree(ROOT / "tests/release/first_release" / name, "run")
-    with pytest.raises(InputError, match="--bf16 left out"):
+    with pytest.raises(InputError, match="that run has --bf16"):
         train(script, flags, bf16=True)
 
     resumed = train(script, flags)
