@@ -109,7 +109,7 @@ def before_update(monkeypatch, phase, number, action):
 def stop_before(script, flags, phase, number, how=lambda _: sys.exit(9)):
     """Run the script until that update. By default it then ends as if killed, without saving."""
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
-        before_update(patch, number, how)
+        before_update(patch, phase, number, how)
         train(script, flags)
 
 

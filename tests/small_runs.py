@@ -76,18 +76,23 @@ def small_run(name, folder="."):
     return importlib.import_module(name), flags
 
 
-def small_task(name, **changes):
-    """The script, its filled-in `Args`, and its task with `small_run`'s data, as `main` has them when the run opens."""
-    script, flags = small_run(name)
-    opened = []
+def opened(script, flags):
+    """The script's filled-in `Args` and its task, as `main` has them when the run opens."""
+    found = []
 
     def stop(run, task, metric):
-        opened.extend([run.args, task])
+        found.extend([run.args, task])
         raise StopIteration
 
     with patch.object(Run, "open", stop), suppress(StopIteration):
-        script.main(script.Args(**flags | changes))
-    return script, *opened
+        script.main(script.Args(**flags))
+    return found
+
+
+def small_task(name, **changes):
+    """The script, and what `opened` gives for `small_run`'s flags."""
+    script, flags = small_run(name)
+    return script, *opened(script, flags | changes)
 
 
 def without(flags, *names):
@@ -101,7 +106,7 @@ CHAT_TEMPLATE = (
 )
 
 
-def _tiny_decoder_only(kind, folder):
+def _tiny_decoder_only(kind, folder, settings):
     """Only the gpt2 lacks a chat template. The others also end at </turn>, and the mistral has a sliding window."""
     import tokenizers
     import transformers
@@ -119,7 +124,7 @@ def _tiny_decoder_only(kind, folder):
     if kind == "mistral":
         sizes["sliding_window"] = 6
     tokenizer.save_pretrained(folder)
-    config = transformers.AutoConfig.for_model(kind, **sizes)
+    config = transformers.AutoConfig.for_model(kind, **sizes | settings)
     model = transformers.AutoModelForCausalLM.from_config(config)
     if kind == "gpt2":  # so that outputs end
         model.transformer.ln_f.bias.data = 1.5 * model.transformer.wte.weight.data[2]
@@ -127,13 +132,13 @@ def _tiny_decoder_only(kind, folder):
     return str(folder)
 
 
-def tiny_hugging_face(kind, folder):
+def tiny_hugging_face(kind, folder, **settings):
     """An untrained model whose tokens are characters. As in Flan-T5, the t5's output layer is its own."""
     import tokenizers
     import transformers
 
     if kind not in ("t5", "bart"):
-        return _tiny_decoder_only(kind, folder)
+        return _tiny_decoder_only(kind, folder, settings)
     specials = ["<pad>", "</s>", "<unk>"] if kind == "t5" else ["<s>", "<pad>", "</s>", "<unk>"]
     ids = {token: n for n, token in enumerate([*specials, *" abcdefghijklmnopqrstuvwxyz?"])}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(ids, [], unk_token="<unk>"))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from common import decoding
-from common.decoding import beam_search, greedy, mix_in_samples, sample
+from common.decoding import beam_search, mix_in_samples, sample
 from common.models.generator import NEVER, Generator
 from common.padding import END, FIRST_WORD, PAD, START, UNKNOWN
 from common.scoring import teacher_force
@@ -31,7 +31,7 @@ def test_padding_and_batch_mates_change_nothing(name):
     for i in range(4):
         alone = model.encode([(x[i, real[i]][None], real[i, real[i]][None]) for x, real in features])
         assert torch.equal(beam_search(model, alone, 3, 5)[0], beams[i])
-        assert torch.equal(greedy(model, alone, 5)[0], greedy(model, memory, 5)[i])
+        assert torch.equal(beam_search(model, alone, 1, 5)[0], beam_search(model, memory, 1, 5)[i])
         padded = torch.nn.functional.pad(beams[i : i + 1], (0, 3, 0, 1))
         torch.testing.assert_close(teacher_force(model, alone, padded).log_prob()[0, :3, :5], log_probs[i])
 
@@ -71,7 +71,7 @@ def test_greedy_takes_the_likeliest_token():
     while len(best) < 5 and END not in best:
         options = [(*best, word) for word in (END, 4, 5, 6, 7)]
         best = options[teacher_force(model, memory, torch.tensor([options])).log_prob().sum(2).argmax()]
-    assert greedy(model, memory, 5)[0, 0].tolist() == [*best, *[PAD] * (5 - len(best))]
+    assert beam_search(model, memory, 1, 5)[0, 0].tolist() == [*best, *[PAD] * (5 - len(best))]
 
 
 @pytest.mark.parametrize("temperature", [1, 0.5])
@@ -127,7 +127,9 @@ def test_a_generator_needs_no_teacher_forcing_of_its_own():
         start = model.start
         step = model.step
 
-    stepped = teacher_force(Stepped(), memory, tokens).log_prob()
+    wrapper = Stepped()
+    wrapper.inner = model
+    stepped = teacher_force(wrapper, memory, tokens).log_prob()
     torch.testing.assert_close(stepped, expected)
     gradients = [torch.autograd.grad(x.sum(), model.parameters(), retain_graph=True) for x in (stepped, expected)]
     torch.testing.assert_close(*gradients)

@@ -10,15 +10,17 @@ import torch
 import a2c_seq2seq
 from common import load
 from common.errors import InputError
+from common.log import Logger
 from common.models.generator import frozen_copy
 from common.models.pretrained import DecoderOnly
 from common.own_reward import OwnReward
-from common.padding import PAD
+from common.padding import PAD, pad_groups
+from common.pairs.files import PairReader
 from common.scoring import teacher_force
 from examples import format_task, grpo
 
-from helpers import assert_same_run, before_update, frozen, read_jsonl, read_pairs, same, train, weights, write_jsonl
-from small_runs import small_run, tiny_hugging_face, without
+from helpers import Recorder, assert_same_run, gradient, read_jsonl, same, stop_before, train, weights, write_jsonl
+from small_runs import opened, small_run, tiny_hugging_face, without
 
 REWARD = """
 def share_of_letter(texts, examples):
@@ -80,12 +82,10 @@ def test_the_micro_batch_bounds_the_rows_and_the_slice_bounds_the_logits(flags, 
     assert results["metric"] == "success" and results["after_rl"]["test"]["success"] == 0
 
 
-def test_a_killed_lora_run_resumes_to_identical_weights(flags, monkeypatch):
+def test_a_killed_lora_run_resumes_to_identical_weights(flags):
     flags |= {"kl_coef": 0.1, "micro_batch_size": 3}
     train(grpo, flags, run_dir="whole")
-    before_update(monkeypatch, "rl", 4, lambda *_: sys.exit(9))
-    with pytest.raises(SystemExit):
-        train(grpo, flags)
+    stop_before(grpo, flags, "rl", 4)
     grpo.main(grpo.Args(run_dir="run"))
     assert_same_run("run", "whole")
     assert not same(weights("run/last.pt"), weights("run/xe.pt"))
@@ -94,14 +94,13 @@ def test_a_killed_lora_run_resumes_to_identical_weights(flags, monkeypatch):
 @pytest.mark.parametrize(("baseline", "micro_batch_size"), [("group", None), ("loo", 2)])
 def test_grpos_gradient_is_the_headers(flags, baseline, micro_batch_size, monkeypatch):
     options = {"baseline": baseline, "micro_batch_size": micro_batch_size, "kl_coef": 0.3, "max_grad_norm": 1e9}
-    args = grpo.Args(**flags | options, samples=3)
-    data = grpo.load_prompts(args, None, torch.device("cpu"), dict)
-    model = grpo.build_pretrained(data, None, torch.device("cpu"), bf16=False).eval()
+    args, task = opened(grpo, flags | options | {"samples": 3})
+    model = task.model.eval()
     start = frozen_copy(model)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     for weight in trained:
         torch.nn.init.normal_(weight, std=0.3)
-    batch = data.train.batch(torch.arange(3))
+    batch = task.train.batch([0, 1, 2])
     tokens = grpo.sample(model, model.encode(batch.inputs), 3, 6)
     rewards = torch.tensor([[0.0, 1, 2], [1, 1, 1], [4, 0, 2]])
 
@@ -109,7 +108,9 @@ def test_grpos_gradient_is_the_headers(flags, baseline, micro_batch_size, monkey
     given = iter(rewards.split(micro_batch_size or 3))
     monkeypatch.setattr(grpo, "sample", lambda *_, **__: next(samples))
     reward = OwnReward(lambda texts, examples: next(given).flatten())
-    log = grpo._rl_update(args, model, frozen(model), batch, reward, start)
+    logger = Logger()
+    optimizer = Recorder(model)
+    grpo.rl_update(args, logger, model, start, optimizer, batch, reward)
 
     advantages = torch.tensor([[-1.0, 0, 1], [0, 0, 0], [1, -1, 0]])
     if baseline == "loo":
@@ -117,9 +118,8 @@ def test_grpos_gradient_is_the_headers(flags, baseline, micro_batch_size, monkey
     scored = teacher_force(model, model.encode(batch.inputs), tokens)
     kl = scored.kl(teacher_force(start, start.encode(batch.inputs), tokens))
     loss = (-advantages[..., None] * scored.log_prob() + 0.3 * kl).sum() / 9
-    expected = torch.autograd.grad(loss, trained)
-    torch.testing.assert_close([weight.grad for weight in trained], list(expected), atol=1e-3, rtol=1e-3)
-    assert log["tokens"] == (tokens != PAD).sum()
+    torch.testing.assert_close(optimizer.gradient, gradient(model, loss), atol=1e-3, rtol=1e-3)
+    assert logger.take_means()["tokens"] == (tokens != PAD).sum()
 
 
 def test_only_the_right_word_in_the_right_format_succeeds():
@@ -172,11 +172,11 @@ def test_a_decoder_only_model_learns_from_references_in_both_scripts(name, kind)
 def test_a_chat_that_ends_with_the_assistant_brings_its_reference():
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
     write_jsonl(Path("chats.jsonl"), [{"messages": chat}] * 2)
-    example = read_pairs(Path("chats.jsonl"))["train"][0]
+    example = PairReader(()).read_examples("chats.jsonl")[0]
     assert (example["src_messages"], example["refs"], example["messages"]) == (chat[:1], ["Hello"], chat)
-    write_jsonl(Path("chats.jsonl"), [{"messages": chat}, {"messages": [{"from": "human"}]}])
-    with pytest.raises(InputError, match=r'line 2: each message in "messages" needs a "role"'):
-        read_pairs(Path("chats.jsonl"))
+    write_jsonl(Path("chats.jsonl"), [{"messages": chat}, {"messages": [{"content": "Hi"}]}])
+    with pytest.raises(InputError, match='line 2: expected a text, or messages that each have a "role"'):
+        PairReader(()).read_examples("chats.jsonl")
 
 
 @pytest.mark.parametrize(
@@ -191,3 +191,67 @@ def test_grpos_mistakes(flags, change, message, refusal):
     tiny_hugging_face("gpt2", "gpt2")
     assert message in refusal(grpo, flags | change)
     assert not Path("run").exists()
+
+
+TRL_REWARDS = """
+calls = []
+
+def by_keyword(prompts, completions, completion_ids, answer, truncated, trainer_state, **kwargs):
+    calls.append(locals() | {"step": trainer_state.global_step})
+    return [float(len(ids)) for ids in completion_ids]
+
+async def only_chats(completions, **kwargs):
+    return [1.5 if isinstance(completion, list) else None for completion in completions]
+"""
+
+
+def test_rewards_in_trls_form_get_trls_keywords_and_may_leave_a_text_out(flags):
+    Path("trl_rewards.py").write_text(TRL_REWARDS)
+    _, task = opened(grpo, flags)
+    reward = OwnReward("trl_rewards.py:by_keyword,only_chats")
+    is_chat = ["src_messages" in example for example in task.train.examples]
+    batch = task.train.batch([is_chat.index(False), is_chat.index(True)])
+    tokens = pad_groups(task.subwords.target_ids([["ab", "abcdef"]] * 2, 4, "references"))
+
+    rewards = reward(batch, tokens)
+    [call] = sys.modules["_own_reward"].calls
+    text, chat = (example["prompt"] for example in batch.examples)
+    assert call["prompts"] == [text, text, chat, chat]
+    assert call["completions"] == ["ab", "abcd", *([{"role": "assistant", "content": x}] for x in ("ab", "abcd"))]
+    assert list(map(task.subwords.tokenizer.decode, call["completion_ids"])) == ["ab</turn>", "abcd"] * 2
+    assert call["answer"] == [{"letters": "abcdefgh"}] * 4
+    assert call["truncated"] == [False, True] * 2
+    assert rewards["reward"].tolist() == [[3, 4], [4.5, 5.5]]
+    assert rewards["reward_only_chats"].nanmean() == 1.5
+
+
+def test_a_run_logs_a_part_where_it_is_given(flags):
+    def parts(texts, examples):
+        return {"length": list(map(len, texts)), "chat": [2 if "src_messages" in row else None for row in examples]}
+
+    results = train(grpo, flags, reward_fn=parts)
+    assert results["after_rl"]["test"].get("reward_chat", 2) == results["after_rl"]["valid"].get("reward_chat", 2) == 2
+    assert {row.get("charts/reward_chat", 2) for row in read_jsonl(Path("run/metrics.jsonl"))} == {2}
+    rollouts = read_jsonl(Path("run/rollouts.jsonl"))
+    assert {"reward_chat" in row for row in rollouts} == {True, False}
+    assert all(row["reward"] == len(row["text"]) + row.get("reward_chat", 0) for row in rollouts)
+
+
+@pytest.mark.parametrize("has_spread", [True, False])
+def test_a_run_without_spread_says_that_it_learns_nothing(flags, has_spread, capsys):
+    def reward(texts, examples):
+        return [has_spread * n for n in range(len(texts))]
+
+    train(grpo, flags, reward_fn=reward, rl_steps=30, eval_every=30, samples=2, max_length=1, batch_size=1)
+    assert capsys.readouterr().out.count("learning nothing") == (not has_spread)
+    rows = [row for row in read_jsonl(Path("run/metrics.jsonl")) if "charts/episodic_return" in row]
+    assert len(rows) == 30
+    assert {row["charts/groups_without_spread"] for row in rows} == {1 - has_spread}
+    assert {row["charts/group_reward_std"] for row in rows} == {has_spread / 2}
+    assert max(row["charts/truncated"] for row in rows) == 1
+
+
+def test_grpo_trains_an_encoder_decoder(flags):
+    write_jsonl(Path("prompts.jsonl"), [{"prompt": "b" * n, "answer": {"letters": "abc"}} for n in range(1, 21)])
+    train(grpo, flags, model=tiny_hugging_face("t5", "t5"))
+    assert not same(weights("run/last.pt"), weights("run/xe.pt"))

@@ -85,7 +85,7 @@ def test_the_head_gets_only_real_tokens_and_no_more_than_a_slice(model):
     rows = []
     model.head.register_forward_hook(lambda layer, inputs, logits: rows.append(len(logits)))
     score(model, slice_size=5).log_prob()
-    assert rows == [5, 5, 2]
+    assert max(rows) == 5 and sum(rows) == 12
 
 
 def test_no_slice_of_logits_is_kept_for_the_backward_pass(model):

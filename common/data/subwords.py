@@ -4,9 +4,9 @@ import ast
 import os
 import re
 import tempfile
+import time
 import unicodedata
 from contextlib import suppress
-from datetime import datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from common.padding import END, FIRST_WORD, Groups, Rows
 Messages = list[dict[str, Any]]  # a chat: each has a "role" and a "content"
 
 _FIELD = re.compile(r"\{(\w+)\}")
+_TODAY = re.compile(r"""strftime_now\(["'](.*?)["']\)""")  # how a chat template prints the date
 _MARK = "\ue000"  # stands for a message's text, to find what a template puts around it
 
 
@@ -44,7 +45,7 @@ class Subwords:
     languages: a multilingual model's codes for the inputs and for the outputs.
     lora: the `rank` of the model's adapters, and the name or absolute folder of their `base`.
     ends: the ids of a decoder-only model's end tokens. END stands for the first.
-    template: what the chat template is given, and the `date` that it takes for today's.
+    template: the options of `apply_chat_template`. Among them is the template, with the run's first day as its date.
     """
 
     def __init__(self, description: dict[str, Any]) -> None:
@@ -82,7 +83,6 @@ class Subwords:
     def _chat_text(self, chat: Messages, example: Example) -> str:
         """The chat in its template, ready for the assistant's turn. If that has begun, it is continued."""
         options = self.description.get("template", {}) | (example.get("chat_template_kwargs") or {})
-        today = datetime.fromisoformat(options.pop("date", datetime.now().isoformat()))
         has_begun = chat[-1]["role"] == "assistant"
         try:
             return self.tokenizer.apply_chat_template(
@@ -91,7 +91,6 @@ class Subwords:
                 add_generation_prompt=not has_begun,
                 continue_final_message=has_begun,
                 tokenize=False,
-                strftime_now=today.strftime,
                 **options,
             )
         except Exception as error:  # the template is the model's, and can raise anything
@@ -206,6 +205,17 @@ def _end_tokens(model: str, config: Any, tokenizer: Any) -> list[int]:
     return ends
 
 
+def _template_options(template: Any, given: tuple[str, ...]) -> dict[str, Any]:
+    options = {}
+    if isinstance(template, str):
+        options["chat_template"] = _TODAY.sub(lambda match: repr(time.strftime(match[1])), template)
+    for option in given:
+        with loading("--template-options", option):
+            name, value = option.split("=", 1)
+            options[name] = ast.literal_eval(value)
+    return options
+
+
 def _describe(args: Any, fields: set[str]) -> dict[str, Any]:
     used = set(_FIELD.findall(args.prompt))
     if not used or not used <= fields:
@@ -227,10 +237,7 @@ def _describe(args: Any, fields: set[str]) -> dict[str, Any]:
             raise InputError(f"--model {args.model} needs --languages INPUT OUTPUT, of these: {' '.join(codes)}")
     if not config.is_encoder_decoder:
         description["ends"] = _end_tokens(base, config, tokenizer)
-        description["template"] = {"date": datetime.now().isoformat()}
-        with loading("--template-options", " ".join(args.template_options)):
-            for name, value in (option.split("=", 1) for option in args.template_options):
-                description["template"][name] = ast.literal_eval(value)
+        description["template"] = _template_options(tokenizer.chat_template, args.template_options)
     if args.lora_rank:
         place = os.path.abspath(args.model) if os.path.isdir(args.model) else args.model
         description["lora"] = {"rank": args.lora_rank, "base": place}

@@ -31,9 +31,11 @@ def _add_adapters(network: Any, rank: int) -> None:
     transposed = require("transformers.pytorch_utils").Conv1D  # GPT-2's linear layer
     layers = {name: layer for name, layer in network.named_modules() if isinstance(layer, nn.Linear | transposed)}
 
-    # The kernels of state-space layers read their output weights directly.
+    # The kernels of state-space layers read some weights directly, and would pass their adapters by.
     left_out = [network.get_output_embeddings()]
-    left_out += [getattr(layer, "out_proj", None) for layer in network.modules() if hasattr(layer, "conv1d")]
+    for layer in network.modules():
+        if hasattr(layer, "conv1d"):
+            left_out += [getattr(layer, name, None) for name in ("dt_proj", "out_proj")]
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=rank,
@@ -98,7 +100,7 @@ class Pretrained(Generator):
             self.register_buffer("never", NEVER * pad(forbidden, (FIRST_WORD, 0)), persistent=False)
 
         # The cache's name differs between models and versions, and a wrong one would be ignored without an error.
-        self._parameters_of_forward = inspect.signature(self.network.forward).parameters
+        self._parameters_of_forward = set(inspect.signature(self.network.forward).parameters)
         names = [name for name in ("cache", "past_key_values", "cache_params") if name in self._parameters_of_forward]
         self._cache_argument = names[0] if names else "cache"
         self._caches = False  # until `set_speed` has tried it
@@ -187,9 +189,10 @@ class Pretrained(Generator):
 
     def encode(self, inputs: Tensor) -> Tensors:
         inputs = trim(inputs)
-        encoded = self.network.get_encoder()(input_ids=self._ids(inputs), attention_mask=inputs != PAD)
+        mask = (inputs != PAD).long()
+        encoded = self.network.get_encoder()(input_ids=self._ids(inputs), attention_mask=mask)
         self._encoder_output = type(encoded)
-        return {"states": encoded.last_hidden_state, "mask": inputs != PAD}
+        return {"states": encoded.last_hidden_state, "mask": mask}
 
     def _decode(self, memory: Tensors, previous: Tensor, position: int, held: _Cache | None) -> Tensors:
         """The `outputs` after `previous` [N, T], the first of which is at `position`."""

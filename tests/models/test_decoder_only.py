@@ -1,38 +1,43 @@
 """Decoder-only models and LoRA, against transformers' plain forward pass, `generate` and peft."""
 
 import copy
+import json
 from pathlib import Path
 
 import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from common.checkpoint import Checkpoint
-from common.data.subwords import choose_subwords, stored_subwords
-from common.decoding import greedy, sample
+from common.data.subwords import Subwords
+from common.decoding import beam_search, sample
 from common.errors import InputError
-from common.models.pretrained import pretrained_class
 from common.models.generator import frozen_copy
-from common.models.pretrained import Pretrained
-from common.padding import END, FIRST_WORD, PAD
+from common.padding import END, FIRST_WORD, PAD, pad_groups, pad_rows
 from common.scoring import teacher_force
-from examples.grpo import Args
 
-from helpers import padded_inputs, padded_targets
-from small_runs import tiny_hugging_face
+from small_runs import tiny_hugging_face, tiny_pretrained
 
 PROMPTS = ["a", "a much Longer\none ", "a much", "two"]
 
 
-def build(kind, lora_rank=0):
+def padded_inputs(subwords, texts, limit=100, output_length=12):
+    return pad_rows(subwords.input_ids([{"src": text} for text in texts], limit, output_length, "inputs"))
+
+
+def build(kind, lora_rank=0, **flags):
     """The model, with adapters that are not 0, and its inputs for PROMPTS."""
-    subwords = choose_subwords(Args(model=tiny_hugging_face(kind, kind), lora_rank=lora_rank), None, ("src",))
-    model = pretrained_class(subwords)(subwords, None).eval()
+    model = tiny_pretrained(kind, lora_rank=lora_rank, **flags)
     for name, weight in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.3)
-    return model, padded_inputs(subwords, PROMPTS, 100)
+    return model, padded_inputs(model.subwords, PROMPTS)
+
+
+def export(model):
+    model.export(Path("export"), beam_size=1, max_length=12, mask_repeats=False)
 
 
 def plain_ids(tokenizer, prompt):
@@ -54,13 +59,13 @@ def generated(network, tokenizer, **options):
 
 
 def written(model, inputs, max_length=12):
-    return model.subwords.decode(greedy(model, model.encode(inputs), max_length)[:, 0])
+    return model.subwords.decode(beam_search(model, model.encode(inputs), 1, max_length)[:, 0])
 
 
 @pytest.mark.parametrize(("kind", "lora_rank"), [("gpt2", 0), ("gpt2", 2), ("llama", 0), ("llama", 2), ("mistral", 0)])
 def test_the_gradient_is_that_of_a_plain_unshared_forward_pass(kind, lora_rank):
     model, inputs = build(kind, lora_rank)
-    model.export(Path("export"))
+    export(model)
     plain = transformers.AutoModelForCausalLM.from_pretrained(kind)
     if lora_rank:
         plain = peft.PeftModel.from_pretrained(plain, "export/adapter", is_trainable=True).eval()
@@ -75,9 +80,9 @@ def test_the_gradient_is_that_of_a_plain_unshared_forward_pass(kind, lora_rank):
     for prompt, samples, its_advantages in zip(PROMPTS, tokens.tolist(), advantages, strict=True):
         prompt_ids = plain_ids(model.subwords.tokenizer, prompt)
         for row, advantage in zip(samples, its_advantages, strict=True):
-            ids = [2 if i == END else i - FIRST_WORD for i in row if i != PAD]
-            if kind != "gpt2" and 3 in ids:  # the other end token
-                ids = ids[: ids.index(3) + 1]
+            ids = [model.subwords.end if i == END else i - FIRST_WORD for i in row if i != PAD]
+            if 2 in ids:  # one of the two end tokens
+                ids = ids[: ids.index(2) + 1]
             logits = plain(torch.tensor([prompt_ids + ids])).logits[0, len(prompt_ids) - 1 : -1]
             (advantage * (logits / 2).log_softmax(1)[range(len(ids)), ids].sum()).backward()
 
@@ -96,7 +101,7 @@ def test_greedy_decoding_is_generates(kind):
 def test_either_end_token_ends_an_output():
     model, inputs = build("llama")
     tokens = sample(model, model.encode(inputs), 16, 12, temperature=3).flatten(0, 1)
-    after_other_end = tokens[:, 1:][tokens[:, :-1] == 3 + FIRST_WORD]
+    after_other_end = tokens[:, 1:][tokens[:, :-1] == 2 + FIRST_WORD]
     assert 0 < len(after_other_end) < (tokens == END).sum() and (after_other_end == END).all()
     assert not any("</turn>" in text or "</s>" in text for text in model.subwords.decode(tokens))
 
@@ -104,8 +109,8 @@ def test_either_end_token_ends_an_output():
 def test_text_is_untouched_and_a_cut_prompt_keeps_its_template():
     subwords = build("llama")[0].subwords
     text = " A  b\n\nB "
-    assert subwords.decode(padded_targets(subwords, [[text]], 20)[:, 0]) == [text]
-    [cut] = subwords.decode(padded_inputs(subwords, ["abcdefgh"], subwords.prompt_length() + 3))
+    assert subwords.decode(pad_groups(subwords.target_ids([[text]], 20, "references"))) == [text]
+    [cut] = subwords.decode(padded_inputs(subwords, ["abcdefgh"], 3))
     assert cut == "<turn>system:be kind<turn>user:fgh<turn>assistant:"
     assert padded_inputs(subwords, ["a" * 300], 1000, output_length=56).shape == (1, 200)
     with pytest.raises(InputError, match="--max-length 256"):
@@ -115,10 +120,10 @@ def test_text_is_untouched_and_a_cut_prompt_keeps_its_template():
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "t5"])
 def test_a_lora_export_decodes_as_the_model_with_transformers_and_with_peft(kind):
     model, inputs = build(kind, lora_rank=2)
-    model.export(Path("export"), max_length=12)
+    export(model)
     tokenizer = transformers.AutoTokenizer.from_pretrained("export")
-    merged = getattr(transformers, model._AUTO_CLASS).from_pretrained("export")
-    base = getattr(transformers, model._AUTO_CLASS).from_pretrained(kind)
+    merged = getattr(transformers, model.auto_class).from_pretrained("export")
+    base = getattr(transformers, model.auto_class).from_pretrained(kind)
     adapted = peft.PeftModel.from_pretrained(copy.deepcopy(base), "export/adapter")
 
     expected = written(model, inputs)
@@ -151,7 +156,7 @@ def test_a_lora_checkpoint_holds_only_adapters_and_refuses_other_base_weights():
     assert saved.states["generator"].keys() == trained | {"base_checksum"} and len(trained) == 2 * 7 * 2
 
     def restored():
-        again = type(model)(stored_subwords(model.subwords.description), saved).eval()
+        again = type(model)(Subwords(model.subwords.description), saved).eval()
         saved.restore(generator=again)
         return again
 
@@ -161,10 +166,17 @@ def test_a_lora_checkpoint_holds_only_adapters_and_refuses_other_base_weights():
         restored()
 
 
-def test_a_model_that_we_would_run_wrongly_is_refused_by_name():
-    """Mamba's state is not keys and values."""
-    subwords = choose_subwords(Args(model=tiny_hugging_face("mamba", "mamba"), lora_rank=0), None, ("src",))
-    with pytest.raises(InputError, match="--model mamba: seqrl cannot run this mamba model"):
-        pretrained_class(subwords)(subwords, None)
-    with pytest.raises(InputError, match="must derive from DecoderOnly"):
-        Pretrained(subwords, None)
+def test_training_starts_from_a_peft_adapter():
+    model, inputs = build("llama", lora_rank=2)
+    export(model)
+    assert written(tiny_pretrained("export/adapter", lora_rank=2), inputs) == written(model, inputs)
+    assert written(tiny_pretrained("llama"), inputs) != written(model, inputs)
+
+
+def test_with_bf16_the_frozen_weights_are_bfloat16_and_the_export_is_what_it_says():
+    model, _ = build("llama", lora_rank=2, bf16=True)
+    for weight in model.parameters():
+        assert weight.dtype == (torch.float32 if weight.requires_grad else torch.bfloat16)
+    export(model)
+    stored = {weight.dtype for weight in load_file("export/model.safetensors").values()}
+    assert stored == {getattr(torch, json.loads(Path("export/config.json").read_text())["dtype"])}
