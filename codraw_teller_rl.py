@@ -36,7 +36,7 @@ from common.cli import (
     fill_in,
     launch,
 )
-from common.codraw.data import IGNORED, Batch, Games, Rounds, before_the_peek, script
+from common.codraw.data import IGNORED, Batch, Rounds
 from common.codraw.drawer import Drawer, unit_positions
 from common.codraw.scenes import DEPTH, FLIP, PRESENT, SUBTYPE, piece_errors, scene_similarity
 from common.codraw.task import CoDraw, load_games
@@ -217,7 +217,8 @@ def subtract_baseline(args: Args, rewards: Tensor) -> Tensor:
     # The return G[t] is the sum over u >= t of gamma^(u - t) * rewards[u].
     steps = torch.arange(rewards.shape[2], device=rewards.device)
     delay = (steps[:, None] - steps).clamp(min=0)  # [T, T]
-    returns = rewards @ (args.gamma**delay).tril().to(rewards.dtype)
+    discount = (args.gamma**delay).tril()
+    returns = rewards @ discount.to(rewards.dtype)
     if args.baseline == "constant":
         return returns - args.baseline_value
 
@@ -242,7 +243,7 @@ def piece_advantages(args: Args, canvases: Tensor, scenes: Tensor, ends: Tensor)
     wanted = scenes[:, None]
     shared = drawn[..., PRESENT] * wanted[..., PRESENT]  # [B, K, 58]
     by_reason = piece_errors(drawn, wanted)
-    errors = (sum(by_reason.values()) + args.distance_penalty * by_reason["position"]) * shared
+    errors = sum(by_reason.values()) + args.distance_penalty * by_reason["position"]
 
     # Leave one out, among the samples that have the piece.
     others = shared.sum(1, keepdim=True) - shared
@@ -260,16 +261,21 @@ def rl_loss(
 ) -> tuple[Tensor, Tensors]:
     """The loss in the module's docstring as a sum over the tokens, and what to log, summed likewise."""
     # Score the samples in one pass, with gradients. Each method of `scored` gives [B, K, T], with 0 on padding.
-    scored = teacher_force(teller, teller.encode(batch.inputs, batch.most_pieces), tokens, args.temperature)
+    memory = teller.encode(batch.inputs, batch.most_pieces)
+    scored = teacher_force(teller, memory, tokens, args.temperature)
     log_prob = scored.log_prob()
     loss = -(advantages * log_prob).sum()
-    log = {"losses/policy_loss": loss, "losses/entropy": -log_prob.sum()}
+    log = {
+        "losses/policy_loss": loss,
+        "losses/entropy": -log_prob.sum(),  # estimated from the samples
+    }
+
     if args.kl_coef:
         with torch.no_grad():
-            start = teacher_force(
-                supervised, supervised.encode(batch.inputs, batch.most_pieces), tokens, args.temperature
-            )
-        kl = log["losses/kl_to_start"] = scored.kl(start).sum()
+            memory = supervised.encode(batch.inputs, batch.most_pieces)
+            start = teacher_force(supervised, memory, tokens, args.temperature)
+        kl = scored.kl(start).sum()
+        log["losses/kl_to_start"] = kl
         loss = loss + args.kl_coef * kl
     return loss, log
 
@@ -324,23 +330,28 @@ def rl_update(
     """Play K games on each scene, subtract the baseline, and learn. The loss is a mean over all of their tokens."""
     # The Teller never sees the canvas, so it can say all its messages before any is drawn.
     scenes = whole_batch.inputs
+    most_pieces = whole_batch.most_pieces
     with torch.no_grad(), teller.autocast():
-        tokens = sample(
-            teller, teller.encode(scenes, whole_batch.most_pieces), args.samples, args.max_length, args.temperature
-        )
+        memory = teller.encode(scenes, most_pieces)
+        tokens = sample(teller, memory, args.samples, args.max_length, args.temperature)
     tokens, ends, dialogues = teller.as_messages(tokens, args.max_messages)
 
     # Only text passes to the Drawer. A position is worth little beside a piece, so the reward may weigh it more.
     canvases = partner.play(dialogues).unflatten(0, tokens.shape[:2])  # [B, K, M + 1, 58, 6]
-    scores = scene_similarity(canvases, scenes[:, None, None], whole_batch.most_pieces, 1 + args.distance_penalty)
+    scores = scene_similarity(canvases, scenes[:, None, None], most_pieces, 1 + args.distance_penalty)
     rewards = token_rewards(args, scores, ends)
     advantages = subtract_baseline(args, rewards)
     if args.piece_weight:
         advantages += args.piece_weight * piece_advantages(args, canvases, scenes, ends)
-    similarity = scene_similarity(canvases[:, :, -1], scenes[:, None], whole_batch.most_pieces)
-    parts = {"reward": rewards.sum(2), "similarity": similarity, "messages": ends.sum(2).float()}
+
+    parts = {
+        "reward": rewards.sum(2),
+        "similarity": scene_similarity(canvases[:, :, -1], scenes[:, None], most_pieces),
+        "messages": ends.sum(2).float(),
+    }
     logger.add_samples(whole_batch, tokens, parts, advantages)
 
+    # Learn. The logger averages over the micro-batches, so each logs its share times their number.
     token_count = ranks.average((tokens != PAD).sum())  # under torchrun, gradients are averaged too
     batches = whole_batch.split(args.micro_batch_size)
     size = len(batches[0])
@@ -354,28 +365,38 @@ def rl_update(
 
 def xe_update(args: Args, logger: Logger, teller: Teller, optimizer: optim.Optimizer, whole_batch: Batch) -> None:
     """Cross-entropy plus the auxiliary loss, summed over a monologue and averaged over the games."""
+    token_count = (whole_batch.targets != PAD).sum()
+    total_nll = total_aux_loss = token_count.new_zeros(())
     for batch in whole_batch.split(args.micro_batch_size):
         # The rarer a word is, the more often the Teller reads UNKNOWN in its place.
-        inputs = batch.targets.masked_fill(torch.rand_like(batch.rarity) < batch.rarity, UNKNOWN)
+        tokens = batch.targets
+        hidden = torch.rand_like(batch.rarity) < batch.rarity
+        inputs = tokens.masked_fill(hidden, UNKNOWN)
         with teller.autocast():
             memory = teller.encode(batch.inputs, batch.most_pieces)
-            scored = teacher_force(
-                teller, memory, batch.targets, forbid=False, inputs=inputs, outputs_of=teller.free_outputs
-            )
+            scored = teacher_force(teller, memory, tokens, forbid=False, inputs=inputs, outputs_of=teller.free_outputs)
 
         nll = -scored.log_prob().sum()
-        word_loss = torch.lerp(nll, -scored.mean_log_prob().sum(), args.label_smoothing)
+        uniform_nll = -scored.mean_log_prob().sum()
+        word_loss = torch.lerp(nll, uniform_nll, args.label_smoothing)
         aux_loss = undrawn_loss(args, teller, scored.output("h")[:, 0], batch)
-        ((word_loss + args.aux_weight * aux_loss) / len(whole_batch)).backward()
-        token_count = (batch.targets != PAD).sum()
-        logger.add(
-            {"losses/xe_loss": nll / token_count, "losses/aux_loss": aux_loss / len(batch), "tokens": token_count}
-        )
+        loss = (word_loss + args.aux_weight * aux_loss) / len(whole_batch)
+        loss.backward()
+        total_nll = total_nll + nll
+        total_aux_loss = total_aux_loss + aux_loss
+
+    log = {
+        "losses/xe_loss": total_nll / token_count,
+        "losses/aux_loss": total_aux_loss / len(whole_batch),
+        "tokens": token_count,
+    }
+    logger.add(log)
     optimizer_step(logger, teller, optimizer)
 
 
 def set_lr(args: Args, optimizer: optim.Optimizer, peak: float, step: Step) -> None:
-    optimizer.param_groups[0]["lr"] = peak * step.warm_up_and_decay if args.anneal_lr else peak
+    factor = step.warm_up_and_decay if args.anneal_lr else 1
+    optimizer.param_groups[0]["lr"] = peak * factor
 
 
 def optimizer_step(logger: Logger, network: nn.Module, optimizer: optim.Optimizer, max_norm: float = torch.inf) -> None:
@@ -391,18 +412,18 @@ def train_drawer(args: Args, run: Run, task: CoDraw, name: str, rounds: Rounds, 
     drawer = task.drawers[name].train()
     optimizer = optim.Adam(drawer.parameters(), fused=True)
     saved: dict[str, Any] = {name: drawer}
+    kept = {"drawer_a": task.drawers["drawer_a"]} | saved  # so drawer_b.pt holds both Drawers
     for step in run.steps(name, len(rounds), epochs, batch_size=args.drawer_batch_size, **saved, optimizer=optimizer):
         set_lr(args, optimizer, args.drawer_lr, step)
         words, canvas, added = rounds.batch(step.index())  # a message, the canvas before it, and the pieces then added
-        loss = drawer_loss(args, drawer(drawer.read(words), canvas), added)
+        outputs = drawer(drawer.read(words), canvas)
+        loss = drawer_loss(args, outputs, added)
         loss.backward()
         run.logger.add({"losses/drawer_loss": loss, "tokens": (words != PAD).sum()})
         optimizer_step(run.logger, drawer, optimizer)
-        if step.validation_due:  # drawer_b.pt holds both Drawers
+        if step.validation_due:
             score = task.drawer_quality(drawer, task.held_out["valid"])
-            run.validate(
-                Evaluation({"similarity": score}), {name: score}, **{"drawer_a": task.drawers["drawer_a"]} | saved
-            )
+            run.validate(Evaluation({"similarity": score}), {name: score}, **kept)
     if epochs:
         run.load(f"{name}.pt", **saved)
     drawer.eval()
@@ -423,15 +444,23 @@ def main(args: Args) -> Results | None:
     task = load_games(run, _GENERATOR_CLASS)
     teller = task.model
     held = run.init.states if run.init else {}
-    rounds = {f"drawer_{half}": Rounds(games, task.drawers[f"drawer_{half}"]) for half, games in task.halves.items()}
+    rounds = {}
     drawer_epochs = {}
-    for name in rounds:
-        usual_epochs = 0 if name in held else rounds[name].enough_epochs(6, 300, args.drawer_batch_size)
-        drawer_epochs[name] = usual_epochs if args.drawer_epochs is None else args.drawer_epochs
-        if usual_epochs and not drawer_epochs[name]:
+    for half, games in task.halves.items():
+        name = f"drawer_{half}"
+        rounds[name] = Rounds(games, task.drawers[name])
+        if args.drawer_epochs == 0 and name not in held:
             raise InputError("--drawer-epochs 0 leaves a Drawer untrained. Raise it, or take both Drawers from --init")
+        if args.drawer_epochs is not None:
+            drawer_epochs[name] = args.drawer_epochs
+        elif name in held:
+            drawer_epochs[name] = 0
+        else:
+            drawer_epochs[name] = rounds[name].enough_epochs(6, 300, args.drawer_batch_size)
     fill_in(args, drawer_epochs=max(drawer_epochs.values()))
-    fill_in(args, xe_epochs=0 if "generator" in held else task.train.enough_epochs(14, 300, args.batch_size))
+    if "generator" in held:
+        fill_in(args, xe_epochs=0)
+    fill_in(args, xe_epochs=task.train.enough_epochs(14, 300, args.batch_size))
     run.open(task, metric="similarity")
 
     def validate(checkpoint: str) -> None:
@@ -442,31 +471,33 @@ def main(args: Args) -> Results | None:
     for name in rounds:
         train_drawer(args, run, task, name, rounds[name], drawer_epochs[name])
 
-    # Phase 2: imitate the human Tellers. Unless --init brings one and this is skipped, that gives the supervised Teller.
+    # Phase 2: imitate the human Tellers. The result is the supervised Teller, unless this is skipped for --init's.
     if args.xe_epochs or "supervised" not in held:
         teller.rescale(1)  # one from --init may have been sharpened for RL
         task.networks["supervised"] = teller
     if run.is_new:
         validate("xe")
-    monologues = Games(task, [game for game in task.train.examples if script(before_the_peek(game))])
     optimizer = optim.Adam(teller.train().parameters(), fused=True)
-    for step in run.steps("xe", len(monologues), args.xe_epochs, generator=teller, optimizer=optimizer):
+    for step in run.steps("xe", len(task.monologues), args.xe_epochs, generator=teller, optimizer=optimizer):
         set_lr(args, optimizer, args.xe_lr, step)
-        xe_update(args, run.logger, teller, optimizer, monologues.batch(step.index()))
+        batch = task.monologues.batch(step.index())
+        xe_update(args, run.logger, teller, optimizer, batch)
         if step.validation_due:
             validate("xe")
-    supervised = task.networks["supervised"] = task.supervised
-    run.load("xe.pt", supervised=supervised)
+    task.networks["supervised"] = task.supervised
+    run.load("xe.pt", supervised=task.supervised)
     before = run.evaluate_start()
 
     # Phase 3: RL with the partner. Dropout is off, so the Teller that scores a monologue is the one that sampled it.
     run.start_from(best=before["valid"].scores["similarity"])
-    if args.rl_epochs if args.rl_steps is None else args.rl_steps:
+    rl_length = args.rl_epochs if args.rl_steps is None else args.rl_steps
+    if rl_length:
         teller.rescale(args.output_scale)
     optimizer = optim.Adam(teller.eval().parameters(), fused=True)
     for step in run.steps("rl", len(task.train), args.rl_epochs, args.rl_steps, generator=teller, optimizer=optimizer):
         set_lr(args, optimizer, args.lr, step)
-        rl_update(args, run.logger, teller, supervised, task.partner, optimizer, task.train.batch(step.index()))
+        batch = task.train.batch(step.index())
+        rl_update(args, run.logger, teller, task.supervised, task.partner, optimizer, batch)
         if step.validation_due:
             validate("best")
     return run.finish()

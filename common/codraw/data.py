@@ -6,7 +6,7 @@ A game has an `id`, a `target` scene and `rounds`. A round has a `message`, and 
 import re
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain, takewhile
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -21,12 +21,14 @@ from common.data.batches import Example
 from common.data.reader import Reader
 from common.data.records import Record, Row, as_records, check_outputs
 from common.data.splits import split_named
-from common.errors import InputError, report_cut
+from common.errors import InputError
 from common.files import numbered_lines, parse_json
-from common.padding import END, FIRST_WORD, UNKNOWN, pad_rows, send
+from common.padding import END, FIRST_WORD, UNKNOWN, pad_groups, send
 
 BREAK = FIRST_WORD  # ends a message: every Teller's first word is a line break. END ends the dialogue
 IGNORED = -100  # the label that `cross_entropy` leaves out
+_SCENE_START = re.compile(r'"?\d')
+_EMPTY = parse_scene("")
 _parse = lru_cache(maxsize=4)(parse_scene)  # a round mostly starts from the canvas that the last one left
 
 
@@ -43,10 +45,15 @@ def scene_in(record: Any, name: str, where: str) -> np.ndarray:
         raise InputError(f'{where}: "{name}" is not a scene string ({error})') from error
 
 
-def _round(record: Any, where: str) -> dict[str, Any]:
-    check_outputs([_string(record, "msg_t", where)], where)
-    canvases = {"before": scene_in(record, "abs_b", where), "after": scene_in(record, "abs_d", where)}
-    return canvases | {"message": record["msg_t"], "peeked": record.get("peeked") is True}
+def _round(record: Any, where: str) -> Example:
+    message = _string(record, "msg_t", where)
+    check_outputs([message], where)
+    return {
+        "message": message,
+        "before": scene_in(record, "abs_b", where),
+        "after": scene_in(record, "abs_d", where),
+        "peeked": record.get("peeked") is True,
+    }
 
 
 class GameReader(Reader):
@@ -59,18 +66,25 @@ class GameReader(Reader):
         """CoDraw's own file, in which a game's key starts with its split."""
         if "abs_t" in document or not isinstance(document.get("data"), dict):
             return None
-        games = enumerate(document["data"].items(), 1)
-        return [
-            Record(game | {"id": key}, f"{path}, game {key}", n, split_named(key.partition("_")[0]))
-            for n, (key, game) in games
-        ]
+        records = []
+        for number, (key, game) in enumerate(document["data"].items(), 1):
+            split = split_named(key.partition("_")[0])
+            records.append(Record(game | {"id": key}, f"{path}, game {key}", number, split))
+        return records
 
     def read_own_format(self, text: str, path: Path) -> list[Record] | None:
         """Scene strings, one on each line, perhaps among JSON objects."""
-        lines = [] if self.need_output else numbered_lines(text)
-        if all(line[0] == "{" for _, line in lines) or not all(re.match(r'\{|"?\d', line) for _, line in lines):
+        if self.need_output:
             return None
-        rows = [(n, parse_json(line, path, n) if line[0] == "{" else {"abs_t": line.strip('"')}) for n, line in lines]
+        lines = numbered_lines(text)
+        others = [line for _, line in lines if line[0] != "{"]
+        if not others or not all(map(_SCENE_START.match, others)):
+            return None
+
+        rows = []
+        for number, line in lines:
+            row = parse_json(line, path, number) if line[0] == "{" else {"abs_t": line.strip('"')}
+            rows.append((number, row))
         return as_records(rows, path, numbered=True)
 
     def has_output(self, example: Example) -> bool:
@@ -101,13 +115,19 @@ def script(game: Example) -> list[str]:
 
 def before_the_peek(game: Example) -> Example:
     """The game while the human Teller had not seen the canvas. Our Teller never sees it."""
-    return game | {"rounds": list(takewhile(lambda turn: not turn["peeked"], game["rounds"]))}
+    rounds = takewhile(lambda turn: not turn["peeked"], game["rounds"])
+    return game | {"rounds": list(rounds)}
 
 
 def canvases(game: Example) -> list[np.ndarray]:
     """The people's canvas before each message, and at the end."""
-    after = [parse_scene(""), *(turn["after"] for turn in game["rounds"])]
-    return [after[n] for n, turn in enumerate(game["rounds"]) if turn["message"]] + after[-1:]
+    seen = []
+    canvas = _EMPTY
+    for turn in game["rounds"]:
+        if turn["message"]:
+            seen.append(canvas)
+        canvas = turn["after"]
+    return [*seen, canvas]
 
 
 class Rounds(batches.Split):
@@ -121,8 +141,10 @@ class Rounds(batches.Split):
         """The messages [B, S], the canvases before them, and scenes of only the pieces that they added."""
         rounds = [self.examples[i] for i in index]
         words = self._drawer.word_ids([turn["message"] for turn in rounds])
-        before, after = (send(stack(turn[name] for turn in rounds), words.device) for name in ("before", "after"))
-        return words, before, after * (1 - before[..., PRESENT, None])
+        before = send(stack(turn["before"] for turn in rounds), words.device)
+        after = send(stack(turn["after"] for turn in rounds), words.device)
+        added = after * (1 - before[..., PRESENT, None])
+        return words, before, added
 
 
 @dataclass
@@ -135,7 +157,8 @@ class Batch(batches.Batch):
     teller: Any
 
     def texts(self, tokens: Tensor) -> list[str]:
-        return ["\n".join(messages) for messages in self.teller.as_messages(tokens, tokens.shape[2])[2]]
+        _, _, dialogues = self.teller.as_messages(tokens, tokens.shape[2])
+        return list(map("\n".join, dialogues))
 
     def input_text(self, example: Example) -> str:
         return "\n".join(describe_scene(example["target"]))
@@ -147,31 +170,43 @@ class Games(batches.Split):
     def __init__(self, task: Any, games: list[Example]) -> None:
         self.examples = games
         self._task = task
+        self.scenes = stack(game["target"] for game in games)  # [N, 58, 6]
+        self.lengths = []  # of the monologues, before --max-length cuts them
+        self.refs = []
+        self._undrawn = []
+
         ids = {word: i for i, word in enumerate(task.model.vocabulary.words, FIRST_WORD)}
-        self._lines = []
-        for game in games:
-            messages = [message.split()[: task.args.message_length - 1] for message in script(before_the_peek(game))]
-            self._lines.append([*(ids.get(word, UNKNOWN) for words in messages for word in (*words, "\n")), END])
-        self.refs = [[line[: task.args.max_length]] for line in self._lines]
-        self._rarity = 1 / (1 + torch.tensor(list(chain(*chain(*self.refs)))).bincount(minlength=BREAK + 1))
+        for game in map(before_the_peek, games):
+            tokens = []
+            for message in script(game):
+                words = message.split()[: task.args.message_length - 1]
+                tokens += [ids.get(word, UNKNOWN) for word in words]
+                tokens.append(BREAK)
+            tokens.append(END)
+            self.lengths.append(len(tokens))
+            self.refs.append([tokens[: task.args.max_length]])
+
+            drawn = np.stack(canvases(game))[..., PRESENT]  # [messages + 1, 58]
+            labels = np.where(game["target"][:, PRESENT], 1 - drawn, IGNORED)
+            self._undrawn.append(torch.from_numpy(labels))
+
+        counts = torch.tensor([token for [tokens] in self.refs for token in tokens]).bincount()
+        self._rarity = 1 / (1 + counts)
         self._rarity[: BREAK + 1] = 0
 
-    def report(self) -> None:
-        args = self._task.args
-        messages = [message for game in self.examples for message in script(before_the_peek(game))]
-        report_cut("train messages", [len(message.split()) + 1 for message in messages], args.message_length)
-        report_cut("train games", list(map(len, self._lines)), args.max_length)
-
     def batch(self, index: list[int]) -> Batch:
-        games = [self.examples[i] for i in index]
-        scenes = stack(game["target"] for game in games)
-        tokens = pad_rows([self.refs[i][0] for i in index])[:, None]
-        undrawn = pad_sequence(
-            [1 - stack(canvases(before_the_peek(game)))[..., PRESENT] for game in games], True, IGNORED
+        device = self._task.device
+        scenes = self.scenes[index]
+        piece_counts = scenes[..., PRESENT].sum(1)
+        tokens = pad_groups([self.refs[i] for i in index])
+        undrawn = pad_sequence([self._undrawn[i] for i in index], batch_first=True, padding_value=IGNORED)
+        undrawn = undrawn[:, : tokens.shape[2]]  # --max-length may have cut messages off
+        return Batch(
+            examples=[self.examples[i] for i in index],
+            inputs=send(scenes, device),
+            targets=send(tokens, device),
+            most_pieces=max(1, int(piece_counts.max())),
+            rarity=send(self._rarity[tokens], device),
+            undrawn=send(undrawn.long(), device),
+            teller=self._task.model,
         )
-        undrawn = undrawn.where(scenes[:, None, :, PRESENT] > 0, IGNORED)[:, : tokens.shape[2]].long()
-        most_pieces = max(1, int(scenes[..., PRESENT].sum(1).max()))
-        scenes, tokens, rarity, undrawn = (
-            send(x, self._task.device) for x in (scenes, tokens, self._rarity[tokens], undrawn)
-        )
-        return Batch(games, scenes, tokens, most_pieces, rarity, undrawn, self._task.model)

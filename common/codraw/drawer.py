@@ -12,6 +12,7 @@ from common.models.generator import NEVER, frozen
 from common.models.layers import Encoder, Words
 from common.padding import FIRST_WORD, PAD, pad_rows, send
 
+GAMES_AT_ONCE = 128  # in evaluation
 _OUTPUTS = {"add": 1, "subtype": SUBTYPES, "depth": DEPTHS, "flip": 2, "position": 2}  # their sizes, for each piece
 _PER_PIECE = sum(_OUTPUTS.values())
 _CANVAS_BITS = (1 + DEPTHS + 2) * PIECES + 2 * SUBTYPES
@@ -72,7 +73,9 @@ class Drawer(nn.Module):
 
     def word_ids(self, messages: list[str]) -> Tensor:
         """[N, S]. The words that it does not know are deleted."""
-        rows = [[self.ids[word] for word in message.split() if word in self.ids] for message in messages]
+        rows = []
+        for message in messages:
+            rows.append([self.ids[word] for word in message.split() if word in self.ids])
         return send(pad_rows(rows), self.from_positions.weight.device)
 
     def read(self, words: Tensor) -> Tensors:
@@ -92,8 +95,9 @@ class Drawer(nn.Module):
 
     def forward(self, message: Tensors, canvas: Tensor) -> Tensors:
         """For each piece [N, 58, ...]: the logits of adding it and of its attributes, and its unit position."""
-        trunk = message["summary"] + self.from_bits(_canvas_bits(canvas))
-        trunk = trunk + self.from_positions(unit_positions(canvas).flatten(1))
+        bits = _canvas_bits(canvas)
+        positions = unit_positions(canvas).flatten(1)
+        trunk = message["summary"] + self.from_bits(bits) + self.from_positions(positions)
         raw = self.head(trunk).float().unflatten(1, (PIECES, _PER_PIECE))
         if "pieces" in message:
             raw = raw + message["pieces"]
@@ -113,9 +117,9 @@ class Drawer(nn.Module):
         new[..., PRESENT].fill_(1)
         new[..., X] = outputs["position"][..., 0] * WIDTH
         new[..., Y] = outputs["position"][..., 1] * HEIGHT
-        new[..., DEPTH] = outputs["depth"].max(2).indices
-        new[..., FLIP] = outputs["flip"].max(2).indices
-        new[:, _CHILDREN, SUBTYPE] = outputs["subtype"][:, _CHILDREN].max(2).indices
+        new[..., DEPTH] = outputs["depth"].argmax(2)
+        new[..., FLIP] = outputs["flip"].argmax(2)
+        new[:, _CHILDREN, SUBTYPE] = outputs["subtype"][:, _CHILDREN].argmax(2)
         return torch.where(add[..., None], new, canvas)
 
     @torch.no_grad()
@@ -152,11 +156,13 @@ class Drawer(nn.Module):
 
     def draw(self, dialogues: list[list[str]]) -> Tensor:
         """The last canvases [N, 58, 6] of any number of games, on the host."""
-        dialogues = [messages or [""] for messages in dialogues]
+        dialogues = [messages or [""] for messages in dialogues]  # `play` needs a message to read
+        parts = []
         with frozen(self):
-            return torch.cat(
-                [self.play(dialogues[n : n + 128])[:, -1].cpu().clone() for n in range(0, len(dialogues), 128)]
-            )
+            for start in range(0, len(dialogues), GAMES_AT_ONCE):
+                canvases = self.play(dialogues[start : start + GAMES_AT_ONCE])
+                parts.append(canvases[:, -1].clone())  # a view would keep every round's canvas in memory
+        return torch.cat(parts).cpu()
 
 
 class NearestDrawer:
@@ -169,10 +175,13 @@ class NearestDrawer:
     def __init__(self, games: list[Example]) -> None:
         self._rapidfuzz = require("rapidfuzz", "codraw")
         self._stored = {}  # a message -> a piece, and its six fields
-        for turn in chain(*(game["rounds"] for game in games)):
-            (changed,) = (turn["before"] != turn["after"]).any(1).nonzero()
-            if turn["message"] and len(changed) == 1 and not turn["before"][changed[0], PRESENT]:
-                self._stored[turn["message"]] = changed[0], torch.from_numpy(turn["after"][changed[0]])
+        for game in games:
+            for turn in game["rounds"]:
+                before = turn["before"]
+                after = turn["after"]
+                (changed,) = (before != after).any(1).nonzero()
+                if turn["message"] and len(changed) == 1 and not before[changed[0], PRESENT]:
+                    self._stored[turn["message"]] = changed[0], torch.from_numpy(after[changed[0]])
         if not self._stored:
             raise InputError("--nearest-drawer: no round of the judge's half adds just one piece. Leave the flag out")
         self._nearest: dict[str, str] = {}  # for every message that it has met
@@ -181,12 +190,12 @@ class NearestDrawer:
         """A piece that is named again is replaced. Of equally near messages, the first that was stored wins."""
         stored = list(self._stored)
         new = list(set(chain(*dialogues)) - self._nearest.keys())
+        levenshtein = self._rapidfuzz.distance.Levenshtein.distance
         for start in range(0, len(new), 1024):
             chunk = new[start : start + 1024]
-            distances = self._rapidfuzz.process.cdist(
-                chunk, stored, scorer=self._rapidfuzz.distance.Levenshtein.distance
-            )
-            self._nearest |= {message: stored[n] for message, n in zip(chunk, distances.argmin(1), strict=True)}
+            distances = self._rapidfuzz.process.cdist(chunk, stored, scorer=levenshtein)
+            for message, number in zip(chunk, distances.argmin(1), strict=True):
+                self._nearest[message] = stored[number]
 
         canvases = torch.zeros(len(dialogues), PIECES, 6)
         for canvas, messages in zip(canvases, dialogues, strict=True):

@@ -2,7 +2,6 @@
 
 import base64
 import struct
-from functools import partial
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -19,9 +18,6 @@ _GAMES = 8
 _SCALES = (1, 0.7, 0.49)  # by depth
 _SUN = NAMES.index("sun")
 _LAST_IN_SKY = NAMES.index("airplane")
-_SKY = NAMES.index("airplane")
-_POSES = ("arms out", "arms up", "kicking", "running", "cross-legged", "legs out", "waving")
-_FACES = ("angry", "laughing", "smiling", "sad", "surprised")
 _SKY = f'<path d="M0 0H{WIDTH}V{HEIGHT}H0Z" fill="#cdeafe"/>'
 _GRASS = f'<path d="M0 160H{WIDTH}V{HEIGHT}H0Z" fill="#b5dc8f"/>'
 _LEGEND = "<p>A shape's size shows the piece's. It points left if the piece is mirrored.</p>"
@@ -31,12 +27,16 @@ figure svg{display:block;width:100%}small{color:#555}text{text-anchor:middle;dom
 
 
 def load_clip_art(folder: str | None) -> ClipArt:
+    if not folder:
+        return {}
     art = {}
-    for name in (picture_name(*variant) for variant in VARIANTS if folder):
-        file = Path(str(folder), name)
-        art[name] = file.read_bytes() if file.is_file() else b""
-        if len(art[name]) < 24 or not art[name].startswith(b"\x89PNG"):
+    for variant in VARIANTS:
+        name = picture_name(*variant)
+        file = Path(folder, name)
+        png = file.read_bytes() if file.is_file() else b""
+        if len(png) < 24 or not png.startswith(b"\x89PNG"):
             raise InputError(f"--clip-art {folder}: {name} is missing, or no PNG file. Name CoDraw's Pngs folder")
+        art[name] = png
     return art
 
 
@@ -54,33 +54,44 @@ def _piece(art: ClipArt, piece: int, x: int, y: int, depth: int, flip: int, subt
     label = ""
     if not art:
         body = f'<path d="M-60-36H40L68 0 40 36H-60Z" fill="hsl({piece * 47 % 360} 75% 78%)" stroke="#333"/>'
-        label = "".join(f'<text y="{22 * n}" font-size="21">{line}</text>' for n, line in enumerate(name.split(", ")))
+        for n, line in enumerate(name.split(", ")):
+            label += f'<text y="{22 * n}" font-size="21">{line}</text>'
     scale = _SCALES[depth]
     scaled = f'<g transform="scale({-scale if flip else scale} {scale})">{body}</g>'
     return f'<g transform="translate({x} {y})"><title>{name}</title>{scaled}{label}</g>'
 
 
-def _figure(art: ClipArt, scene: Any, caption: str, note: str = "") -> str:
+def _layer(fields: list[int]) -> tuple[bool, bool, int]:
     """From back to front: the sun, the rest of the sky, and then all else. Within each, the smallest come first."""
-    back_to_front = sorted(placed(scene), key=lambda fields: (fields[0] != _SUN, fields[0] > _LAST_IN_SKY, -fields[3]))
-    pieces = "".join(_piece(art, *fields) for fields in back_to_front)
+    piece, _, _, depth, *_ = fields
+    return piece != _SUN, piece > _LAST_IN_SKY, -depth
+
+
+def _figure(art: ClipArt, scene: Any, caption: str, note: str = "") -> str:
+    pieces = ""
+    for fields in sorted(placed(scene), key=_layer):
+        pieces += _piece(art, *fields)
     svg = f'<svg viewBox="0 0 {WIDTH} {HEIGHT}">{_SKY}{_GRASS}{pieces}</svg>'
     return f"<figure>{svg}<figcaption>{escape(caption)} <small>{note}</small></figcaption></figure>"
 
 
 def games_page(games: list[Example], plays: dict[str, list[Example]], drawer: Any, art: ClipArt) -> str:
     """The first games, as the Drawer draws them message by message. `plays` has lists of predictions by title."""
-    parts = ["" if art else _LEGEND]
+    body = "" if art else _LEGEND
     for n, game in enumerate(games[:_GAMES]):
-        parts.append(f"<section><h2>{escape(str(game['id']))}</h2>{_figure(art, game['target'], 'The target')}")
+        target = torch.from_numpy(game["target"])
+        body += f"<section><h2>{escape(str(game['id']))}</h2>{_figure(art, target, 'The target')}\n"
         for title, predictions in plays.items():
             messages = predictions[n]["messages"]
             canvases = drawer.play([messages])[0, 1:].cpu()
-            scores = [f"{score:.2f}" for score in scene_similarity(canvases, torch.from_numpy(game["target"])[None])]
-            figures = "".join(map(partial(_figure, art), canvases, messages, scores))
-            parts.append(f"<h3>{title}: similarity {scores[-1]}</h3><div>{figures}</div>")
-        parts.append("</section>")
-    body = "\n".join(parts)
+            scores = scene_similarity(canvases, target[None])
+            body += f"<h3>{title}: similarity {scores[-1]:.2f}</h3><div>"
+            for canvas, message, score in zip(canvases, messages, scores, strict=True):
+                body += _figure(art, canvas, message, f"{score:.2f}")
+            body += "</div>\n"
+        body += "</section>\n"
+
+    # Each picture that is used is embedded once.
     images = "".join(_image(name, art[name]) for name in art if f'<use href="#{name}"' in body)
     head = f'<!doctype html><meta charset="utf-8"><title>CoDraw games</title><style>{_STYLE}</style>'
-    return f'{head}\n<svg width="0" height="0"><defs>{images}</defs></svg>\n{body}\n'
+    return f'{head}\n<svg width="0" height="0"><defs>{images}</defs></svg>\n{body}'

@@ -3,6 +3,8 @@
 A scene is [58, 6]: for every piece the six fields below, all 0 if it is absent.
 """
 
+from functools import reduce
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -30,14 +32,22 @@ _TYPES = {
     "t": "baseball,bucket,beach ball,basketball,soccer ball,tennis ball,football,frisbee,bat,balloons,glove,shovel,"
     "racket,kite,campfire",
 }
-NAMES = [name for names in _TYPES.values() for name in names.split(",")]
+NAMES = ",".join(_TYPES.values()).split(",")
 PIECES = len(NAMES)
-_OBJECTS = [(kind, number) for kind, names in enumerate(_TYPES.values()) for number, _ in enumerate(names.split(","))]
-VARIANTS = {  # every (piece, subtype) that has a picture -> its type and object
-    (piece, subtype): (kind, number + subtype)
-    for piece, (kind, number) in enumerate(_OBJECTS)
-    for subtype in range(SUBTYPES if piece in (BOY, GIRL) else 1)
-}
+
+
+def _variants() -> dict[tuple[int, int], tuple[int, int]]:
+    """Every (piece, subtype) that has a picture -> its type and object."""
+    variants = {}
+    for kind, names in enumerate(_TYPES.values()):
+        for number, name in enumerate(names.split(",")):
+            piece = NAMES.index(name)
+            for subtype in range(SUBTYPES if piece in (BOY, GIRL) else 1):
+                variants[piece, subtype] = kind, number + subtype
+    return variants
+
+
+VARIANTS = _variants()
 _BY_OBJECT = {named: variant for variant, named in VARIANTS.items()}
 _SIZE_NAMES = ("large", "medium", "small")
 _POSE_NAMES = ("arms out", "arms up", "kicking", "running", "legs crossed", "sitting with legs out", "waving")
@@ -81,7 +91,11 @@ def picture_name(piece: int, subtype: int) -> str:
 
 def placed(scene: Tensor | np.ndarray) -> list[list[int]]:
     """For each piece on the canvas: its index, x, y, depth, flip and subtype."""
-    return [[piece, *map(round, fields[X:])] for piece, fields in enumerate(scene.tolist()) if fields[PRESENT]]
+    pieces = []
+    for piece, (present, *fields) in enumerate(scene.tolist()):
+        if present:
+            pieces.append([piece, *map(round, fields)])
+    return pieces
 
 
 def format_scene(scene: Tensor | np.ndarray) -> str:
@@ -95,10 +109,10 @@ def format_scene(scene: Tensor | np.ndarray) -> str:
 
 
 def piece_name(piece: int, subtype: int) -> str:
+    if piece not in (BOY, GIRL):
+        return NAMES[piece]
     pose, expression = divmod(subtype, EXPRESSIONS)
-    return (
-        f"{_EXPRESSION_NAMES[expression]} {NAMES[piece]}, {_POSE_NAMES[pose]}" if piece in (BOY, GIRL) else NAMES[piece]
-    )
+    return f"{_EXPRESSION_NAMES[expression]} {NAMES[piece]}, {_POSE_NAMES[pose]}"
 
 
 def describe_scene(scene: Tensor | np.ndarray) -> list[str]:
@@ -106,7 +120,9 @@ def describe_scene(scene: Tensor | np.ndarray) -> list[str]:
     lines = []
     for piece, x, y, depth, flip, subtype in placed(scene):
         line = f"{_SIZE_NAMES[depth]} {piece_name(piece, subtype)}, {x / WIDTH:.0%} across, {y / HEIGHT:.0%} down"
-        lines.append(f"{line}, mirrored" if flip else line)
+        if flip:
+            line += ", mirrored"
+        lines.append(line)
     return lines
 
 
@@ -119,19 +135,14 @@ def present_first(scenes: Tensor, most_pieces: int | None = None) -> Tensor:
     return order[..., :most_pieces]
 
 
-def _distances(a: Tensor, b: Tensor) -> Tensor:
-    """Pieces [..., P, 6] -> [..., P], from 0 to 1. The canvas counts as 1 wide and 1 high."""
-    across = (a[..., X] - b[..., X]) / WIDTH
-    down = (a[..., Y] - b[..., Y]) / HEIGHT
-    return torch.hypot(across, down).clamp(max=1)
-
-
 def piece_errors(a: Tensor, b: Tensor) -> dict[str, Tensor]:
     """Pieces [..., P, 6] -> what each loses [..., P] for each reason, of the 5 points for being in both scenes."""
+    across = (a[..., X] - b[..., X]) / WIDTH
+    down = (a[..., Y] - b[..., Y]) / HEIGHT
     pose = a[..., SUBTYPE] // EXPRESSIONS != b[..., SUBTYPE] // EXPRESSIONS
     expression = a[..., SUBTYPE] % EXPRESSIONS != b[..., SUBTYPE] % EXPRESSIONS
     return {
-        "position": _distances(a, b),
+        "position": torch.hypot(across, down).clamp(max=1),  # the canvas counts as 1 wide and 1 high
         "flip": a[..., FLIP] != b[..., FLIP],
         "depth": a[..., DEPTH] != b[..., DEPTH],
         "pose": 0.5 * pose,
@@ -139,28 +150,34 @@ def piece_errors(a: Tensor, b: Tensor) -> dict[str, Tensor]:
     }
 
 
-def _union(canvas: Tensor, target: Tensor) -> Tensor:
-    """The number of pieces in either scene, and at least 1."""
-    return torch.maximum(canvas[..., PRESENT], target[..., PRESENT]).sum(-1).clamp(min=1)
+def _offsets(pieces: Tensor) -> Tensor:
+    """Pieces [..., P, 6] -> the differences in x and y between every two of them [..., P, P, 2]."""
+    positions = pieces[..., X : Y + 1]
+    return positions.unsqueeze(-2) - positions.unsqueeze(-3)
 
 
-def _losses(canvas: Tensor, target: Tensor, most_pieces: int | None) -> tuple[dict[str, Tensor], Tensor]:
-    """The points [...] that scenes [..., 58, 6] lose for each reason, and the number of their shared pieces."""
-    union = _union(canvas, target)
-    order = present_first(target, most_pieces)[..., None]  # only the target's pieces can be shared
+def _losses(canvas: Tensor, target: Tensor, most_pieces: int | None) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+    """The points [...] that scenes [..., 58, 6] lose for each reason, and how many pieces are in both and in either."""
+    in_either = torch.maximum(canvas[..., PRESENT], target[..., PRESENT])
+    union = in_either.sum(-1).clamp(min=1)
+
+    # Only the target's pieces can be shared.
+    order = present_first(target, most_pieces)[..., None]
     drawn = canvas.take_along_dim(order, -2).float()
     wanted = target.take_along_dim(order, -2).float()
     shared = drawn[..., PRESENT] * wanted[..., PRESENT]  # [..., P]
     count = shared.sum(-1)
+
     lost = {"pieces": 5 * (1 - count / union)}  # missing, or not in the target
-    lost |= {name: (error * shared).sum(-1) / union for name, error in piece_errors(drawn, wanted).items()}
+    for reason, error in piece_errors(drawn, wanted).items():
+        lost[reason] = (error * shared).sum(-1) / union
 
     # Every pair of shared pieces should be in the same order, from left to right and from top to bottom.
-    pairs = (shared.unsqueeze(-1) * shared.unsqueeze(-2)).triu(1)  # [..., P, P]
-    ours, theirs = (x[..., None, X : Y + 1] - x[..., None, :, X : Y + 1] for x in (drawn, wanted))  # [..., P, P, 2]
-    swaps = ((ours * theirs <= 0).sum(-1) * pairs).sum((-1, -2))
+    pairs = shared.unsqueeze(-1) * shared.unsqueeze(-2)  # [..., P, P]
+    swapped = _offsets(drawn) * _offsets(wanted) <= 0
+    swaps = (swapped.sum(-1) * pairs.triu(1)).sum((-1, -2))
     lost["order"] = swaps / (union * (count - 1)).clamp(min=1)
-    return lost, count
+    return lost, count, union
 
 
 def scene_similarity(
@@ -171,9 +188,11 @@ def scene_similarity(
     As in the paper, two pieces with the same x or y count as out of order, even in a perfect copy.
     The most pieces that any target has saves a GPU work, and changes no score. The paper's `distance_weight` is 1.
     """
-    lost, _ = _losses(canvas, target, most_pieces)
-    lost["position"] = distance_weight * lost["position"]
-    return 5 - torch.stack(list(lost.values())).sum(0)
+    lost, _, _ = _losses(canvas, target, most_pieces)
+    lost["position"] *= distance_weight
+
+    # Equal canvases must score exactly alike. torch's sum over a stack rounds differently at different places in it.
+    return 5 - reduce(torch.add, lost.values())
 
 
 def similarity_parts(canvases: Tensor, targets: Tensor) -> dict[str, float]:
@@ -181,6 +200,9 @@ def similarity_parts(canvases: Tensor, targets: Tensor) -> dict[str, float]:
 
     `position_error` is the mean distance of a shared piece from its place, so it does not fall with fewer pieces.
     """
-    lost, shared = _losses(canvases, targets, None)
-    position_error = (lost["position"] * _union(canvases, targets)).sum() / shared.sum().clamp(min=1)
-    return {"position_error": position_error.item()} | {f"lost_{name}": x.mean().item() for name, x in lost.items()}
+    lost, shared, union = _losses(canvases, targets, None)
+    distance = (lost["position"] * union).sum()
+    parts = {"position_error": float(distance / shared.sum().clamp(min=1))}
+    for reason, points in lost.items():
+        parts[f"lost_{reason}"] = float(points.mean())
+    return parts

@@ -1,7 +1,5 @@
 """CoDraw's scene-to-sequence Teller. A whole monologue is one sequence, in which BREAK ends a message."""
 
-from itertools import pairwise
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention, softplus
@@ -42,6 +40,10 @@ def message_ends(tokens: Tensor, message_length: int) -> Tensor:
     return breaks | (full & (tokens > END))
 
 
+def _two_layers(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
+
+
 class _Attention(nn.Module):
     """Multi-head attention to a scene's pieces."""
 
@@ -49,17 +51,18 @@ class _Attention(nn.Module):
         super().__init__()
         self.query = nn.Linear(query_width, _HEADS * head_width)
         self.keys_values = nn.Linear(piece_width, 2 * _HEADS * head_width)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = dropout
 
     def encode(self, pieces: Tensor) -> Tensor:
         """Piece vectors [B, P, E] -> their keys and values [B, 2, heads, P, D]."""
-        return self.keys_values(pieces).unflatten(2, (2, _HEADS, -1)).permute(0, 2, 3, 1, 4)
+        keys_values = self.keys_values(pieces).unflatten(2, (2, _HEADS, -1))
+        return keys_values.permute(0, 2, 3, 1, 4)
 
     def forward(self, x: Tensor, keys_values: Tensor, bias: Tensor) -> Tensor:
         """x [N, T, E] -> what it reads [N, T, heads * D]. `bias` [N, heads or 1, T or 1, P] is added to the scores."""
         keys, values = keys_values.unbind(1)
         queries = self.query(x).unflatten(2, (_HEADS, -1)).transpose(1, 2)  # [N, heads, T, D]
-        dropout = self.dropout.p if self.training else 0.0
+        dropout = self.dropout if self.training else 0.0
         read = scaled_dot_product_attention(queries, keys, values, bias, dropout)
         return read.transpose(1, 2).flatten(2)
 
@@ -92,7 +95,8 @@ class _Checklist(nn.Module):
         told = torch.where(opening, said, state["told"]).cummax(1).values
         times = torch.arange(inputs.shape[1], device=inputs.device)[:, None]
         delay = (times - times.T).clamp(min=0)  # [T, T]
-        recent = (_FADING**delay).tril() @ ticks + _FADING ** (times + 1) * state["recent"]
+        fading = (_FADING**delay).tril()
+        recent = fading @ ticks + _FADING ** (times + 1) * state["recent"]
         return {"said": said, "told": told, "recent": recent}
 
 
@@ -138,9 +142,7 @@ class Teller(Generator):
         self.from_hidden = nn.Linear(width, 4 * width, bias=False)
 
         if checklist:
-            self.refine = nn.Sequential(
-                nn.Linear(piece_width, 2 * piece_width), nn.ReLU(), nn.Linear(2 * piece_width, piece_width)
-            )
+            self.refine = _two_layers(piece_width, 2 * piece_width, piece_width)
             self.left = nn.Linear(piece_width, context_width)
             self.topic = nn.Linear(piece_width, context_width)
             self.mix = nn.Sequential(nn.Linear(width + 2 * context_width, 2 * width), nn.GLU(), nn.LayerNorm(width))
@@ -152,7 +154,7 @@ class Teller(Generator):
         self.register_buffer("output_scale", torch.ones(()))
 
         # The auxiliary loss's head: for each piece, the logits of being drawn and undrawn.
-        self.undrawn = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 2 * PIECES))
+        self.undrawn = _two_layers(width, width, 2 * PIECES)
         self.drop_word = nn.Dropout(dropout)
         self.drop_piece = nn.Dropout(0.4 * dropout)
         self.drop_state = nn.Dropout(0.6 * dropout)
@@ -161,17 +163,24 @@ class Teller(Generator):
         """Monologues [B, K, T] -> the same up to the limit, which tokens end a message, and B * K lists of texts."""
         ends = message_ends(tokens, self.message_length)
         ends[..., -1] = tokens[..., -1] > END  # the token limit ends a message too
-        tokens = tokens.masked_fill(ends.cumsum(2) - ends.long() >= max_messages, PAD)
+        earlier_messages = ends.cumsum(2) - ends.long()
+        tokens = tokens.masked_fill(earlier_messages >= max_messages, PAD)
         ends = ends & (tokens != PAD)
 
         # The one read of the device. It also shows how many columns hold more than padding.
         on_host = torch.stack([tokens, ends], 2).flatten(0, 1).cpu()  # [B * K, 2, T]
-        longest = int((on_host[:, 0] != PAD).sum(1).max())
+        lengths = (on_host[:, 0] != PAD).sum(1)
+        longest = max(1, int(lengths.max()))
         dialogues = []
-        for ids, is_end in on_host[..., :longest].tolist():
-            stops = [n for n, end in enumerate(is_end, 1) if end]
-            messages = (self.vocabulary.decode(ids[start:stop]) for start, stop in pairwise([0, *stops]))
-            dialogues.append([" ".join(words).strip() for words in messages])
+        for ids, end_marks in on_host[..., :longest].tolist():
+            messages = []
+            start = 0
+            for stop, is_end in enumerate(end_marks, 1):
+                if is_end:
+                    words = self.vocabulary.decode(ids[start:stop])
+                    messages.append(" ".join(words).strip())  # without BREAK's line break
+                    start = stop
+            dialogues.append(messages)
         return tokens[..., :longest], ends[..., :longest], dialogues
 
     @torch.no_grad()
@@ -258,21 +267,25 @@ class Teller(Generator):
         inputs = previous.masked_fill(opening, START)
 
         outputs, state = self._unroll(memory, state, inputs[:, None])
-        logits = self.to_logits({"read": outputs["read"][:, 0], "no_end": _may_not_end(previous, opening)})
-        return logits, state | {"words": words}
+        outputs = {"read": outputs["read"][:, 0], "no_end": _may_not_end(previous, opening)}
+        return self.to_logits(outputs), state | {"words": words}
 
     def free_outputs(self, memory: Tensors, previous: Tensor) -> Tensors:
         """For supervised training: `outputs` in which the end is allowed anywhere. The LSTM's states are `h`."""
         opening = message_ends(previous, self.message_length)
-        outputs, _ = self._unroll(memory, self.start(memory, 0), previous.masked_fill(opening, START))
+        inputs = previous.masked_fill(opening, START)
+        outputs, _ = self._unroll(memory, self.start(memory, 0), inputs)
         return outputs
 
     def outputs(self, memory: Tensors, previous: Tensor) -> Tensors:
         opening = message_ends(previous, self.message_length)
-        return {"read": self.free_outputs(memory, previous)["read"], "no_end": _may_not_end(previous, opening)}
+        read = self.free_outputs(memory, previous)["read"]
+        return {"read": read, "no_end": _may_not_end(previous, opening)}
 
     def to_logits(self, outputs: Tensors) -> Tensor:
-        read = self.mix(outputs["read"]) if self.checklist else outputs["read"]
+        read = outputs["read"]
+        if self.checklist:
+            read = self.mix(read)
         logits = self.output(read)
         if "no_end" in outputs:
             with torch.no_grad():  # a constant leaves the gradient as it is, so autograd need not copy the logits

@@ -27,9 +27,11 @@ def lstm_cell(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
 
 def gru_cell(from_input: Tensor, from_hidden: Tensor, h: Tensor) -> Tensor:
     """The input's and the state's shares of the gates [..., 3H] -> the new state [..., H]."""
-    input_gates, input_new = from_input.split(2 * h.shape[-1], -1)
-    hidden_gates, hidden_new = from_hidden.split(2 * h.shape[-1], -1)
-    reset, keep = (input_gates + hidden_gates).sigmoid().chunk(2, -1)
+    gate_width = 2 * h.shape[-1]
+    input_gates, input_new = from_input.split(gate_width, -1)
+    hidden_gates, hidden_new = from_hidden.split(gate_width, -1)
+    gates = (input_gates + hidden_gates).sigmoid()
+    reset, keep = gates.chunk(2, -1)
     new = input_new.addcmul(reset, hidden_new).tanh()
     return new.to(h.dtype).lerp(h, keep.to(h.dtype))
 
@@ -45,17 +47,18 @@ def _in_one_buffer(from_input: Tensor, from_hidden: Tensor, bias: Tensor) -> lis
 
     Otherwise cuDNN makes that copy itself, and warns at every call.
     """
-    matrices = torch.cat([from_input.flatten(1), from_hidden.flatten(1)], 1)  # [D, ...]
-    biases = torch.stack([bias, torch.zeros_like(bias)], 1)  # [D, 2, G]
-    buffer = torch.cat([matrices.flatten(), biases.flatten()])
-    matrices = buffer[: matrices.numel()].view_as(matrices)
-    biases = buffer[matrices.numel() :].view_as(biases)
-
-    weights = []
-    for both, two_biases in zip(matrices, biases, strict=True):
-        first, second = both.tensor_split([from_input[0].numel()])
-        weights += [first.view(from_input.shape[1:]), second.view(from_hidden.shape[1:]), *two_biases]
-    return weights
+    matrices = []
+    biases = []
+    for direction, its_bias in enumerate(bias):
+        matrices += [from_input[direction], from_hidden[direction]]
+        biases += [its_bias, torch.zeros_like(its_bias)]
+    weights = matrices + biases
+    buffer = torch.cat([weight.flatten() for weight in weights])
+    parts = buffer.split([weight.numel() for weight in weights])
+    views = list(map(Tensor.view_as, parts, weights))
+    if len(bias) == 1:
+        return views
+    return views[:2] + views[4:6] + views[2:4] + views[6:]  # torch takes them direction by direction
 
 
 def whole_sequence(
@@ -69,14 +72,15 @@ def whole_sequence(
     x = x.to(bias.dtype)
     h = h.to(bias.dtype).contiguous()
     train = torch.is_grad_enabled()  # cuDNN has no backward pass without it, whatever the model's mode
-    options = (True, 1, 0.0, train, len(bias) == 2, False)  # biases, layers, dropout, train, bidirectional, batch first
+    bidirectional = len(bias) == 2
+    options = True, 1, 0.0, train, bidirectional, False  # first biases, layers and dropout, and last batch_first
 
     # These keep their weights' precision. Autocast would run cuDNN's in float16, even for bfloat16.
     with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         if c is None:
             states, h = torch.gru(x, h, _in_one_buffer(from_input, from_hidden, bias), *options)
             return states, h, h
-        weights = [_in_torch_order(weight) for weight in (from_input, from_hidden, bias)]
+        weights = map(_in_torch_order, (from_input, from_hidden, bias))
         c = c.to(bias.dtype).contiguous()
         return torch.lstm(x, (h, c), _in_one_buffer(*weights), *options)
 
@@ -86,9 +90,11 @@ def lstm(
 ) -> tuple[Tensor, Tensor]:
     """Inputs [N, T, I] and the first state [N, H] -> every h [N, T, H], and the last c."""
     if x.shape[1] == 1:  # a decoder's step, for which reordering the weights would cost more than it saves
-        h, c = lstm_cell(linear(x[:, 0], from_input, bias) + linear(h, from_hidden), c)
+        gates = linear(x[:, 0], from_input, bias) + linear(h, from_hidden)
+        h, c = lstm_cell(gates, c)
         return h[:, None], c
-    states, _, c = whole_sequence(x.transpose(0, 1), from_input[None], from_hidden[None], bias[None], h[None], c[None])
+    one_direction = [tensor[None] for tensor in (from_input, from_hidden, bias, h, c)]
+    states, _, c = whole_sequence(x.transpose(0, 1), *one_direction)
     return states.transpose(0, 1), c[0]
 
 
@@ -177,7 +183,9 @@ class Encoder(nn.Module):
             raise InputError(f"a width of {width} must be even, as each direction of its encoder gets half")
         units = width // 2 if brnn == "concat" else width
         input_width = words.embedding_dim + extra
-        self.layers = nn.ModuleList(_Layer(directions, width if n else input_width, units, gru) for n in range(layers))
+        self.layers = nn.ModuleList([_Layer(directions, input_width, units, gru)])
+        for _ in range(1, layers):
+            self.layers.append(_Layer(directions, width, units, gru))
 
         self.shortcut = nn.Linear(input_width, width) if shortcut else None
         self.norm = nn.LayerNorm(width) if shortcut else nn.Identity()
@@ -250,7 +258,8 @@ class BagOfWords(nn.Module):
             is_pair = is_word[:, :-1] & is_word[:, 1:]
             features.append((self.first_pair + buckets) * is_pair)
         ordered = torch.cat(features, 1).sort(1).values
-        return ordered.masked_fill(ordered == pad(ordered, (1, -1)), PAD)  # each counts once
+        is_repeat = ordered == pad(ordered, (1, -1))
+        return ordered.masked_fill(is_repeat, PAD)
 
     def forward(self, tokens: Tensor) -> Tensor:
         """[N, T] -> unit vectors [N, width]. A text without features gives zeros."""
@@ -258,4 +267,5 @@ class BagOfWords(nn.Module):
         if self.training:
             dropped = torch.rand(features.shape, device=features.device) < self.dropout
             features = features.masked_fill(dropped, PAD)
-        return normalize(embedding_bag(features, self.weight, mode="sum", padding_idx=PAD))
+        sums = embedding_bag(features, self.weight, mode="sum", padding_idx=PAD)
+        return normalize(sums)

@@ -12,26 +12,18 @@ import pytest
 import torch
 
 from codraw_teller_rl import Args
-from common.codraw.data import (
-    BREAK,
-    IGNORED,
-    Monologues,
-    Rounds,
-    drawer_words,
-    last_canvas,
-    load_games,
-    script,
-    stack_scenes,
-    teller_words,
-)
-from common.codraw.files import games_in, read_games
-from common.codraw.scenes import format_scene, parse_scene, placed
-from common.codraw.similarity import scene_similarity
+from common import errors
+from common.codraw.data import BREAK, IGNORED, Rounds, before_the_peek, script, stack
+from common.codraw.drawer import Drawer
+from common.codraw.scenes import format_scene, parse_scene, placed, scene_similarity
+from common.codraw.task import load_games
+from common.data.text import frequent_words
+from common.migration import upgrade_description
 from common.padding import END
+from common.run import Run
 
-from helpers import filled, read_jsonl
+from helpers import read_jsonl
 
-CPU = torch.device("cpu")
 BOY, SUN = "hb0_10s.png,0,10,2,100,250,1,0", "s_3s.png,1,3,0,467,24,2,1"
 GAME = {
     "abs_t": f"2,{BOY},{SUN}",
@@ -42,6 +34,19 @@ GAME = {
         {"msg_t": "nice sun", "abs_b": "", "abs_d": f"1,{SUN},", "peeked": True},
     ],
 }
+
+
+def task_of(games=None, resumed=None, **flags):
+    """The task with tiny agents. Of a list of games, the first half is the Teller's."""
+    if games:
+        keyed = {f"train_{n}": game for n, game in enumerate(games)} | {"val_8": GAME, "test_9": GAME}
+        Path("g.json").write_text(json.dumps({"data": keyed}))
+        flags["data"] = "g.json"
+    sizes = {"width": 4, "embed_width": 4, "tag_width": 2, "drawer_width": 2, "min_count": 1, "cuda": False}
+    run = Run(Args(**sizes | flags), "codraw_teller_rl", "codraw")
+    if resumed:
+        run.resumed = run.earlier = resumed
+    return load_games(run)
 
 
 def random_scene(rng):
@@ -66,31 +71,54 @@ def by_the_formula(first, second):
 def test_similarity_follows_the_formula_and_is_symmetric():
     rng = random.Random(0)
     first, second = ([parse_scene("")] + [random_scene(rng) for _ in range(200)] for _ in range(2))
-    a, b = stack_scenes(first, CPU), stack_scenes(second, CPU)
+    a, b = stack(first), stack(second)
     expected = [by_the_formula(*pair) for pair in zip(first, second, strict=True)]
     assert scene_similarity(a, b).tolist() == pytest.approx(expected, abs=1e-5)
     assert scene_similarity(b, a).tolist() == pytest.approx(expected, abs=1e-5)
     assert scene_similarity(a[:9, None], b[None, :9]).diagonal().tolist() == pytest.approx(expected[:9], abs=1e-5)
 
 
+@pytest.mark.parametrize("distance_weight", [1, 4])
+def test_a_message_that_changes_nothing_gains_exactly_0(distance_weight):
+    """A gain of one rounding error would spare it the penalty."""
+    sizes = torch.tensor([2, 500, 400, 3, 2, 35])
+    for messages in 4 * [*range(3, 15)]:
+        targets = (torch.rand(13, 1, 1, 58, 6) * sizes).floor()
+        targets[..., 8:, :] = 0
+        canvases = (torch.rand(13, 3, 1, 58, 6) * sizes).floor()
+        canvases[..., 9:, :] = 0
+        scores = scene_similarity(canvases.repeat(1, 1, messages, 1, 1), targets, 8, distance_weight)
+        assert not scores.diff().any()
+
+
 def test_similarity_matches_the_original_code(real_data):
     rows = read_jsonl(real_data / "codraw/scene_similarity_reference.jsonl")
-    scores = scene_similarity(*(stack_scenes([parse_scene(row[k]) for row in rows], CPU) for k in ("pred", "target")))
+    scores = scene_similarity(*(stack(parse_scene(row[k]) for row in rows) for k in ("pred", "target")))
     assert sum(row["similarity"] is not None for row in rows) == 299
     assert scores.tolist() == pytest.approx([row["similarity"] or 0 for row in rows], abs=1e-5)
 
 
 def test_the_real_games_have_the_known_counts_and_human_scores(real_data):
-    data = load_games(str(real_data / "codraw"), None)
-    for name, mean in {"test": 4.173860, "valid": 4.196871}.items():
-        games = data.held_out[name]
-        drawn, targets = [last_canvas(game) for game in games], [game["target"] for game in games]
-        scores = scene_similarity(stack_scenes(drawn, CPU), stack_scenes(targets, CPU))
-        assert len(games) == 1002 and scores.mean().item() == pytest.approx(mean, abs=1e-5)
-    for name, facts in {"a": ("train_05016", 2898, 26555, 2522), "b": ("train_10017", 3164, 29739, 2764)}.items():
-        half = data.halves[name]
-        counts = len(drawer_words(half)), sum(len(script(game)) for game in half), len(teller_words(half, 1)) - 1
-        assert (half[-1]["id"], *counts) == facts
+    task = task_of(data=str(real_data / "codraw"))
+    assert task.fingerprint == "220a2447d425f13851da022901d1c97ab17821b0b3138a46ab4db2bea243eef7"
+    scores = {name: task.yardsticks(games) for name, games in task.held_out.items()}
+    assert [len(games) for games in task.held_out.values()] == [1002, 1002]
+    assert [scores[name]["human"] for name in ("test", "valid")] == pytest.approx([4.173860, 4.196871], abs=1e-5)
+    assert [scores["test"][name] for name in ("human_before_peek", "no_positions")] == pytest.approx(
+        [3.97, 4.41], abs=0.005
+    )
+
+    words = task.description["words"]
+    for name, facts in {"a": ("train_05016", 2898, 26555), "b": ("train_10017", 3164, 29739)}.items():
+        half = task.halves[name]
+        assert (half[-1]["id"], len(words[f"drawer_{name}"]), sum(len(script(game)) for game in half)) == facts
+    assert len(words["teller"]) - 1 == 2522
+    told = (message for game in task.halves["b"] for message in script(before_the_peek(game)))
+    assert len(frequent_words(map(str.split, told), 1)) == 2764
+
+
+def test_the_toy_games_keep_the_fingerprint_that_stored_runs_have():
+    assert task_of().fingerprint == "94da8393441a52f2bb556909775de35cc4dfbf25176c78d9a6e38215acbc35a9"
 
 
 def test_scene_strings_with_their_oddities():
@@ -103,36 +131,36 @@ def test_scene_strings_with_their_oddities():
 
 
 def test_what_each_agent_learns_from_a_game():
-    Path("g.json").write_text(json.dumps({"data": {"x": GAME}}))
-    games = read_games(Path("g.json"))
-    words, before, added = Rounds(games, {"a": 4, "sun": 5}, CPU).batch(torch.arange(3))
+    task = task_of([GAME, GAME])
+    words, before, added = Rounds(task.halves["a"], Drawer(["a", "sun"], 2, False, 0)).batch([0, 1, 2])
     assert words.tolist() == [[4, 0], [4, 5], [5, 0]]  # unknown words are deleted
     assert [[p[0] for p in placed(scene)] for scene in before] == [[], [18], []]  # each round's own abs_b
     assert [[p[0] for p in placed(scene)] for scene in added] == [[18], [3], [3]]  # the boy's move is ignored
-    assert teller_words(games, 1) == ["\n", "a", "boy", "sun"]
-    batch = Monologues(games, ["\n", "a", "boy", "sun"], filled(Args()), CPU).batch(torch.tensor([0]))
-    assert batch.tokens.tolist() == [[[5, 6, BREAK, 5, 7, BREAK, END]]]
+    assert task.model.vocabulary.words == ["\n", "a", "boy", "sun"]
+    batch = task.monologues.batch([0])
+    assert batch.targets.tolist() == [[[5, 6, BREAK, 5, 7, BREAK, END]]]
     assert batch.rarity.flatten().tolist() == pytest.approx([1 / 3, 1 / 2, 0, 1 / 3, 1 / 2, 0, 0])
     assert batch.undrawn[0][:, [18, 3]].tolist() == [[1, 1], [0, 1], [0, 0]] and (batch.undrawn != IGNORED).sum() == 6
 
 
 def test_cuts_are_counted(capsys):
-    Path("g.json").write_text(json.dumps({"data": {"x": GAME, "silent": GAME | {"dialog": []}}}))
-    cut = Monologues(read_games(Path("g.json")), ["\n", "a"], filled(Args(message_length=2, max_length=3)), CPU)
-    assert cut.batch(torch.tensor([0])).tokens.tolist() == [[[5, BREAK, 5]]]
-    out = capsys.readouterr().out
-    assert "1 more have no message" in out and "2 messages by --message-length, 1 games by --max-length" in out
+    task = task_of([GAME, GAME | {"dialog": []}, GAME, GAME], message_length=2, max_length=3)
+    assert len(task.monologues) == 1 and task.monologues.batch([0]).targets.tolist() == [[[5, BREAK, 5]]]
+    assert "imitates 1 of its 2 games" in capsys.readouterr().out
+    assert errors.warnings[-2:] == [
+        "2 of the 2 train messages are cut to 2 tokens",
+        "1 of the 1 train games are cut to 3 tokens",
+    ]
 
 
 def test_one_long_game_pads_only_the_batches_that_hold_it():
     turn = {"msg_t": "a boy", "abs_b": "", "abs_d": f"1,{BOY}"}
     long = GAME | {"dialog": [turn | {"msg_t": "a " * 900}, *[turn] * 40]}
-    games = games_in({"data": {"1": GAME, "2": long}}, Path("g.json"))
-    rounds = Rounds(games, {"a": 4}, torch.device("meta"))
-    assert [rounds.batch(torch.tensor([0, n]))[0].shape for n in (1, 3)] == [(2, 1), (2, 900)]
-    monologues = Monologues(games, ["\n", "a"], filled(Args()), torch.device("meta"))
-    short, both = monologues.batch(torch.tensor([0])), monologues.batch(torch.tensor([0, 1]))
-    assert (short.tokens.shape, both.tokens.shape, short.most_pieces) == ((1, 1, 7), (2, 1, 171), 2)
+    task = task_of([GAME, long, GAME, GAME])
+    rounds = Rounds(task.halves["a"], task.partner)
+    assert [rounds.batch([0, n])[0].shape for n in (1, 3)] == [(2, 2), (2, 900)]
+    short, both = task.monologues.batch([0]), task.monologues.batch([0, 1])
+    assert (short.targets.shape, both.targets.shape, short.most_pieces) == ((1, 1, 7), (2, 1, 171), 2)
     assert (short.undrawn.shape, both.undrawn.shape) == ((1, 3, 58), (2, 42, 58))
 
 
@@ -148,10 +176,12 @@ def test_one_rule_splits_all_messages_and_a_checkpoint_keeps_its_own(usual, odd,
     dialog = [{"msg_t": text, "abs_b": "", "abs_d": ""} for text in (usual, usual, usual, odd)]
     keys = ["train_1", "train_2", "val_3", "test_4"]
     Path("g.json").write_text(json.dumps({"data": dict.fromkeys(keys, GAME | {"dialog": dialog})}))
-    new = load_games("g.json", None)
-    stored = load_games("g.json", None, resumed={"splitting": {"rules": 2, "characters": True}})
-    old = load_games("g.json", None, resumed={})
-    last_messages = [script(data.held_out["test"][0])[-1] for data in (new, old, stored)]
+    new = task_of(data="g.json")
+    stored = task_of(data="g.json", resumed=new.description | {"splitting": {"rules": 2, "characters": True}})
+    first_release = {name: value for name, value in new.description.items() if name not in ("splitting", "splits")}
+    upgrade_description(first_release)
+    old = task_of(data="g.json", resumed=first_release)
+    last_messages = [script(task.held_out["test"].examples[0])[-1] for task in (new, old, stored)]
     assert last_messages[:2] == [expected, released] and ("太" not in odd or "太 阳" in last_messages[2])
     assert new.fingerprint == old.fingerprint
 
@@ -162,8 +192,8 @@ def test_halves_go_by_key_however_the_file_is_saved():
     Path("plain.json").write_text(text)
     Path("folder").mkdir()
     Path("folder/CoDraw_1_0.json.gz").write_bytes(gzip.compress(text.replace("\n", "\r\n").encode("utf-16")))
-    plain, packed = load_games("plain.json", None), load_games("folder", None)
+    plain, packed = task_of(data="plain.json"), task_of(data="folder")
     assert [[game["id"][6:] for game in half] for half in plain.halves.values()] == [["0", "1"], ["10", "2", "3"]]
     assert plain.fingerprint == packed.fingerprint
     Path("plain.json").write_text(text.replace("467", "466"))
-    assert load_games("plain.json", None).fingerprint != packed.fingerprint
+    assert task_of(data="plain.json").fingerprint != packed.fingerprint

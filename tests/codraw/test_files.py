@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from common.codraw.files import read_games, read_scenes, scene_of
+from common.codraw.data import GameReader
 from common.codraw.scenes import placed
 from common.errors import InputError
 
@@ -29,7 +29,7 @@ GAME = {"abs_t": f"1,{SUN}", "dialog": [{"msg_t": "a sun", "abs_b": "", "abs_d":
 def test_a_bad_game_is_named(change, message):
     Path("g.json").write_text(json.dumps({"data": {"train_7": GAME | change}}))
     with pytest.raises(InputError, match=f"g.json, game train_7.*{message}"):
-        read_games(Path("g.json"))
+        GameReader().read_splits("g.json")
 
 
 @pytest.mark.parametrize(
@@ -43,12 +43,5 @@ def test_a_bad_game_is_named(change, message):
 )
 def test_scenes_to_describe(text):
     Path("scenes").write_text(text)
-    (scene,) = read_scenes(Path("scenes"))
+    (scene,) = GameReader(need_output=False).read_examples("scenes")
     assert str(scene["id"]) == "2" and placed(scene["target"]) == [[3, 467, 24, 2, 1, 0]]
-
-
-def test_a_scene_is_a_string_or_a_record():
-    scenes = [scene_of(f"1,{SUN}", "x"), scene_of(GAME, "x"), scene_of({"a": GAME}, "x", ("abs_t=a.abs_t",))]
-    assert [placed(scene) for scene in scenes] == [[[3, 467, 24, 2, 1, 0]]] * 3
-    with pytest.raises(InputError, match='input 2: it needs "abs_t"'):
-        scene_of({}, "input 2")

@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from common.codraw.data import load_games
-from common.codraw.evaluation import yardsticks
-from common.codraw.nearest_drawer import NearestDrawer
-from common.codraw.scenes import BOY, placed
-from common.codraw.similarity import position_errors, scene_similarity, similarity_parts
+from common.codraw.data import Games
+from common.codraw.drawer import NearestDrawer
+from common.codraw.scenes import BOY, placed, scene_similarity, similarity_parts
 from common.errors import InputError
 
+from codraw.test_data import GAME, task_of
 from helpers import read_jsonl, train
 from small_runs import small_run
 
@@ -61,7 +60,8 @@ def test_the_parts_of_a_worked_example():
     lost = {"pieces": 2.5, "position": 0.5 / 4, "flip": 1 / 4, "depth": 1 / 4, "pose": 1 / 8, "expression": 1 / 8}
     expected = {f"lost_{name}": value for name, value in lost.items()} | {"lost_order": 0.5, "position_error": 0.25}
     assert similarity_parts(canvas, target) == pytest.approx(expected)
-    assert position_errors(canvas, target).item() == pytest.approx(0.5 / 4)
+    weighted = scene_similarity(canvas, target, distance_weight=2)
+    assert (scene_similarity(canvas, target) - weighted).item() == pytest.approx(0.5 / 4)
 
 
 def test_the_parts_add_up_to_what_the_similarity_lacks():
@@ -84,13 +84,9 @@ def test_the_nearest_drawer_changes_no_checkpoint(tmp_path):
     assert judged["after_rl"]["test"]["drawer_nearest"] > 0
 
 
-def test_the_real_yardsticks(real_data):
-    games = load_games(str(real_data / "codraw"), None)
-    scores = yardsticks({}, games.held_out["test"])
-    assert scores == pytest.approx({"human": 4.17, "human_before_peek": 3.97}, abs=0.005)
-
-
 def test_without_positions_a_piece_is_put_where_it_usually_is():
-    train_games = [{"target": target} for target in (scene((SUN, 0, 40)), scene((SUN, 100, 40)), scene((CAT, 9, 9)))]
-    test_game = {"target": scene((SUN, 150, 40, 2, 1)), "rounds": []}
-    assert yardsticks({}, [test_game], train_games)["no_positions"] == pytest.approx(5 - 100 / 500)
+    task = task_of([GAME, GAME])
+    targets = scene((SUN, 0, 40)), scene((SUN, 100, 40)), scene((CAT, 9, 9))
+    task.train = Games(task, [{"target": target, "rounds": []} for target in targets])
+    games = Games(task, [{"target": scene((SUN, 150, 40, 2, 1)), "rounds": []}])
+    assert task.yardsticks(games)["no_positions"] == pytest.approx(5 - 100 / 500)

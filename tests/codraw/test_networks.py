@@ -6,13 +6,12 @@ import itertools
 import pytest
 import torch
 
-from common.codraw.data import BREAK, target_scenes
+from common.codraw.data import BREAK, stack
 from common.codraw.drawer import Drawer
-from common.codraw.files import games_in
-from common.codraw.scenes import BOY, DEPTH, FLIP, GIRL, PRESENT, SUBTYPE, X, Y, count_pieces
+from common.codraw.scenes import BOY, DEPTH, FLIP, GIRL, PRESENT, SUBTYPE, X, Y
 from common.codraw.teller import Teller
 from common.codraw.toy import toy_games
-from common.decoding import greedy, sample
+from common.decoding import beam_search, sample
 from common.padding import END, PAD, START
 from common.scoring import teacher_force
 
@@ -20,9 +19,9 @@ from helpers import gradient
 
 A = BREAK + 1
 B = BREAK + 2
-TOY = toy_games()["data"]
-GAMES = games_in({"data": dict(itertools.islice(TOY.items(), 4))}, "toy")
-SCENES = target_scenes(GAMES)
+TOY = {game["id"]: game for games in toy_games().values() for game in games}
+GAMES = list(TOY.values())[:4]
+SCENES = stack(game["target"] for game in GAMES)
 
 
 def tiny_teller(words=("\n", "a", "b"), message_length=3, columns=3, rows=2, checklist=True):
@@ -76,7 +75,7 @@ def test_the_checklist_follows_its_recurrence_in_one_pass_and_step_by_step():
 def test_leaving_out_absent_pieces_changes_no_score_or_gradient(checklist):
     teller = tiny_teller(checklist=checklist)
     tokens = torch.tensor([[[A, BREAK, B, B, A, END]]] * 4)
-    memories = [teller.encode(SCENES), teller.encode(SCENES, count_pieces(SCENES))]
+    memories = [teller.encode(SCENES), teller.encode(SCENES, 3)]
     assert [memory["present"].shape[2] for memory in memories] == [58, 3]
 
     full, cut = (teacher_force(teller, memory, tokens).log_prob() for memory in memories)
@@ -92,7 +91,7 @@ def test_rescaling_happens_once_and_keeps_the_greedy_text():
     teller.rescale(3)
     assert torch.equal(teller.output.weight, 3 * plain.output.weight)
     assert torch.equal(teller.output.bias, 3 * plain.output.bias)
-    assert torch.equal(*(greedy(model, model.encode(SCENES), 9) for model in (teller, plain)))
+    assert torch.equal(*(beam_search(model, model.encode(SCENES), 1, 9) for model in (teller, plain)))
 
 
 @pytest.mark.parametrize(("columns", "rows", "x", "y"), [(3, 2, 167, 200), (9, 8, 56, 350)])
@@ -131,8 +130,10 @@ def test_a_drawer_only_adds_and_plays_a_batch_as_it_plays_alone(attention):
     dialogues = [["a zzz b", "b", "a a"], ["zzz", "", "b"], [], ["a b"]]
     together = drawer.play(dialogues)
     for canvases, messages in zip(together, dialogues, strict=True):
-        alone = drawer.play([messages])[0]
-        assert torch.allclose(canvases[: len(alone)], alone, atol=1e-3)
+        assert torch.allclose(canvases[-1], drawer.draw([messages])[0], atol=1e-3)
+        if messages:
+            alone = drawer.play([messages])[0]
+            assert torch.allclose(canvases[: len(alone)], alone, atol=1e-3)
         assert torch.equal(canvases[-1], canvases[len(messages)])
         assert torch.equal(canvases[1:] * canvases[:-1, :, :1], canvases[:-1])  # what was drawn stays
 

@@ -2,8 +2,6 @@
 
 import importlib.util
 import json
-import os
-import signal
 import sys
 from html.parser import HTMLParser
 from pathlib import Path
@@ -14,14 +12,15 @@ from PIL import Image
 
 import codraw_teller_rl as script
 from common import load
-from common.cli import launch
-from common.codraw.scenes import VARIANTS, parse_scene, picture_name
-from common.codraw.similarity import scene_similarity
+from common.codraw.scenes import VARIANTS, parse_scene, picture_name, scene_similarity
+from common.data.batches import Step
 from common.errors import InputError
 
-from codraw.test_networks import TOY
-from helpers import assert_same_run, before_update, command_line, metrics, read_jsonl, same, train, weights
+from codraw import test_networks
+from helpers import assert_same_run, before_update, metrics, read_jsonl, same, terminate, train, weights
+from small_runs import as_codraw
 
+TOY = {key: as_codraw(game) for key, game in test_networks.TOY.items()}
 KEYS = [key for key in TOY if int(key[-5:]) % 1200 < 16 or 1300 <= int(key[-5:]) < 1304]  # 16 train, 16 val, 4 test
 GAMES = {key: TOY[key] for key in KEYS}
 SKIPPED = {"drawer_epochs": None, "xe_epochs": None}
@@ -129,19 +128,16 @@ def test_the_temperature_reaches_the_sampled_scores_and_not_the_greedy_ones(lear
 
 def test_the_flags_of_the_networks_reach_them(flags, monkeypatch):
     seen = {}
-    before_update(monkeypatch, "_drawer_update", 1, lambda _, drawer, *rest: seen.update(drawer=drawer))
-    before_update(monkeypatch, "xe", 1, lambda _, teller, *rest: seen.update(teller=teller))
+    before_update(monkeypatch, "drawer_a", 1, seen.update)
+    before_update(monkeypatch, "xe", 1, seen.update)
     changes = {"columns": 9, "rows": 8, "checklist": False, "dropout": 0.5, "message_length": 3, "min_count": 6}
     train(script, flags | changes, drawer_attention=False, drawer_dropout=0.1, rl_epochs=0)
-    teller, drawer = seen["teller"], seen["drawer"]
+    teller, drawer = seen["generator"], seen["drawer_a"]
     assert [table.weight.shape for table in teller.tags[4:]] == [(9, 4), (8, 4)]
     assert teller.checklist is None and drawer.per_word is None
     assert (teller.drop_word.p, teller.drop_state.p, drawer.dropout.p) == (0.5, 0.3, 0.1)
-    assert (teller.words.embedding_dim, teller.from_hidden.in_features, drawer.encoder.words.embedding_dim) == (
-        8,
-        16,
-        8,
-    )
+    assert (teller.words.embedding_dim, teller.from_hidden.in_features) == (8, 16)
+    assert drawer.encoder.words.embedding_dim == 8
 
     said = [word for key in KEYS[:8] for turn in TOY[key]["dialog"] for word in turn["msg_t"].split()]
     assert set(teller.vocabulary.words) == {word for word in said if said.count(word) >= 6} | {"\n"}
@@ -150,31 +146,41 @@ def test_the_flags_of_the_networks_reach_them(flags, monkeypatch):
 
 @pytest.mark.parametrize("anneal_lr", [True, False])
 def test_each_phase_has_its_rate_batches_and_dropout(anneal_lr, flags, monkeypatch):
-    seen = {"_drawer_update": [], "_supervised_update": [], "_rl_update": []}
+    seen = []  # for each update: its learning rate, and for each network that ran its batch's size and its mode
+    ran = set()
+    optimizer_step = script.optimizer_step
 
-    def watch(name, update):
-        def watched(args, network, optimizer, batch, *rest):
-            size = len(getattr(batch, "scenes", batch))
-            others_train = any(other.training for other in rest if isinstance(other, torch.nn.Module))
-            seen[name].append((optimizer.param_groups[0]["lr"], size, network.training, others_train))
-            return update(args, network, optimizer, batch, *rest)
+    def watch(owner, name, size_of):
+        method = getattr(owner, name)
+        monkeypatch.setattr(
+            owner, name, lambda self, x, *rest: ran.add((size_of(x), self.training)) or method(self, x, *rest)
+        )
 
-        return watched
+    def watched_step(logger, network, optimizer, *rest):
+        seen.append((optimizer.param_groups[0]["lr"], sorted(ran)))
+        optimizer_step(logger, network, optimizer, *rest)
 
-    for name in seen:
-        monkeypatch.setattr(script, name, watch(name, getattr(script, name)))
+    set_lr = script.set_lr
+    watch(script.Teller, "encode", len)
+    watch(script.Drawer, "read", len)
+    monkeypatch.setattr(script, "set_lr", lambda *arguments: ran.clear() or set_lr(*arguments))
+    monkeypatch.setattr(script, "optimizer_step", watched_step)
     train(script, flags, anneal_lr=anneal_lr, lr=0.01, batch_size=2, xe_epochs=1, rl_epochs=3, rl_steps=4)
 
     shares = [1, 0.75, 0.5, 0.25] if anneal_lr else [1, 1, 1, 1]
-    assert seen["_supervised_update"] == [(pytest.approx(0.05 * share), 2, True, False) for share in shares]
-    assert seen["_rl_update"] == [(pytest.approx(0.01 * share), 2, False, False) for share in shares]
-    rates, sizes, training, _ = zip(*seen["_drawer_update"], strict=True)
-    assert rates == pytest.approx([0.3 * share for share in 2 * shares]) and 6 < max(sizes) <= 12 and all(training)
+    rates, passes = zip(*seen, strict=True)
+    assert rates == pytest.approx([peak * share for peak in (0.3, 0.3, 0.05, 0.01) for share in shares])
+    assert all(6 < size <= 12 and training for [(size, training)] in passes[:8])
+    assert passes[8:12] == ([(2, True)],) * 4
+    assert all((2, False) in each and not any(training for _, training in each) for each in passes[12:])
 
 
 def test_the_rate_warms_up_for_a_twentieth_of_a_phase():
     optimizer = torch.optim.SGD([torch.zeros(1)])
-    rates = [script._set_lr(script.Args(), optimizer, 2.0, step, 100) for step in (0, 1, 5)]
+    rates = []
+    for number in (0, 1, 5):
+        script.set_lr(script.Args(), optimizer, 2.0, Step(number, 100, 10, 10, (1, "xe"), False))
+        rates.append(optimizer.param_groups[0]["lr"])
     assert rates == pytest.approx([0.4, 0.8, 1.9])
 
 
@@ -200,11 +206,12 @@ def test_no_agent_learns_from_the_other_half_or_from_test_games(half, other, fla
 @pytest.mark.parametrize("half", "ab")
 def test_rl_plays_with_the_own_drawer_and_the_other_judges(half, flags, monkeypatch):
     seen = []
-    before_update(monkeypatch, "rl", 1, lambda *arguments: seen.extend(arguments[3:5]))
+    rl_update = script.rl_update
+    monkeypatch.setattr(script, "rl_update", lambda *arguments: seen.append(arguments) or rl_update(*arguments))
     train(script, flags, half=half)
-    batch, partner = seen
+    *_, partner, _, batch = seen[0]
     own_scenes = [parse_scene(TOY[key]["abs_t"]).tolist() for key in (KEYS[:8] if half == "a" else KEYS[8:16])]
-    assert all(scene in own_scenes for scene in batch.scenes.tolist())
+    assert all(scene in own_scenes for scene in batch.inputs.tolist())
     assert same(partner.state_dict(), weights("run/best.pt", f"drawer_{half}"))
     predictions = read_jsonl(Path("run/predictions.jsonl"))
     for row in predictions:
@@ -214,7 +221,7 @@ def test_rl_plays_with_the_own_drawer_and_the_other_judges(half, flags, monkeypa
     assert any(abs(row["similarity"] - row["similarity_own"]) > 1e-4 for row in predictions)
 
     # The judge's score picks the checkpoints, and --predict takes the roles from the checkpoint.
-    validations = [row for row in metrics("run") if "valid/similarity" in row]
+    _untrained, *validations = [row for row in metrics("run") if "valid/similarity" in row]
     for name, phases in {"xe": ["xe"], "best": ["xe", "rl"]}.items():
         best = max(row["valid/similarity"] for row in validations if row["phase"] in phases)
         assert torch.load(f"run/{name}.pt")["progress"]["valid"]["similarity"] == best
@@ -226,21 +233,20 @@ def test_rl_plays_with_the_own_drawer_and_the_other_judges(half, flags, monkeypa
 @pytest.mark.parametrize(
     ("where", "number", "how"),
     [
-        ("_drawer_update", 3, "nan"), ("_drawer_update", 5, "crash"), ("_drawer_update", 7, "signal"),
-        ("xe", 1, "crash"), ("xe", 3, "signal"), ("xe", 4, "nan"),
-        ("rl", 1, "crash"), ("rl", 1, "signal"), ("rl", 3, "nan"),
+        ("drawer_a", 3, "nan"), ("drawer_b", 1, "crash"), ("drawer_b", 3, "signal"),
+        ("xe", 1, "crash"), ("xe", 4, "nan"), ("rl", 1, "crash"), ("rl", 1, "signal"), ("rl", 3, "nan"),
     ],
 )  # fmt: skip
 def test_a_kill_or_a_nan_in_any_phase_loses_nothing(where, number, how, flags, whole, monkeypatch):
     """Each Drawer has 4 updates."""
 
-    def stop(_, network, *arguments):
+    def stop(stateful):
         if how == "crash":
             sys.exit(9)
         elif how == "signal":
-            os.kill(os.getpid(), signal.SIGTERM)
+            terminate(stateful)
         else:
-            for weight in network.parameters():
+            for weight in stateful.get(where, stateful.get("generator")).parameters():
                 weight.data.fill_(torch.nan)
 
     before_update(monkeypatch, where, number, stop)
@@ -271,7 +277,7 @@ def test_a_new_teller_for_the_drawers_of_a_checkpoint(flags, whole):
     train(script, flags, init=drawers, drawer_epochs=None, width=10, half="b", rl_epochs=0)
     assert all(same(weights("run/best.pt", name), weights(drawers, name)) for name in ("drawer_a", "drawer_b"))
     assert weights("run/best.pt")["from_hidden.weight"].shape == (40, 10)
-    with pytest.raises(InputError, match="holds no Teller"):
+    with pytest.raises(InputError, match="holds no generator"):
         script.main(script.Args(init=drawers, predict="games.json"))
 
 
@@ -317,7 +323,7 @@ def test_load_describes_strings_and_records_as_the_run_did(learned):
     for inputs, message in [(scenes[0], "takes a list"), (["", "a dog"], r"inputs\[1\]"), ([{"x": 1}], '"abs_t"')]:
         with pytest.raises(InputError, match=message):
             model.generate(inputs)
-    for options, message in [({"beam_size": 2}, "no option beam_size"), ({"max_length": 0}, "1 or more")]:
+    for options, message in [({"beam_size": 2}, "no option beam_size"), ({"max_length": 0}, "above 0")]:
         with pytest.raises(InputError, match=message):
             load(learned / "best.pt", **options)
 
@@ -335,8 +341,8 @@ def test_load_takes_the_limits_of_the_run_or_else_the_defaults(whole):
 
 OWN_TELLER = """
 class Mirrored(Teller):
-    def __init__(self, **sizes):
-        super().__init__(**sizes)
+    def __init__(self, *arguments, **sizes):
+        super().__init__(*arguments, **sizes)
         self.gain = nn.Parameter(torch.ones(()))
 
     def encode(self, scenes, most_pieces=None):
@@ -344,13 +350,11 @@ class Mirrored(Teller):
         return memory | {"after": -self.gain * memory["after"]}
 
 
-# The players
-"""
+_GENERATOR_CLASS = Mirrored"""
 
 
 def test_a_teller_defined_in_a_copy_trains_resumes_predicts_and_loads(flags, monkeypatch):
-    source = Path(script.__file__).read_text().replace("# The players\n", OWN_TELLER)
-    Path("mine.py").write_text(source.replace("generator_class=Teller", "generator_class=Mirrored"))
+    Path("mine.py").write_text(Path(script.__file__).read_text().replace("_GENERATOR_CLASS = Teller", OWN_TELLER))
     spec = importlib.util.spec_from_file_location("mine", "mine.py")
     mine = importlib.util.module_from_spec(spec)
     monkeypatch.setitem(sys.modules, "mine", mine)
@@ -383,17 +387,17 @@ def test_games_under_other_names_train_alike(flags, whole):
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("changes", "message"),
     [
-        ("--samples 1", "Raise --samples"), ("--samples 1 --baseline group", "group compares samples"),
-        ("--gamma 1.5", "--gamma"), ("--temperature 0", "--temperature"),
-        ("--micro-batch-size 0", "--micro-batch-size"), ("--message-length 1", "--message-length"),
-        ("--clip-art .", "--clip-art"), ("--predict x", "needs --init"),
-        ("--drawer-epochs 0", "--drawer-epochs 0"), ("--min-count 999", "--min-count"),
+        ({"samples": 1}, "--samples 1"),
+        ({"samples": 1, "baseline": "group"}, "--samples 1"),
+        ({"samples": 1, "baseline": "constant", "piece_weight": 1}, "--piece-weight"),
+        ({"gamma": 1.5}, "--gamma"),
+        ({"message_length": 1}, "--message-length"),
+        ({"clip_art": "."}, "--clip-art"),
+        ({"drawer_epochs": 0}, "--drawer-epochs 0"),
+        ({"min_count": 999}, "--min-count"),
     ],
-)  # fmt: skip
-def test_a_mistake_ends_with_status_2(words, message, flags, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["codraw_teller_rl.py", *command_line(flags), *words.split()])
-    with pytest.raises(SystemExit, match="2"):
-        launch(script.main, script.Args)
-    assert message in capsys.readouterr().err and not Path("run").exists()
+)
+def test_a_mistake_ends_with_status_2(changes, message, flags, refusal):
+    assert message in refusal(script, flags | changes) and not Path("run").exists()

@@ -7,18 +7,45 @@ import pytest
 import torch
 
 import codraw_teller_rl as script
-from common.codraw.data import BREAK, Monologues, Rounds, drawer_words, send_targets, teller_words
+from common.codraw.data import BREAK, Games, Rounds
 from common.codraw.drawer import Drawer
-from common.codraw.evaluation import as_messages
-from common.codraw.similarity import scene_similarity
+from common.codraw.scenes import scene_similarity
+from common.data.text import frequent_words
+from common.log import Logger
 from common.padding import END, PAD, START, UNKNOWN
 
 from codraw.test_networks import GAMES, SCENES, A, B, every_monologue, tiny_teller
-from helpers import OneDevice, filled, frozen, gradient
+from helpers import OneDevice, Recorder, gradient
 
-CPU = torch.device("cpu")
+WORDS = frequent_words((turn["message"].split() for game in GAMES for turn in game["rounds"]), 1)
 TARGET = SCENES[0]
 PIECES = TARGET[:, 0].nonzero().flatten().tolist()
+
+
+def args_with(**flags):
+    return script.Args(**{"message_length": 50, "max_messages": 50, "max_length": 200} | flags)
+
+
+def batch_of(teller, games, max_length=200):
+    task = SimpleNamespace(model=teller, args=args_with(max_length=max_length), device=teller.output_scale.device)
+    return Games(task, games).batch(list(range(len(games))))
+
+
+def rl_update(args, teller, supervised, partner, games):
+    """The gradient, and what is logged."""
+    logger = Logger()
+    optimizer = Recorder(teller)
+    teller.zero_grad()
+    script.rl_update(args, logger, teller, supervised, partner, optimizer, batch_of(teller, games))
+    assert all(weight.grad is None for weight in teller.parameters())  # so the next update starts from none
+    return optimizer.gradient, logger.take_means()
+
+
+def xe_update(args, teller, batch):
+    logger = Logger()
+    optimizer = Recorder(teller)
+    script.xe_update(args, logger, teller, optimizer, batch)
+    return optimizer.gradient, logger.take_means()
 
 
 def exact_drawer(target, pieces):
@@ -62,25 +89,22 @@ def test_the_worked_example_of_rewards_and_returns():
     target = torch.zeros(58, 6)
     target[:7, :3] = torch.tensor([[1, 10 * n, 20 * n] for n in range(7)])
     tokens = torch.tensor([[[A, A, BREAK, B, BREAK, A, B, A, BREAK, END]]])
-    _, ends, dialogues = as_messages(tiny_teller(message_length=50), tokens, 50)
+    _, ends, dialogues = tiny_teller(message_length=50).as_messages(tokens, 50)
     assert dialogues == [["a a", "b", "a b a"]]
 
     canvases = exact_drawer(target, {"a a": 2, "a b a": 5}).play(dialogues)
-    rewards = script._token_rewards(filled(script.Args()), scene_similarity(canvases, target[None, None])[None], ends)
+    rewards = script.token_rewards(args_with(), scene_similarity(canvases, target[None, None])[None], ends)
     assert rewards.flatten().tolist() == pytest.approx([0, 0, 0.7143, 0, -0.3, 0, 0, 0, 0.7143, 0], abs=5e-5)
 
     returns = torch.tensor([1.0993, 1.1048, 1.1104, 0.3981, 0.4001, 0.7036, 0.7072, 0.7107, 0.7143, 0])
-    assert torch.allclose(script._returns(rewards, 0.995), returns, atol=5e-5)
-    assert torch.allclose(
-        script._advantages(filled(script.Args(baseline="constant")), rewards), returns - 0.8, atol=5e-5
-    )
-    args = filled(script.Args(baseline="constant", baseline_value=0.5, gamma=0))
-    assert torch.allclose(script._advantages(args, rewards), rewards - 0.5)
+    assert torch.allclose(script.subtract_baseline(args_with(baseline="constant"), rewards), returns - 0.8, atol=5e-5)
+    args = args_with(baseline="constant", baseline_value=0.5, gamma=0)
+    assert torch.allclose(script.subtract_baseline(args, rewards), rewards - 0.5)
 
 
 def test_a_harmful_message_costs_what_an_idle_one_does():
-    args = filled(script.Args(utterance_penalty=0.1, uninformative_penalty=0.5))
-    rewards = script._token_rewards(args, torch.tensor([[[0, 2.0, 2.0, 0.5]]]), torch.ones(1, 1, 3, dtype=torch.bool))
+    args = args_with(utterance_penalty=0.1, uninformative_penalty=0.5)
+    rewards = script.token_rewards(args, torch.tensor([[[0, 2.0, 2.0, 0.5]]]), torch.ones(1, 1, 3, dtype=torch.bool))
     assert rewards.flatten().tolist() == pytest.approx([1.9, -0.6, -0.6])
 
 
@@ -94,7 +118,7 @@ def test_a_harmful_message_costs_what_an_idle_one_does():
     ],
 )
 def test_limits(tokens, limit, kept, ends, messages):
-    cut, found, dialogues = as_messages(tiny_teller(), torch.tensor([[tokens]]), limit)
+    cut, found, dialogues = tiny_teller().as_messages(torch.tensor([[tokens]]), limit)
     assert cut.flatten().tolist() == tokens[:kept]
     assert found.flatten().nonzero().flatten().tolist() == ends
     assert dialogues == [messages]
@@ -103,7 +127,7 @@ def test_limits(tokens, limit, kept, ends, messages):
 @pytest.mark.parametrize("baseline", ["loo", "group"])
 def test_samples_are_compared_by_outcome_within_their_scene(baseline):
     rewards = torch.randn(2, 3, 4)
-    advantages = script._advantages(filled(script.Args(baseline=baseline, samples=3, gamma=0.5)), rewards)
+    advantages = script.subtract_baseline(args_with(baseline=baseline, samples=3, gamma=0.5), rewards)
     for scene, samples in enumerate(rewards.tolist()):
         for t in range(4):
             outcomes = [sum(reward * 0.5 ** max(0, u - t) for u, reward in enumerate(row)) for row in samples]
@@ -116,7 +140,7 @@ def test_samples_are_compared_by_outcome_within_their_scene(baseline):
 
 def test_the_expected_gradient_is_exact_at_another_temperature(monkeypatch):
     """Over every pair of monologues, the update's loss times its token count has the gradient of -E[reward]."""
-    args = filled(script.Args(samples=2, gamma=1, temperature=0.6, kl_coef=0, max_grad_norm=1e9))
+    args = args_with(samples=2, gamma=1, temperature=0.6, kl_coef=0, max_grad_norm=1e9)
     teller = rl_teller()
     tokens = every_monologue(3)[0]
     rows = without_padding(tokens[None])
@@ -127,7 +151,7 @@ def test_the_expected_gradient_is_exact_at_another_temperature(monkeypatch):
 
     def expected_return(row):
         drawn = 0
-        for message in as_messages(teller, row[None, None], 50)[2][0]:
+        for message in teller.as_messages(row[None, None], 50)[2][0]:
             drawn, earned = (1, 5 / len(PIECES)) if message == "a" and not drawn else (drawn, -0.3)
             yield earned
 
@@ -137,28 +161,21 @@ def test_the_expected_gradient_is_exact_at_another_temperature(monkeypatch):
     # One batch holds all pairs. Weighting each pair's advantages by its chance makes the loss an expectation.
     pairs = torch.cartesian_prod(*[torch.arange(len(tokens))] * 2)
     weights = chances.detach()[pairs].prod(1)[:, None, None] / 2
-    advantages = script._advantages
+    subtract = script.subtract_baseline
     temperatures = []
-    monkeypatch.setattr(script, "_advantages", lambda *arguments: advantages(*arguments) * weights)
-    monkeypatch.setattr(script, "sample", lambda *_, temperature: temperatures.append(temperature) or tokens[pairs])
-    batch = send_targets(TARGET.expand(len(pairs), -1, -1), CPU)
-    log = script._rl_update(args, teller, frozen(teller), batch, exact_drawer(TARGET, {"a": PIECES[0]}), teller)
+    monkeypatch.setattr(script, "subtract_baseline", lambda *arguments: subtract(*arguments) * weights)
+    monkeypatch.setattr(script, "sample", lambda *arguments: temperatures.append(arguments[4]) or tokens[pairs])
+    ours, log = rl_update(args, teller, teller, exact_drawer(TARGET, {"a": PIECES[0]}), GAMES[:1] * len(pairs))
     assert temperatures == [0.6]
-    assert true.norm() > 0.1 and torch.allclose(gradient(teller) * log["tokens"], true, atol=1e-4)
+    assert true.norm() > 0.1 and torch.allclose(ours * log["tokens"], true, atol=1e-4)
 
 
 def test_the_papers_rl_loss_with_the_kl_term(monkeypatch):
     tokens = torch.tensor([[[A, BREAK, END, PAD]], [[B, BREAK, A, BREAK]]])
     monkeypatch.setattr(script, "sample", lambda *_, **__: tokens)
-    args = filled(
-        script.Args(baseline="constant", samples=1, kl_coef=0.7, gamma=0.5, temperature=1.3, max_grad_norm=1e9)
-    )
+    args = args_with(baseline="constant", samples=1, kl_coef=0.7, gamma=0.5, temperature=1.3, max_grad_norm=1e9)
     teller, supervised = rl_teller(), rl_teller()
-    batch = send_targets(SCENES[[0, 0]], CPU)
-    partner = exact_drawer(TARGET, {"a": PIECES[0]})
-    for _ in range(2):  # the second must not add to the first one's gradient
-        log = script._rl_update(args, teller, frozen(teller), batch, partner, supervised)
-    ours = gradient(teller)
+    ours, log = rl_update(args, teller, supervised, exact_drawer(TARGET, {"a": PIECES[0]}), GAMES[:1] * 2)
     assert all(weight.grad is None for weight in supervised.parameters())
 
     r = 5 / len(PIECES)
@@ -182,7 +199,7 @@ def test_the_papers_rl_loss_with_the_kl_term(monkeypatch):
         "losses/entropy": -log_prob.mean().item(),
         "tokens": 7,
     }
-    assert {name: value.item() for name, value in log.items()} == pytest.approx(expected, rel=1e-4)
+    assert {name: log[name] for name in expected} == pytest.approx(expected, rel=1e-4)
 
 
 def test_rl_samples_within_the_limits_and_clips_the_gradient():
@@ -191,46 +208,45 @@ def test_rl_samples_within_the_limits_and_clips_the_gradient():
     partner = exact_drawer(TARGET, {"a": PIECES[0]})
     played = []
     watched = SimpleNamespace(play=lambda dialogues: played.extend(dialogues) or partner.play(dialogues))
-    args = filled(script.Args(samples=20, max_length=6, max_messages=2, max_grad_norm=1e-3))
-    log = script._rl_update(args, teller, frozen(teller), send_targets(SCENES[:1], CPU), watched, teller)
+    args = args_with(samples=20, max_length=6, max_messages=2, max_grad_norm=1e-3)
+    ours, log = rl_update(args, teller, teller, watched, GAMES[:1])
     assert len(played) == 20 and max(map(len, played)) == 2
     assert max(len(" ".join(messages).split()) for messages in played) == 6
-    assert log["charts/grad_norm"] > 0.01 and gradient(teller).norm().item() == pytest.approx(1e-3, rel=1e-3)
+    assert log["charts/grad_norm"] > 0.01 and ours.norm().item() == pytest.approx(1e-3, rel=1e-3)
 
 
 def supervised_batch(max_length=200):
-    """With its vocabulary. No word is replaced by UNKNOWN."""
-    words = teller_words(GAMES, 1)
-    batch = Monologues(GAMES, words, filled(script.Args(max_length=max_length)), CPU).batch(torch.arange(4))
+    """With its Teller. No word is replaced by UNKNOWN."""
+    teller = tiny_teller(["\n", *WORDS], 50)
+    batch = batch_of(teller, GAMES, max_length)
     batch.rarity.zero_()
-    return words, batch
+    return teller, batch
 
 
 @pytest.mark.parametrize("phase", ["xe", "loo", "group"])
 def test_micro_batches_give_the_gradient_and_the_log_of_the_whole_batch(phase, monkeypatch):
-    words, monologues = supervised_batch()
-    teller = tiny_teller(words, 50) if phase == "xe" else rl_teller()
+    teller, monologues = supervised_batch()
+    if phase != "xe":
+        teller = rl_teller()
     supervised = rl_teller()
     partner = exact_drawer(TARGET, {"a": PIECES[0], "b": PIECES[1]})
     scored_at_once = []
     force = script.teacher_force
 
-    def watched(model, memory, tokens, **options):
+    def watched(model, memory, tokens, *rest, **options):
         if model is teller:
             scored_at_once.append(len(tokens))
-        return force(model, memory, tokens, **options)
+        return force(model, memory, tokens, *rest, **options)
 
     monkeypatch.setattr(script, "teacher_force", watched)
 
     def update(size):
         torch.manual_seed(1)
-        args = filled(script.Args(micro_batch_size=size, samples=3, max_length=9, kl_coef=0.5, max_grad_norm=1e9))
+        args = args_with(micro_batch_size=size, samples=3, max_length=9, kl_coef=0.5, max_grad_norm=1e9)
         if phase == "xe":
-            log = script._supervised_update(args, teller, frozen(teller), monologues)
-        else:
-            args.baseline = phase
-            log = script._rl_update(args, teller, frozen(teller), send_targets(SCENES, CPU), partner, supervised)
-        return gradient(teller), {name: value.item() for name, value in log.items()}
+            return xe_update(args, teller, monologues)
+        args.baseline = phase
+        return rl_update(args, teller, supervised, partner, GAMES)
 
     (whole, whole_log), (accumulated, accumulated_log) = update(None), update(3)
     assert scored_at_once == [4, 3, 1]
@@ -240,16 +256,14 @@ def test_micro_batches_give_the_gradient_and_the_log_of_the_whole_batch(phase, m
 
 @pytest.mark.parametrize("max_length", [200, 9])
 def test_the_supervised_loss_is_summed_over_a_game_and_averaged_over_games(max_length):
-    words, batch = supervised_batch(max_length)
-    teller = tiny_teller(words, 50)
-    args = filled(script.Args(label_smoothing=0.2, aux_weight=0.7))
-    log = script._supervised_update(args, teller, frozen(teller), batch)
-    ours = gradient(teller)
+    teller, batch = supervised_batch(max_length)
+    args = args_with(label_smoothing=0.2, aux_weight=0.7)
+    ours, log = xe_update(args, teller, batch)
 
     logits = []  # as the output layer gives them: in this phase no token is forbidden
     teller.output.register_forward_hook(lambda _, __, output: logits.append(output.clone()))
     aux_loss = 0
-    rows = without_padding(batch.tokens)
+    rows = without_padding(batch.targets)
     for game, scene, row in zip(GAMES, SCENES, rows, strict=True):
         memory = teller.encode(scene[None])
         state = teller.start(memory, 0)
@@ -263,14 +277,14 @@ def test_the_supervised_loss_is_summed_over_a_game_and_averaged_over_games(max_l
 
     logits, targets = torch.cat(logits), torch.tensor([token for row in rows for token in row])
     word_loss = torch.nn.functional.cross_entropy(logits, targets, label_smoothing=0.2, reduction="sum")
-    assert log["losses/xe_loss"].item() == pytest.approx(torch.nn.functional.cross_entropy(logits, targets).item())
-    assert log["losses/aux_loss"].item() == pytest.approx(aux_loss.item() / 4, rel=1e-5)
+    assert log["losses/xe_loss"] == pytest.approx(torch.nn.functional.cross_entropy(logits, targets).item())
+    assert log["losses/aux_loss"] == pytest.approx(aux_loss.item() / 4, rel=1e-5)
     assert torch.allclose(ours, gradient(teller, (word_loss + 0.7 * aux_loss) / 4), atol=1e-4)
 
 
 def test_rare_words_are_read_as_unknown_but_still_predicted(monkeypatch):
-    words, batch = supervised_batch()
-    rare = batch.tokens == A
+    teller, batch = supervised_batch()
+    rare = batch.targets == A
     batch.rarity[rare] = 1
     calls = []
     force = script.teacher_force
@@ -280,17 +294,15 @@ def test_rare_words_are_read_as_unknown_but_still_predicted(monkeypatch):
         return force(teller, memory, targets, **options)
 
     monkeypatch.setattr(script, "teacher_force", watched)
-    teller = tiny_teller(words, 50)
-    script._supervised_update(filled(script.Args()), teller, frozen(teller), batch)
+    xe_update(args_with(), teller, batch)
     targets, inputs = calls[0]
-    assert torch.equal(targets, batch.tokens) and torch.equal(inputs == UNKNOWN, rare) and rare.any()
+    assert torch.equal(targets, batch.targets) and torch.equal(inputs == UNKNOWN, rare) and rare.any()
 
 
 def test_the_drawers_loss():
-    drawer = Drawer(drawer_words(GAMES), 4, attention=True, dropout=0)
-    words, canvas, added = Rounds(GAMES, drawer.ids, CPU).batch(torch.tensor([1, 2]))
-    script._drawer_update(filled(script.Args(position_weight=2)), drawer, frozen(drawer), words, canvas, added)
-    ours = gradient(drawer)
+    drawer = Drawer(WORDS, 4, attention=True, dropout=0)
+    words, canvas, added = Rounds(GAMES, drawer).batch([1, 2])
+    ours = gradient(drawer, script.drawer_loss(args_with(position_weight=2), drawer(drawer.read(words), canvas), added))
 
     outputs = drawer(drawer.read(words), canvas)
     loss = 0
@@ -307,24 +319,22 @@ def test_the_drawers_loss():
 def test_updates_read_the_device_only_to_hand_the_text_over(monkeypatch, reads):
     """The one move to the host gives made-up tokens."""
     meta = torch.device("meta")
-    words = teller_words(GAMES, 1)
-    args = filled(script.Args(max_length=4, samples=2, micro_batch_size=1))
-    teller = tiny_teller(words).to(meta)
-    drawer = Drawer(words, 4, attention=True, dropout=0.1).to(meta)
-    rounds = Rounds(GAMES, drawer.ids, meta).batch(torch.arange(3))
-    monologues = Monologues(GAMES, words, args, meta).batch(torch.arange(2))
-    targets = send_targets(SCENES[:2], meta)
+    args = args_with(max_length=4, samples=2, micro_batch_size=1, piece_weight=1)
+    teller = tiny_teller(["\n", *WORDS]).to(meta)
+    drawer = Drawer(WORDS, 4, attention=True, dropout=0.1).to(meta)
+    words, canvas, added = Rounds(GAMES, drawer).batch([0, 1, 2])
+    batch = batch_of(teller, GAMES[:2])
+    logger = Logger()
 
     moves = []
     told = torch.tensor([[[A, BREAK, B, BREAK], [0, 1, 0, 1]]] * 4)
     monkeypatch.setattr(torch.Tensor, "cpu", lambda x: moves.append(x.shape) or told)
     with OneDevice():
-        logs = [
-            script._drawer_update(args, drawer, frozen(drawer), *rounds),
-            script._supervised_update(args, teller.train(), frozen(teller), monologues),
-            script._rl_update(args, teller.eval(), frozen(teller), targets, drawer.eval(), teller),
-        ]
-    assert all(value.is_meta for log in logs for value in log.values())
+        script.drawer_loss(args, drawer(drawer.read(words), canvas), added).backward()
+        script.xe_update(args, logger, teller.train(), Recorder(teller), batch)
+        script.rl_update(args, logger, teller.eval(), teller, drawer.eval(), Recorder(teller), batch)
+    logged = [value for log in logger.pending for name, value in log.items() if name != "charts/learning_rate"]
+    assert logged and all(value.is_meta for value in logged)
     assert moves == [(4, 2, 4)]
 
 
@@ -335,10 +345,10 @@ def test_the_distance_penalty_charges_a_misplaced_piece_again(monkeypatch):
     drawer = exact_drawer(misplaced, {teller.vocabulary.words[A - BREAK]: PIECES[0]})
     monkeypatch.setattr(script, "sample", lambda *_, **__: torch.tensor([[[A, BREAK, END]]]))
     for penalty in (0, 3):
-        args = filled(script.Args(samples=1, distance_penalty=penalty))
-        rollout = script._roll_out(args, teller, drawer, send_targets(SCENES[:1], CPU))
-        assert rollout.rewards.sum().item() == pytest.approx((5 - 0.2 - penalty * 0.2) / len(PIECES))
-        assert rollout.log["charts/similarity"].item() == pytest.approx((5 - 0.2) / len(PIECES))
+        args = args_with(samples=1, baseline="constant", distance_penalty=penalty)
+        _, log = rl_update(args, teller, teller, drawer, GAMES[:1])
+        assert log["charts/episodic_return"] == pytest.approx((5 - 0.2 - penalty * 0.2) / len(PIECES))
+        assert log["charts/similarity"] == pytest.approx((5 - 0.2) / len(PIECES))
 
 
 def test_a_message_is_compared_on_the_pieces_that_it_added():
@@ -355,6 +365,6 @@ def test_a_message_is_compared_on_the_pieces_that_it_added():
     canvases[0, 2, 1:, [first, third]] = TARGET[[first, third]]
     ends = torch.tensor([[[0, 1, 0, 1, 0], [0, 0, 1, 0, 0], [0, 1, 0, 0, 0]]]).bool()
 
-    advantages = script._piece_advantages(filled(script.Args(distance_penalty=1)), canvases, SCENES[:1], ends)
+    advantages = script.piece_advantages(args_with(distance_penalty=1), canvases, SCENES[:1], ends)
     expected = [[0.2 - 1, 0.2 - 1, 0.4, 0.4, 0], [(0.5 - 0.4) + (0 - 0.4)] * 3 + [0, 0], [0.7, 0.7, 0, 0, 0]]
     torch.testing.assert_close(advantages[0], torch.tensor(expected))

@@ -5,8 +5,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from common.models.layers import Encoder, Words
-from common.models.layers import gru_cell, lstm, whole_sequence
+from common.models.layers import Encoder, Words, gru_cell, lstm, whole_sequence
 from common.padding import PAD
 
 
@@ -47,7 +46,7 @@ def test_the_gru_cell_equals_torchs():
 @pytest.mark.parametrize("brnn", ["concat", "off"])
 def test_the_encoder_equals_torchs_on_packed_sequences(gru, brnn):
     directions = 2 if brnn == "concat" else 1
-    encoder = Encoder(Words(9, 3), 2 * directions, 2, brnn, 0.0, shortcut=False, gru=gru).double()
+    encoder = Encoder(Words(9, 3), 2 * directions, 0.0, 2, brnn, shortcut=False, gru=gru).double()
     tokens = torch.tensor([[4, 5, PAD, PAD], [6, 7, 8, 4], [PAD] * 4, [5, 5, 6, PAD]])
     lengths = [2, 4, 1, 3]
 
