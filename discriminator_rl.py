@@ -50,7 +50,7 @@ from common.metrics.bleu import bleu_counts, sentence_bleu
 from common.metrics.ngrams import repeated_ngrams
 from common.models.generator import Generator, Tensors, frozen_copy
 from common.padding import END, PAD, without_end
-from common.questions.audit import audit, quality, with_false_questions
+from common.questions.audit import audit, joined, quality, with_false_questions
 from common.questions.discriminators import best_span, span_log_prob
 from common.questions.pointer import PointerGenerator
 from common.questions.task import Asking, Batch, load_questions
@@ -278,11 +278,14 @@ def learned_reward(args: Args, discriminators: dict[str, Any], batch: Batch, tok
     """Samples [B, K, T] -> their `reward`, and each discriminator's score, [B, K]."""
     # The generator writes subwords, or places to copy from. The discriminators read word ids, then END, then PAD.
     batch, questions = batch.in_words(tokens)
-    reward = -args.repeat_penalty * repeated_ngrams(questions)
-    reward -= args.truncation_penalty * (questions != END).all(2)
-    reward -= args.copy_penalty * batch.copy_rate(questions)
+    truncated = (questions != END).all(2)
+    copied, words = batch.count_copied(questions)
+    copy_rate = copied / words.clamp(min=1)
+    reward = -args.repeat_penalty * repeated_ngrams(questions) - args.truncation_penalty * truncated
+    reward = reward - args.copy_penalty * copy_rate
     if args.bleu_weight:
-        reward += args.bleu_weight * sentence_bleu(bleu_counts(without_end(questions), without_end(batch.question)))
+        counts = bleu_counts(without_end(questions), without_end(batch.question))
+        reward += args.bleu_weight * sentence_bleu(counts)
 
     scores = {}
     if "fluency" in discriminators:
@@ -292,15 +295,19 @@ def learned_reward(args: Args, discriminators: dict[str, Any], batch: Batch, tok
         else:
             reward += args.fluency_gamma * (args.fluency_alpha - log_perplexity.exp())
         scores["fluency"] = -log_perplexity
+
     if "relevance" in discriminators:
-        p = scores["relevance"] = discriminators["relevance"](batch, questions).sigmoid()
+        p = discriminators["relevance"](batch, questions).sigmoid()
         reward += args.relevance_gamma * (args.relevance_alpha / (1 - p + args.epsilon)).log()
+        scores["relevance"] = p
+
     if "answerability" in discriminators:
         log_probs, span = discriminators["answerability"](batch, questions)
-        p = scores["answerability"] = span_log_prob(
-            log_probs, best_span(log_probs) if args.span == "best" else span
-        ).exp()
+        if args.span == "best":
+            span = best_span(log_probs)
+        p = span_log_prob(log_probs, span).exp()
         reward += args.answerability_gamma * (args.answerability_alpha / (1 - p + args.epsilon)).log()
+        scores["answerability"] = p
     return {"reward": reward} | scores
 
 
@@ -314,7 +321,8 @@ def subtract_baseline(args: Args, rewards: Tensor) -> Tensor:
         std, mean = torch.std_mean(rewards, 1, keepdim=True)
         advantages = (rewards - mean) / (std + 1e-4)
     if args.sign_balancing:  # the negative ones weigh their share of the batch, but at most a third
-        negative_weight = ranks.average((advantages <= 0).float().mean()).clamp(max=1 / 3)
+        negative_share = ranks.average((advantages <= 0).float().mean())
+        negative_weight = negative_share.clamp(max=1 / 3)
         advantages = advantages * torch.where(advantages > 0, 1 - negative_weight, negative_weight)
     return advantages
 
@@ -339,7 +347,8 @@ def rl_loss(
     loss = -(advantages * log_prob).mean()
     log = {"losses/policy_loss": loss, "losses/entropy": -log_prob.sum() / lengths.sum()}
     if start_model:
-        kl = scored.kl(teacher_force(start_model, start_model.encode(batch.inputs), tokens, args.temperature))
+        start_memory = start_model.encode(batch.inputs)
+        kl = scored.kl(teacher_force(start_model, start_memory, tokens, args.temperature))
         loss = loss + args.kl_coef * kl.sum(2).mean()
         log["losses/kl_to_start"] = kl.sum() / lengths.sum()
     return loss, log
@@ -348,7 +357,8 @@ def rl_loss(
 def xe_loss(args: Args, model: Generator, batch: Batch) -> tuple[Tensor, Tensors]:
     """Summed over the real questions' tokens, and what to log."""
     with model.autocast():
-        scored = teacher_force(model, model.encode(batch.inputs), batch.targets, forbid=False, outputs_of=model.outputs)
+        memory = model.encode(batch.inputs)
+        scored = teacher_force(model, memory, batch.targets, forbid=False, outputs_of=model.outputs)
     token_count = (batch.targets != PAD).sum()
     loss = -scored.log_prob().sum()
     log = {"losses/xe_loss": loss / token_count, "tokens": token_count}
@@ -371,14 +381,16 @@ def discriminator_loss(name: str, network: nn.Module, batch: Batch, questions: T
         return scores.sum()
     if name == "answerability":
         log_probs, span = scores
-        return -span_log_prob(log_probs, span).masked_fill(span[..., 0] < 0, 0).sum()
+        lacks_answer = span[..., 0] < 0
+        return -span_log_prob(log_probs, span).masked_fill(lacks_answer, 0).sum()
 
     # The focal loss: cross-entropy that weighs easy questions less.
     is_real = torch.arange(questions.shape[1], device=questions.device) == 0  # [K]
     exists = questions[..., 0] != PAD  # not every passage allows every kind of false question
     log_p = nn.functional.logsigmoid(torch.where(is_real, scores, -scores))  # of the right class
     class_weight = torch.where(is_real, 1.0, 0.6)  # the false ones are several times as many
-    return -(class_weight * (1 - log_p.exp()) ** 2 * log_p * exists).sum()
+    difficulty = (1 - log_p.exp()) ** 2
+    return -(class_weight * difficulty * log_p * exists).sum()
 
 
 # One update of each phase. By default there is one micro-batch, which is the whole batch
@@ -396,25 +408,32 @@ def rl_update(
 ) -> None:
     """Sample, reward, subtract the baseline, and learn. Sign balancing needs all rewards before any loss."""
     batches = whole_batch.split(args.micro_batch_size)
+    is_whole = len(batches) == 1  # then the loss reuses the encoder's graph. Otherwise that would take too much memory
     model.eval()  # no dropout, so the model that scores a question is the one that sampled it
-    rollouts = []
+    samples = []
+    parts = []
     for batch in batches:
-        with model.autocast(), torch.set_grad_enabled(len(batches) == 1):  # then scoring uses the same memory
+        with model.autocast(), torch.set_grad_enabled(is_whole):
             memory = model.encode(batch.inputs)
             tokens = sample(model, memory, args.samples, args.max_length, args.temperature)
-        rollouts.append((batch, tokens, reward(batch, tokens)))
-    all_advantages = subtract_baseline(args, torch.cat([rewards["reward"] for *_, rewards in rollouts]))
+        samples.append(tokens)
+        parts.append(reward(batch, tokens))
+
+    rewards = joined(parts)
+    all_advantages = subtract_baseline(args, rewards["reward"])
+    logger.add_samples(whole_batch, torch.cat(samples), rewards, all_advantages)
 
     policy_loss: Any = 0
-    for (batch, tokens, rewards), advantages in zip(rollouts, all_advantages.split(len(batches[0])), strict=True):
+    for batch, tokens, advantages in zip(batches, samples, all_advantages.split(len(batches[0])), strict=True):
         with model.autocast():
-            memory = memory if len(batches) == 1 else model.encode(batch.inputs)
+            if not is_whole:
+                memory = model.encode(batch.inputs)
             loss, log = rl_loss(args, model, start_model, memory, batch, tokens, advantages)
         share = len(batch) / len(whole_batch)
         (share * loss).backward()
-        policy_loss += share * log["losses/policy_loss"].detach()
-        logger.add_samples(batch, tokens, rewards, advantages)
+        policy_loss += share * log.pop("losses/policy_loss").detach()
         logger.add(log)
+    logger.add({"losses/policy_loss": policy_loss})
 
     # The supervised loss keeps the questions near real ones. A very negative policy loss can call it in.
     if with_nll or (args.nll_below is not None and ranks.average(policy_loss) < args.nll_below):
@@ -424,10 +443,26 @@ def rl_update(
 
 def xe_backward(args: Args, logger: Logger, model: Generator, whole_batch: Batch, weight: float = 1.0) -> None:
     """Add the gradient of the supervised loss, as a mean over the passages, and with dropout."""
+    model.train()
     for batch in whole_batch.split(args.micro_batch_size):
-        loss, log = xe_loss(args, model.train(), batch)
+        loss, log = xe_loss(args, model, batch)
         (weight * loss / len(whole_batch)).backward()
         logger.add(log)
+
+
+def discriminator_backward(
+    args: Args, logger: Logger, name: str, network: nn.Module, whole_batch: Batch, all_questions: Tensor
+) -> None:
+    """Add the gradient of a discriminator's loss, as a mean over the questions that exist."""
+    network.train()
+    question_count = ranks.average((all_questions[..., 0] != PAD).sum())
+    batches = whole_batch.split(args.micro_batch_size)
+    total: Any = 0
+    for batch, questions in zip(batches, all_questions.split(len(batches[0])), strict=True):
+        loss = discriminator_loss(name, network, batch, questions) / question_count
+        loss.backward()
+        total += loss.detach()
+    logger.add({f"losses/{name}_loss": total, "tokens": (all_questions != PAD).sum()})
 
 
 def make_optimizer(network: nn.Module, options: tuple[str, ...] = ()) -> optim.Optimizer:
@@ -445,9 +480,11 @@ def optimizer_step(args: Args, logger: Logger, network: nn.Module, optimizer: op
 def learning_rate(args: Args, lr: float, step: Step, scores: list[float]) -> float:
     """`lr` is the peak. `scores` are the phase's validations so far, and each plateau among them lowers it."""
     floor = min(lr, args.min_lr)
+    best = -math.inf
     stale = 0
-    for n, score in enumerate(scores):
-        stale = 0 if score > max(scores[:n], default=-math.inf) else stale + 1
+    for score in scores:
+        stale = 0 if score > best else stale + 1
+        best = max(best, score)
         if stale == args.plateau_patience:
             lr = max(lr * args.plateau_decay, floor)
             stale = 0
@@ -464,19 +501,16 @@ def train_discriminator(args: Args, run: Run, task: Asking, name: str) -> None:
     saved: dict[str, Any] = {name: network}
     for step in run.steps(name, len(train), epochs, **saved, optimizer=optimizer):
         optimizer.param_groups[0]["lr"] = learning_rate(args, args.discriminator_lr, step, [])
-        whole_batch = train.batch(step.index())
-        questions = with_false_questions(whole_batch, train, negatives)
-        question_count = ranks.average((questions[..., 0] != PAD).sum())
-        batches = whole_batch.split(args.micro_batch_size)
-        for batch, its_questions in zip(batches, questions.split(len(batches[0])), strict=True):
-            loss = discriminator_loss(name, network.train(), batch, its_questions) / question_count
-            loss.backward()
-            run.logger.add({f"losses/{name}_loss": loss * len(batches), "tokens": (its_questions != PAD).sum()})
+        batch = train.batch(step.index())
+        questions = with_false_questions(batch, train, negatives)
+        discriminator_backward(args, run.logger, name, network, batch, questions)
         optimizer_step(args, run.logger, network, optimizer)
         if step.validation_due:
             evaluation = quality(name, network.eval(), task.held_out["valid"], negatives)
-            score = next(iter(evaluation.scores.values()))
-            run.validate(evaluation, {name: -math.log(score) if name == "fluency" else score}, **saved)
+            score = next(iter(evaluation.scores.values()))  # perplexity, ranked or f1
+            if name == "fluency":
+                score = -math.log(score)
+            run.validate(evaluation, {name: score}, **saved)
     if epochs:
         run.load(f"{name}.pt", **saved)
     network.eval()
@@ -498,7 +532,8 @@ def main(args: Args) -> Results | None:
     if run.finished:
         return run.results
     if args.predict:
-        return predict(run, _GENERATOR_CLASS)
+        predict(run, _GENERATOR_CLASS)
+        return None
     if args.baseline != "none" and args.samples < 2:
         raise InputError(f"--baseline {args.baseline} compares samples. Raise --samples, or use --baseline none")
     if args.model and args.answer == "none" and "{answer}" in args.prompt:
@@ -521,9 +556,8 @@ def main(args: Args) -> Results | None:
         if getattr(args, f"{name}_gamma") and not args.reward_fn:
             discriminators[name] = task.build_discriminator(name, getattr(args, f"{name}_model"))
         is_untrained = name in task.networks and not (run.init and name in run.init.states)
-        fill_in(
-            args, **{f"{name}_epochs": train.enough_epochs(usual_epochs, 100, args.batch_size) if is_untrained else 0}
-        )
+        epochs = train.enough_epochs(usual_epochs, 100, args.batch_size) if is_untrained else 0
+        fill_in(args, **{f"{name}_epochs": epochs})
         if is_untrained and not getattr(args, f"{name}_epochs"):
             raise InputError(f"--{name}-epochs 0 leaves it untrained. To go without it, use --{name}-gamma 0")
     needs_spans = "answerability" in discriminators and (args.answerability_epochs or args.span == "gold")
@@ -537,10 +571,10 @@ def main(args: Args) -> Results | None:
         if name in task.networks:
             train_discriminator(args, run, task, name)
     reward = task.reward = run.own_reward or partial(learned_reward, args, discriminators)
-    without_bleu = partial(
-        learned_reward, replace(args, bleu_weight=0), discriminators
-    )  # a real question has full BLEU
-    write_json(run.dir / "audit.json", audit(run.own_reward or without_bleu, task.held_out["valid"]))
+    # The audit leaves out BLEU, which a real question wins by matching itself.
+    without_bleu = partial(learned_reward, replace(args, bleu_weight=0), discriminators)
+    findings = audit(run.own_reward or without_bleu, task.held_out["valid"])
+    write_json(run.dir / "audit.json", findings)
 
     # Phase 2: imitate the real questions. `run.steps` counts and seeds the updates, and saves what it is given.
     def validate_supervised() -> None:
@@ -551,13 +585,14 @@ def main(args: Args) -> Results | None:
         in_curriculum = step.number < curriculum_epochs * step.per_epoch
         return train.batch(step.index(sort_keys=source_lengths if in_curriculum else None))
 
-    source_lengths = torch.tensor([len(rows[0]) for rows in train.sources])
+    source_lengths = torch.tensor([len(ids) for ids, *_ in train.sources])
     if run.is_new:
         validate_supervised()
     for step in run.steps("xe", len(train), args.xe_epochs, generator=model, optimizer=optimizer):
         history = [-scores["perplexity"] for scores in run.history]
         optimizer.param_groups[0]["lr"] = learning_rate(args, args.xe_lr, step, history)
-        xe_backward(args, run.logger, model, next_batch(step, args.curriculum_epochs))
+        batch = next_batch(step, args.curriculum_epochs)
+        xe_backward(args, run.logger, model, batch)
         optimizer_step(args, run.logger, model, optimizer)
         if step.validation_due:
             validate_supervised()
@@ -575,9 +610,8 @@ def main(args: Args) -> Results | None:
         rl_update(args, run.logger, model, start_model, optimizer, batch, reward, with_nll)
         if step.validation_due:
             evaluation = task.evaluate("valid")
-            run.validate(
-                evaluation, {"best": selection(args, evaluation.scores), "best_bleu": evaluation.scores["bleu4"]}
-            )
+            scores = evaluation.scores
+            run.validate(evaluation, keep_best={"best": selection(args, scores), "best_bleu": scores["bleu4"]})
     return run.finish()
 
 

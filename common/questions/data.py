@@ -18,7 +18,7 @@ from common.data.records import check_outputs
 from common.data.subwords import Subwords
 from common.data.text import GLUE, SENTENCE_ENDS, Vocabulary, join_words, split_words
 from common.errors import InputError, report_cut
-from common.padding import END, FIRST_WORD, UNKNOWN, Groups, Rows, known, pad_groups, send, trim
+from common.padding import END, FIRST_WORD, UNKNOWN, Groups, Rows, known, pad_groups, pad_rows, send, trim
 
 # The case feature.
 CASES = 6
@@ -36,7 +36,9 @@ _split_words = lru_cache(64)(split_words)  # the questions on a passage mostly f
 
 def usual_spellings(*texts: list[str]) -> dict[str, str]:
     """Each word in lower case -> its most frequent spelling where it opens no sentence."""
-    counts = Counter(word for words in texts for before, word in pairwise(words) if not _SENTENCE_END.search(before))
+    counts: Counter[str] = Counter()
+    for words in texts:
+        counts.update(word for before, word in pairwise(words) if not _SENTENCE_END.search(before))
     return {word.lower(): word for word, _ in reversed(counts.most_common())}
 
 
@@ -48,22 +50,30 @@ class Passage(NamedTuple):
     def window(self, size: int) -> "Passage":
         """At most `size` words, with the answer in the middle."""
         margin = max(0, size - len(self.span)) // 2
-        start = max(0, min(self.span.start - margin, len(self.words) - size))
+        start = min(self.span.start - margin, len(self.words) - size)
+        start = max(0, start)
         stop = start + size
-        span = range(self.span.start - start, min(self.span.stop, stop) - start)
+        answer_stop = min(self.span.stop, stop)
+        span = range(self.span.start - start, answer_stop - start)
         return Passage(self.words[start:stop], span, self.tags[start:stop])
 
 
 def _answer_offset(example: Example) -> int | None:
     """The character at which the answer starts: as stated, or as whole words, or in any case, or inside a word."""
+    context = example["context"]
     answer = re.escape(example["answer"].strip())
+    if not answer:
+        return None
     stated = example.get("answer_start")
-    if answer and type(stated) is int and stated >= 0 and example["context"].startswith(example["answer"], stated):
+    if type(stated) is int and stated >= 0 and context.startswith(example["answer"], stated):
         return stated
-    if answer.lower() not in ("", *YES_NO):
-        for pattern in (rf"(?<!\w){answer}(?!\w)", rf"(?i)(?<!\w){answer}(?!\w)", answer):
-            if match := re.search(pattern, example["context"]):
-                return match.start()
+    if answer.lower() in YES_NO:
+        return None
+
+    whole_words = rf"(?<!\w){answer}(?!\w)"
+    for pattern in (whole_words, f"(?i){whole_words}", answer):
+        if match := re.search(pattern, context):
+            return match.start()
     return None
 
 
@@ -73,19 +83,21 @@ def _characters(text: str) -> int:
 
 def tags_of(example: Example) -> list[str]:
     """The data has one for each stretch between spaces."""
+    tags = example.get("tags")
     count = len(example["context"].split())
-    if not isinstance(example.get("tags"), list) or len(example["tags"]) != count:
+    if not isinstance(tags, list) or len(tags) != count:
         raise InputError(f'--tag-feature: example {example["id"]} needs {count} "tags", one for each context word')
-    return list(map(str, example["tags"]))
+    return list(map(str, tags))
 
 
 class Lexicon(Vocabulary):
     """Its words are each in their usual spelling. `description` is a checkpoint's."""
 
     def __init__(self, description: dict[str, Any]) -> None:
-        super().__init__(description["lexicon"]["words"])
-        self.tags = {tag: n for n, tag in enumerate(description["lexicon"]["tags"], 1)}
-        self.tokenized = description["lexicon"]["tokenized"]
+        stored = description["lexicon"]
+        super().__init__(stored["words"])
+        self.tags = {tag: n for n, tag in enumerate(stored["tags"], 1)}
+        self.tokenized = stored["tokenized"]
         self.rules = description["rules"]
         self._spellings = dict(enumerate(self.words, FIRST_WORD))  # these two grow with every new word
         self._ids = {word.lower(): i for i, word in self._spellings.items()}
@@ -100,43 +112,61 @@ class Lexicon(Vocabulary):
         """A word outside the vocabulary gets an id of its own, so that it can be copied and matched."""
         ids = []
         for word in words:
-            ids.append(self._ids.setdefault(word.lower(), FIRST_WORD + len(self._spellings)))
-            self._spellings.setdefault(ids[-1], word)
+            i = self._ids.setdefault(word.lower(), FIRST_WORD + len(self._spellings))
+            self._spellings.setdefault(i, word)
+            ids.append(i)
         return ids
 
     def texts(self, questions: Rows, passage: Passage) -> list[str]:
         """Each word is spelled as in the middle of the passage's sentences, or else as usual."""
-        rare = {word.lower(): word for word in passage.words if self._ids[word.lower()] >= len(self)}
-        in_passage = rare | usual_spellings(passage.words)
+        in_passage = {}
+        for word in passage.words:
+            if self._ids[word.lower()] >= len(self):  # a rare word has no usual spelling
+                in_passage[word.lower()] = word
+        in_passage |= usual_spellings(passage.words)
+
         texts = []
         for ids in questions:
             usual = [self._spellings[i] for i in ids if i >= FIRST_WORD]
-            text = self.join([in_passage.get(word.lower(), word) for word in usual])
-            texts.append(text if self.tokenized else text[:1].upper() + text[1:])
+            words = [in_passage.get(word.lower(), word) for word in usual]
+            text = self.join(words)
+            if not self.tokenized:
+                text = text[:1].upper() + text[1:]
+            texts.append(text)
         return texts
 
     def passage(self, example: Example) -> Passage:
-        words = self.split(example["context"])
+        context = example["context"]
+        words = self.split(context)
         span = range(0)
         offset = _answer_offset(example)
         if offset is not None:
-            start = _characters(example["context"][:offset])
+            # The offsets count characters, without spaces.
+            start = _characters(context[:offset])
             ends = list(accumulate(len(word.strip(GLUE)) for word in words))
+            first = bisect_right(ends, start)
             last = bisect_left(ends, start + _characters(example["answer"]))
-            span = range(bisect_right(ends, start), min(last + 1, len(words)))
-        stretches = zip(tags_of(example), example["context"].split(), strict=True) if self.tags else ()
-        return Passage(words, span, [tag for tag, stretch in stretches for _ in self.split(stretch)])
+            span = range(first, min(last + 1, len(words)))
+
+        tags = []
+        if self.tags:
+            for tag, stretch in zip(tags_of(example), context.split(), strict=True):
+                tags += [tag for _ in self.split(stretch)]
+        return Passage(words, span, tags)
 
 
 def copyable(source: Tensor) -> Tensor:
     """The ids [B, S] of the generator's window, without END and the answer after it."""
-    return source[:, 0] * ((source[:, 0] == END).cumsum(1) == 0)
+    ids = source[:, 0]
+    in_window = (ids == END).cumsum(1) == 0
+    return ids * in_window
 
 
 def as_tokens(ids: Tensor, window: Tensor, vocab_size: int) -> Tensor:
-    """Word ids [B, K, T] as a copying generator writes them. A rare word is `vocab_size` plus its place in the window."""
-    found, place = (ids[..., None] == window[:, None, None]).max(3)
-    return torch.where(ids < vocab_size, ids, torch.where(found, vocab_size + place, UNKNOWN))
+    """Word ids [B, T] as a copying generator writes them. A rare word is `vocab_size` plus its place in the window."""
+    found, place = (ids[..., None] == window[:, None]).max(2)
+    copied = torch.where(found, vocab_size + place, UNKNOWN)
+    return torch.where(ids < vocab_size, ids, copied)
 
 
 class Item(NamedTuple):
@@ -164,27 +194,35 @@ class Batch(batches.Batch):
             return self, tokens
         if not self.subwords:
             tokens = trim(tokens)
-            copied = self.source[:, :1].take_along_dim((tokens - len(self.lexicon)).clamp(min=0), 2)
-            return replace(self, has_words=True), torch.where(tokens < len(self.lexicon), tokens, copied)
+            places = tokens - len(self.lexicon)
+            copied = self.source[:, :1].take_along_dim(places.clamp(min=0), 2)
+            return replace(self, has_words=True), torch.where(places < 0, tokens, copied)
 
         texts = self.subwords.decode(tokens)
-        groups = []
-        for text, has_ended in zip(texts, (tokens == END).any(2).flatten().tolist(), strict=True):
+        rows = []
+        for text, written in zip(texts, tokens.flatten(0, 1).tolist(), strict=True):
             ids = self.lexicon.number(self.lexicon.split(text))
-            groups.append([[*ids, END] if has_ended else ids or [UNKNOWN]])
-        questions = send(pad_groups(groups), tokens.device).view(*tokens.shape[:2], -1)
+            if END in written:
+                ids.append(END)
+            rows.append(ids or [UNKNOWN])
+        questions = send(pad_rows(rows), tokens.device).unflatten(0, tokens.shape[:2])
         return replace(self, has_words=True, written=texts), questions
 
     def texts(self, tokens: Tensor) -> list[str]:
         batch, questions = self.in_words(tokens.to(self.source.device))
-        groups = zip(questions.tolist(), self.items, strict=True)
-        return batch.written or [text for group, item in groups for text in self.lexicon.texts(group, item.passage)]
+        if batch.written:
+            return batch.written
+        texts = []
+        for group, item in zip(questions.tolist(), self.items, strict=True):
+            texts += self.lexicon.texts(group, item.passage)
+        return texts
 
-    def copy_rate(self, questions: Tensor) -> Tensor:
-        """The share of the words [B, K, T] of each question that are in the generator's window."""
+    def count_copied(self, questions: Tensor) -> tuple[Tensor, Tensor]:
+        """Word ids [B, K, T] -> how many of each question's words are in the generator's window, and of how many."""
         is_word = questions >= FIRST_WORD
-        in_window = (questions[..., None] == copyable(self.source)[:, None, None]).any(3)
-        return (in_window & is_word).sum(2) / is_word.sum(2).clamp(min=1)
+        window = copyable(self.source)[:, None, None]
+        in_window = (questions[..., None] == window).any(3)
+        return (in_window & is_word).sum(2), is_word.sum(2)
 
     def input_text(self, example: Example) -> str:
         return f"{example['answer']}: {example['context']}"
@@ -192,26 +230,56 @@ class Batch(batches.Batch):
 
 @cache
 def _case(word: str) -> int:
-    for pattern, case in {r"\d{4}$": _YEAR, r"\d": _NUMBER, r"\W": _SIGN}.items():
-        if re.match(pattern, word):
-            return case
+    if word[0].isdecimal():
+        return _YEAR if re.fullmatch(r"\d{4}", word) else _NUMBER
+    if re.match(r"\W", word):
+        return _SIGN
     capitals = word[0].isupper() + (len(word) > 1 and word.isupper())
     return (_LOWER_CASE, _CAPITALISED, _ALL_CAPITALS)[capitals]
 
 
+def _position(place: int, answer: range) -> int:
+    if not answer:
+        return _NO_ANSWER
+    distance = 0
+    if place < answer[0]:
+        distance = max(place - answer[0], -_FARTHEST)
+    if place > answer[-1]:
+        distance = min(place - answer[-1], _FARTHEST)
+    return _FIRST_DISTANCE + _FARTHEST + distance
+
+
 def _source_rows(window: Passage, answer: list[str], lexicon: Lexicon) -> Rows:
     """One example's rows of `Batch.source`. Padding fills up the last."""
-    positions = []
-    for place in range(len(window.words)):
-        distance = min(place - window.span.start, 0) + max(place - window.span.stop + 1, 0)
-        distance = min(max(distance, -_FARTHEST), _FARTHEST)
-        positions.append(_FIRST_DISTANCE + _FARTHEST + distance if window.span else _NO_ANSWER)
+    words, span, tags = window
+    positions = [_position(place, span) for place in range(len(words))]
     return [
-        [*lexicon.number(window.words), END, *lexicon.number(answer)],
+        [*lexicon.number(words), END, *lexicon.number(answer)],
         positions + [_APPENDED] * (1 + len(answer)),
-        [*map(_case, window.words), _LOWER_CASE, *map(_case, answer)],
-        [lexicon.tags.get(tag, 0) for tag in window.tags],
+        [*map(_case, words), _LOWER_CASE, *map(_case, answer)],
+        [lexicon.tags.get(tag, 0) for tag in tags],
     ]
+
+
+def _reader_span(span: range, answer: str) -> list[int]:
+    """One example's `Batch.span`."""
+    if span:
+        return [len(YES_NO) + span[0], len(YES_NO) + span[-1]]
+    answer = answer.strip().lower()
+    place = YES_NO.index(answer) if answer in YES_NO else -1
+    return [place, place]
+
+
+def _marked(window: Passage, lexicon: Lexicon) -> str:
+    """Its text, with asterisks around the answer."""
+    words, span, _ = window
+    if not span:
+        return lexicon.join(words)
+    before = words[: span.start]
+    answer = words[span.start : span.stop]
+    after = words[span.stop :]
+    parts = before, ["*"], answer, ["*"], after
+    return " ".join(lexicon.join(part) for part in parts if part)
 
 
 class Split(batches.Split):
@@ -226,49 +294,56 @@ class Split(batches.Split):
         self._spans: Groups = []
         args = task.args
         lexicon = task.lexicon
+        subwords = task.subwords
         prompts = []
-        longer = 0
+        cut: Counter[str] = Counter()
         for example in examples:
             check_outputs([example["question"]], f"{name}, example {example['id']}")
             whole = lexicon.passage(example)
-            longer += len(whole.words) > args.window
-            window = (whole._replace(span=range(0)) if args.answer == "none" else whole).window(args.window)
-            self.sources.append(_source_rows(window, lexicon.split(example["answer"])[: args.window], lexicon))
+            answer = example["answer"]
+            cut["--window"] += len(whole.words) > args.window
+            cut["--passage-length"] += len(whole.words) > args.passage_length
 
-            words, span, _ = passage = whole.window(args.passage_length)
+            # What the generator reads. Without the answer, that is the passage's start.
+            shown = whole._replace(span=range(0)) if args.answer == "none" else whole
+            window = shown.window(args.window)
+            answer_words = lexicon.split(answer)[: args.window]
+            self.sources.append(_source_rows(window, answer_words, lexicon))
+            if subwords:
+                context = lexicon.join(window.words)
+                prompt = subwords.prompt(answer=answer, context=context, marked=_marked(window, lexicon))
+                prompts.append({"src": prompt})
+
+            # What the discriminators read.
+            passage = whole.window(args.passage_length)
+            words = YES_NO + passage.words
             self.items.append(Item(example, lexicon.split(example["question"]), passage))
-            self._passages.append([lexicon.number(YES_NO + words), list(map(_case, YES_NO + words))])
-            answer = example["answer"].strip().lower()
-            places = [len(YES_NO) + place for place in span] or [YES_NO.index(answer) if answer in YES_NO else -1]
-            self._spans.append([[places[0], places[-1]]])
-
-            if task.subwords:
-                words, span, _ = window
-                parts = [words[: span.start], ["*"], words[span.start : span.stop], ["*"], words[span.stop :]]
-                context = lexicon.join(words)
-                marked = " ".join(map(lexicon.join, filter(None, parts))) if span else context
-                prompts.append({"src": task.subwords.prompt(answer=example["answer"], context=context, marked=marked)})
-        self.refs = [self.question_ids([item.question]) for item in self.items]
+            self._passages.append([lexicon.number(words), list(map(_case, words))])
+            self._spans.append([_reader_span(passage.span, answer)])
+        self.refs = [[self.question_ids(item.question)] for item in self.items]
 
         self.unanswerable = self._spans.count([[-1, -1]])
-        print(f"{name}: {longer:,} passages are cut to --window, and {self.unanswerable:,} do not hold their answer")
-        if task.subwords:
-            limit = task.subwords.input_limit
-            rows = task.subwords.input_ids(prompts, limit, args.max_length, f"{name} prompts", wrap=False)
+        cuts = ", ".join(f"{count:,} are cut to {limit}" for limit, count in cut.items())
+        print(f"{name} passages: {cuts}, and {self.unanswerable:,} do not hold their answer")
+        if subwords:
+            rows = subwords.input_ids(prompts, subwords.input_limit, args.max_length, f"{name} prompts", wrap=False)
             self._prompts = [[row] for row in rows]
             questions = [[example["question"]] for example in examples]
-            self._labels = task.subwords.target_ids(questions, args.max_length, f"{name} questions")
+            self._labels = subwords.target_ids(questions, args.max_length, f"{name} questions")
         else:
-            report_cut(f"{name} questions", [len(item.question) + 1 for item in self.items], args.max_length)
+            lengths = [len(item.question) + 1 for item in self.items]
+            report_cut(f"{name} questions", lengths, args.max_length)
 
-    def question_ids(self, questions: list[list[str]]) -> Rows:
-        """Each is closed by END, unless it is empty or cut off by the limit."""
-        return [
-            [*self.task.lexicon.number(words), END][: self.task.args.max_length] if words else [] for words in questions
-        ]
+    def question_ids(self, words: list[str]) -> list[int]:
+        """It is closed by END, unless it is empty or cut off by the limit."""
+        if not words:
+            return []
+        ids = [*self.task.lexicon.number(words), END]
+        return ids[: self.task.args.max_length]
 
     def batch(self, index: list[int]) -> Batch:
         task = self.task
+        lexicon = task.lexicon
 
         def rows(table: Groups) -> Tensor:
             return send(pad_groups([table[i] for i in index]), task.device)
@@ -279,13 +354,22 @@ class Split(batches.Split):
             inputs = rows(self._prompts)[:, 0]
             targets = rows(self._labels)
         elif task.args.copy:
-            targets = as_tokens(question, copyable(source), len(task.lexicon))
+            targets = as_tokens(question[:, 0], copyable(source), len(lexicon))[:, None]
         else:
-            targets = known(question, len(task.lexicon))
+            targets = known(question, len(lexicon))
+
         items = [self.items[i] for i in index]
         passage, case = rows(self._passages).unbind(1)
-        examples = [item.example for item in items]
-        span = rows(self._spans)[:, 0]
         return Batch(
-            examples, inputs, targets, items, source, passage, case, span, question, task.lexicon, task.subwords
+            examples=[item.example for item in items],
+            inputs=inputs,
+            targets=targets,
+            items=items,
+            source=source,
+            passage=passage,
+            passage_case=case,
+            span=rows(self._spans)[:, 0],
+            question=question,
+            lexicon=lexicon,
+            subwords=task.subwords,
         )

@@ -31,10 +31,8 @@ def best_span(log_probs: Tensor) -> Tensor:
     starts, ends = log_probs.unbind(-2)
 
     # For each first word, the best last word among the next _LONGEST_ANSWER.
-    windows = pad(ends, (0, _LONGEST_ANSWER - 1), value=-torch.inf).unfold(
-        -1, _LONGEST_ANSWER, 1
-    )  # [..., P, _LONGEST_ANSWER]
-    best_ends, offsets = windows.max(-1)
+    ends = pad(ends, (0, _LONGEST_ANSWER - 1), value=-torch.inf)
+    best_ends, offsets = ends.unfold(-1, _LONGEST_ANSWER, 1).max(-1)
 
     first = (starts + best_ends).argmax(-1, keepdim=True)
     last = first + offsets.gather(-1, first)
@@ -44,7 +42,8 @@ def best_span(log_probs: Tensor) -> Tensor:
 def span_log_prob(log_probs: Tensor, span: Tensor) -> Tensor:
     """The mean of the two log-probabilities [...] of a span [..., 2]. One that starts at -1 is impossible."""
     chosen = log_probs.gather(-1, span.clamp(min=0)[..., None])  # [..., 2, 1]
-    return chosen.mean((-2, -1)).masked_fill(span[..., 0] < 0, -torch.inf)
+    is_missing = span[..., 0] < 0
+    return chosen.mean((-2, -1)).masked_fill(is_missing, -torch.inf)
 
 
 # The small ones
@@ -57,14 +56,16 @@ def _density(weights: Tensor) -> Tensor:
 
 def _matches(ours: Tensor, theirs: Tensor, vocab_size: int) -> Tensor:
     """How each of our words [N, A] occurs among theirs [N, B]: [N, A, _MATCH_FEATURES]. Unknown words match too."""
-    same = (ours[:, :, None] == theirs[:, None]) & (ours > END)[:, :, None]  # [N, A, B]
+    column = ours[..., None]
+    same = (column == theirs[:, None]) & (column > END)  # [N, A, B]
     same_before = pad(same, (1, -1, 1, -1))  # whether the two words before them match
     occurs = same.any(2)
     occurs_as_pair = (same & same_before).any(2)
 
     # Ids go by frequency. A rare word's match weighs more, and the weight is shared between its occurrences.
     rarity = ours.clamp(1, vocab_size).log() / math.log(vocab_size)
-    weights = same * rarity[:, :, None] ** 2 / same.sum(2, keepdim=True).clamp(min=1)
+    occurrences = same.sum(2, keepdim=True).clamp(min=1)
+    weights = same * rarity[..., None] ** 2 / occurrences
     density_here = _density(weights.sum(2))
     density_there = (same * _density(weights.sum(1))[:, None]).amax(2)  # at the word's best occurrence
     return torch.stack([rarity, occurs, occurs_as_pair, density_here, density_there], 2)
@@ -79,13 +80,15 @@ class LanguageModel(nn.Module):
 
     def forward(self, batch: Batch, questions: Tensor) -> Tensor:
         words = known(questions.flatten(0, 1), self.head.out_features)
-        previous = pad(words, (1, -1), value=START).masked_fill(words == PAD, PAD)
+        is_padding = words == PAD
+        previous = pad(words, (1, -1), value=START).masked_fill(is_padding, PAD)
         states, _, _, _ = self.encoder(previous)
-        nll = cross_entropy(
-            self.head(self.dropout(states)).flatten(0, 1), words.flatten(), ignore_index=PAD, reduction="none"
-        )
-        total = nll.view_as(words).sum(1) + math.log(_UNKNOWN_WORDS) * (words == UNKNOWN).sum(1)
-        return (total / (words != PAD).sum(1).clamp(min=1)).view(questions.shape[:2])
+        logits = self.head(self.dropout(states)).flatten(0, 1)
+        nll = cross_entropy(logits, words.flatten(), ignore_index=PAD, reduction="none")
+        surcharge = math.log(_UNKNOWN_WORDS) * (words == UNKNOWN).sum(1)
+        total = nll.view_as(words).sum(1) + surcharge
+        lengths = (~is_padding).sum(1).clamp(min=1)
+        return (total / lengths).view(questions.shape[:2])
 
 
 class _QuestionEncoder(nn.Module):
@@ -108,7 +111,12 @@ class Classifier(nn.Module):
     def __init__(self, vocab_size: int, width: int, dropout: float) -> None:
         super().__init__()
         self.question = _QuestionEncoder(vocab_size, width, dropout)
-        self.head = nn.Sequential(nn.Dropout(dropout), nn.Linear(2 * width, width), nn.GELU(), nn.Linear(width, 1))
+        self.head = nn.Sequential(
+            nn.Dropout(dropout),
+            nn.Linear(2 * width, width),
+            nn.GELU(),
+            nn.Linear(width, 1),
+        )
 
     def forward(self, batch: Batch, questions: Tensor) -> Tensor:
         passages = batch.passage.repeat_interleave(questions.shape[1], 0)
@@ -143,17 +151,28 @@ class Reader(nn.Module):
         question = self.dropout(self.question(rows, passages))
         scale, shift = self.modulate(question)[:, None].chunk(2, 2)
         logits = self.head(shift.addcmul(states, 1 + scale).relu()).mT  # [B * K, 2, P]
-        log_probs = logits.masked_fill(~real[:, None], -torch.inf).log_softmax(2)
+        logits = logits.masked_fill(~real[:, None], -torch.inf)
 
         shape = questions.shape[:2]
-        return log_probs.unflatten(0, shape), batch.span[:, None].expand(*shape, 2)
+        real_spans = batch.span[:, None].expand(*shape, 2)
+        return logits.log_softmax(2).unflatten(0, shape), real_spans
 
 
 # Hugging Face models. They read cased, detokenised text, which is what they were trained on
 
 
 def _natural(batch: Batch, text: str) -> str:
-    return detokenize(text[:1].upper() + text[1:]) if batch.lexicon.tokenized else text
+    if batch.lexicon.tokenized:
+        return detokenize(text[:1].upper() + text[1:])
+    return text
+
+
+def _joined(batch: Batch, words: list[str]) -> str:
+    return _natural(batch, batch.lexicon.join(words))
+
+
+def _question_texts(batch: Batch, questions: Tensor) -> list[str]:
+    return [_natural(batch, text) for text in batch.texts(questions)]
 
 
 class _Pretrained:
@@ -162,33 +181,37 @@ class _Pretrained:
     def __init__(self, name: str, role: str, device: Any, chunk_size: int) -> None:
         self._tokenizer = from_pretrained("AutoTokenizer", name, role)
         self._model = load_model(self.auto_class, name, role)
-        with loading(f"{role} {name} on", device):
+        with loading(f"{role} {name} on --discriminator-device", device):
             self._model.to(device)
         config = self._model.config
-        if config.num_labels > 2 or (self.auto_class.endswith("LM") and not getattr(config, "is_decoder", True)):
+        sees_ahead = self.auto_class.endswith("LM") and not getattr(config, "is_decoder", True)
+        if sees_ahead or config.num_labels > 2:
             raise InputError(f"{role} {name}: it was not trained for this. The flag's help names one that was")
         self._chunk_size = chunk_size
         self._longest = min(512, getattr(config, "max_position_embeddings", 512))
 
     def _pairs(self, batch: Batch, questions: Tensor) -> Any:
         """The tokeniser's output for each of the B * K questions, followed by its passage."""
-        texts = [_natural(batch, text) for text in batch.texts(questions)]
-        passages = [_natural(batch, batch.lexicon.join(item.passage.words)) for item in batch.items]
-        passages = [passage for passage in passages for _ in range(questions.shape[1])]
-        return self._tokenizer(texts, passages, truncation=True, max_length=self._longest)
+        passages = []
+        for item in batch.items:
+            passages += [_joined(batch, item.passage.words)] * questions.shape[1]
+        return self._tokenizer(_question_texts(batch, questions), passages, truncation=True, max_length=self._longest)
 
     @torch.no_grad()
     def _scores(self, encoded: Any, questions: Tensor, score: Callable[[Any, Any], Tensor]) -> Tensor:
         """`score` of the model's inputs and output, as [B, K, ...]. It reads some rows of a like length at a time."""
-        order = torch.tensor(list(map(len, encoded["input_ids"]))).argsort(stable=True)
+        lengths = torch.tensor([len(row) for row in encoded["input_ids"]])
+        order = lengths.argsort(stable=True)
+        fills = {"input_ids": self._tokenizer.pad_token_id or 0}
         scores = []
         for chunk in order.split(self._chunk_size):
             inputs = {}
             for name, rows in encoded.items():
-                fill = self._tokenizer.pad_token_id or 0 if name == "input_ids" else 0
-                inputs[name] = send(pad_rows([rows[i] for i in chunk], fill), self._model.device)
+                padded = pad_rows([rows[i] for i in chunk], fills.get(name, 0))
+                inputs[name] = send(padded, self._model.device)
             scores.append(score(inputs, self._model(**inputs)))
-        return torch.cat(scores)[order.argsort()].to(questions.device).unflatten(0, questions.shape[:2])
+        in_order = torch.cat(scores)[order.argsort()]
+        return in_order.to(questions.device).unflatten(0, questions.shape[:2])
 
 
 class PretrainedLanguageModel(_Pretrained):
@@ -198,17 +221,23 @@ class PretrainedLanguageModel(_Pretrained):
         """The end is scored only if the question is empty: in running text, a question is rarely the last line."""
 
         def mean_nll(inputs: Any, output: Any) -> Tensor:
-            nll = cross_entropy(output.logits[:, :-1].mT, inputs["input_ids"][:, 1:], reduction="none")
+            logits = output.logits[:, :-1].mT
+            targets = inputs["input_ids"][:, 1:]
+            nll = cross_entropy(logits, targets, reduction="none")
             real = inputs["attention_mask"][:, 1:]
             return (nll * real).sum(1) / real.sum(1)
 
         end = self._tokenizer.eos_token_id
-        start = end if self._tokenizer.bos_token_id is None else self._tokenizer.bos_token_id
-        rows = self._tokenizer(
-            [_natural(batch, text) for text in batch.texts(questions)], add_special_tokens=False
-        ).input_ids
-        ids = [[start, *(row or [end])][: self._longest] for row in rows]
-        return self._scores({"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids]}, questions, mean_nll)
+        start = self._tokenizer.bos_token_id
+        if start is None:
+            start = end
+        rows = self._tokenizer(_question_texts(batch, questions), add_special_tokens=False).input_ids
+        ids = []
+        for row in rows:
+            text = row or [end]
+            ids.append([start, *text][: self._longest])
+        mask = [[1] * len(row) for row in ids]
+        return self._scores({"input_ids": ids, "attention_mask": mask}, questions, mean_nll)
 
 
 class PretrainedClassifier(_Pretrained):
@@ -216,7 +245,8 @@ class PretrainedClassifier(_Pretrained):
 
     def __call__(self, batch: Batch, questions: Tensor) -> Tensor:
         """Of two classes, the second is "relevant"."""
-        logits = self._scores(self._pairs(batch, questions), questions, lambda _, output: output.logits)
+        encoded = self._pairs(batch, questions)
+        logits = self._scores(encoded, questions, lambda _, output: output.logits)
         return logits[..., -1] - logits[..., :-1].sum(2)
 
 
@@ -232,23 +262,22 @@ class PretrainedReader(_Pretrained):
         spans = []
         for row in range(len(encoded.input_ids)):
             words, span, _ = batch.items[row // questions.shape[1]].passage
-            stop, length = (
-                len(_natural(batch, batch.lexicon.join(words[start : span.stop]))) for start in (0, span.start)
-            )
+            stop = len(_joined(batch, words[: span.stop]))  # in characters
+            length = len(_joined(batch, words[span.start : span.stop]))
             tokens = [encoded.char_to_token(row, place, 1) for place in range(stop - length, stop)]
             found = [token for token in tokens if token is not None] or [-1]
             spans.append([found[0], found[-1]])
             in_passage.append([sequence == 1 for sequence in encoded.sequence_ids(row)])
-        inside, real_spans = (
-            send(pad_rows(rows), questions.device).unflatten(0, questions.shape[:2]) for rows in (in_passage, spans)
-        )
+        shape = questions.shape[:2]
+        outside = send(pad_rows(in_passage) == 0, questions.device).view(*shape, 1, -1)
+        real_spans = send(torch.tensor(spans), questions.device).view(*shape, 2)
 
         def span_logits(_: Any, output: Any) -> Tensor:
             logits = torch.stack([output.start_logits, output.end_logits], 1)
-            return pad(logits, (0, inside.shape[2] - logits.shape[2]))
+            return pad(logits, (0, outside.shape[3] - logits.shape[2]))
 
         logits = self._scores(encoded, questions, span_logits)
-        return logits.masked_fill(inside[:, :, None] == 0, -torch.inf).log_softmax(3), real_spans
+        return logits.masked_fill(outside, -torch.inf).log_softmax(3), real_spans
 
 
 DISCRIMINATORS: dict[str, Any] = {

@@ -30,9 +30,10 @@ class QuestionReader(Reader):
             return None
         rows = []
         for article in articles:  # SQuAD
+            title = article.get("title")
             for paragraph in article["paragraphs"]:
                 for question in paragraph["qas"]:
-                    rows.append({"title": article.get("title"), "context": paragraph["context"]} | question)
+                    rows.append({"title": title, "context": paragraph["context"]} | question)
         return as_records(rows, path, "record")
 
     def read_own_format(self, text: str, path: Path) -> list[Record] | None:
@@ -54,7 +55,8 @@ class QuestionReader(Reader):
         answerable = []
         lost_facts = 0
         for record in records:
-            example = {"id": record.values.get("_id", record.number), "answer": ""} | record.values
+            default_id = record.values.get("_id", record.number)  # HotpotQA has an _id
+            example = {"id": default_id, "answer": ""} | record.values
             try:
                 if "supporting_facts" in example and record.columns["context"] == ["context"]:
                     sentences = _supporting_sentences(record)
@@ -92,7 +94,10 @@ def _supporting_sentences(record: Record) -> list[str | None]:
     if isinstance(context, dict):  # Hugging Face's export
         context = zip(context["title"], context["sentences"], strict=True)
         facts = zip(facts["title"], facts["sent_id"], strict=True)
-    sentences = {(title, n): text.strip() for title, texts in context for n, text in enumerate(texts)}
+    sentences = {}
+    for title, texts in context:
+        for n, text in enumerate(texts):
+            sentences[title, n] = text.strip()
     return [sentences.get((title, n)) for title, n in facts]
 
 
@@ -109,7 +114,8 @@ def _first_answer(record: Record) -> Row | None:
         answer = first_item(answer["text"])
     elif record.in_table or "answer_start" in record.columns or "." in column:
         beside = re.sub(r"[^.]+$", "answer_start", column)  # answers.text has answers.answer_start
-        start = str(first_item(record.get(record.columns.get("answer_start", [beside])[0])))
+        start_column = record.columns.get("answer_start", [beside])[0]
+        start = str(first_item(record.get(start_column)))
         start = start.removesuffix(".0")  # pandas writes a column with gaps as floats
         if start.isdecimal():
             found["answer_start"] = int(start)

@@ -73,8 +73,8 @@ class PointerGenerator(Generator):
 
     def encode(self, inputs: Tensor) -> Tensors:
         inputs = self.bucketed(inputs.mT).mT
-        rows = dict(zip(("ids", "position", "case", "tag"), inputs.unbind(1), strict=True))
-        words = known(rows["ids"], self.vocab_size)
+        ids, position, case, tag = inputs.unbind(1)
+        words = known(ids, self.vocab_size)
         appended = (words == END).cumsum(1) > 0  # END, and the answer after it
         if self.training:  # a word that the model cannot read teaches it to copy by context
             hidden = torch.rand_like(words, dtype=torch.float) < self.dropout.p / 2
@@ -83,7 +83,9 @@ class PointerGenerator(Generator):
         # Read the window, and with --answer sep the answer too.
         features = None
         if self.features:
-            features = torch.cat([table(rows[name]) for name, table in self.features.items()], 2)
+            rows = {"position": position, "case": case, "tag": tag}
+            vectors = [table(rows[name]) for name, table in self.features.items()]
+            features = torch.cat(vectors, 2)
         read = words if self.answer == "sep" else words.masked_fill(appended, PAD)
         states, real, final, _ = self.encoder(read, features)
 
@@ -95,11 +97,9 @@ class PointerGenerator(Generator):
             summary = final[:, 0]
 
         window = copyable(inputs)
-        tokens = (
-            known(window, self.vocab_size)
-            if self.gate is None
-            else as_tokens(window[:, None], window, self.vocab_size)[:, 0]
-        )
+        tokens = known(window, self.vocab_size)
+        if self.gate:
+            tokens = as_tokens(window, window, self.vocab_size)
         memory = {
             "states": self.dropout(states),
             "keys": self.key(states),
@@ -107,7 +107,7 @@ class PointerGenerator(Generator):
             "h": self.first(summary).tanh(),
             "token_before": pad(tokens, (1, -1), value=-1),
         }
-        if self.gate is not None:
+        if self.gate:
             memory |= self._copy_tables(tokens)
         return memory
 
@@ -128,8 +128,11 @@ class PointerGenerator(Generator):
         }
 
     def start(self, memory: Tensors, max_length: int) -> Tensors:
-        covered = torch.zeros_like(memory["padding"])
-        return {"h": memory["h"], "context": torch.zeros_like(memory["h"]), "covered": covered}
+        return {
+            "h": memory["h"],
+            "context": torch.zeros_like(memory["h"]),
+            "covered": torch.zeros_like(memory["padding"]),
+        }
 
     def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor) -> tuple[Tensors, Tensors]:
         """Previous tokens [N, T] -> the `outputs`, and the state after the last step."""
@@ -141,7 +144,9 @@ class PointerGenerator(Generator):
 
         # The GRU and its attention go token by token.
         steps = []
-        for from_word, history in zip(self.from_word(words).unbind(1), follows[..., None].unbind(1), strict=True):
+        from_words = self.from_word(words).unbind(1)
+        histories = follows[..., None].unbind(1)
+        for from_word, history in zip(from_words, histories, strict=True):
             h = gru_cell(from_word + self.from_context(context), self.from_state(h), h)
 
             if self.coverage:
@@ -157,8 +162,12 @@ class PointerGenerator(Generator):
 
         state = {"h": h, "context": context, "covered": covered}
         h, context, energies, attention = (torch.stack(parts, 1) for parts in zip(*steps, strict=True))
-        outputs = {"words": words, "state": torch.cat([h, context], 2), "attention": attention}
-        if self.gate is None:
+        outputs = {
+            "words": words,
+            "state": torch.cat([h, context], 2),
+            "attention": attention,
+        }
+        if not self.gate:
             return outputs, state
 
         by_place = (energies + memory["not_copyable"]).softmax(2)  # [N, T, S]
@@ -169,7 +178,8 @@ class PointerGenerator(Generator):
 
     def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:
         outputs, state = self._unroll(memory, state, previous[:, None])
-        return self.to_logits({name: x[:, 0] for name, x in outputs.items()}), state
+        outputs = {name: x[:, 0] for name, x in outputs.items()}
+        return self.to_logits(outputs), state
 
     def outputs(self, memory: Tensors, previous: Tensor) -> Tensors:
         """Among them is every step's `attention` [N, T, S]."""
@@ -182,13 +192,16 @@ class PointerGenerator(Generator):
         They are the logarithm of P(w) / (1 - g) = P_vocabulary(w) + exp(gate) * P_pointer(w). That differs from the
         vocabulary's log-probabilities only at the source's S words, which saves several passes over all V.
         """
-        readout = self.readout(torch.cat([outputs["words"], self.dropout(outputs["state"])], -1))
+        state = self.dropout(outputs["state"])
+        readout = self.readout(torch.cat([outputs["words"], state], -1))
         maxout = torch.maximum(*readout.chunk(2, -1))
         logits = self.head(self.dropout(self.norm(maxout)))
-        if self.gate is None:
+        if not self.gate:
             return logits
 
         columns = outputs["column"]
-        log_probs = pad(logits.float(), (0, columns.shape[-1]), value=NEVER).log_softmax(-1)
+        logits = pad(logits.float(), (0, columns.shape[-1]), value=NEVER)
+        log_probs = logits.log_softmax(-1)
         copied = self.gate(outputs["state"]) + outputs["pointer"]  # [..., S]
-        return log_probs.scatter(-1, columns, log_probs.gather(-1, columns).logaddexp(copied))
+        mixed = log_probs.gather(-1, columns).logaddexp(copied)
+        return log_probs.scatter(-1, columns, mixed)

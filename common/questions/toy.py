@@ -36,9 +36,17 @@ def _example(name: str, rng: random.Random) -> Example:
     question = f"{_QUESTION_WORDS[asked]} was a {thing} {verb}"
     if rng.random() < _DETAILED:
         question += f" {_PREPOSITIONS[detail]} {fact[detail]}"
-    return {"id": name, "context": " ".join(sentences), "answer": fact[asked], "question": f"{question}?"}
+    return {
+        "id": name,
+        "context": " ".join(sentences),
+        "answer": fact[asked],
+        "question": f"{question}?",
+    }
 
 
 def toy_questions() -> Splits:
     rng = random.Random(0)
-    return {split: [_example(f"{split}-{n}", rng) for n in range(size)] for split, size in _SIZES.items()}
+    splits = {}
+    for split, size in _SIZES.items():
+        splits[split] = [_example(f"{split}-{n}", rng) for n in range(size)]
+    return splits

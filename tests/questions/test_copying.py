@@ -1,19 +1,17 @@
 """Cheap ways to please a reader: the cloze, copying, and a window that shows where the answer is."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
 import discriminator_rl as script
 from common import load
-from common.questions import predict
-from common.questions.audit import audit
-from common.questions.data import Lexicon, Split
-from common.questions.false_questions import cloze, with_false_questions
-from common.questions.passages import read_passage
+from common.questions.audit import audit, cloze, with_false_questions
 
-from helpers import filled, train
+from helpers import train
+from questions.setups import make_lexicon, make_task, whole_batch, word_ids
 from small_runs import small_run
 
 CONTEXT = (
@@ -23,8 +21,7 @@ EXAMPLE = {"id": 0, "context": CONTEXT, "answer": "clover", "question": "Which p
 
 
 def split_of(examples, **flags):
-    lexicon = Lexicon(["the", "what", "which", "bees", "love"], [], tokenized=False)
-    return Split("test", examples, lexicon, filled(script.Args(**flags)), torch.device("cpu"))
+    return make_task(examples, ["the", "what", "which", "bees", "love"], **flags).train
 
 
 @pytest.mark.parametrize(
@@ -37,13 +34,13 @@ def split_of(examples, **flags):
     ],
 )
 def test_a_cloze_stays_inside_the_answers_sentence(answer, expected):
-    assert cloze(read_passage(EXAMPLE | {"answer": answer}, False, False)) == expected.split()
+    assert cloze(make_lexicon().passage(EXAMPLE | {"answer": answer})) == expected.split()
 
 
 def test_the_classifier_learns_from_clozes_that_never_hold_the_answer():
-    assert "cloze" in script._NEGATIVES
+    assert "cloze" in script.NEGATIVES
     split = split_of([EXAMPLE] * 20)
-    batch = split.batch(torch.arange(20))
+    batch = replace(whole_batch(split), has_words=True)
     texts = set(batch.texts(with_false_questions(batch, split, ["cloze"], seed=0)[:, 1:]))
     assert len(texts) > 10
     assert all(
@@ -61,36 +58,34 @@ def test_the_audit_finds_a_reward_that_a_cloze_wins():
 
 def test_the_copy_penalty_and_the_bleu_term():
     split = split_of([EXAMPLE])
-    batch = split.batch(torch.tensor([0]))
-    questions = split.questions([[split.lexicon.split(text) for text in (EXAMPLE["question"], "bees love what?")]])
-    copied = script._rewards(filled(script.Args(copy_penalty=2)), {}, batch, questions)["reward"]
+    batch = replace(whole_batch(split), has_words=True)
+    questions = word_ids(split.task, [EXAMPLE["question"], "bees love what?"])
+    copied = script.learned_reward(script.Args(copy_penalty=2), {}, batch, questions)["reward"]
     assert copied[0].tolist() == pytest.approx([-2 * 3 / 6, -2 * 2 / 4])
 
     # The second question has 3 of 4 words and 1 of 3 pairs, with one added to the longer n-grams, and is short.
     bleu = (3 / 4 * 2 / 4 * 1 / 3 * 1 / 2) ** 0.25 * math.exp(1 - 6 / 4)
-    rewards = script._rewards(filled(script.Args(bleu_weight=3, copy_penalty=0)), {}, batch, questions)["reward"]
+    rewards = script.learned_reward(script.Args(bleu_weight=3, copy_penalty=0), {}, batch, questions)["reward"]
     assert rewards[0].tolist() == pytest.approx([3, 3 * bleu])
 
 
 @pytest.mark.parametrize(("mode", "same"), [("none", True), ("sep", False)])
 def test_without_the_answer_the_window_is_the_same_for_every_answer(mode, same):
     split = split_of([EXAMPLE | {"answer": answer} for answer in ("hum", "grows")], window=6, answer=mode)
-    first, second = ([row[:6] for row in item.source] for item in split.items)
+    first, second = ([row[:6] for row in rows] for rows in split.sources)
     assert (first == second) == same
 
 
 def test_a_loaded_model_hides_the_answer_too(monkeypatch):
     _, flags = small_run("discriminator_rl")
     train(script, flags, answer="none", rl_epochs=0)
+    task = load("run/best.pt")
     windows = []
-    best_questions = predict.best_questions
-
-    def watched(model, memory, batch, args):
-        windows.extend(batch.source.ids[:, :10].tolist())
-        return best_questions(model, memory, batch, args)
-
-    monkeypatch.setattr(predict, "best_questions", watched)
-    load("run/best.pt").generate([EXAMPLE, CONTEXT])
+    encode = task.model.encode
+    monkeypatch.setattr(
+        task.model, "encode", lambda source: windows.extend(source[..., :10].tolist()) or encode(source)
+    )
+    task.generate([EXAMPLE, CONTEXT])
     assert windows[0] == windows[1]
 
 

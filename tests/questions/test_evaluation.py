@@ -7,16 +7,23 @@ import sacrebleu
 import torch
 from torch import nn
 
-from common.padding import END
-from common.questions import evaluation
-from common.questions.audit import audit
-from common.questions.build import build_generator
-from common.questions.data import load_questions
-from discriminator_rl import Args
+import common.task
+from common.padding import END, pad_rows
+from common.questions.audit import audit, quality
 
-from helpers import filled, write_jsonl
+from helpers import write_jsonl
+from questions.setups import load_task, make_task
 
-CPU = torch.device("cpu")
+
+def evaluate(monkeypatch, examples, texts):
+    """The evaluation of a generator that writes these texts for these two examples, and earns 3 and -1."""
+    rows = [example | {"split": split} for split in ("train", "valid", "test") for example in examples]
+    write_jsonl(Path("a.jsonl"), rows)
+    task = load_task("a.jsonl", window=6)
+    tokens = pad_rows([task.train.question_ids(task.lexicon.split(text)) for text in texts])
+    monkeypatch.setattr(common.task, "beam_search", lambda *_: tokens[:, None])
+    task.reward = lambda *_: {"reward": torch.tensor([[3.0], [-1.0]])}
+    return task.evaluate("test")
 
 
 @pytest.mark.parametrize(
@@ -29,26 +36,44 @@ CPU = torch.device("cpu")
 )
 def test_scores_in_any_script(tokenizer, context, answer, question, written, monkeypatch):
     example = {"context": context, "answer": answer, "question": question}
-    write_jsonl(Path("a.jsonl"), [example | {"split": split} for split in ("train", "valid", "test", "test")])
-    args = filled(Args(data="a.jsonl", min_count=1, width=8, embed_width=8))
-    test = load_questions(args, None, CPU).held_out["test"]
-    words = test.lexicon.split(written)
-    outputs = test.questions([[words], [words[:-1]]])
-    monkeypatch.setattr(evaluation, "beam_search", lambda *_, **__: outputs)
-
-    model = build_generator(args, test.lexicon, None, CPU)
-    result = evaluation.evaluate(model, test, args, lambda *_: {"reward": torch.tensor([[3.0], [-1.0]])})
+    result = evaluate(monkeypatch, [example, example], [written, written[:-1]])
     texts = [row["text"] for row in result.predictions]
     assert texts == [written, written[:-1]]
     bleu = sacrebleu.corpus_bleu(texts, [[question, question]], lowercase=True, tokenize=tokenizer)
     assert result.scores["bleu4"] == pytest.approx(bleu.score) and 20 < bleu.score < 100
-    assert result.label("bleu4") == f"bleu4 (corpus, lower case, tok:{tokenizer})"
+    assert result.variants["bleu4"] == f"corpus, lower case, tok:{tokenizer}"
     expected = {"question_mark": 0.5, "distinct": 0.5, "reward": 1, "positive": 0.5, "truncated": 0}
     assert result.scores.items() >= expected.items()
 
 
+def test_copy_rate_pools_the_words_and_habits_ignore_the_question_mark(monkeypatch):
+    example = {"context": "bees love clover in warm years far away", "answer": "bees", "question": "Who is far?"}
+    result = evaluate(monkeypatch, [example, example], ["Who is far away in?", "Bees?"])
+    expected = {"copy_rate": 2 / 8, "length": 3, "dangling": 0.5, "vocabulary": 6, "asks_who": 0.5, "asks_other": 0.5}
+    assert result.scores.items() >= expected.items()
+    assert result.predictions[0]["text"] == result.samples[0]["output"] == "Who is far away in?"
+    fields = {"id", "text", "context", "answer", "question", "reward", "rouge_l", "bleu_counts"}
+    assert result.predictions[0].keys() == fields
+
+
+def test_a_column_of_the_data_does_not_hide_the_score_of_its_name(monkeypatch):
+    example = {"context": "a b", "answer": "a", "question": "b?", "reward": 7}
+    assert evaluate(monkeypatch, [example, example], ["a", "b"]).scores["reward"] == 1
+
+
+def test_the_readers_f1_counts_word_positions():
+    examples = [{"context": "a b c d", "answer": answer, "question": "a"} for answer in ("b", "a b c", "d", "z")]
+
+    def always_b(batch, questions):
+        log_probs = torch.eye(6)[3].log().expand(len(batch), 1, 2, 6)
+        return log_probs, batch.span[:, None]
+
+    scores = quality("answerability", always_b, make_task(examples, ["a"]).train, ()).scores
+    assert scores == pytest.approx({"f1": (1 + 0.5 + 0) / 3, "exact": 1 / 3})
+
+
 def test_the_audit_catches_an_exploitable_reward(capsys):
-    valid = load_questions(filled(Args()), None, CPU).held_out["valid"]
+    valid = load_task(eval_limit=64).held_out["valid"]
 
     def rewards(batch, questions):
         in_passage = (questions[..., None] == batch.passage[:, None, None]).any(3) & (questions > END)

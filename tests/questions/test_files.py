@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 
 from common.errors import InputError
-from common.questions.files import read_question_file
+from common.questions.files import QuestionReader
 
 ROW = {"context": "a b a", "question": "q"}
 
 
 def read(content, *fields, name="a.json"):
     Path(name).write_text(content if isinstance(content, str) else json.dumps(content))
-    return read_question_file(Path(name), fields=fields)
+    return QuestionReader(fields).read_examples(name)
 
 
 @pytest.mark.parametrize(
@@ -63,8 +63,8 @@ def test_hotpotqa_as_datasets_writes_it_to_csv(capsys):
         ("a.jsonl", '{"context": "a", "question": "b"}\n{"context": "a"}', "line 2: it lacks 'question'"),
         ("a.jsonl", '{"context": "a", "question": "b"}\n{"context": ', "line 2: not valid JSON"),
         ("a.jsonl", '{"context": ["a"], "question": "b"}', '"context" must be a string'),
-        ("a.jsonl", '{"context": "a", "question": "b", "answers": {"value": "a"}}', "it lacks 'text'"),
-        ("a.json", '{"data": [{"paragraphs": [{}]}]}', "'qas' is missing"),
+        ("a.jsonl", '{"context": "a", "question": "b", "answers": {"value": "a"}}', "is missing.*'text'"),
+        ("a.json", '{"data": [{"paragraphs": [{}]}]}', "is missing.*'qas'"),
         ("a.src", "a", "no a.tgt beside it"),
     ],
 )

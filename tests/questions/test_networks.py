@@ -5,14 +5,13 @@ import itertools
 import pytest
 import torch
 
-import discriminator_rl as script
 from common.decoding import beam_search, sample
 from common.padding import END, PAD, START, UNKNOWN
-from common.questions.build import build_discriminators, build_generator
-from common.questions.data import Lexicon, Split
+from common.questions.data import copyable
 from common.scoring import teacher_force
 
-from helpers import filled, gradient
+from helpers import gradient
+from questions.setups import DISCRIMINATORS, make_task, whole_batch
 
 EXAMPLES = [
     {"id": 1, "context": "a Zed b Zed", "answer": "b", "question": "a Zed rare"},
@@ -26,15 +25,14 @@ every_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
 
 
 def setup(examples=EXAMPLES, device="cpu", **flags):
-    args = filled(script.Args(**{"width": 8, "embed_width": 6, "discriminator_width": 8, "max_length": 5} | flags))
-    lexicon, device = Lexicon(["a", "b"], [], tokenized=True), torch.device(device)
-    model = build_generator(args, lexicon, None, device).eval()
+    task = make_task(examples, ["a", "b"], True, device, **{"max_length": 5} | flags)
+    model = task.model.eval()
     with torch.no_grad():
         for weight in model.parameters():
             weight.add_(0.2 * torch.randn_like(weight))
         model.head.weight.mul_(0.5)  # so that samples vary
-    batch = Split("", examples, lexicon, args, device).batch(torch.arange(len(examples)))
-    return args, model, batch, build_discriminators(args, lexicon, None, device)
+    discriminators = {name: task.build_discriminator(name, None) for name in DISCRIMINATORS}
+    return task.args, model, whole_batch(task.train), discriminators
 
 
 def every_question(length):
@@ -43,10 +41,13 @@ def every_question(length):
     return torch.tensor([(*s, END, *[PAD] * length)[:length] for s in rows])[None]
 
 
-def plain_log_prob(model, memory, row, tokens):
+def plain_log_prob(model, memory, row, window, tokens):
     """One question's log-probability by the paper's equations, one token and one source word at a time."""
-    real = memory["real"][row]
-    states, source, h = memory["states"][row, real], memory["tokens"][row, real], memory["h"][row]
+    real = memory["padding"][row] == 0
+    states, h = memory["states"][row, real], memory["h"][row]
+    words = window[: len(states)].tolist()
+    rare = (lambda word: model.vocab_size + words.index(word)) if model.gate else (lambda _: UNKNOWN)
+    source = torch.tensor([word if word < model.vocab_size else rare(word) for word in words])
     context, covered, total = torch.zeros_like(h), torch.zeros(len(states)), 0
     for previous, token in itertools.pairwise([START, *tokens[tokens != PAD].tolist()]):
         word = model.words(torch.tensor(previous if previous < model.vocab_size else UNKNOWN))
@@ -75,11 +76,12 @@ def plain_log_prob(model, memory, row, tokens):
 def test_scores_and_gradients_follow_the_plain_equations(shape):
     _, model, batch, _ = setup(**shape)
     memory = model.encode(batch.source)
-    tokens = model.to_tokens(memory, batch.question)
+    tokens = batch.targets
     ours = teacher_force(model, memory, tokens, forbid=False).log_prob().sum((1, 2))
 
     memory = model.encode(batch.source)
-    plain = torch.stack([plain_log_prob(model, memory, row, tokens[row, 0]) for row in range(3)])
+    windows = copyable(batch.source)
+    plain = torch.stack([plain_log_prob(model, memory, row, windows[row], tokens[row, 0]) for row in range(3)])
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(gradient(model, ours.sum()), gradient(model, plain.sum()), atol=1e-4, rtol=1e-4)
 
@@ -88,7 +90,7 @@ def test_scores_and_gradients_follow_the_plain_equations(shape):
 def test_cached_steps_equal_teacher_forcing_and_batch_mates_change_nothing(shape):
     _, model, batch, _ = setup(**shape)
     memory = model.encode(batch.source)
-    tokens = model.to_tokens(memory, batch.question)
+    tokens = batch.targets
     forced = teacher_force(model, memory, tokens, forbid=False).log_prob()[:, 0]
     for n, example in enumerate(EXAMPLES):
         alone = model.encode(setup([example], **shape)[2].source)
@@ -103,7 +105,7 @@ def test_cached_steps_equal_teacher_forcing_and_batch_mates_change_nothing(shape
 def test_the_mixture_copies_only_the_passage(answer):
     _, model, batch, _ = setup(answer=answer)
     memory = model.encode(batch.source)
-    assert model.to_tokens(memory, batch.question)[:, 0].tolist() == [
+    assert batch.targets[:, 0].tolist() == [
         [4, 6 + 1, UNKNOWN, END, PAD], [5, END, PAD, PAD, PAD], [6 + 4, UNKNOWN, 5, 4, END],
     ]  # fmt: skip
     logits = model.step(memory, model.start(memory, 5), torch.full((3,), START), 0)[0]
@@ -124,7 +126,7 @@ def test_sampling_and_search_follow_the_distribution_that_is_scored():
     assert exact.sum() == pytest.approx(1) and drawn.sum() == pytest.approx(1)
     torch.testing.assert_close(drawn, exact, atol=0.008, rtol=0)
     assert torch.equal(beam_search(model, memory, 9, 2)[0, :3], questions[0, exact.topk(3).indices])
-    assert batch.texts(model.to_ids(memory, torch.tensor([[[6 + 1, 4, END]]]))) == ["Zed a"]
+    assert batch.texts(torch.tensor([[[6 + 1, 4, END]]])) == ["Zed a"]
 
 
 @pytest.mark.parametrize(("answer", "blind"), [("none", True), ("enc", False), ("sep", False)])

@@ -1,6 +1,7 @@
 """Real Hugging Face models as discriminators. Like real data, they are used only when SEQRL_DATA is set."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,15 +10,13 @@ import transformers
 
 import discriminator_rl as script
 from common.errors import InputError
-from common.metrics.spans import best_span
 from common.padding import END
-from common.questions.build import build_discriminators
-from common.questions.data import Lexicon, Split
+from common.questions.discriminators import best_span
 
-from helpers import filled, train, write_jsonl
+from helpers import train, write_jsonl
+from questions.setups import DISCRIMINATORS, make_task, whole_batch
 
 pytestmark = pytest.mark.usefixtures("real_data")
-CPU = torch.device("cpu")
 NAMES = {
     "fluency_model": "distilbert/distilgpt2",
     "relevance_model": "cross-encoder/ms-marco-MiniLM-L6-v2",
@@ -33,19 +32,16 @@ EXAMPLES = [
 
 
 def make_batch(examples, tokenized=False):
-    examples = [{"id": n} | example for n, example in enumerate(examples)]
-    lexicon = Lexicon(["when", "what", "is"], [], tokenized)
-    return Split("", examples, lexicon, filled(script.Args()), CPU).batch(torch.arange(len(examples)))
+    return replace(whole_batch(make_task(examples, ["when", "what", "is"], tokenized).train), has_words=True)
 
 
 @torch.no_grad()
 def test_scores_are_those_of_each_model_on_the_plain_text():
-    args, batch = (
-        filled(script.Args(**NAMES, copy_penalty=0, chunk_size=2, discriminator_device="cpu")),
-        make_batch(EXAMPLES),
-    )
-    judges = build_discriminators(args, batch.lexicon, None, CPU)
-    ours = script._rewards(args, judges, batch, batch.question)
+    task = make_task(EXAMPLES, [], copy_penalty=0, chunk_size=2, discriminator_device="cpu")
+    args = task.args
+    batch = make_batch(EXAMPLES)
+    judges = {name: task.build_discriminator(name, NAMES[f"{name}_model"]) for name in DISCRIMINATORS}
+    ours = script.learned_reward(args, judges, batch, batch.question)
     lm, ranker, reader = (judge._model for judge in judges.values())
     lm_tokens, ranker_tokens, reader_tokens = map(transformers.AutoTokenizer.from_pretrained, NAMES.values())
     for n, example in enumerate(EXAMPLES):
@@ -65,16 +61,17 @@ def test_scores_are_those_of_each_model_on_the_plain_text():
 
     spaced = {"context": "Gustave Eiffel 's firm built the tower -LRB- in Paris -RRB- in 1889 .", "answer": "1889"}
     batch = make_batch([spaced | {"question": "When did Eiffel 's firm build it ?"}], tokenized=True)
-    for name, score in script._rewards(args, judges, batch, batch.question).items():
+    for name, score in script.learned_reward(args, judges, batch, batch.question).items():
         torch.testing.assert_close(score, ours[name][:1], atol=1e-3, rtol=0)
-    assert script._rewards(args, judges, batch, torch.tensor([[[END]]]))["reward"].isfinite().all()
+    assert script.learned_reward(args, judges, batch, torch.tensor([[[END]]]))["reward"].isfinite().all()
 
 
 def test_a_runs_audit_shows_their_exploits():
     write_jsonl(
-        Path("a.jsonl"), [example | {"split": s} for s in ("train", "valid", "test") for example in EXAMPLES[:2]]
+        Path("a.jsonl"), [example | {"split": s} for s in ("train", "valid", "test") for example in EXAMPLES[:1]]
     )
     flags = {"data": "a.jsonl", "run_dir": "run", "min_count": 1, "width": 16, "xe_epochs": 1, "samples": 2}
+    flags |= {"control_beam_size": 0, "max_length": 24}
     results = train(script, flags | NAMES)
     assert results["seconds"].keys() == {"xe", "rl", "other"} and 0 <= results["after_rl"]["test"]["relevance"] <= 1
     assert torch.load("run/best.pt", weights_only=True)["states"].keys() == {"generator"}
@@ -85,6 +82,10 @@ def test_a_runs_audit_shows_their_exploits():
 @pytest.mark.parametrize("role", ["fluency", "answerability"])
 def test_a_model_for_another_task_is_refused(role):
     with pytest.raises(InputError, match=f"--{role}-model .*: it lacks .* of its weights"):
-        build_discriminators(
-            filled(script.Args(**{f"{role}_model": NAMES["relevance_model"]})), Lexicon([], [], False), None, CPU
-        )
+        make_task(EXAMPLES, []).build_discriminator(role, NAMES["relevance_model"])
+
+
+def test_a_device_that_does_not_exist_is_refused():
+    task = make_task(EXAMPLES, [], discriminator_device="gpu")
+    with pytest.raises(InputError, match="--discriminator-device gpu"):
+        task.build_discriminator("relevance", NAMES["relevance_model"])

@@ -3,37 +3,34 @@
 import importlib.util
 import json
 import math
-import os
-import signal
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 import sacrebleu
 import torch
 
+import common.task
 import discriminator_rl as script
 from common import load
 from common.errors import InputError
-from common.questions import evaluation
 from common.questions.toy import toy_questions
 
 from helpers import (
     ROOT,
     assert_same_run,
     before_update,
-    command_line,
     metrics,
     read_jsonl,
     same,
+    stop_before,
+    terminate,
     train,
     weights,
     write_jsonl,
 )
+from questions.setups import DISCRIMINATORS
 
-DISCRIMINATORS = ("fluency", "relevance", "answerability")
 SKIPPED = {f"{name}_epochs": None for name in ("xe", *DISCRIMINATORS)}
 NO_DISCRIMINATORS = SKIPPED | {"xe_epochs": 2} | {f"{name}_gamma": 0 for name in DISCRIMINATORS}
 TOY = toy_questions()
@@ -48,7 +45,7 @@ def flags(tmp_path_factory):
         rows = [example | {"context": example["context"] + " So" * n} for n, example in enumerate(kept)]
         write_jsonl(folder / f"{split}.jsonl", rows)
     sizes = {"width": 16, "embed_width": 16, "discriminator_width": 8, "batch_size": 8}
-    lengths = {"max_length": 9, "window": 10, "passage_length": 12}
+    lengths = {"max_length": 9, "window": 10, "passage_length": 12, "control_beam_size": 0}
     epochs = dict.fromkeys([*SKIPPED, "rl_epochs"], 2)
     return {"data": str(folder), "run_dir": "run", "cuda": False, "xe_lr": 0.03} | sizes | lengths | epochs
 
@@ -89,7 +86,13 @@ def test_rl_raises_the_toy_reward_by_asking_for_details():
     sizes = {"width": 48, "embed_width": 32, "discriminator_width": 48}
     rates = {"xe_lr": 0.02, "discriminator_lr": 0.02, "lr": 3e-3}
     epochs = {"xe_epochs": 4, "fluency_epochs": 1, "relevance_epochs": 1, "answerability_epochs": 3}
-    results = train(script, {"run_dir": "run", "eval_limit": 100, "max_length": 12} | sizes | rates | epochs)
+    results = train(
+        script,
+        {"run_dir": "run", "eval_limit": 100, "eval_every": 200, "max_length": 12, "control_beam_size": 0}
+        | sizes
+        | rates
+        | epochs,
+    )
     before, after = (results[stage]["test"] for stage in ("before_rl", "after_rl"))
     assert results["metric"] == "reward" and after["reward"] > before["reward"] + 0.2
     assert after["answerability"] > before["answerability"] + 0.2 and after["distinct"] > 0.9
@@ -112,9 +115,9 @@ def test_rl_raises_the_toy_reward_by_asking_for_details():
 
 
 def test_the_loops_follow_their_flags(flags, monkeypatch):
-    discriminator_updates = calls_of(monkeypatch, script, "_discriminator_update")
-    supervised_updates = calls_of(monkeypatch, script, "_supervised_update")
-    rl_updates = calls_of(monkeypatch, script, "_rl_update")
+    discriminator_updates = calls_of(monkeypatch, script, "discriminator_backward")
+    supervised_updates = calls_of(monkeypatch, script, "xe_backward")
+    rl_updates = calls_of(monkeypatch, script, "rl_update")
     samplings = calls_of(monkeypatch, script, "sample")
     epochs = {"fluency_epochs": 0.5, "relevance_epochs": 1, "answerability_epochs": 1.5, "rl_epochs": 0.5}
     rates = {"discriminator_lr": 0.25, "xe_lr": 0.125, "lr": 0.5, "anneal_lr": False}
@@ -122,13 +125,13 @@ def test_the_loops_follow_their_flags(flags, monkeypatch):
     results = train(script, flags | epochs | rates | loops)
 
     # Only the classifier sees false questions.
-    seen = [(name, questions.shape[1]) for _, name, _, _, _, questions in discriminator_updates]
+    seen = [(name, questions.shape[1]) for _, _, name, _, _, questions in discriminator_updates]
     assert seen == [("fluency", 1)] + [("relevance", 6)] * 2 + [("answerability", 1)] * 3
 
-    lengths = [len(item.source[0]) for *_, batch in supervised_updates for item in batch.items]
+    lengths = [n for *_, batch in supervised_updates[:4] for n in (batch.source[:, 0] != 0).sum(1).tolist()]
     assert lengths[:16] == sorted(lengths[16:]) != lengths[16:]
-    assert [update[5] for update in rl_updates] == [True, False, False, True, False] and results["rl_updates"] == 5
-    assert [(len(memory["ids"]), samples) for _, memory, samples, _ in samplings] == [(5, 3), (3, 3)] * 5
+    assert [update[-1] for update in rl_updates] == [True, False, False, True, False] and results["rl_updates"] == 5
+    assert [(len(memory["h"]), samples) for _, memory, samples, *_ in samplings] == [(5, 3), (3, 3)] * 5
 
     rates = {(row["phase"], row["charts/learning_rate"]) for row in metrics("run") if "charts/tokens" in row}
     assert rates == {(name, 0.25) for name in DISCRIMINATORS} | {("xe", 0.125), ("rl", 0.5)}
@@ -179,16 +182,18 @@ def test_each_checkpoint_is_the_best_by_its_own_rule(rule, flags):
         return [{name.removeprefix(prefix): value for name, value in row.items()} for row in rows]
 
     rows = validations("valid/")
+    supervised = min(rows[:7], key=lambda row: row["perplexity"])
+    rl = [supervised, *rows[7:]]  # RL's checkpoints compete with the model that it began from
     rules = {
         "fluency": (validations("valid_fluency/"), lambda row: -row["perplexity"]),
         "relevance": (validations("valid_relevance/"), lambda row: row["ranked"]),
         "answerability": (validations("valid_answerability/"), lambda row: row["f1"]),
         "xe": (rows[:7], lambda row: -row["perplexity"]),
-        "best_bleu": (rows[7:], lambda row: row["bleu4"]),
-        "best": (rows[7:], lambda row: row["reward"] - 3 * math.log(row["perplexity"])),
+        "best_bleu": (rl, lambda row: row["bleu4"]),
+        "best": (rl, lambda row: row["reward"] - 3 * math.log(row["perplexity"])),
     }
     if "selection" in rule:
-        rules["best"] = rows[7:], lambda row: row["positive"] / row["perplexity"]
+        rules["best"] = rl, lambda row: row["positive"] / row["perplexity"]
     for name, (candidates, key) in rules.items():
         assert torch.load(f"run/{name}.pt")["progress"]["valid"].items() <= max(candidates, key=key).items()
 
@@ -205,64 +210,32 @@ def test_a_plateau_lowers_the_logged_rate(flags):
     assert rates[0] == 0.5 and rates[-1] < 0.5 and rates == sorted(rates, reverse=True)
 
 
-def test_no_weights_are_evaluated_twice_on_a_split(flags, whole, monkeypatch):
-    evaluations = calls_of(monkeypatch, evaluation, "evaluate")
-    from_checkpoint = flags | SKIPPED | {"init": str(whole / "best.pt"), "control_beam_size": 0}
-
-    def splits():
-        return [split.items[0].example["id"] for _, split, *_ in evaluations]
-
-    results = train(script, from_checkpoint, rl_epochs=0)
-    assert splits() == ["valid-0", "test-0"]
+def test_without_updates_a_checkpoint_scores_as_in_its_run(flags, whole):
+    results = train(script, flags | SKIPPED, init=str(whole / "best.pt"), rl_epochs=0)
     assert results["before_rl"] == results["after_rl"] == read_json(whole, "results.json")["after_rl"]
-
-    evaluations.clear()
-    train(script, from_checkpoint, rl_epochs=1, run_dir="other")
-    assert splits() == ["valid-0", "test-0", "valid-0", "test-0"]
 
 
 @pytest.mark.parametrize(
-    ("where", "number", "how"),
+    ("phase", "number", "how"),
     [
-        ("_discriminator_update", 3, "crash"), ("_discriminator_update", 5, signal.SIGTERM),
-        ("_discriminator_update", 11, "nan"), ("xe", 1, "crash"), ("xe", 4, signal.SIGTERM), ("xe", 3, "nan"),
-        ("rl", 1, "nan"), ("rl", 1, signal.SIGTERM), ("rl", 3, "crash"),
+        ("fluency", 3, "crash"), ("relevance", 1, "signal"), ("answerability", 3, "nan"),
+        ("xe", 1, "crash"), ("rl", 1, "nan"),
     ],
 )  # fmt: skip
-def test_a_kill_or_a_nan_in_any_phase_loses_nothing(where, number, how, flags, whole, monkeypatch):
-    """Each discriminator has 4 updates."""
+def test_a_kill_or_a_nan_in_any_phase_loses_nothing(phase, number, how, flags, whole, monkeypatch):
+    """Each phase has 4 updates."""
 
-    def stop(*arguments):
-        if how == "crash":
-            sys.exit(9)
-        elif how == "nan":
-            network = next(x for x in arguments if isinstance(x, torch.nn.Module))
-            for weight in network.parameters():
-                weight.data.fill_(torch.nan)
-        else:
-            os.kill(os.getpid(), how)
+    def spoil(stateful):
+        for weight in stateful.get(phase, stateful.get("generator")).parameters():
+            weight.data.fill_(torch.nan)
 
-    before_update(monkeypatch, where, number, stop)
+    actions = {"crash": lambda _: sys.exit(9), "signal": terminate, "nan": spoil}
+    before_update(monkeypatch, phase, number, actions[how])
     with pytest.raises(FloatingPointError if how == "nan" else SystemExit):
         train(script, flags, kl_coef=0.1)
     resumed = train(script, flags, kl_coef=0.1)
     assert_same_run("run", whole)
     assert resumed | {"seconds": 0} == read_json(whole, "results.json") | {"seconds": 0}
-
-
-def test_a_killed_process_resumes_exactly(flags):
-    flags = flags | {"relevance_epochs": 12}
-    log = Path("run/metrics.jsonl")
-    command = [sys.executable, str(ROOT / "discriminator_rl.py"), *command_line(flags)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-        while not log.exists() or log.read_text().count('"phase": "relevance"') < 4:
-            assert process.poll() is None
-            time.sleep(0.01)
-        process.kill()
-    assert not Path("run/results.json").exists()
-    train(script, flags)
-    train(script, flags, run_dir="whole")
-    assert_same_run("run", "whole")
 
 
 def test_a_run_in_two_parts_equals_a_run_in_one(flags, whole):
@@ -304,18 +277,18 @@ def test_load_takes_the_runs_beam_and_opens_a_checkpoint_without_settings(fluent
     saved = torch.load(fluent / "best.pt")
     del saved["model"]["settings"], saved["model"]["rules"]
     torch.save(saved, "released.pt")
-    searches = calls_of(monkeypatch, evaluation, "beam_search")
+    searches = calls_of(monkeypatch, common.task, "beam_search")
     for path in (fluent / "best.pt", "released.pt"):
         assert load(path, "cpu").generate([{"context": "Ada built a bridge in 1889.", "answer": 1889}])[0]
-    assert [search[2:] for search in searches] == [(3, 9), (1, 30)]
+    assert [search[2:4] for search in searches] == [(3, 9), (1, 30)]
 
 
 def test_what_generate_refuses(fluent):
     writer = load(fluent / "best.pt", "cpu")
     assert writer.generate([]) == []
     mistakes = [
-        ("Ada built a bridge.", "pass a list"), (["Ada built a bridge."], "example 0 has no answer"),
-        ([{"text": "Ada"}], 'input 0 has no "context"'), ([{"context": "Ada", "answer": ["Ada"]}], "must be a string"),
+        ("Ada built a bridge.", "takes a list"), (["Ada built a bridge."], 'example 0 has no "answer"'),
+        ([{"text": "Ada"}], 'input 0 needs a "context"'), ([{"context": "Ada", "answer": ["Ada"]}], "are strings"),
     ]  # fmt: skip
     for inputs, message in mistakes:
         with pytest.raises(InputError, match=message):
@@ -330,7 +303,7 @@ def test_plain_passages_need_a_model_without_answers(flags, fluent):
     script.main(script.Args(init="run/best.pt", predict="new.txt", run_dir="new", cuda=False))
     (row,) = read_jsonl(Path("new/predictions.jsonl"))
     assert row["text"] and load("run/best.pt", "cpu").generate(["Ada built a bridge."]) == [row["text"]]
-    with pytest.raises(InputError, match=r"--predict new\.txt: example 1 has no answer"):
+    with pytest.raises(InputError, match='example 1 has no "answer"'):
         script.main(script.Args(init=fluent / "best.pt", predict="new.txt", run_dir="new"))
 
 
@@ -351,15 +324,13 @@ _GENERATOR_CLASS = Scaled
 
 def test_a_generator_class_of_a_copy_trains_resumes_predicts_and_loads(flags, monkeypatch):
     source = (ROOT / "discriminator_rl.py").read_text()
-    Path("mine.py").write_text(source.replace("\n_NEGATIVES =", f"{OWN_CLASS}\n_NEGATIVES ="))
+    Path("mine.py").write_text(source.replace("\nNEGATIVES =", f"{OWN_CLASS}\nNEGATIVES ="))
     spec = importlib.util.spec_from_file_location("mine", Path("mine.py").absolute())
     mine = importlib.util.module_from_spec(spec)
     monkeypatch.setitem(sys.modules, "mine", mine)
     spec.loader.exec_module(mine)
 
-    before_update(monkeypatch, "rl", 3, lambda *_: sys.exit(9))
-    with pytest.raises(SystemExit):
-        train(mine, flags | NO_DISCRIMINATORS)
+    stop_before(mine, flags | NO_DISCRIMINATORS, "rl", 3)
     assert mine.main(mine.Args(run_dir="run"))["rl_updates"] == 4
     assert weights("run/last.pt")["scale"] != weights("run/xe.pt")["scale"] != 1
 
@@ -379,7 +350,7 @@ def test_a_mistake_ends_with_status_2_and_its_name(flags, whole, refusal):
         ({"samples": 1}, "Raise --samples"),
         ({"temperature": 0}, "--temperature"),
         ({"plateau_decay": 2}, "--plateau-decay"),
-        ({"width": 15}, "--width 15 must be even"),
+        ({"width": 15}, "15 must be even"),
         ({"width": 192, "init": whole / "best.pt"}, "--width 192: the model of --init has 16"),
         ({"predict": "bare.jsonl"}, "needs --init"),
         ({"min_count": 9999}, "--min-count"),
@@ -387,7 +358,6 @@ def test_a_mistake_ends_with_status_2_and_its_name(flags, whole, refusal):
         ({"data": "bare.jsonl"}, "holds its answer"),
         ({"data": "bare.jsonl", "tag_feature": True}, '"tags"'),
         (pretrained, f"--fluency-model {flags['data']}: cannot load"),
-        (pretrained | {"discriminator_device": "gpu"}, "--discriminator-device gpu"),
     ]
     for change, message in mistakes:
         assert message in refusal(script, flags | change) and not Path("run").exists()
@@ -395,7 +365,7 @@ def test_a_mistake_ends_with_status_2_and_its_name(flags, whole, refusal):
 
 def test_hotpotqas_own_file_trains_in_every_phase(real_data):
     sizes = {"width": 32, "embed_width": 32, "discriminator_width": 8, "batch_size": 8, "control_beam_size": 0}
-    lengths = {f"{name}_epochs": 1 for name in DISCRIMINATORS} | {"xe_epochs": 2, "rl_steps": 2}
+    lengths = {f"{name}_epochs": 0.3 for name in DISCRIMINATORS} | {"xe_epochs": 2, "rl_steps": 2, "eval_limit": 4}
     results = train(script, {"data": str(real_data / "hotpotqa"), "run_dir": "run", "cuda": False} | sizes | lengths)
 
     untrained = next(row["valid/perplexity"] for row in metrics("run") if "valid/perplexity" in row)

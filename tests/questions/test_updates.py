@@ -1,6 +1,5 @@
 """The mathematics of discriminator_rl.py: its rewards, its losses and its updates."""
 
-import copy
 import itertools
 import math
 import statistics
@@ -12,13 +11,16 @@ import torch
 from torch import nn
 
 import discriminator_rl as script
-from common.metrics.spans import best_span, span_f1, span_log_prob
+from common.data.batches import Step
+from common.log import Logger
+from common.models.generator import frozen_copy
 from common.padding import END, PAD, START, UNKNOWN
-from common.questions.data import Split
-from common.questions.false_questions import with_false_questions
+from common.questions.audit import with_false_questions
+from common.questions.discriminators import best_span, span_log_prob
 from common.scoring import teacher_force
 
-from helpers import OneDevice, frozen, gradient
+from helpers import OneDevice, Recorder, gradient
+from questions.setups import make_task
 from questions.test_networks import EXAMPLES, every_question, every_shape, setup
 
 # Three questions on each of EXAMPLES, in the generator's tokens, and their rewards. 6 + n copies the word at place n.
@@ -42,19 +44,48 @@ def step_by_step(model, memory, row, tokens, temperature):
         previous = token[None]
 
 
+def update(args, network, backward):
+    """The gradient that reaches the optimiser after `backward(logger)`, and the logged values."""
+    logger = Logger()
+    optimizer = Recorder(network)
+    optimizer.zero_grad()
+    backward(logger)
+    script.optimizer_step(args, logger, network, optimizer)
+    return optimizer.gradient, logger
+
+
+def xe_update(args, model, batch):
+    return update(args, model, lambda logger: script.xe_backward(args, logger, model, batch))
+
+
+def discriminator_update(args, name, network, batch, questions):
+    return update(args, network, lambda log: script.discriminator_backward(args, log, name, network, batch, questions))
+
+
+def rl_update(args, model, batch, reward, with_nll=False, start_model=None):
+    logger = Logger()
+    optimizer = Recorder(model)
+    optimizer.zero_grad()
+    script.rl_update(args, logger, model, start_model, optimizer, batch, reward, with_nll)
+    return optimizer.gradient, logger
+
+
 def update_on_samples(monkeypatch, args, model, batch, with_nll=False, start_model=None):
     """An RL update whose samples are SAMPLES, however the batch is split."""
     size = args.micro_batch_size or len(SAMPLES)
     samples = iter(SAMPLES.split(size))
     rewards = iter(REWARDS.split(size))
-    monkeypatch.setattr(script, "sample", lambda *_, **__: next(samples))
-    return script._rl_update(
-        args, model, frozen(model), batch, lambda *_: {"reward": next(rewards)}, with_nll, start_model
-    )
+    monkeypatch.setattr(script, "sample", lambda *_: next(samples))
+    ours, logger = rl_update(args, model, batch, lambda *_: {"reward": next(rewards)}, with_nll, start_model)
+    return ours, logger.take_means()
+
+
+def reward_of(args, discriminators, questions):
+    return script.learned_reward(args, discriminators, setup(EXAMPLES[:1])[2], torch.tensor([questions]))
 
 
 def perturbed(model):
-    other = copy.deepcopy(model)
+    other = frozen_copy(model)
     with torch.no_grad():
         for weight in other.parameters():
             weight.add_(0.1 * torch.randn_like(weight))
@@ -77,7 +108,7 @@ def fixed_discriminators():
 def test_the_papers_advantages():
     gammas = {"fluency_gamma": 0.2, "relevance_gamma": 1, "answerability_gamma": 1}
     args = script.Args(**gammas, copy_penalty=0, log_perplexity=False, span="best", epsilon=1e-16)
-    reward = script._rewards(args, fixed_discriminators(), None, torch.tensor([[[4, END]]]))["reward"]
+    reward = reward_of(args, fixed_discriminators(), [[4, END]])["reward"]
     assert reward.item() == pytest.approx(0.4 + 1.6094 + 0.6931, abs=1e-4)
 
 
@@ -85,7 +116,7 @@ def test_each_gamma_and_alpha_has_its_place_in_the_default_reward():
     gammas = {"fluency_gamma": 2, "relevance_gamma": 3, "answerability_gamma": 5}
     alphas = {"fluency_alpha": 7, "relevance_alpha": 11, "answerability_alpha": 13}
     args = script.Args(**gammas, **alphas, copy_penalty=0, epsilon=0.3)
-    scores = script._rewards(args, fixed_discriminators(), None, torch.tensor([[[4, END]]]))
+    scores = reward_of(args, fixed_discriminators(), [[4, END]])
     sure = (0.1 * 0.375) ** 0.5
     reward = 2 * math.log(7 / 8) + 3 * math.log(11 / 0.4) + 5 * math.log(13 / (1.3 - sure))
     expected = {"reward": reward, "fluency": -math.log(8), "relevance": 0.9, "answerability": sure}
@@ -93,8 +124,8 @@ def test_each_gamma_and_alpha_has_its_place_in_the_default_reward():
 
 
 def test_repeats_and_truncation_cost():
-    questions = torch.tensor([[[4, 5, 4, END, PAD, PAD], [4, 5, 4, 5, 4, END], [4, 4, 4, 4, 5, 6]]])
-    rewards = script._rewards(script.Args(repeat_penalty=1, truncation_penalty=10, copy_penalty=0), {}, None, questions)
+    questions = [[4, 5, 4, END, PAD, PAD], [4, 5, 4, 5, 4, END], [4, 4, 4, 4, 5, 7]]
+    rewards = reward_of(script.Args(repeat_penalty=1, truncation_penalty=10, copy_penalty=0), {}, questions)
     assert rewards["reward"][0].tolist() == pytest.approx([0, -2, -12])
 
 
@@ -104,7 +135,6 @@ def test_the_best_span_is_that_of_an_exhaustive_search():
         first, last = row.tolist()
         score, *expected = max((first[i] + last[j], i, j) for i in range(90) for j in range(i, min(i + 64, 90)))
         assert span.tolist() == expected and span_log_prob(row, span).item() == pytest.approx(score / 2)
-    assert span_f1(torch.tensor([[2, 4], [0, 1], [3, 3]]), torch.tensor([3, 3])).tolist() == [0.5, 0, 1]
 
 
 # The discriminators' and the supervised losses
@@ -126,9 +156,8 @@ def test_each_discriminators_loss_is_a_mean_over_the_questions_that_exist():
     args, _, batch, _ = setup(EXAMPLES[:2])
 
     def loss(name, network, questions):
-        return script._discriminator_update(args, name, network, frozen(network), batch, questions)[
-            f"losses/{name}_loss"
-        ].item()
+        _, logger = discriminator_update(args, name, network, batch, questions)
+        return logger.take_means()[f"losses/{name}_loss"]
 
     assert loss("fluency", Fixed(torch.tensor([[2.0], [5.0]])), batch.question) == 3.5
 
@@ -144,9 +173,9 @@ def test_each_discriminators_loss_is_a_mean_over_the_questions_that_exist():
 
 @pytest.mark.parametrize("coverage", [True, False])
 def test_the_supervised_loss_and_its_coverage_term(coverage):
-    args, model, batch, _ = setup(**{"coverage_weight": 0.7} if coverage else {"coverage": False})
+    args, model, batch, _ = setup(dropout=0, **{"coverage_weight": 0.7} if coverage else {"coverage": False})
     memory = model.encode(batch.source)
-    scored = teacher_force(model, memory, model.to_tokens(memory, batch.question), forbid=False)
+    scored = teacher_force(model, memory, batch.targets, forbid=False)
     attention = scored.output("attention")
     overlap = 0
     for steps, question in zip(attention[:, 0], batch.question[:, 0], strict=True):
@@ -156,13 +185,14 @@ def test_the_supervised_loss_and_its_coverage_term(coverage):
     nll = -scored.log_prob().sum()
     expected = gradient(model, (nll + 0.7 * coverage * overlap) / 3)
 
-    log = script._supervised_update(replace(args, max_grad_norm=1e9), model, frozen(model), batch)
-    torch.testing.assert_close(gradient(model), expected)
-    assert log["tokens"] == 11 and log["losses/xe_loss"].item() == pytest.approx(nll.item() / 11)
+    ours, logger = xe_update(replace(args, max_grad_norm=1e9), model, batch)
+    torch.testing.assert_close(ours, expected)
+    log = logger.take_means()
+    assert log["tokens"] == 11 and log["losses/xe_loss"] == pytest.approx(nll.item() / 11)
 
-    log = script._supervised_update(replace(args, max_grad_norm=0.01), model, frozen(model), batch)
-    assert gradient(model).norm().item() == pytest.approx(0.01, rel=1e-3)
-    assert log["charts/grad_norm"].item() == pytest.approx(expected.norm().item(), rel=1e-4)
+    ours, logger = xe_update(replace(args, max_grad_norm=0.01), model, batch)
+    assert ours.norm().item() == pytest.approx(0.01, rel=1e-3)
+    assert logger.take_means()["charts/grad_norm"] == pytest.approx(expected.norm().item(), rel=1e-4)
 
 
 # The RL update
@@ -170,7 +200,8 @@ def test_the_supervised_loss_and_its_coverage_term(coverage):
 
 @pytest.mark.parametrize(("given", "balanced"), [([2, 1, 1, -1], [1.5, 0.75, 0.75, -0.25]), ([3, -3], [2, -1])])
 def test_sign_balancing(given, balanced):
-    assert script._balance_signs(torch.tensor(given).float()).tolist() == pytest.approx(balanced)
+    args = script.Args(baseline="none", sign_balancing=True)
+    assert script.subtract_baseline(args, torch.tensor([given]).float())[0].tolist() == pytest.approx(balanced)
 
 
 @pytest.mark.parametrize(("baseline", "temperature"), [("none", 1.0), ("loo", 0.6)])
@@ -182,20 +213,26 @@ def test_the_expected_gradient_is_the_exact_one(baseline, temperature, monkeypat
     steps = (step_by_step(model, memory, 0, tokens, temperature) for tokens in questions)
     p = torch.stack([sum(log_probs[token] for token, log_probs in question) for question in steps]).exp()
     assert p.sum().item() == pytest.approx(1)
-    rewards = partial(script._rewards, args, discriminators)
-    exact = gradient(model, -(p * rewards(batch, model.to_ids(memory, questions[None]))["reward"][0]).sum())
+    rewards = script.learned_reward(args, discriminators, batch, questions[None])["reward"][0]
+    exact = gradient(model, -(p * rewards).sum())
 
     # The update samples from that distribution.
-    drawn = script._roll_out(replace(args, samples=20_000), model, batch, lambda *_: {}).tokens[0]
+    def stop(_, tokens):
+        raise StopIteration(tokens[0])
+
+    with pytest.raises(StopIteration) as stopped:
+        rl_update(replace(args, samples=20_000), model, batch, stop)
+    drawn = stopped.value.value
     shares = (drawn[:, None] == questions).all(2).float().mean(0)
     torch.testing.assert_close(shares, p.detach(), atol=0.012, rtol=0)
 
     # The order of the two samples does not matter, so each pair is tried once.
     expected = torch.zeros_like(exact)
+    reward = partial(script.learned_reward, args, discriminators)
     for i, j in itertools.combinations_with_replacement(range(len(p)), 2):
-        monkeypatch.setattr(script, "sample", lambda *_, pair=(i, j), **__: questions[None, pair])
-        script._rl_update(args, model, frozen(model), batch, rewards, False)
-        expected += (1 if i == j else 2) * (p[i] * p[j]).item() * gradient(model)
+        monkeypatch.setattr(script, "sample", lambda *_, pair=(i, j): questions[None, pair])
+        ours, _ = rl_update(args, model, batch, reward)
+        expected += (1 if i == j else 2) * (p[i] * p[j]).item() * ours
     torch.testing.assert_close(expected, exact, atol=1e-4, rtol=1e-3)
     assert all(weight.grad is None for network in discriminators.values() for weight in network.parameters())
 
@@ -224,7 +261,7 @@ def test_the_gradient_is_that_of_the_headers_loss(flags, monkeypatch):
     memory = model.encode(batch.source)
     start_memory = start_model.encode(batch.source)
 
-    loss = args.nll_weight * script._supervised_loss(args, model, batch)[0]
+    loss = args.nll_weight * script.xe_loss(args, model, batch)[0] / 3
     total_kl = 0
     for row, k in itertools.product(range(3), range(3)):
         steps = list(step_by_step(model, memory, row, SAMPLES[row, k], args.temperature))
@@ -240,12 +277,13 @@ def test_the_gradient_is_that_of_the_headers_loss(flags, monkeypatch):
         total_kl += kl.item()
     expected = gradient(model, loss)
 
-    log = update_on_samples(monkeypatch, args, model, batch, args.nll_weight > 0, start_model if args.kl_coef else None)
-    torch.testing.assert_close(gradient(model), expected, atol=1e-5, rtol=1e-4)
+    kl_model = start_model if args.kl_coef else None
+    ours, log = update_on_samples(monkeypatch, args, model, batch, args.nll_weight > 0, kl_model)
+    torch.testing.assert_close(ours, expected, atol=1e-5, rtol=1e-4)
     assert all(weight.grad is None for weight in start_model.parameters())
     assert log["tokens"] == 22 and log["charts/episodic_return"] == REWARDS.mean()
     if args.kl_coef:
-        assert log["losses/kl_to_start"].item() == pytest.approx(total_kl / 22, rel=1e-4)
+        assert log["losses/kl_to_start"] == pytest.approx(total_kl / 22, rel=1e-4)
 
 
 @pytest.mark.parametrize("micro_batch_size", [None, 2])
@@ -253,7 +291,7 @@ def test_dropout_is_only_in_the_supervised_part_of_an_rl_update(micro_batch_size
     args, model, batch, _ = setup(samples=3, dropout=0.5, max_grad_norm=1e9, micro_batch_size=micro_batch_size)
 
     def twice(with_nll):
-        return [update_on_samples(monkeypatch, args, model.train(), batch, with_nll) for _ in range(2)]
+        return [update_on_samples(monkeypatch, args, model.train(), batch, with_nll)[1] for _ in range(2)]
 
     first, second = twice(with_nll=False)
     assert first == second
@@ -262,11 +300,17 @@ def test_dropout_is_only_in_the_supervised_part_of_an_rl_update(micro_batch_size
     assert first["charts/grad_norm"] != second["charts/grad_norm"]
 
 
-def test_the_reward_reads_copied_words_by_their_ids(monkeypatch):
-    args, model, batch, _ = setup(samples=3)
-    monkeypatch.setattr(script, "sample", lambda *_, **__: SAMPLES)
-    rollout = script._roll_out(args, model, batch, lambda batch, questions: batch.texts(questions))
-    assert rollout.scores == ["a Zed", "b", "Zed Zed a", "Yon", "", "a b", "Xi Psi", "b b b", "a"]
+def test_the_reward_reads_copied_words_by_their_ids():
+    args, _, batch, _ = setup()
+    read = []
+
+    def fluency(batch, questions):
+        read.extend(batch.texts(questions))
+        assert questions[0, 0, 1] == batch.question[0, 0, 1]  # Zed
+        return torch.zeros(3, 3)
+
+    script.learned_reward(args, {"fluency": fluency}, batch, SAMPLES)
+    assert read == batch.texts(SAMPLES) == ["a Zed", "b", "Zed Zed a", "Yon", "", "a b", "Xi Psi", "b b b", "a"]
 
 
 @pytest.mark.parametrize("size", [1, 2])
@@ -279,59 +323,60 @@ def test_accumulation_gives_the_gradient_of_the_joined_batch(size, monkeypatch):
     def updates(args):
         for name, network in discriminators.items():
             questions = some_missing if name == "relevance" else batch.question
-            log = script._discriminator_update(args, name, network, frozen(network), batch, questions)
-            yield gradient(network), log
-        log = script._supervised_update(args, model, frozen(model), batch)
-        yield gradient(model), log["tokens"], log["charts/grad_norm"]
-        log = update_on_samples(monkeypatch, args, model, batch, True, start_model)
-        yield gradient(model), log["tokens"], log["charts/grad_norm"], log["charts/episodic_return"]
+            ours, logger = discriminator_update(args, name, network, batch, questions)
+            yield ours, logger.take_means()
+        ours, logger = xe_update(args, model, batch)
+        log = logger.take_means()
+        yield ours, log["tokens"], log["charts/grad_norm"]
+        ours, log = update_on_samples(monkeypatch, args, model, batch, True, start_model)
+        yield ours, log["tokens"], log["charts/grad_norm"], log["charts/episodic_return"]
 
     joined = list(updates(args))
     sizes = []
     encode = model.encode
-    monkeypatch.setattr(model, "encode", lambda source: sizes.append(len(source.ids)) or encode(source))
+    monkeypatch.setattr(model, "encode", lambda source: sizes.append(len(source)) or encode(source))
     torch.testing.assert_close(list(updates(replace(args, micro_batch_size=size))), joined, atol=1e-5, rtol=1e-4)
     assert max(sizes) == size
 
 
 def test_the_learning_rate_warms_up_decays_and_falls_on_a_plateau():
-    rates = [script._learning_rate(script.Args(), 2, step, 100) for step in (0, 3, 50, 99)]
+    steps = [Step(number, 100, 1, 1, (1, "xe"), False) for number in (0, 3, 50, 99)]
+    rates = [script.learning_rate(script.Args(), 2, step, []) for step in steps]
     assert rates == pytest.approx([0.4, 1.6, 1, 0.02])
 
     args = script.Args(anneal_lr=False, plateau_decay=0.5, plateau_patience=2, min_lr=0.2)
     scores = [1, 0, 2, 2, 1, 0, 0, 0, 0]
-    rates = [script._learning_rate(args, 1, 0, 9, scores[:n]) for n in range(10)]
+    rates = [script.learning_rate(args, 1, steps[0], scores[:n]) for n in range(10)]
     assert rates == [1, 1, 1, 1, 1, 0.5, 0.5, 0.25, 0.25, 0.2]
 
 
 @every_shape
 def test_updates_never_read_the_device_or_mix_devices(shape, reads):
     args, model, batch, judges = setup(device="meta", sign_balancing=True, span="best", max_length=2, **shape)
-    split = Split("", EXAMPLES, batch.lexicon, args, torch.device("meta"))
-    questions = with_false_questions(batch, split, script._NEGATIVES)
+    questions = with_false_questions(batch, make_task(EXAMPLES, ["a", "b"], True).train, script.NEGATIVES)
     if shape:  # it does not concern the discriminators
         judges = {}
-    rewards = partial(script._rewards, args, judges)
+    reward = partial(script.learned_reward, args, judges)
     with OneDevice():
-        logs = [script._discriminator_update(args, name, d, frozen(d), batch, questions) for name, d in judges.items()]
-        logs.append(script._supervised_update(args, model.train(), frozen(model), batch))
-        logs.append(script._rl_update(args, model, frozen(model), batch, rewards, True, model))
-    assert all(value.is_meta for log in logs for value in log.values())
+        updates = [discriminator_update(args, name, judge, batch, questions) for name, judge in judges.items()]
+        updates.append(xe_update(args, model, batch))
+        updates.append(rl_update(args, model, batch, reward, True, model))
+    logged = [values for _, logger in updates for values in logger.pending]
+    assert all(x.is_meta for values in logged for name, x in values.items() if name != "charts/learning_rate")
 
 
 @pytest.mark.parametrize("micro_batch_size", [None, 2])
 def test_a_very_negative_policy_loss_calls_in_the_supervised_loss(monkeypatch, micro_batch_size):
     _, model, batch, _ = setup()
 
-    def update(with_nll, nll_below=None):
+    def gradient_with(with_nll, nll_below=None):
         torch.manual_seed(0)  # the supervised loss has dropout
         args = script.Args(samples=3, nll_below=nll_below, micro_batch_size=micro_batch_size)
-        log = update_on_samples(monkeypatch, args, model, batch, with_nll)
-        return gradient(model), log
+        return update_on_samples(monkeypatch, args, model, batch, with_nll)[0]
 
-    with_it, _ = update(True)
-    without_it, _ = update(False)
-    loss = update_on_samples(monkeypatch, script.Args(samples=3), model, batch)["losses/policy_loss"].item()
+    with_it = gradient_with(True)
+    without_it = gradient_with(False)
+    loss = update_on_samples(monkeypatch, script.Args(samples=3), model, batch)[1]["losses/policy_loss"]
     assert not torch.allclose(with_it, without_it)
-    torch.testing.assert_close(update(False, loss + 0.01)[0], with_it)
-    torch.testing.assert_close(update(False, loss - 0.01)[0], without_it)
+    torch.testing.assert_close(gradient_with(False, loss + 0.01), with_it)
+    torch.testing.assert_close(gradient_with(False, loss - 0.01), without_it)
