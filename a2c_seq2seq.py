@@ -154,7 +154,7 @@ class Args:
     """each network's gradient norm is clipped to this"""
     anneal_lr: bool = True
     """in each phase, warm the learning rate up and then decay it linearly to 0"""
-    slice_size: Positive[int | None] = None
+    slice_size: Positive[Auto[int]] = None
     """the most tokens projected onto the vocabulary at once, to save memory (default: as many as fill 128 MB)"""
 
     # The model
@@ -263,9 +263,10 @@ def bleu_reward(batch: Batch, tokens: Tensor, variant: str = "smoothed") -> Tens
     # The other cases need the text, on the host.
     texts = batch.texts(tokens)
     refs = [example["refs"] for example in batch.examples for _ in range(tokens.shape[1])]
-    scores = (
-        codenn_bleu(texts, refs) if variant == "codenn" else sentence_bleu(text_counts(texts, refs, batch.target.split))
-    )
+    if variant == "codenn":
+        scores = codenn_bleu(texts, refs)
+    else:
+        scores = sentence_bleu(text_counts(texts, refs, batch.target.split))
     return send(scores.float().view(len(batch), -1), tokens.device)
 
 
@@ -285,20 +286,25 @@ class RetrievalReward:
 
         # A negative must not share the example's input or reference. So draw more than enough, and keep valid ones.
         drawn = torch.randint(len(self.documents), (*shape, 4 * self.pool_size), device=own.device)
-        is_valid, kept = (self.kinds[drawn] != self.kinds[own]).all(3).float().topk(self.pool_size - 1)
+        differs = (self.kinds[drawn] != self.kinds[own]).all(3)
+        is_valid, kept = differs.float().topk(self.pool_size - 1)
         pools = torch.cat([own, drawn.gather(2, kept)], 2)  # [B, K, pool]
         is_duplicate = pad(is_valid == 0, (1, 0))  # only where too few were valid
 
         words = batch.words(tokens)
         queries = self.retriever.query(words).view(*shape, 1, -1)
-        cosines = (queries * self.documents[pools]).sum(3).masked_fill(is_duplicate, -torch.inf)
+        cosines = (queries * self.documents[pools]).sum(3)
+        cosines = cosines.masked_fill(is_duplicate, -torch.inf)
         has_words = (words[:, 0] >= FIRST_WORD).view(shape)
         return reciprocal_rank(cosines) * has_words
 
 
 def reward_terms(args: Args, retrieval: RetrievalReward | None, batch: Batch, tokens: Tensor) -> Tensors:
     """The `reward` and its terms: one of the two above, and those that keep the text readable."""
-    terms = {args.reward: retrieval(batch, tokens) if retrieval else bleu_reward(batch, tokens, args.bleu_variant)}
+    if retrieval:
+        terms = {"retrieval": retrieval(batch, tokens)}
+    else:
+        terms = {"bleu": bleu_reward(batch, tokens, args.bleu_variant)}
     if args.bleu_weight:
         terms["added_bleu"] = args.bleu_weight * bleu_reward(batch, tokens)
     if args.repeat_penalty:
@@ -348,9 +354,16 @@ def critic_loss(args: Args, values: Tensor, rewards: Tensor, mask: Tensor) -> tu
     loss = (values - returns).square().sum()
 
     # The explained variance is 1 for a perfect critic, and 0 for one that knows only the mean.
-    unexplained, total = (((x - x.sum() / mask.sum()) * mask).square().sum() for x in (errors, returns))
-    explained = torch.where(total > 1e-8, 1 - unexplained / total, 0)
-    return loss, {"losses/value_loss": loss / ranks.average(mask.sum()), "losses/explained_variance": explained}
+    def spread(x: Tensor) -> Tensor:
+        mean = x.sum() / mask.sum()
+        return ((x - mean) * mask).square().sum()
+
+    total = spread(returns)
+    explained = torch.where(total > 1e-8, 1 - spread(errors) / total, 0)
+    return loss, {
+        "losses/value_loss": loss / ranks.average(mask.sum()),
+        "losses/explained_variance": explained,
+    }
 
 
 def xe_loss(args: Args, actor: Generator, memory: Tensors, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -381,13 +394,17 @@ def actor_loss(
     log_prob = scored.log_prob()
     token_count = (tokens != PAD).sum()
     loss = -(advantages * log_prob).sum(2).mean()
-    log = {"losses/policy_loss": loss, "losses/entropy": -log_prob.sum() / token_count}
+    log = {
+        "losses/policy_loss": loss,
+        "losses/entropy": -log_prob.sum() / token_count,
+    }
 
     if args.ent_coef:
         entropy = scored.entropy().sum(2).mean()
         loss = loss - args.ent_coef * entropy
     if start_model:
-        kl = scored.kl(score(start_model, start_model.encode(batch.inputs)))
+        start_memory = start_model.encode(batch.inputs)
+        kl = scored.kl(score(start_model, start_memory))
         loss = loss + args.kl_coef * kl.sum(2).mean()
         log["losses/kl_to_start"] = kl.sum() / token_count
     if args.nll_weight:
@@ -406,9 +423,11 @@ def retriever_loss(args: Args, retriever: Retriever, batch: Batch) -> Tensor:
     cosines = retriever.query(queries) @ retriever.document(batch.sources).T  # [B, B]
 
     if args.retriever_model == "bag":  # sharper logits overfit
-        return cross_entropy(7 * cosines, torch.arange(len(batch), device=cosines.device))
+        own = torch.arange(len(batch), device=cosines.device)
+        return cross_entropy(7 * cosines, own)
     hinges = (args.margin - cosines.diagonal()[:, None] + cosines).relu()
-    return (hinges.sum() - hinges.trace()) / max(1, hinges.numel() - len(batch))  # all but the diagonal
+    negatives = hinges.numel() - len(batch)  # all but the diagonal
+    return (hinges.sum() - hinges.trace()) / max(1, negatives)
 
 
 # One update of each phase. By default there is one micro-batch, which is the whole batch
@@ -449,7 +468,8 @@ def rl_update(
         if "optimizer" in optimizers:
             with actor.autocast():
                 loss, log = actor_loss(args, actor, start_model, memory, batch, tokens, advantages)
-            (len(batch) / len(whole_batch) * loss).backward()
+            share = len(batch) / len(whole_batch)
+            (share * loss).backward()
             logger.add(log)
 
     if "critic_optimizer" in optimizers:  # its loss is a mean over the tokens, whose number is known only now
@@ -467,7 +487,8 @@ def xe_update(args: Args, logger: Logger, actor: Generator, optimizer: optim.Opt
     nlls = []
     for batch in whole_batch.split(args.micro_batch_size):
         with actor.autocast():
-            loss, nll = xe_loss(args, actor, actor.encode(batch.inputs), batch)
+            memory = actor.encode(batch.inputs)
+            loss, nll = xe_loss(args, actor, memory, batch)
         (loss / token_count).backward()
         nlls.append(nll.detach())
     logger.add({"losses/xe_loss": sum(nlls) / token_count, "tokens": token_count})
@@ -484,37 +505,55 @@ def optimizer_step(args: Args, logger: Logger, network: nn.Module, optimizer: op
     grad_norm = nn.utils.clip_grad_norm_(network.parameters(), args.max_grad_norm)
     optimizer.step()
     optimizer.zero_grad()
-    logger.add({f"charts/{name}grad_norm": grad_norm, f"charts/{name}learning_rate": optimizer.param_groups[0]["lr"]})
+    logger.add({f"charts/{name}grad_norm": grad_norm})
+
+
+def set_lr(logger: Logger, optimizer: optim.Optimizer, lr: float) -> None:
+    optimizer.param_groups[0]["lr"] = lr
+    logger.add({"charts/learning_rate": lr})
 
 
 def plateau_factor(args: Args, run: Run, metric: str) -> float:
     """--plateau-decay, for each validation of this phase that was worse than the one before it."""
-    scores = [-row[metric] if metric == "perplexity" else row[metric] for row in run.history[args.decay_after - 1 :]]
-    return args.plateau_decay ** sum(new < old for old, new in pairwise(scores))
+    sign = -1 if metric == "perplexity" else 1
+    history = run.history[args.decay_after - 1 :]
+    scores = [sign * row[metric] for row in history]
+    worse = sum(new < old for old, new in pairwise(scores))
+    return args.plateau_decay**worse
 
 
 def lr_factor(args: Args, run: Run, metric: str, step: Step) -> float:
-    return plateau_factor(args, run, metric) * (step.warm_up_and_decay if args.anneal_lr else 1)
+    factor = plateau_factor(args, run, metric)
+    if args.anneal_lr:
+        factor *= step.warm_up_and_decay
+    return factor
 
 
 # Retrieval's own phases
 
 
 def train_retriever(
-    args: Args, run: Run, phase: str, retriever: Retriever, epochs: float, splits: dict[str, Split]
+    args: Args,
+    run: Run,
+    phase: str,
+    retriever: Retriever,
+    epochs: float,
+    splits: dict[str, Split],
 ) -> None:
     """Teach it to find sources by their references. It ends with the weights of its best validation."""
     # A large epsilon keeps Adam from moving a bag's rare words as far as its frequent ones.
     epsilon = 1e-4 if args.retriever_model == "bag" else 1e-8
-    optimizer = optim.Adam(retriever.train().parameters(), betas=(0.9, 0.98), eps=epsilon, fused=True)
+    optimizer = optim.Adam(retriever.parameters(), betas=(0.9, 0.98), eps=epsilon, fused=True)
+    retriever.train()
     train = splits["train"]
     saved: dict[str, Any] = {"retriever": retriever, "optimizer": optimizer}
     for step in run.steps(phase, len(train), epochs, batch_size=args.retriever_batch_size, **saved):
-        optimizer.param_groups[0]["lr"] = args.retriever_lr * lr_factor(args, run, "mrr", step)
+        set_lr(run.logger, optimizer, args.retriever_lr * lr_factor(args, run, "mrr", step))
         batch = train.batch(step.index())
         loss = retriever_loss(args, retriever, batch)
         loss.backward()
-        run.logger.add({"losses/ranking_loss": loss, "tokens": (batch.queries[:, 0] != PAD).sum()})
+        token_count = (batch.queries[:, 0] != PAD).sum()
+        run.logger.add({"losses/ranking_loss": loss, "tokens": token_count})
         optimizer_step(args, run.logger, retriever, optimizer)
         if step.validation_due:
             score = mrr(cosines(args, retriever, splits["valid"]))
@@ -526,7 +565,8 @@ def train_retriever(
 
 def cosines(args: Args, retriever: Any, split: Split) -> Tensor:
     """Each example's first reference searches a pool of the split's sources, with its own in front: [N, pool]."""
-    return retriever.search(split.target.as_read(split.refs), split.sources, args.pool_size)
+    queries = split.target.as_read(split.refs)
+    return retriever.search(queries, split.sources, args.pool_size)
 
 
 def mrr(cosines: Tensor) -> float:
@@ -534,7 +574,12 @@ def mrr(cosines: Tensor) -> float:
 
 
 def search(
-    args: Args, run: Run, task: TextToText, phase: str, searcher: Retriever, stage: dict[str, Evaluation]
+    args: Args,
+    run: Run,
+    task: TextToText,
+    phase: str,
+    searcher: Retriever,
+    stage: dict[str, Evaluation],
 ) -> None:
     """CoaCor's end use: real references search for their inputs, helped by the actor's annotations of those inputs.
 
@@ -547,7 +592,10 @@ def search(
         by_input = cosines(args, task.networks["retriever"], split)
         by_judge = cosines(args, task.networks["judge"], split)
         by_annotation = cosines(args, searcher, annotated[name])
-        by_both = {tenths / 10: mrr(by_input.lerp(by_annotation, tenths / 10)) for tenths in range(11)}
+        by_both = {}
+        for tenths in range(11):
+            mixed = by_input.lerp(by_annotation, tenths / 10)
+            by_both[tenths / 10] = mrr(mixed)
         if weight is None:
             weight = max(by_both, key=by_both.__getitem__)
         stage[name].scores |= {
@@ -568,7 +616,10 @@ def fill_in_defaults(args: Args, task: TextToText, has_rl: bool) -> None:
     if args.model:  # a critic that starts from scratch is no match for it
         fill_in(args, xe_lr=3e-4, lr=1e-4, baseline="loo")
     is_retrieval = args.reward == "retrieval"
-    fill_in(args, xe_lr=4e-3, lr=1e-3 if is_retrieval else 5e-4, baseline="both", retriever_batch_size=args.batch_size)
+    if is_retrieval:
+        fill_in(args, lr=1e-3)
+    fill_in(args, xe_lr=4e-3, lr=5e-4, baseline="both")
+    fill_in(args, retriever_batch_size=args.batch_size)
 
     # The rank alone pays for loops of keywords.
     if is_retrieval and not args.reward_fn:
@@ -577,14 +628,23 @@ def fill_in_defaults(args: Args, task: TextToText, has_rl: bool) -> None:
 
     # A network that --init holds is not trained again, but for the critic, which must fit this run's reward.
     held = task.init.states if task.init else {}
-    epochs = task.train.enough_epochs
-    usual_epochs = epochs(3 if is_retrieval else 6, 60 if args.model else 300, args.batch_size)
-    fill_in(args, xe_epochs=0 if "generator" in held else usual_epochs)
-    fill_in(args, critic_epochs=epochs(0.1, 40, args.batch_size) if has_rl else 0)
-    usual_epochs = epochs(4, 100, args.retriever_batch_size)
-    fill_in(args, retriever_epochs=0 if "judge" in held else usual_epochs)
-    searcher_fits = "searcher" in held and not args.xe_epochs and not has_rl  # only an unchanged actor's outputs
-    fill_in(args, search_epochs=0 if searcher_fits else usual_epochs)
+    if "generator" in held:
+        fill_in(args, xe_epochs=0)
+    if "judge" in held:
+        fill_in(args, retriever_epochs=0)
+    if "searcher" in held and args.xe_epochs == 0 and not has_rl:  # it fits only an unchanged actor's outputs
+        fill_in(args, search_epochs=0)
+    if not has_rl:
+        fill_in(args, critic_epochs=0)
+
+    # On small data a phase takes more epochs, so that it has enough updates.
+    enough = task.train.enough_epochs
+    xe_epochs = 3 if is_retrieval else 6
+    xe_updates = 60 if args.model else 300
+    fill_in(args, xe_epochs=enough(xe_epochs, xe_updates, args.batch_size))
+    fill_in(args, critic_epochs=enough(0.1, 40, args.batch_size))
+    retriever_epochs = enough(4, 100, args.retriever_batch_size)
+    fill_in(args, retriever_epochs=retriever_epochs, search_epochs=retriever_epochs)
 
     if args.baseline not in ("critic", "none") and args.samples < 2:
         raise InputError("the baseline compares samples. Raise --samples, or use --baseline critic")
@@ -610,7 +670,10 @@ def main(args: Args) -> Results | None:
     searches = is_retrieval and args.search_epochs != 0
     has_rl = bool(args.rl_epochs if args.rl_steps is None else args.rl_steps)
     fill_in_defaults(args, task, has_rl)
-    retrievers = {name: task.build_retriever(name, task.source) for name in ("retriever", "judge") if is_retrieval}
+    retrievers = {}
+    if is_retrieval:
+        retrievers["retriever"] = task.build_retriever("retriever", task.source)
+        retrievers["judge"] = task.build_retriever("judge", task.source)
     searcher = task.build_retriever("searcher", task.target) if searches else None
     task.networks |= retrievers
     optimizer = make_optimizer(args, actor)
@@ -631,7 +694,7 @@ def main(args: Args) -> Results | None:
     if run.is_new:
         validate("xe", xe_metric if task.has_refs else "reward")
     for step in run.steps("xe", len(train), args.xe_epochs, generator=actor, optimizer=optimizer):
-        optimizer.param_groups[0]["lr"] = args.xe_lr * lr_factor(args, run, "perplexity", step)
+        set_lr(run.logger, optimizer, args.xe_lr * lr_factor(args, run, "perplexity", step))
         xe_update(args, run.logger, actor, optimizer, train.batch(step.index()))
         if step.validation_due:
             validate("xe", xe_metric, args.xe_lr, "perplexity")
@@ -639,17 +702,22 @@ def main(args: Args) -> Results | None:
 
     # Phase 2: the critic. From here on there is no dropout, so the actor that scores a sample is the one that drew it.
     actor.eval()
-    retrieval = RetrievalReward(retrievers["retriever"], train, args.pool_size) if is_retrieval else None
+    retrieval = None
+    if is_retrieval:
+        retrieval = RetrievalReward(retrievers["retriever"], train, args.pool_size)
     reward = run.own_reward or partial(reward_terms, args, retrieval)
-    optimizer = optimizer if args.keep_moments else make_optimizer(args, actor)
+    if not args.keep_moments:
+        optimizer = make_optimizer(args, actor)
     optimizers = {"optimizer": optimizer}
     if args.baseline in ("both", "critic"):
-        critic_only = {"critic_optimizer": make_optimizer(args, critic)}
+        critic_optimizer = make_optimizer(args, critic)
+        critic_only = {"critic_optimizer": critic_optimizer}
         optimizers |= critic_only
         saved: dict[str, Any] = optimizers if args.keep_moments else critic_only
         for step in run.steps("critic", len(train), args.critic_epochs, critic=critic, **saved):
-            critic_only["critic_optimizer"].param_groups[0]["lr"] = args.critic_lr
-            rl_update(args, run.logger, actor, critic, None, critic_only, train.batch(step.index()), reward)
+            set_lr(run.logger, critic_optimizer, args.critic_lr)
+            batch = train.batch(step.index())
+            rl_update(args, run.logger, actor, critic, None, critic_only, batch, reward)
         task.networks["critic"] = critic
         if args.critic_epochs and not run.rl_has_begun:
             run.attach("xe.pt", critic=critic)
@@ -657,13 +725,17 @@ def main(args: Args) -> Results | None:
     # Phase 3: RL, from xe.pt. --plateau-decay watches the mean of the reward.
     run.start_from(best=before["valid"].scores[run.metric])
     start_model = frozen_copy(actor) if args.kl_coef else None
-    watched = "codenn_bleu" if args.bleu_variant == "codenn" and run.metric == "sentence_bleu" else run.metric
+    watched = run.metric
+    if watched == "sentence_bleu" and args.bleu_variant == "codenn":
+        watched = "codenn_bleu"
     saved = task.networks | optimizers
     for step in run.steps("rl", len(train), args.rl_epochs, args.rl_steps, **saved):
-        for name, its_optimizer in optimizers.items():
-            peak_lr = args.lr if name == "optimizer" else args.critic_lr
-            its_optimizer.param_groups[0]["lr"] = peak_lr * lr_factor(args, run, watched, step)
-        rl_update(args, run.logger, actor, critic, start_model, optimizers, train.batch(step.index()), reward)
+        factor = lr_factor(args, run, watched, step)
+        set_lr(run.logger, optimizer, args.lr * factor)
+        if "critic_optimizer" in optimizers:
+            critic_optimizer.param_groups[0]["lr"] = args.critic_lr * factor
+        batch = train.batch(step.index())
+        rl_update(args, run.logger, actor, critic, start_model, optimizers, batch, reward)
         if step.validation_due:
             validate("best", run.metric, args.lr, watched)
     after = run.evaluate_best()

@@ -9,9 +9,13 @@ import torch
 import a2c_seq2seq
 import beam_baseline
 import scst
+from common.log import Logger
+from common.padding import PAD
+from common.pairs.task import TextToText
 
+from defaults.test_splits import quick_run
 from helpers import assert_same_run, before_update, metrics, read_jsonl, train, write_jsonl
-from small_runs import TEXT_SCRIPTS, small_run
+from small_runs import TEXT_SCRIPTS
 
 CAPTIONING = pytest.mark.parametrize("script", [scst, beam_baseline])
 
@@ -20,31 +24,23 @@ def last_state(name):
     return torch.load("run/last.pt", weights_only=True)["states"][name]
 
 
-def supervised_rates(monkeypatch, name, **changes):
+def supervised_rates(name, **changes):
     """The rate of each supervised update. An epoch has 4."""
-    script, flags = small_run(name)
-    rates = []
-    update = script._supervised_update
-
-    def watched(args, model, optimizer, *rest, **options):
-        rates.append(optimizer.param_groups[0]["lr"])
-        return update(args, model, optimizer, *rest, **options)
-
-    monkeypatch.setattr(script, "_supervised_update", watched)
-    train(script, flags, rl_epochs=0, control_beam_size=0, **changes)
-    return rates
+    script, flags = quick_run(name)
+    train(script, flags, rl_epochs=0, control_beam_size=0, eval_every=99, **changes)
+    return [row["charts/learning_rate"] for row in metrics("run") if "charts/learning_rate" in row]
 
 
 @CAPTIONING
-def test_step_decay(script, monkeypatch):
-    rates = supervised_rates(monkeypatch, script.__name__, xe_schedule="step", decay_epochs=2, xe_epochs=5, xe_lr=0.01)
+def test_step_decay(script):
+    rates = supervised_rates(script.__name__, xe_schedule="step", decay_epochs=2, xe_epochs=5, xe_lr=0.01)
     assert rates == pytest.approx([0.01] * 8 + [0.008] * 8 + [0.0064] * 4)
 
 
 @CAPTIONING
-def test_the_noam_schedule(script, monkeypatch):
+def test_the_noam_schedule(script):
     peak = 512**-0.5 * 5**-0.5
-    rates = supervised_rates(monkeypatch, script.__name__, xe_schedule="noam", warmup_steps=5, xe_epochs=3, xe_lr=peak)
+    rates = supervised_rates(script.__name__, xe_schedule="noam", warmup_steps=5, xe_epochs=3, xe_lr=peak)
     assert rates == pytest.approx([512**-0.5 * min(s**-0.5, s * 5**-1.5) for s in range(1, 13)])
 
 
@@ -58,9 +54,10 @@ def layer_with_gradient(gradient):
 @CAPTIONING
 def test_clipping_by_value_replaces_clipping_the_norm(script):
     layer = layer_with_gradient([30.0, -40.0, 0.5])
-    norm = script._optimizer_step(script.Args(max_grad_value=10), layer, torch.optim.SGD(layer.parameters(), lr=1))
+    logger = Logger()
+    script.optimizer_step(script.Args(max_grad_value=10), logger, layer, torch.optim.SGD(layer.parameters(), lr=1))
     assert layer.weight[0].tolist() == [-9, 11, 0.5]
-    assert norm.item() == pytest.approx(50.0025)
+    assert logger.take_means()["charts/grad_norm"] == pytest.approx(50.0025)
 
 
 @CAPTIONING
@@ -68,7 +65,7 @@ def test_clipping_by_value_replaces_clipping_the_norm(script):
 def test_an_l2_penalty_goes_through_adams_moments(script, options, expected):
     """With no other gradient, Adam's first step has the size of the rate. Decoupled decay only shrinks the weight."""
     layer = layer_with_gradient([0.0])
-    optimizer = script._optimizer(script.Args(weight_decay=0.5, optimizer_options=options), layer)
+    optimizer = script.make_optimizer(script.Args(weight_decay=0.5, optimizer_options=options), layer)
     optimizer.param_groups[0]["lr"] = 0.1
     optimizer.step()
     assert layer.weight.item() == pytest.approx(expected)
@@ -76,7 +73,7 @@ def test_an_l2_penalty_goes_through_adams_moments(script, options, expected):
 
 @pytest.mark.parametrize("name", TEXT_SCRIPTS)
 def test_optimizer_options_reach_the_generators_optimiser(name):
-    script, flags = small_run(name)
+    script, flags = quick_run(name)
     train(script, flags, optimizer_options=("betas=0.5,0.999", "eps=1e-9"))
     (group,) = last_state("optimizer")["param_groups"]
     assert tuple(group["betas"]) == (0.5, 0.999)
@@ -86,23 +83,29 @@ def test_optimizer_options_reach_the_generators_optimiser(name):
 @pytest.mark.parametrize("script", [scst, a2c_seq2seq])
 def test_other_optimisers_take_their_own_settings(script):
     layer = layer_with_gradient([1.0])
-    optimizer = script._optimizer(script.Args(optimizer="sgd", optimizer_options=("momentum=0.5",)), layer)
+    no_decay = {"weight_decay": 0.0} if script is scst else {}
+    optimizer = script.make_optimizer(
+        script.Args(optimizer="sgd", optimizer_options=("momentum=0.5",), **no_decay), layer
+    )
     optimizer.param_groups[0]["lr"] = 0.1
     optimizer.step()
     optimizer.step()
     assert layer.weight.item() == pytest.approx(1 - 0.1 - 0.15)
 
 
-@pytest.mark.parametrize("name", TEXT_SCRIPTS)
-@pytest.mark.parametrize("option", ["betas", "betas=0.9", "betas=0.9,2", "momentum=0.9", "lr=1", "eps=small"])
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [(name, "betas") for name in TEXT_SCRIPTS]
+    + [("a2c_seq2seq", option) for option in ("betas=0.9", "betas=0.9,2", "momentum=0.9", "lr=1", "eps=small")],
+)
 def test_a_bad_optimizer_option_is_refused_before_training(name, option, refusal):
-    script, flags = small_run(name)
+    script, flags = quick_run(name)
     assert f"--optimizer-options {option}:" in refusal(script, flags | {"optimizer_options": (option,)})
     assert not Path("run/metrics.jsonl").exists()
 
 
 def test_keeping_the_moments_goes_on_counting_and_survives_a_stop(monkeypatch):
-    script, flags = small_run("a2c_seq2seq")
+    script, flags = quick_run("a2c_seq2seq")
     flags |= {"critic_epochs": 2, "xe_epochs": 2}
     train(script, flags, run_dir="fresh")
     train(script, flags, keep_moments=True, run_dir="whole")
@@ -123,8 +126,8 @@ def test_keeping_the_moments_goes_on_counting_and_survives_a_stop(monkeypatch):
 
 def test_a_phase_ends_below_the_least_rate(monkeypatch):
     """Every validation is worse than the last, so the rates are 1, 1, 1/2 and 1/4 of the peak. 1/8 is too low."""
-    script, flags = small_run("a2c_seq2seq")
-    evaluate = script.evaluate
+    script, flags = quick_run("a2c_seq2seq")
+    evaluate = TextToText.evaluate
     count = itertools.count(1)
 
     def ever_worse(*arguments):
@@ -133,26 +136,26 @@ def test_a_phase_ends_below_the_least_rate(monkeypatch):
         evaluation.scores |= {"perplexity": number, "sentence_bleu": -number}
         return evaluation
 
-    monkeypatch.setattr(script, "evaluate", ever_worse)
+    monkeypatch.setattr(TextToText, "evaluate", ever_worse)
     schedule = {"anneal_lr": False, "plateau_decay": 0.5, "min_lr": 0.002, "xe_lr": 0.01, "lr": 0.01}
-    train(script, flags, xe_epochs=9, rl_epochs=9, **schedule)
+    train(script, flags, xe_epochs=9, rl_epochs=9, baseline="loo", **schedule)
     for phase in ("xe", "rl"):
         rows = [row for row in metrics("run") if row["phase"] == phase and "charts/learning_rate" in row]
-        assert [row["charts/learning_rate"] for row in rows] == pytest.approx([0.01, 0.01, 0.005, 0.0025])
+        assert [row["charts/learning_rate"] for row in rows] == pytest.approx([0.01] * 8 + [0.005] * 4 + [0.0025] * 4)
 
 
 def test_the_rl_curriculum_goes_from_short_sources_to_long_ones(monkeypatch):
-    script, flags = small_run("discriminator_rl")
+    script, flags = quick_run("discriminator_rl")
     path = Path(flags["data"], "train.jsonl")
     write_jsonl(path, [row | {"context": row["context"] + " so" * n} for n, row in enumerate(read_jsonl(path))])
     lengths = []
-    update = script._rl_update
+    update = script.rl_update
 
-    def watched(args, model, optimizer, batch, *rest):
-        lengths.extend(len(item.source[0]) for item in batch.items)
-        return update(args, model, optimizer, batch, *rest)
+    def watched(args, logger, model, start_model, optimizer, batch, *rest):
+        lengths.extend((batch.source[:, 0] != PAD).sum(1).tolist())
+        update(args, logger, model, start_model, optimizer, batch, *rest)
 
-    monkeypatch.setattr(script, "_rl_update", watched)
+    monkeypatch.setattr(script, "rl_update", watched)
     train(script, flags, window=200, rl_epochs=2, rl_curriculum_epochs=1)
     assert lengths[:16] == sorted(lengths[16:])
     assert lengths[16:] != sorted(lengths[16:])

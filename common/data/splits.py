@@ -20,19 +20,28 @@ InputOf = Callable[[Example], object]
 Placement = dict[int, str]  # an input's hash -> its split
 
 SPLITS = ("train", "valid", "test")
-_SPELLINGS = {"train": "train|training|restval", "valid": "valid|validation|val|dev", "test": "test|testing"}
+_SPELLINGS = {
+    "train": ("train", "training", "restval"),
+    "valid": ("valid", "validation", "val", "dev"),
+    "test": ("test", "testing"),
+}
 _HASHES = 2**63
 _FEWEST = 2  # inputs in a split that is made here
 _MOST = 5000
 
 
 def split_named(mark: object) -> str | None:
-    return next((name for name in SPLITS if re.fullmatch(_SPELLINGS[name], str(mark).strip().lower())), None)
+    word = str(mark).strip().lower()
+    for name, spellings in _SPELLINGS.items():
+        if word in spellings:
+            return name
+    return None
 
 
 def split_in_name(name: str) -> str | None:
     """The split of a name like dev-v1.1.json. None if it names no split, or several."""
-    splits = set(map(split_named, re.findall("[a-z]+", name.lower()))) - {None}
+    words = re.findall("[a-z]+", name.lower())
+    splits = set(map(split_named, words)) - {None}
     return splits.pop() if len(splits) == 1 else None
 
 
@@ -42,61 +51,82 @@ def _hash(content: object) -> int:
     return stable_hash(" ".join(words))
 
 
+def _missing(found: Splits) -> list[str]:
+    return [name for name in ("test", "valid") if name not in found]
+
+
+def _moved(found: Splits, names: list[str]) -> Splits:
+    """Put each training example into the split that `names` has for it."""
+    splits: Splits = {name: [] for name in SPLITS}
+    splits |= found | {"train": []}
+    for name, example in zip(names, found.get("train", []), strict=True):
+        splits[name].append(example)
+    return splits
+
+
 def _split_off(found: Splits, input_of: InputOf, group_of: InputOf, earlier: Placement) -> Splits:
     """Take the missing splits out of the training data. An input that was placed `earlier` stays there."""
-    examples = found.get("train", [])
-    missing = [name for name in ("test", "valid") if name not in found]
+    missing = _missing(found)
 
     # A lot is the hash of a group. Equal inputs share one, even if they are in several groups.
-    inputs = [_hash(input_of(example)) for example in examples]
+    keys = []
     lot_of: dict[int, int] = {}
-    for key, example in zip(inputs, examples, strict=True):
-        lot_of[key] = min(_hash(group_of(example)), lot_of.get(key, _HASHES))
+    for example in found.get("train", []):
+        key = _hash(input_of(example))
+        lot = _hash(group_of(example))
+        keys.append(key)
+        lot_of[key] = min(lot, lot_of.get(key, lot))
+    lots = set(lot_of.values())
 
     # Training comes last, so it wins a lot whose inputs were in several splits.
     places: Placement = {}
     for name in [*missing, "train"]:
-        places |= {lot: name for key, lot in lot_of.items() if earlier.get(key) == name}
+        for key, lot in lot_of.items():
+            if earlier.get(key) == name:
+                places[lot] = name
 
     # Test has the lowest tenth of all possible hashes, and validation the highest. A split's bounds count from the
     # same end, so that a new lot can push another out of the split, and never into it.
     for name in missing:
-        free = sorted(set(lot_of.values()) - places.keys(), reverse=name == "valid")
-        size = sum((lot if name == "test" else _HASHES - lot) < 0.1 * _HASHES for lot in free)
+        end = 0 if name == "test" else _HASHES
+        free = sorted(lots - places.keys(), reverse=bool(end))
+        size = sum(abs(lot - end) < 0.1 * _HASHES for lot in free)
         taken = list(places.values()).count(name)
-        size = max(0, min(max(size, _FEWEST - taken), _MOST - taken))
+        size = max(size, _FEWEST - taken)
+        size = min(size, max(0, _MOST - taken))
         places |= dict.fromkeys(free[:size], name)
 
-    splits: Splits = {name: [] for name in SPLITS} | found | {"train": []}
-    for key, example in zip(inputs, examples, strict=True):
-        splits[places.get(lot_of[key], "train")].append(example)
-    if examples and not all(splits[name] for name in ["train", *missing]):
-        learned = sum(earlier.get(key) == "train" for key in inputs)
+    names = [places.get(lot_of[key], "train") for key in keys]
+    if keys and set(names) != {"train", *missing}:
+        learned = sum(earlier.get(key) == "train" for key in keys)
         raise InputError(
-            f"--data: the {len(examples):,} examples have {len(set(lot_of.values())):,} different inputs or ids, and "
+            f"--data: the {len(keys):,} examples have {len(lots):,} different inputs or ids, and "
             f"--init has learned from {learned:,}. That is too few to fill train, valid and test"
         )
     for name in missing:
-        print(f"No {name} split: held out {len(splits[name]):,} of the training examples, chosen by their content")
-    return splits
+        print(f"No {name} split: held out {names.count(name):,} of the training examples, chosen by their content")
+    return _moved(found, names)
 
 
 def older_splits(found: Splits, field: str = "id") -> Splits:
     """In earlier releases each missing split took a tenth of the values of `field`, in the order of their hashes."""
-    keys = sorted({str(example[field]) for example in found["train"]}, key=stable_hash)
-    size = min(max(_FEWEST, len(keys) // 10), _MOST)
-    missing = [name for name in SPLITS if name not in found]
-    places = dict(zip(keys, (name for name in missing for _ in range(size)), strict=False))
-    splits: Splits = {name: [] for name in SPLITS} | found | {"train": []}
-    for example in found["train"]:
-        splits[places.get(str(example[field]), "train")].append(example)
-    return splits
+    values = [str(example[field]) for example in found["train"]]
+    free = sorted(set(values), key=stable_hash)
+    size = min(max(_FEWEST, len(free) // 10), _MOST)
+    places: dict[str, str] = {}
+    for name in reversed(_missing(found)):
+        places |= dict.fromkeys(free[:size], name)
+        free = free[size:]
+    return _moved(found, [places.get(value, "train") for value in values])
 
 
 def placement_of(splits: Splits, found: Splits, input_of: InputOf) -> Placement:
     """The training inputs, and those of the splits that were not `found` in the data."""
-    names = [name for name in ("test", "valid") if name not in found]
-    return {_hash(input_of(example)): name for name in [*names, "train"] for example in splits[name]}
+    placement = {}
+    for name in [*_missing(found), "train"]:
+        for example in splits[name]:
+            placement[_hash(input_of(example))] = name
+    return placement
 
 
 def hold_out(
@@ -118,25 +148,33 @@ def hold_out(
     if run.init and is_older(run.init.model):
         earlier = older_placement or placement_of(older_splits(found, older_field), found, input_of)
     elif run.init:
-        earlier = {key: name for name, keys in run.init.model["splits"].items() for key in keys.tolist()}
+        for name, hashes in run.init.model["splits"].items():
+            earlier |= dict.fromkeys(hashes.tolist(), name)
     splits = _split_off(found, input_of, group_of or input_of, earlier)
 
     # Where the data's own splits overlap, that is the user's choice. What only --init has learned is left out.
     placement = placement_of(splits, found, input_of)
-    learned = {key for key in earlier if earlier[key] == "train" and placement.get(key) != "train"}
+    trained = {key for key in placement if placement[key] == "train"}
+    learned = {key for key in earlier if earlier[key] == "train"} - trained
     for name, examples in splits.items():
-        keys = [_hash(input_of(example)) for example in examples]
-        overlap = sum(placement.get(key) == "train" for key in keys)
+        kept = splits[name] = []
+        overlap = 0
+        for example in examples:
+            key = _hash(input_of(example))
+            overlap += key in trained
+            if key not in learned:
+                kept.append(example)
         if overlap and name != "train":
             warn(f"{overlap:,} {name} inputs also occur in the training split, which can raise the scores")
-        splits[name] = [example for key, example in zip(keys, examples, strict=True) if key not in learned]
-        left_out = len(examples) - len(splits[name])
-        if left_out:
-            warn(f"{left_out:,} {name} examples are left out, as --init has learned from their inputs")
-        if not splits[name]:
-            cause = "--init has learned from every input of it" if left_out else "Add some"
+        if len(kept) < len(examples):
+            warn(f"{len(examples) - len(kept):,} {name} examples are left out, as --init has learned from their inputs")
+        if not kept:
+            cause = "--init has learned from every input of it" if examples else "Add some"
             raise InputError(f"--data: the {name} split has no usable examples. {cause}")
 
     placement = earlier | placement | dict.fromkeys(learned, "train")
-    hashes = {name: sorted(key for key in placement if placement[key] == name) for name in SPLITS}
-    return splits, {"splits": {name: torch.tensor(hashes[name], dtype=torch.long) for name in SPLITS}}
+    record = {}
+    for name in SPLITS:
+        keys = sorted(key for key in placement if placement[key] == name)
+        record[name] = torch.tensor(keys, dtype=torch.long)
+    return splits, {"splits": record}

@@ -13,7 +13,7 @@ from torch import Tensor
 from common.data import batches
 from common.data.batches import Example
 from common.data.records import MOST_REFERENCES, check_outputs
-from common.data.splits import Placement, Splits, hold_out, older_splits, placement_of
+from common.data.splits import SPLITS, Placement, Splits, hold_out, older_splits, placement_of
 from common.data.subwords import Subwords
 from common.data.text import Vocabulary, join_words, split_words
 from common.errors import InputError, report_cut
@@ -25,17 +25,20 @@ _LONGEST_WORDS = 1024  # beside a pretrained generator, the critic and the retri
 _LONGEST_REFERENCE = 4  # times the length limit; an output earns next to nothing against a longer one
 
 
-def _without_blanks(examples: list[Example], name: str, has_refs: bool) -> list[Example]:
-    kept = []
-    for example in examples:
-        if has_refs:
-            check_outputs(example["refs"], f"{name}, example {example['id']}")
-            example = example | {"refs": [ref for ref in example["refs"] if ref.strip()]}
-        if example["src"].strip() and (not has_refs or example["refs"]):
-            kept.append(example)
-    if len(kept) < len(examples):
-        print(f"{name}: left out {len(examples) - len(kept):,} examples with a blank side")
-    return kept
+def _without_blanks(rows: Splits, has_refs: bool) -> Splits:
+    splits: Splits = {}
+    for name, examples in rows.items():
+        kept = splits[name] = []
+        for example in examples:
+            if has_refs:
+                check_outputs(example["refs"], f"{name}, example {example['id']}")
+                refs = list(filter(str.strip, example["refs"]))
+                example = example | {"refs": refs}
+            if example["src"].strip() and (not has_refs or refs):
+                kept.append(example)
+        if len(kept) < len(examples):
+            print(f"{name}: left out {len(examples) - len(kept):,} examples with a blank side")
+    return splits
 
 
 def _joined(rows: list[Example], name: str, reader: PairReader) -> list[Example]:
@@ -44,8 +47,9 @@ def _joined(rows: list[Example], name: str, reader: PairReader) -> list[Example]
     latest: dict[str, Example] = {}
     for row in rows:
         identity = reader.identity(row)
-        if identity in latest and len(latest[identity]["refs"] + row["refs"]) <= MOST_REFERENCES:
-            latest[identity]["refs"] += row["refs"]
+        same = latest.get(identity)
+        if same and len(same["refs"] + row["refs"]) <= MOST_REFERENCES:
+            same["refs"] += row["refs"]
         else:
             latest[identity] = row
             examples.append(row)
@@ -61,30 +65,33 @@ def _older_placement(init: dict[str, Any]) -> Placement | None:
         reader = PairReader(settings["fields"], need_output=bool(init["target"]["words"]))
         with suppress(InputError), redirect_stdout(StringIO()):
             rows = reader.read_splits(settings["data"])
-            found = {name: _without_blanks(rows[name], name, reader.need_output) for name in rows}
+            found = _without_blanks(rows, reader.need_output)
             return placement_of(older_splits(found), found, itemgetter("src"))
     return None
 
 
 def split_examples(run: Any, rows: Splits, reader: PairReader) -> tuple[Splits, dict[str, Any]]:
     """`hold_out` for the `rows` that `reader` found in --data. Those of --eval-files are added to them."""
-    readers = dict.fromkeys(("train", "valid", "test"), reader)
+    readers = dict.fromkeys(SPLITS, reader)
     for path in run.args.eval_files:
         name = Path(path).name.partition(".")[0]
         while name in readers:
             name += "_file"
         readers[name] = PairReader(run.args.fields, reader.need_output)
         rows[name] = readers[name].read_examples(path, "--eval-files")
-    found = {name: _without_blanks(rows[name], name, reader.need_output) for name in rows}
+    found = _without_blanks(rows, reader.need_output)
 
     # Data may give different inputs one id, as CoNaLa does to a question's snippets. They then stay together.
     inputs = {(str(example["id"]), example["src"]) for example in found.get("train", [])}
-    has_groups = "id" in reader.other_columns and len(inputs) > len(dict(inputs))
+    group_of = None
+    if "id" in reader.other_columns and len(inputs) > len(dict(inputs)):
+        group_of = itemgetter("id")
     older_placement = run.init and _older_placement(run.init.model)
-    group_of = itemgetter("id") if has_groups else None
     splits, record = hold_out(found, itemgetter("src"), run, group_of, older_placement=older_placement)
+
     if reader.need_output and not is_older(run.resumed):
-        splits = {name: _joined(splits[name], name, readers[name]) for name in splits}
+        for name in splits:
+            splits[name] = _joined(splits[name], name, readers[name])
     return splits, record
 
 
@@ -102,13 +109,23 @@ class Side(Vocabulary):
 
     def encode(self, groups: list[list[str]]) -> Groups:
         """Groups of texts as ids, in which each unknown word has an id of its own."""
-        return self.ids([self.split(text) for text in group] for group in groups)
+        return self.ids(list(map(self.split, group)) for group in groups)
 
-    def as_read(self, groups: Groups, beside_subwords: bool = False) -> Rows:
+    def text(self, ids: list[int]) -> str:
+        return join_words(self.decode(ids), self.tokenized)
+
+    def as_read(self, groups: Groups) -> Rows:
         """The first of each group as a network reads it: cut, and with UNKNOWN for rare words."""
         size = len(self)
-        limit = min(self.max_length, _LONGEST_WORDS) if beside_subwords else self.max_length
-        return [[i if i < size else UNKNOWN for i in group[0][:limit]] for group in groups]
+        rows = []
+        for first, *_ in groups:
+            cut = first[: self.max_length]
+            rows.append([i if i < size else UNKNOWN for i in cut])
+        return rows
+
+    def read(self, texts: list[str]) -> Rows:
+        groups = self.encode([[text] for text in texts])
+        return self.as_read(groups)
 
 
 @dataclass
@@ -125,17 +142,20 @@ class Batch(batches.Batch):
     def texts(self, tokens: Tensor) -> list[str]:
         if self.subwords:
             return self.subwords.decode(tokens)
-        return [join_words(self.target.decode(row), self.target.tokenized) for row in tokens.flatten(0, 1).tolist()]
+        rows = tokens.flatten(0, 1).tolist()
+        return list(map(self.target.text, rows))
 
     def words(self, tokens: Tensor) -> Tensor:
         """The generator's tokens [B, K, T] as the word ids that a retriever reads, [B * K, T]."""
         if not self.subwords:
             return tokens.flatten(0, 1)
-        groups = self.target.encode([[text] for text in self.texts(tokens)])
-        return send(pad_rows(self.target.as_read(groups)), tokens.device)
+        rows = self.target.read(self.texts(tokens))
+        return send(pad_rows(rows), tokens.device)
 
     def model_ids(self, tokens: Tensor) -> Rows:
-        return self.subwords.model_ids(tokens) if self.subwords else super().model_ids(tokens)
+        if self.subwords:
+            return self.subwords.model_ids(tokens)
+        return super().model_ids(tokens)
 
     def input_text(self, example: Example) -> Any:
         return example["src"]
@@ -149,35 +169,52 @@ class Split(batches.Split):
         self.device: torch.device = task.device
         self.target: Side = task.target
         self.subwords: Subwords | None = task.subwords
+        source: Side = task.source
         limit = self.target.max_length
 
-        inputs = task.source.encode([[example["src"]] for example in examples])
+        # Every split has its words, which the critic, the retrievers and the rewards read.
+        inputs = source.encode([[example["src"]] for example in examples])
+        self.sources = source.as_read(inputs)
         outputs = [example["refs"] if has_refs else [""] for example in examples]
-        refs = self.target.encode(outputs)
-        self.sources = task.source.as_read(inputs, bool(self.subwords))
-        self.refs = [[row[: _LONGEST_REFERENCE * limit] for row in group] for group in refs]
+        self.refs = []
+        lengths: list[int] = []
+        for group in self.target.encode(outputs):
+            self.refs.append([row[: _LONGEST_REFERENCE * limit] for row in group])
+            lengths += map(len, group)
+
         if self.subwords:
-            self.prompts = self.subwords.input_ids(examples, task.source.max_length, limit, f"{name} inputs")
+            self.sources = [row[:_LONGEST_WORDS] for row in self.sources]
+            self.prompts = self.subwords.input_ids(examples, source.max_length, limit, f"{name} inputs")
             self.labels = self.subwords.target_ids(outputs, limit, f"{name} references")
         else:
-            task.source.report(f"{name} inputs", inputs)
-            report_cut(f"{name} inputs", [len(row) for [row] in inputs], task.source.max_length)
-            report_cut(f"{name} references", [len(row) for group in refs for row in group], limit)
+            source.report(f"{name} inputs", inputs)
+            report_cut(f"{name} inputs", [len(row) for [row] in inputs], source.max_length)
+            report_cut(f"{name} references", lengths, limit)
 
     def duplicates(self) -> Tensor:
         """[N, 2]. Examples with equal inputs share their first number, and those with equal references their second."""
         numbers: dict[tuple[int, ...], int] = {}
-        pairs = zip(self.sources, self.target.as_read(self.refs), strict=True)
-        kinds = [[numbers.setdefault(tuple(row), len(numbers)) for row in pair] for pair in pairs]
+        kinds = []
+        for pair in zip(self.sources, self.target.as_read(self.refs), strict=True):
+            kinds.append([numbers.setdefault(tuple(row), len(numbers)) for row in pair])
         return send(torch.tensor(kinds), self.device)
 
     def batch(self, index: list[int]) -> Batch:
-        sources = inputs = send(pad_rows([self.sources[i] for i in index]), self.device)
-        refs = send(pad_groups([self.refs[i] for i in index]), self.device)
-        queries = targets = known(refs[..., : self.target.max_length], len(self.target))
-        if self.subwords:
-            inputs = send(pad_rows([self.prompts[i] for i in index]), self.device)
-            targets = send(pad_groups([self.labels[i] for i in index]), self.device)
-        examples = [self.examples[i] for i in index]
-        numbers = send(torch.tensor(index), self.device)
-        return Batch(examples, inputs, targets, numbers, sources, refs, queries, self.target, self.subwords)
+        def take(items: list[Any], to_tensor: Any) -> Tensor:
+            chosen = [items[i] for i in index]
+            return send(to_tensor(chosen), self.device)
+
+        sources = take(self.sources, pad_rows)
+        refs = take(self.refs, pad_groups)
+        queries = known(refs[..., : self.target.max_length], len(self.target))
+        return Batch(
+            examples=[self.examples[i] for i in index],
+            inputs=take(self.prompts, pad_rows) if self.subwords else sources,
+            targets=take(self.labels, pad_groups) if self.subwords else queries,
+            index=send(torch.tensor(index), self.device),
+            sources=sources,
+            refs=refs,
+            queries=queries,
+            target=self.target,
+            subwords=self.subwords,
+        )

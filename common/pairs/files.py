@@ -28,23 +28,44 @@ _SOURCE_FILE = re.compile(r"\.(src|source)(\.txt)?(\.gz)?$|^(src|source)\b.*\.tx
 _LANGUAGE_FILE = re.compile(
     r"(.+)\.(?!(?:txt|[ct]sv|tab|dat|np[yz]|md|py|gz|zip|log|bak|ids)\b)([a-z]{2,3}(?:[-_]\w+)?)(\.gz)?"
 )
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+_SHAREGPT_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "function_call": "assistant",
+    "observation": "tool",
+}
+
+
+def _as_message(message: Any, where: str) -> Example:
+    """In the form that chat templates read. Its `content` may be null beside `tool_calls`."""
+    if not isinstance(message, dict):
+        message = {}
+    if "from" in message:  # ShareGPT
+        speaker = str(message["from"])
+        message = {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": message.get("value")}
+    if not message.get("role") or not {"content", "tool_calls"} & message.keys():
+        raise InputError(f'{where}: expected a text, or messages that each have a "role" and a "content"')
+
+    # Parquet gives every message the keys of all the others, as nulls.
+    message = {name: part for name, part in message.items() if part is not None}
+    message.setdefault("content", "")
+    return message
 
 
 def as_input(value: Any, where: str) -> Example:
-    """The `src` of a text, and also the `src_messages` of a chat, which may be in ShareGPT's form."""
+    """The `src` of a text, and also the `src_messages` of a chat."""
     if isinstance(value, str):
         return {"src": value}
-    chat = []
+    if not is_array_of_objects(value):
+        value = [None]  # which is refused
+    chat = [_as_message(message, where) for message in value]
     texts = []
-    for message in value if is_array_of_objects(value) else [None]:
-        if isinstance(message, dict) and "from" in message:
-            message = {"role": _SHAREGPT_ROLES.get(message["from"], message["from"]), "content": message.get("value")}
-        if not isinstance(message, dict) or "role" not in message or not {"content", "tool_calls"} & message.keys():
-            raise InputError(f'{where}: expected a text, or messages that each have a "role" and a "content"')
-        content = message.get("content") or ""
-        chat.append({name: part for name, part in message.items() if part is not None} | {"content": content})
-        texts += [part.get("text") or "" for part in content] if isinstance(content, list) else [str(content)]
+    for message in chat:
+        content = message["content"]
+        if is_array_of_objects(content):
+            texts += [part.get("text") or "" for part in content]
+        else:
+            texts.append(str(content))
     return {"src": "\n".join(texts), "src_messages": chat}
 
 
@@ -76,7 +97,8 @@ class PairReader(Reader):
     @property
     def usual_files(self) -> str:  # type: ignore[override]
         """--fields src=de also finds train.de in a folder."""
-        suffixes = "|".join(["src|source|jsonl", *map(re.escape, self.given.get("src", []))]).lower()
+        given = map(re.escape, self.given.get("src", []))
+        suffixes = "|".join(["src|source|jsonl", *given]).lower()
         return rf"\.({suffixes})(\.gz)?$|\.src\.txt$|^src\b.*\.txt$"
 
     def choose(self, name: str, columns: list[str]) -> list[str]:
@@ -90,19 +112,21 @@ class PairReader(Reader):
             return super().match(records, path, required, strict)
         except NoOutputs:
             fields = super().match(records, path, ["src"], strict)
-            if not _input_and_reply(records[0], fields["src"])[1]:
+            records[0].columns = fields
+            _, reply = _input_and_reply(records[0])
+            if not reply:
                 raise
             return fields | {"refs": fields["src"]}
 
     def read_own_format(self, text: str, path: Path) -> list[Record] | None:
-        lines = [line for line in text.split("\n") if line.strip()]
-        source = _SOURCE_FILE.search(path.name)
-        if source:
-            return parallel_records(
-                {"src": path, "refs": _target_file(path, source)} if self.need_output else {"src": path}
-            )
+        if source := _SOURCE_FILE.search(path.name):
+            files = {"src": path}
+            if self.need_output:
+                files["refs"] = _target_file(path, source)
+            return parallel_records(files)
         if is_json(text, path):
             return None
+        lines = [line for line in text.split("\n") if line.strip()]
         if _CODENN_ROW.fullmatch(lines[0].strip()):
             return _read_codenn(text, path)
         if files := self._language_files(path):
@@ -110,77 +134,103 @@ class PairReader(Reader):
 
         # Two columns, whose first line could be neither a title nor a header.
         cells = [cell.strip('" ') for cell in lines[0].split("\t")]
-        is_header = self.usual_matches("src", cells) or self.usual_matches("refs", cells)
-        is_header = is_header or not all(cells) or all(re.fullmatch(r"\w+", cell, re.ASCII) for cell in cells)
-        if self.given or is_header or not all(map(_TAB_PAIR.fullmatch, lines)):
+        names_a_field = self.usual_matches("src", cells) or self.usual_matches("refs", cells)
+        are_names = all(re.fullmatch(r"\w+", cell, re.ASCII) for cell in cells)
+        are_pairs = all(cells) and all(map(_TAB_PAIR.fullmatch, lines))
+        if self.given or names_a_field or are_names or not are_pairs:
             return None
         print(f"{path}: no header, so each line is an input, a tab and its output")
-        return table_records(text, path, Header(0, "\t", ["src", "refs", "licence"][: len(cells)]))
+        names = ["src", "refs", "licence"][: len(cells)]
+        return table_records(text, path, Header(0, "\t", names))
 
     def _language_files(self, path: Path) -> dict[str, Path]:
         """For train.de, it and the files of the other languages that are wanted. Empty if it is not such a file."""
         own = _LANGUAGE_FILE.fullmatch(path.name)
         if not own or not self.need_output:
             return {}
-        siblings = map(_LANGUAGE_FILE.fullmatch, sorted(file.name for file in path.parent.iterdir() if file != path))
-        others = {match[2]: path.with_name(match[0]) for match in siblings if match and match[1] == own[1]}
-        source = {own[2] if "src" in self.given else "src": path}
+        others = {}
+        for file in sorted(path.parent.iterdir()):
+            match = _LANGUAGE_FILE.fullmatch(file.name)
+            if match and match[1] == own[1] and file != path:
+                others[match[2]] = file
+        if not others:
+            return {}
+
+        # Each file becomes a column, by the name that --fields has for it.
+        files = {own[2] if "src" in self.given else "src": path}
         if len(others) == 1 and "refs" not in self.given:
-            return source | {"refs": others.popitem()[1]}
-        wanted = self.given.get("refs", [""])
-        if others and not others.keys() >= set(wanted):
-            names = " and ".join(others)
-            raise InputError(f"{path}: beside it are {names}. Say which is the output, with --fields refs=LANGUAGE")
-        return source | {language: others[language] for language in wanted} if others else {}
+            [files["refs"]] = others.values()
+            return files
+        for language in self.given.get("refs", [""]):
+            if language not in others:
+                names = " and ".join(others)
+                raise InputError(f"{path}: beside it are {names}. Say which is the output, with --fields refs=LANGUAGE")
+            files[language] = others[language]
+        return files
 
     def convert(self, records: list[Record]) -> list[Record]:
         replies = 0
         for record in records:
-            values = record.values
-            sides, reply = _input_and_reply(record, record.columns["src"])
+            sides, reply = _input_and_reply(record)
             replies += bool(reply)
             if self.need_output:
-                column, *_ = record.columns.get("refs", [""])
-                if column == record.columns["src"][0]:
-                    sides["refs"] = reply
-                elif is_array_of_objects(record.get(column)) and not record.in_table:  # a completion, in TRL's layout
-                    sides["refs"] = [as_input(record.get(column)[-1:], record.where)["src"]]
-                else:
-                    sides["refs"] = record.texts("refs")
-
-            example: Example = {"id": record.number}
-            if "code_tokens" in values:  # CodeSearchNet
-                example["id"] = values.get("url", record.number)
-                example |= {"split": values["partition"]} if "partition" in values else {}
-            example |= values | sides
-            if record.columns["src"] == ["snippet"] and "question_id" in values:  # CoNaLa
-                example["id"] = values["question_id"]  # a question's snippets stay in one split
-                self.other_columns.add("id")
-                if self.need_output and "refs" not in self.given and values.get("rewritten_intent"):
-                    example["refs"] = [str(values["rewritten_intent"])]
-            if "id" in record.columns:
-                example["id"] = record.text("id")
-            record.values = example
+                sides["refs"] = _references(record, reply)
+            record.values = self._example(record, sides)
         if replies and not self.need_output:
             print(f"Left out the assistant's last reply in {replies:,} chats")
         return records
 
+    def _example(self, record: Record, sides: Example) -> Example:
+        """The record's id, its columns and the `sides`. Fingerprints depend on the order of these keys."""
+        values = record.values
+        example: Example = {"id": record.number}
+        if "code_tokens" in values:  # CodeSearchNet
+            example["id"] = values.get("url", record.number)
+            if "partition" in values:
+                example["split"] = values["partition"]
+        example |= values | sides
 
-def _input_and_reply(record: Record, columns: list[str]) -> tuple[Example, list[str]]:
+        if record.columns["src"] == ["snippet"] and "question_id" in values:  # CoNaLa
+            example["id"] = values["question_id"]  # a question's snippets stay in one split
+            self.other_columns.add("id")
+            rewritten = values.get("rewritten_intent")
+            if rewritten and self.need_output and "refs" not in self.given:
+                example["refs"] = [str(rewritten)]
+        if "id" in record.columns:
+            example["id"] = record.text("id")
+        return example
+
+
+def _input_and_reply(record: Record) -> tuple[Example, list[str]]:
     """A chat's last message is the reply if it is the assistant's. In a column called prompt, it is a prefill."""
-    value = record.get(columns[0])
-    if len(columns) > 1 or not is_array_of_objects(value) or (record.in_table and not {"role", "from"} & set(value[0])):
-        record.columns = record.columns | {"src": columns}
+    column, *more = record.columns["src"]
+    value = record.get(column)
+    is_chat = is_array_of_objects(value) and not more
+    if is_chat and record.in_table:  # a cell of code may only look like a list of objects
+        is_chat = isinstance(value[0], dict) and bool({"role", "from"} & value[0].keys())
+    if not is_chat:
         return {"src": record.text("src")}, []
-    sides = as_input(value, record.where)
-    if sides["src_messages"][-1]["role"] != "assistant" or columns == ["prompt"]:
-        return sides, []
-    return as_input(value[:-1], record.where), [as_input(value[-1:], record.where)["src"]]
+
+    last = _as_message(value[-1], record.where)
+    if last["role"] != "assistant" or column == "prompt":
+        return as_input(value, record.where), []
+    reply = as_input([last], record.where)["src"]
+    return as_input(value[:-1], record.where), [reply]
+
+
+def _references(record: Record, reply: list[str]) -> list[str]:
+    column, *_ = record.columns.get("refs", [""])
+    if column == record.columns["src"][0]:
+        return reply
+    value = record.get(column)
+    if is_array_of_objects(value) and not record.in_table:  # a completion, in TRL's layout
+        return [as_input(value[-1:], record.where)["src"]]
+    return record.texts("refs")
 
 
 def _target_file(path: Path, source: re.Match[str]) -> Path:
     partner = source[0].lower().replace("src", "tgt", 1).replace("source", "target", 1)
-    name = (path.name[: source.start()] + partner).removesuffix(".gz")
+    name = path.name[: source.start()] + partner.removesuffix(".gz")
     for file in sorted(path.parent.iterdir()):
         if file.name.lower().removesuffix(".gz") == name.lower():
             return file
@@ -190,8 +240,9 @@ def _target_file(path: Path, source: re.Match[str]) -> Path:
 def _read_codenn(text: str, path: Path) -> list[Record]:
     # DEV and EVAL have several references, in any order.
     refs: dict[str, list[str]] = {}
-    if path.with_name("ref.txt").exists():
-        for _, line in numbered_lines(read_text(path.with_name("ref.txt"))):
+    ref_file = path.with_name("ref.txt")
+    if ref_file.exists():
+        for _, line in numbered_lines(read_text(ref_file)):
             name, _, ref = line.partition("\t")
             refs.setdefault(name, []).append(ref)
 
@@ -201,5 +252,10 @@ def _read_codenn(text: str, path: Path) -> list[Record]:
         if not match:
             raise InputError(f"{path}, line {number}: expected CodeNN's five fields with tabs between")
         name, title, code = match.groups()
-        rows.append((number, {"id": name, "src": code.replace("\\n", "\n"), "refs": refs.get(name, [title])}))
+        example = {
+            "id": name,
+            "src": code.replace("\\n", "\n"),
+            "refs": refs.get(name, [title]),
+        }
+        rows.append((number, example))
     return as_records(rows, path, numbered=True)

@@ -58,10 +58,11 @@ class Seq2Seq(Generator):
 
     def encode(self, inputs: Tensor) -> Tensors:
         states, real, h, c = self.encoder(self.bucketed(inputs))
-        if self.query is None:
-            return {"h": h, "c": c}
-        padding = torch.where(real, 0.0, -torch.inf)[:, None]  # [B, 1, S], added to attention's scores
-        return {"h": h, "c": c, "states": states, "padding": padding}
+        memory = {"h": h, "c": c}
+        if self.query:
+            memory["states"] = states
+            memory["padding"] = torch.where(real, 0.0, -torch.inf)[:, None]  # [B, 1, S], added to attention's scores
+        return memory
 
     def start(self, memory: Tensors, max_length: int) -> Tensors:
         state = {}
@@ -76,26 +77,30 @@ class Seq2Seq(Generator):
         """The top layer's states [N, T, H] -> what `_combine` reads. With attention, the context stands before them."""
         if self.query is None:
             return hidden
-        scores = torch.baddbmm(memory["padding"], self.query(hidden), memory["states"].mT, alpha=self.scale)
-        context = scores.softmax(2) @ memory["states"]
+        states = memory["states"]  # [N, S, H]
+        scores = torch.baddbmm(memory["padding"], self.query(hidden), states.mT, alpha=self.scale)
+        context = scores.softmax(2) @ states
         return torch.cat([context, hidden], 2)
 
     def _combine(self, attended: Tensor) -> Tensor:
         """What the head reads."""
         if self.combine is None:
             return attended
-        return self.dropout(self.norm(self.combine(attended).tanh()))
+        combined = self.combine(attended).tanh()
+        return self.dropout(self.norm(combined))
 
     def _layer_by_layer(self, memory: Tensors, state: Tensors, words: Tensor) -> Tensor:
         """Without input feeding no step waits for attention, so each layer runs whole, and all steps attend at once."""
         x = words
         for layer, cell in enumerate(self.cells):
             if layer == 0:
-                from_input, from_hidden, bias = self.from_word.weight, cell.weight, self.from_word.bias
+                weights = self.from_word.weight, cell.weight, self.from_word.bias
             else:
-                from_input, from_hidden, bias = *cell.weight.chunk(2, 1), cell.bias
-            x, state[f"c{layer}"] = lstm(x, from_input, from_hidden, bias, state[f"h{layer}"], state[f"c{layer}"])
-            state[f"h{layer}"] = x[:, -1]
+                from_input, from_hidden = cell.weight.chunk(2, 1)
+                weights = from_input, from_hidden, cell.bias
+            h, c = f"h{layer}", f"c{layer}"
+            x, state[c] = lstm(x, *weights, state[h], state[c])
+            state[h] = x[:, -1]
             x = self.dropout(x)
         return self._attend(memory, x)
 
@@ -111,7 +116,8 @@ class Seq2Seq(Generator):
                     gates = gates + from_word
                 state[h], state[c] = lstm_cell(gates, state[c])
                 x = self.dropout(state[h])
-            state["feed"] = self._combine(self._attend(memory, x[:, None]))[:, 0]
+            attended = self._attend(memory, x[:, None])
+            state["feed"] = self._combine(attended)[:, 0]
             outputs.append(state["feed"])
         return torch.stack(outputs, 1)
 
@@ -132,9 +138,10 @@ class Seq2Seq(Generator):
         return {"x": x}
 
     def to_logits(self, outputs: Tensors) -> Tensor:
-        if self.feed_width:  # each step has combined its own
-            return self.head(outputs["x"])
-        return self.head(self._combine(outputs["x"]))
+        x = outputs["x"]
+        if not self.feed_width:  # with input feeding, each step has combined its own
+            x = self._combine(x)
+        return self.head(x)
 
     def values(self, sources: Tensor, tokens: Tensor) -> Tensor:
         """As the critic: its value before each token [B, K, T], with 0 on padding."""
@@ -143,4 +150,5 @@ class Seq2Seq(Generator):
             outputs = self.outputs(memory, previous)
             return outputs | {"value": self.to_logits(outputs)[..., 0]}
 
-        return teacher_force(self, self.encode(sources), tokens, outputs_of=outputs_of).output("value")
+        memory = self.encode(sources)
+        return teacher_force(self, memory, tokens, outputs_of=outputs_of).output("value")

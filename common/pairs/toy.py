@@ -43,4 +43,7 @@ def _example(name: str, rng: random.Random) -> Example:
 
 def toy_pairs() -> Splits:
     rng = random.Random(0)
-    return {split: [_example(f"{split}-{n}", rng) for n in range(size)] for split, size in _SIZES.items()}
+    splits = {}
+    for split, size in _SIZES.items():
+        splits[split] = [_example(f"{split}-{n}", rng) for n in range(size)]
+    return splits

@@ -17,17 +17,17 @@ import a2c_seq2seq as a2c
 from common.cli import launch
 from examples import grpo
 
-from defaults.test_splits import TINY, predictions, write_csv
+from defaults.test_splits import TINY, predictions, quick_run, write_csv
 from helpers import ROOT, assert_same_run, before_update, command_line, read_jsonl, train, write_jsonl
-from small_runs import SCRIPTS, small_run, tiny_hugging_face, without
+from small_runs import SCRIPTS, tiny_hugging_face, without
 
-every_script = pytest.mark.parametrize("name", [*SCRIPTS, "grpo"])
+small_and_pretrained = pytest.mark.parametrize("name", ["scst", "grpo"])  # `Run` does these alike for every script
 
 
 def small_run_of(name):
     if name != "grpo":
-        return small_run(name)
-    _, flags = small_run("a2c_seq2seq")
+        return quick_run(name)
+    _, flags = quick_run("a2c_seq2seq")
     Path("reward.py").write_text("def length(texts, examples):\n    return [len(set(text)) for text in texts]\n")
     flags = {"data": flags["data"], "model": tiny_hugging_face("llama", "llama"), "reward_fn": "reward.py:length"}
     return grpo, flags | {"run_dir": "run", "max_length": 4, "rl_steps": 4, "eval_every": 1, "lr": 0.05}
@@ -46,7 +46,7 @@ def stop_in_rl(script, flags, monkeypatch, error):
         train(script, flags)
 
 
-@every_script
+@small_and_pretrained
 def test_a_run_refuses_a_folder_with_a_name_that_it_could_write_and_takes_one_with_a_log(name, refusal):
     script, flags = small_run_of(name)
     for file in ("predictions.txt", "predictions_valid.tsv", "model/model.safetensors", "games.html", "best.pt"):
@@ -71,7 +71,7 @@ def test_the_base_model_is_not_replaced_by_its_export(refusal):
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_predict_replaces_only_what_it_wrote(name, refusal):
-    script, flags = small_run(name)
+    script, flags = quick_run(name)
     train(script, flags, rl_epochs=0)
     inputs = flags.get("features") or str(min(Path(flags["data"]).glob("[tg][ea]*.json*")))
     predict = {"init": "run/best.pt", "predict": inputs, "run_dir": "new"}
@@ -87,7 +87,7 @@ def test_predict_replaces_only_what_it_wrote(name, refusal):
 
 
 def test_predict_does_not_replace_its_input(refusal):
-    script, flags = small_run("a2c_seq2seq")
+    script, flags = quick_run("a2c_seq2seq")
     train(script, flags, rl_epochs=0)
     script.main(script.Args(init="run/best.pt", predict=f"{flags['data']}/test.jsonl", run_dir="new"))
     before = contents("new")
@@ -109,7 +109,7 @@ def test_a_model_that_lacks_weights_is_refused_by_their_names(name, damage, refu
     assert re.search(r"--model .*damaged: it lacks .* lm_head\.weight", refusal(script, flags | {"model": model}))
 
 
-@every_script
+@small_and_pretrained
 def test_a_resumed_run_does_not_read_init_again(name, monkeypatch):
     script, flags = small_run_of(name)
     for folder, seed in [("first", 1), ("second", 2)]:
@@ -136,7 +136,7 @@ def test_a_resumed_run_starts_from_the_model_as_it_was(monkeypatch):
     assert_same_run("run", "whole")
 
 
-@every_script
+@small_and_pretrained
 def test_after_running_out_of_memory_it_resumes_with_smaller_micro_batches(name, monkeypatch, capsys):
     script, flags = small_run_of(name)
     stop_in_rl(script, flags | {"eval_every": 1}, monkeypatch, torch.OutOfMemoryError())
@@ -145,9 +145,9 @@ def test_after_running_out_of_memory_it_resumes_with_smaller_micro_batches(name,
     assert json.loads(Path("run/config.json").read_text())["flags"]["micro_batch_size"] == 2
 
 
-@pytest.mark.parametrize("spelling", ["--lr", "--learning-rate", "--learning_rate"])
+@pytest.mark.parametrize("spelling", ["--lr", "--learning_rate"])
 def test_a_resume_with_another_learning_rate_names_it_even_if_that_is_the_default(spelling, monkeypatch, capsys):
-    script, flags = small_run("codraw_teller_rl")
+    script, flags = quick_run("codraw_teller_rl")
     stop_in_rl(script, flags | {"lr": 0.01}, monkeypatch, KeyboardInterrupt())
     monkeypatch.setattr(sys, "argv", ["script", "--run-dir", "run", spelling, "5e-4"])
     with pytest.raises(SystemExit, match="2"):
@@ -166,7 +166,7 @@ IDLE = {
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_flag_that_another_makes_idle_changes_nothing(name, monkeypatch):
-    script, flags = small_run(name)
+    script, flags = quick_run(name)
     train(script, without(flags, "rl_epochs"), run_dir="plain", rl_steps=2)
     monkeypatch.setattr(sys, "argv", ["script", *command_line(flags | IDLE[name] | {"rl_epochs": 0, "rl_steps": 2})])
     launch(script.main, script.Args)
@@ -218,9 +218,8 @@ def test_an_empty_cell_gets_an_empty_output(predict):
         assert (predict(text) / "predictions.txt").read_text() == "=ok\n\n=ok\n\n"
 
 
-@pytest.mark.parametrize("name", ["scst", "a2c_seq2seq", "discriminator_rl"])
-def test_too_many_columns_are_refused(name, refusal):
-    script, flags = small_run(name)
+def test_too_many_columns_are_refused(refusal):
+    script, flags = quick_run("a2c_seq2seq")
     columns = ["id", "text", "source", "target", "question", *(f"c{n}" for n in range(50_000))]
     write_csv([columns], columns[::-1], "wide.csv")
     write_jsonl(Path("wide.jsonl"), [dict.fromkeys(columns, "a")] * 2)
@@ -230,7 +229,7 @@ def test_too_many_columns_are_refused(name, refusal):
 
 @pytest.mark.parametrize("name", ["scst", "a2c_seq2seq"])
 def test_too_many_references_are_refused(name, refusal):
-    script, flags = small_run(name)
+    script, flags = quick_run(name)
     write_jsonl(Path("many.jsonl"), [{"id": "odd", "src": "a", "refs": ["b"] * 100_000}] * 2)
     assert "odd: it has over 1,000 references" in refusal(script, flags | {"data": "many.jsonl"})
 

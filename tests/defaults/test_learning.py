@@ -11,9 +11,9 @@ import torch
 import a2c_seq2seq as a2c
 from common.run import Run
 
-from defaults.test_splits import noise, predictions, write_csv
+from defaults.test_splits import noise, predictions, quick_run, write_csv
 from helpers import metrics, same, train, weights
-from small_runs import SCRIPTS, TEXT_SCRIPTS, small_run, tiny_hugging_face, without
+from small_runs import SCRIPTS, tiny_hugging_face, without
 
 NARROW = {"data": "pairs.csv", "run_dir": "run", "width": 32, "embed_width": 32, "critic_width": 8}
 ADJECTIVES = {"rote": "red", "alte": "old", "neue": "new", "kleine": "small"}
@@ -24,10 +24,11 @@ def settings(folder="run"):
     return json.loads(Path(folder, "config.json").read_text())["args"]
 
 
-@pytest.mark.parametrize("form", ["{noun}", "{adjective} {noun}", "the {adjective} {noun}"])
-def test_short_targets_are_learned_and_kept(form):
+def test_short_targets_are_learned_and_kept():
+    forms = {"Ada": "{noun}", "Ben": "{adjective} {noun}"}
     rows = []
     for name, adjective, noun in itertools.product(["Ada", "Ben", "Cem", "Dana", "Eli"], ADJECTIVES, NOUNS):
+        form = forms.get(name, "the {adjective} {noun}")
         rows.append((f"{name} hat {adjective} {noun}.", form.format(adjective=ADJECTIVES[adjective], noun=NOUNS[noun])))
     write_csv(rows)
     results = train(a2c, NARROW)
@@ -46,12 +47,12 @@ def test_untrained_weights_lose_even_with_the_best_score_and_those_of_init_do_no
     validate = Run.validate
 
     def with_worse_scores_after_the_start(run, evaluation, keep_best, **networks):
-        if run.has_checkpoint("xe") and "xe" in keep_best:
+        if not run.is_new and "xe" in keep_best:
             keep_best = dict.fromkeys(keep_best, -1e6)
         validate(run, evaluation, keep_best, **networks)
 
     monkeypatch.setattr(Run, "validate", with_worse_scores_after_the_start)
-    script, flags = small_run(name)
+    script, flags = quick_run(name)
     train(script, flags, rl_epochs=0)
     train(script, flags, rl_epochs=0, init="run/xe.pt", run_dir="again")
 
@@ -66,13 +67,15 @@ def test_every_supervised_phase_has_enough_updates_and_rare_words_are_known(name
     updates = {}
     steps = Run.steps
 
-    def count_and_take_one(run, phase, batches, **stateful):
-        updates[phase] = batches.updates
-        batches.updates = min(batches.updates, 1)
-        return steps(run, phase, batches, **stateful)
+    def count_and_take_one(run, phase, *lengths, **stateful):
+        for step in steps(run, phase, *lengths, **stateful):
+            updates[phase] = step.total
+            step.validation_due = True
+            yield step
+            run.end_phase("for this test")
 
     monkeypatch.setattr(Run, "steps", count_and_take_one)
-    script, flags = small_run(name)
+    script, flags = quick_run(name)
     train(script, without(flags, "min_count", *(flag for flag in flags if flag.endswith("epochs"))), rl_steps=1)
     assert updates.pop("xe") == 300 and updates.pop("rl") == 1
     assert min(updates.values(), default=40) >= 40
@@ -85,19 +88,21 @@ def test_a_model_that_is_no_better_than_a_constant_says_so_and_names_a_way_out()
     assert "no better than a constant output" in warning and "--model" in warning
 
 
-@pytest.mark.parametrize("name", TEXT_SCRIPTS)
-def test_every_text_script_compares_its_model_with_a_constant(name):
-    script, flags = small_run(name)
+@pytest.mark.parametrize("name", ["scst", "a2c_seq2seq", "discriminator_rl"])
+def test_every_text_task_compares_its_model_with_a_constant(name):
+    script, flags = quick_run(name)
     for folder, epochs in [("untrained", 0), ("trained", 30)]:
-        warnings = train(script, flags, run_dir=folder, xe_epochs=epochs, rl_epochs=0, width=32)["warnings"]
+        warnings = train(script, flags, run_dir=folder, xe_epochs=epochs, rl_epochs=0, width=32, eval_every=999)[
+            "warnings"
+        ]
         assert any("constant" in warning for warning in warnings) == (folder == "untrained")
 
 
 def test_pairs_report_rouge_l_and_only_code_reports_codenns_bleu():
-    script, flags = small_run("a2c_seq2seq")
+    script, flags = quick_run("a2c_seq2seq")
     code = train(script, flags, run_dir="sql", rl_epochs=0)["after_rl"]["test"]
     write_csv([(f"Der Hund (Nr. {n}) schläft.", "the dog sleeps" if n % 2 else "the cat sleeps") for n in range(40)])
-    prose = train(a2c, NARROW, xe_epochs=30, xe_lr=0.03, rl_epochs=0)["after_rl"]["test"]
+    prose = train(a2c, NARROW, xe_epochs=30, eval_every=30, xe_lr=0.03, rl_epochs=0)["after_rl"]["test"]
     assert "codenn_bleu" in code and not any("codenn" in name for name in prose)
     expected = [100 if row["text"] == row["refs"][0] else 100 * 2 / 3 for row in predictions()]
     assert prose["rouge_l"] == pytest.approx(sum(expected) / len(expected))
@@ -112,7 +117,7 @@ def test_attributes_in_brackets_are_cut_at_their_punctuation():
 
 
 def test_a_pretrained_model_needs_no_critic_and_takes_label_smoothing():
-    script, flags = small_run("a2c_seq2seq")
+    script, flags = quick_run("a2c_seq2seq")
     results = train(script, flags, model=tiny_hugging_face("t5", "t5"), label_smoothing=0.1, xe_epochs=5)
     assert settings()["baseline"] == "loo" and "critic" not in results["seconds"]
     assert results["before_rl"]["valid"]["perplexity"] < metrics("run")[0]["valid/perplexity"] / 2

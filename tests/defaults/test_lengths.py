@@ -10,11 +10,12 @@ import transformers
 import a2c_seq2seq as a2c
 from common import load
 from common.cli import launch
+from common.pairs.data import Split
 from examples import grpo
 
-from defaults.test_splits import TINY, predictions, write_csv
+from defaults.test_splits import TINY, predictions, quick_run, write_csv
 from helpers import read_jsonl, train, write_jsonl
-from small_runs import SCRIPTS, small_run, tiny_hugging_face, without
+from small_runs import SCRIPTS, tiny_hugging_face, without
 
 
 def texts(folder):
@@ -27,7 +28,8 @@ def test_a_pretrained_model_reads_an_input_longer_than_any_in_training_as_its_ex
     train(a2c, TINY, model=tiny_hugging_face(kind, kind), xe_lr=1e-6, max_length=8)
     inputs = [f"{'ab ' * 50}{letter * 20}" for letter in "xyz"]
     ours = load("run/best.pt", "cpu")
-    assert ours.source.inputs(inputs, "inputs").lengths.min() >= 170
+    split = Split(ours, "new", [{"src": text} for text in inputs], has_refs=False)
+    assert min(map(len, split.prompts)) >= 170
 
     auto = transformers.AutoModelForCausalLM if kind == "gpt2" else transformers.AutoModelForSeq2SeqLM
     tokenizer = transformers.AutoTokenizer.from_pretrained("run/model")
@@ -41,16 +43,18 @@ def test_the_small_model_reads_an_input_longer_than_any_in_training(capsys):
     write_csv([(f"a {n}", "b") for n in range(20)])
     train(a2c, TINY)
     load("run/best.pt", "cpu").generate(["a " * 100])
-    assert "inputs: 1, of which 0 cut" in capsys.readouterr().out
+    printed = capsys.readouterr().out.partition("new inputs")[2]
+    assert printed and "cut" not in printed
 
 
 def test_the_small_models_limits_are_not_a_pretrained_ones_and_much_cutting_is_a_warning():
     write_csv([(f"{'a ' * 150}{'b' * n}", "c " * 60) for n in range(12)], ("article", "highlights"))
 
     def cuts(folder, **flags):
-        return [warning for warning in train(a2c, TINY, run_dir=folder, **flags)["warnings"] if "the train " in warning]
+        warnings = train(a2c, TINY, run_dir=folder, xe_epochs=0, **flags)["warnings"]
+        return [warning for warning in warnings if " train " in warning]
 
-    small = ["100% of the train inputs are cut to 120 tokens", "100% of the train references are cut to 50 tokens"]
+    small = ["8 of the 8 train inputs are cut to 120 tokens", "8 of the 8 train references are cut to 50 tokens"]
     model = tiny_hugging_face("bart", "bart")
     assert cuts("small") == small
     assert cuts("pretrained", model=model) == []
@@ -58,7 +62,7 @@ def test_the_small_models_limits_are_not_a_pretrained_ones_and_much_cutting_is_a
 
 
 def test_a_pretrained_model_learns_long_questions_whole():
-    script, flags = small_run("discriminator_rl")
+    script, flags = quick_run("discriminator_rl")
     results = train(script, without(flags, "max_length"), model=tiny_hugging_face("bart", "bart"), rl_epochs=0)
     longest = max(len(row["question"]) for row in read_jsonl(Path(flags["data"], "train.jsonl")))
     assert json.loads(Path("run/config.json").read_text())["args"]["max_length"] > longest > 30
@@ -76,14 +80,14 @@ def test_grpo_reads_prompts_as_long_as_the_model_can():
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_every_script_warns_when_its_limit_cuts_many_targets(name):
-    script, flags = small_run(name)
+    script, flags = quick_run(name)
     warnings = train(script, flags, max_length=3, rl_epochs=0)["warnings"]
     assert any(warning.endswith("are cut to 3 tokens") for warning in warnings)
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_init_and_predict_decode_as_the_run_did_unless_a_flag_says_otherwise(name, monkeypatch):
-    script, flags = small_run(name)
+    script, flags = quick_run(name)
     decoding = {"max_length": 3, "eval_beam_size": 3}
     if name == "a2c_seq2seq":
         decoding["mask_repeats"] = True
@@ -104,7 +108,7 @@ def test_init_and_predict_decode_as_the_run_did_unless_a_flag_says_otherwise(nam
 
 
 def test_a_switch_of_init_can_be_turned_off(monkeypatch):
-    script, flags = small_run("a2c_seq2seq")
+    script, flags = quick_run("a2c_seq2seq")
     train(script, flags, mask_repeats=True, rl_epochs=0)
     words = f"--data {flags['data']} --init run/best.pt --rl-epochs 0 --no-mask-repeats --run-dir off"
     monkeypatch.setattr("sys.argv", ["script", *words.split()])

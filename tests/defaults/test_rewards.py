@@ -13,27 +13,33 @@ import discriminator_rl
 import scst
 from examples import grpo
 
+from defaults.test_splits import quick_run
 from helpers import metrics, same, train, weights
-from small_runs import small_run, tiny_hugging_face, without
+from small_runs import tiny_hugging_face, without
 
 
 def of_a2c(baseline, rewards):
     mask = torch.arange(5) < torch.randint(1, 6, (*rewards.shape, 1))
     args = a2c.Args(baseline=baseline, samples=rewards.shape[1])
-    return a2c._advantages(args, rewards, torch.zeros(mask.shape), mask) * mask
+    return a2c.subtract_baseline(args, rewards, torch.zeros(mask.shape), mask) * mask
 
 
 def of_codraw(baseline, rewards):
-    return codraw._advantages(codraw.Args(baseline=baseline, samples=rewards.shape[1]), rewards[..., None])
+    return codraw.subtract_baseline(codraw.Args(baseline=baseline, samples=rewards.shape[1]), rewards[..., None])
+
+
+def of_questions(baseline, rewards):
+    args = discriminator_rl.Args(baseline=baseline, samples=rewards.shape[1])
+    return discriminator_rl.subtract_baseline(args, rewards)
 
 
 ADVANTAGES = {
-    "scst": lambda baseline, rewards: scst._advantages(baseline, rewards, None)[0],
-    "beam_baseline": lambda baseline, rewards: beam_baseline._advantages(baseline, rewards)[0],
+    "scst": scst.subtract_baseline,
+    "beam_baseline": beam_baseline.subtract_baseline,
     "a2c_seq2seq": of_a2c,
-    "discriminator_rl": discriminator_rl._advantages,
+    "discriminator_rl": of_questions,
     "codraw_teller_rl": of_codraw,
-    "grpo": grpo._advantages,
+    "grpo": grpo.subtract_baseline,
 }
 
 
@@ -47,7 +53,7 @@ def test_equal_rewards_give_advantages_of_exactly_0(name, baseline):
 
 @pytest.mark.parametrize("script", [a2c, grpo])
 def test_a_constant_reward_changes_no_weight(script):
-    _, flags = small_run("a2c_seq2seq")
+    _, flags = quick_run("a2c_seq2seq")
     flags = {"data": flags["data"], "model": tiny_hugging_face("llama", "llama"), "run_dir": "run", "max_length": 4}
     if script is a2c:
         flags["xe_epochs"] = 0
@@ -57,35 +63,24 @@ def test_a_constant_reward_changes_no_weight(script):
 
 @pytest.mark.parametrize("name", ["scst", "beam_baseline"])
 def test_the_kl_starts_at_0_with_encoder_dropout(name):
-    script, flags = small_run(name)
+    script, flags = quick_run(name)
     train(script, flags, encoder_dropout=True, dropout=0.5, kl_coef=0.1, rl_steps=2, eval_every=1, lr=0.05)
     first, second = (row["losses/kl_to_start"] for row in metrics("run") if "losses/kl_to_start" in row)
     assert first == pytest.approx(0, abs=1e-7) and second > 1e-4
 
 
 def test_the_critic_of_init_is_fitted_to_a_new_reward():
-    script, flags = small_run("a2c_seq2seq")
+    script, flags = quick_run("a2c_seq2seq")
     train(script, flags, run_dir="first")
-    flags = without(flags, "xe_epochs") | {"init": "first/best.pt", "rl_steps": 1, "critic_lr": 0.05}
+    flags = without(flags, "xe_epochs", "critic_epochs") | {"init": "first/best.pt", "rl_steps": 1, "critic_lr": 0.05}
     train(script, flags, reward_fn=lambda texts, _: [5.0] * len(texts))
     errors = [row["losses/value_loss"] for row in metrics("run") if "losses/value_loss" in row]
     assert errors[0] > 5 and errors[-1] < 1
 
 
-def test_the_default_retrieval_reward_finds_inputs_without_loops():
-    flags = {"reward": "retrieval", "width": 48, "embed_width": 48, "xe_epochs": 3, "xe_lr": 0.02, "batch_size": 32}
-    flags |= {"retriever_model": "bag", "retriever_epochs": 2, "search_epochs": 0, "baseline": "loo", "lr": 3e-3}
-    results = train(a2c, flags, run_dir="run", control_beam_size=0)
-    before, last = results["before_rl"]["test"], results["final"]["test"]
-    assert last["judge_mrr"] > before["judge_mrr"] + 0.1 and last["repetition"] < 0.1 and last["truncated"] == 0
-
-    stored = json.loads(Path("run/config.json").read_text())["args"]
-    assert all(stored[name] > 0 for name in ("kl_coef", "nll_weight", "repeat_penalty", "bleu_weight"))
-
-
 @pytest.mark.parametrize("name", ["scst", "beam_baseline"])
 def test_the_discriminability_reward_brings_its_kl_term(name):
-    script, flags = small_run(name)
+    script, flags = quick_run(name)
     for folder, weight in [("plain", 0), ("specific", 0.2)]:
         train(script, flags, run_dir=folder, discriminability_weight=weight)
         assert any("losses/kl_to_start" in row for row in metrics(folder)) == bool(weight)

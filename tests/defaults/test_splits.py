@@ -4,12 +4,13 @@ import csv
 import json
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import a2c_seq2seq as a2c
 import discriminator_rl
-from common.data.holdout import hold_out
+from common.data.splits import hold_out
 from common.errors import InputError
 from examples import grpo
 
@@ -17,6 +18,14 @@ from helpers import read_jsonl, train, write_jsonl
 from small_runs import SCRIPTS, small_run, tiny_hugging_face
 
 TINY = {"data": "pairs.csv", "run_dir": "run", "width": 8, "embed_width": 8, "xe_epochs": 1, "rl_epochs": 0}
+TINY |= {"control_beam_size": 0, "eval_every": 50}
+
+
+def quick_run(name):
+    """`small_run`, without the beam search control and with one update of the critic's pretraining."""
+    script, flags = small_run(name)
+    quick = {"control_beam_size": 0, "critic_epochs": 0.25}
+    return script, flags | {flag: value for flag, value in quick.items() if hasattr(script.Args, flag)}
 
 
 def write_csv(rows, header=("source", "target"), path="pairs.csv"):
@@ -39,7 +48,8 @@ def predictions(folder="run"):
 
 
 def place_of_each(texts, init=None):
-    splits, record = hold_out({"train": [{"id": 0, "src": text} for text in texts]}, lambda row: row["src"], init)
+    run = SimpleNamespace(resumed=None, init=init and SimpleNamespace(model=init))
+    splits, record = hold_out({"train": [{"id": 0, "src": text} for text in texts]}, lambda row: row["src"], run)
     return {row["src"]: name for name in splits for row in splits[name]}, record
 
 
@@ -74,7 +84,7 @@ def test_an_input_keeps_its_split_through_a_chain_of_checkpoints():
     _, record = place_of_each([f"other {n}" for n in range(30)], record)
     trained = [text for text in texts if first[text] == "train"]
     assert place_of_each(texts, record)[0] == first
-    with pytest.raises(InputError, match=f"--init has learned from {len(trained)} of the examples"):
+    with pytest.raises(InputError, match=f"--init has learned from {len(trained)}\\."):
         place_of_each(trained, record)
 
 
@@ -120,7 +130,7 @@ def test_different_inputs_with_one_id_stay_together():
     assert all(ids.count(name) == 4 for name in ids)
 
     write_csv([("same", f"input {n}", "out") for n in range(20)], ("id", "source", "target"))
-    with pytest.raises(InputError, match="20 examples have 1 different ids"):
+    with pytest.raises(InputError, match="20 examples have 1 different inputs or ids"):
         train(a2c, TINY, run_dir="refused")
 
 
@@ -161,12 +171,12 @@ def move_two_training_examples_to_test(folder):
 
 @pytest.mark.parametrize("name", [*SCRIPTS, "grpo"])
 def test_what_init_learned_is_left_out_of_the_users_own_test_split(name):
-    script, flags = small_run("a2c_seq2seq" if name == "grpo" else name)
+    script, flags = quick_run("a2c_seq2seq" if name == "grpo" else name)
     if name == "grpo":
         script = grpo
         flags = {"data": flags["data"], "model": tiny_hugging_face("gpt2", "gpt2"), "max_length": 2}
         flags |= {"reward_fn": lambda texts, examples: [len(text) for text in texts]}
-    train(script, flags, run_dir="first", rl_steps=1)
+    train(script, flags, run_dir="first", rl_steps=0)
     moved = move_two_training_examples_to_test(Path(flags["data"]))
 
     results = train(script, flags, run_dir="run", init="first/best.pt", rl_steps=0)
@@ -175,7 +185,7 @@ def test_what_init_learned_is_left_out_of_the_users_own_test_split(name):
 
 
 def test_two_ids_of_one_photo_stay_in_one_split():
-    script, flags = small_run("scst")
+    script, flags = quick_run("scst")
     photos = [row["id"] for path in Path(flags["data"]).glob("*.jsonl") for row in read_jsonl(path)]
     rows = [{"id": f"{photo}-{n}", "file_name": photo, "refs": ["a dog"]} for photo in photos for n in range(2)]
     write_jsonl(Path("twice.jsonl"), rows)

@@ -8,11 +8,10 @@ import torch
 from torch import nn
 
 from common.decoding import sample
-from common.models.generator import forbid_specials
 from common.padding import END, PAD, START
 from common.pairs.retriever import Retriever
 from common.pairs.seq2seq import Seq2Seq
-from common.scoring import state_values, teacher_force
+from common.scoring import teacher_force
 
 SOURCES = torch.tensor([[4, 5, END, PAD, PAD], [8, 7, 6, 5, END], [6, END, PAD, PAD, PAD]])
 REFS = torch.tensor([[[4, END, PAD], [4, 5, END]], [[5, 5, END], [PAD] * 3], [[5, END, PAD], [5, 4, END]]])
@@ -31,6 +30,10 @@ def network(critic=False, dropout=0.0, **shape):
             weight.add_(0.2 * torch.randn_like(weight))
         model.head.weight.mul_(0.5)  # so that samples vary
     return model.eval()
+
+
+def lstm_retriever(dropout=0.0):
+    return Retriever([*"ab"], [*"abcde"], 8, dropout, bag=False)
 
 
 def plain_log_prob(model, source, tokens):
@@ -82,28 +85,27 @@ def test_cached_steps_equal_teacher_forcing(shape):
     forced = teacher_force(model, memory, tokens).log_prob()[:, 0]
     for t, token in enumerate(tokens[:, 0].T):
         logits, state = model.step(memory, state, previous, t)
-        stepped, previous = forbid_specials(logits).log_softmax(1)[range(3), token], token
+        stepped, previous = model.sampling_logits(logits, 1.0, True).log_softmax(1)[range(3), token], token
         torch.testing.assert_close(stepped * (token != PAD), forced[:, t])
 
 
 @every_shape
 def test_a_value_depends_on_the_earlier_tokens_and_never_on_its_own(shape):
     critic, tokens = network(critic=True, **shape), torch.full((3, 1, 5), 4)
-    memory = critic.encode(SOURCES)
-    values = state_values(critic, memory, tokens)
+    values = critic.values(SOURCES, tokens)
     for t in range(5):
-        changed = state_values(critic, memory, tokens.index_fill(2, torch.tensor(t), 5))
+        changed = critic.values(SOURCES, tokens.index_fill(2, torch.tensor(t), 5))
         assert torch.equal(changed[..., : t + 1], values[..., : t + 1])
         assert (changed[..., t + 1 : t + 2] != values[..., t + 1 : t + 2]).all()
 
 
 @every_shape
 def test_padding_and_batch_mates_change_nothing(shape):
-    actor, critic, retriever = network(**shape), network(critic=True, **shape), Retriever(6, 9, 8, 0.0)
+    actor, critic, retriever = network(**shape), network(critic=True, **shape), lstm_retriever()
 
     def compute(sources, tokens):
         log_prob = teacher_force(actor, actor.encode(sources), tokens).log_prob()
-        return log_prob, state_values(critic, critic.encode(sources), tokens), retriever.document(sources)
+        return log_prob, critic.values(sources, tokens), retriever.document(sources)
 
     alone = [compute(source[source != PAD][None], refs[None]) for source, refs in zip(SOURCES, REFS, strict=True)]
     log_prob, values, vectors = map(torch.cat, zip(*alone, strict=True))

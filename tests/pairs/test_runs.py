@@ -2,13 +2,10 @@
 
 import importlib.util
 import json
-import os
 import shutil
-import signal
 import sys
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -19,8 +16,10 @@ import a2c_seq2seq as a2c
 from common import load
 from common.checkpoint import Checkpoint
 from common.cli import launch
+from common.data.batches import Split
 from common.errors import InputError
 from common.pairs.toy import toy_pairs
+from common.run import Run
 
 from helpers import (
     assert_same_run,
@@ -29,10 +28,13 @@ from helpers import (
     metrics,
     read_jsonl,
     same,
+    stop_before,
+    terminate,
     train,
     weights,
     write_jsonl,
 )
+from pairs.test_data import load as load_task
 from small_runs import tiny_hugging_face, without
 
 TOY = toy_pairs()
@@ -49,6 +51,7 @@ def small_flags(folder):
     for split, examples in TOY.items():
         write_jsonl(folder / f"{split}.jsonl", examples[: 16 if split == "train" else 10])
     sizes = {"width": 16, "embed_width": 16, "batch_size": 8, "max_length": 8}
+    sizes |= {"critic_width": 8, "critic_epochs": 1, "control_beam_size": 0}
     return {"data": str(folder), "run_dir": "run", "cuda": False, "xe_epochs": 2, "xe_lr": 0.03, "rl_epochs": 2} | sizes
 
 
@@ -87,11 +90,8 @@ def logged(folder, phase, name):
     return [row[name] for row in metrics(folder) if row["phase"] == phase and name in row]
 
 
-def stop_at(monkeypatch, script, flags, where, number, how=signal.SIGTERM):
-    stop = (lambda *_: sys.exit(9)) if how == "crash" else (lambda *_: os.kill(os.getpid(), how))
-    before_update(monkeypatch, where, number, stop)
-    with pytest.raises(SystemExit):
-        train(script, flags)
+def crash(_):
+    sys.exit(9)
 
 
 @pytest.mark.parametrize(("reward", "metric", "gain"), [("bleu", "sentence_bleu", 3), ("retrieval", "mrr", 0.1)])
@@ -99,11 +99,17 @@ def test_rl_raises_the_toy_score(reward, metric, gain):
     sizes = {"width": 48, "embed_width": 48, "critic_width": 16, "xe_epochs": 3, "xe_lr": 0.02, "lr": 3e-3}
     if reward == "retrieval":
         sizes |= {"retriever_width": 32, "retriever_epochs": 1, "search_epochs": 1, "retriever_lr": 0.02}
-    results = train(a2c, {"run_dir": "run", "reward": reward, "rl_epochs": 0.5, "batch_size": 32} | sizes)
+    results = train(
+        a2c, {"run_dir": "run", "reward": reward, "rl_epochs": 0.5, "batch_size": 32} | sizes, control_beam_size=0
+    )
     before, after = (results[stage]["test"] for stage in ("before_rl", "after_rl"))
     assert results["metric"] == metric and after[metric] > before[metric] + gain
     if reward == "retrieval":
         assert after["judge_mrr"] > before["judge_mrr"] + gain and after["judge_mrr"] != after["mrr"]
+        last = results["final"]["test"]
+        assert last["repetition"] < 0.1 and last["truncated"] == 0  # the default terms keep it from looping
+        stored = json.loads(Path("run/config.json").read_text())["args"]
+        assert all(stored[name] > 0 for name in ("kl_coef", "nll_weight", "repeat_penalty", "bleu_weight"))
         assert min(after[f"search_by_{kind}"] for kind in ("input", "annotation", "both")) > 0.15  # chance is 0.09
         assert [len(read_jsonl(Path(f"run/annotations_{x}.jsonl"))) for x in ("train", "test")] == [2000, 200]
 
@@ -128,7 +134,7 @@ def test_the_reported_bleu_is_sacrebleus_on_the_written_files(refs, tokenized, t
     printed = capsys.readouterr().out
     assert f"bleu (corpus, tok:{tokenizer})" in printed
 
-    constant = printed.partition("which no model wrote: ")[2].partition("\n")[0]
+    constant = load_task(flags["data"], tokenized=tokenized).constant_output
     for split, file in (("test", "predictions"), ("train_file", "predictions_train_file")):
         texts, scores = Path(f"run/{file}.txt").read_text().splitlines(), results["after_rl"][split]
         streams = [[ref] * len(texts) for ref in refs]
@@ -152,7 +158,7 @@ def test_load_decodes_as_the_run_did_unless_told_otherwise(trained):
     model = load(trained / "best.pt", "cpu")
     assert model.generate(inputs) == texts_of(trained)
     assert model.generate([" ", inputs[3]]) == ["", texts_of(trained)[3]] and model.generate([]) == []
-    assert model.eval_beam_size == 3
+    assert model.args.eval_beam_size == 3
     greedy = load(trained / "best.pt", "cpu", beam_size=1).generate(inputs)
     short = load(trained / "best.pt", "cpu", beam_size=1, max_length=2).generate(inputs)
     assert [text.split() for text in short] == [text.split()[:2] for text in greedy]
@@ -163,18 +169,19 @@ def test_load_decodes_as_the_run_did_unless_told_otherwise(trained):
     del released.model["settings"], released.model["source"]["rules"], released.model["target"]["rules"]
     released.save()
     model = load("released.pt", "cpu")
-    assert model.eval_beam_size == 1 and model.generate(inputs) == greedy
+    assert model.args.eval_beam_size == 1 and model.generate(inputs) == greedy
 
-    for mistake in ("one string", [None]):
-        with pytest.raises(InputError, match="list of strings"):
-            model.generate(mistake)
+    with pytest.raises(InputError, match="list of inputs"):
+        model.generate("one string")
+    with pytest.raises(InputError, match=r"inputs\[0\]: expected a text"):
+        model.generate([None])
     with pytest.raises(InputError, match="beam_size"):
         load(trained / "best.pt", beam_size=0)
 
 
 def test_the_mask_against_repeats(flags):
     rewrite(lambda row: row | {"refs": ["a a b b c"]})
-    train(a2c, flags, xe_epochs=15, eval_every=30, rl_epochs=0, mask_repeats=True)
+    train(a2c, flags, xe_epochs=15, eval_every=30, rl_epochs=0, critic_epochs=0, mask_repeats=True)
     for beam in (1, 3):
         plain, masked = (
             load("run/last.pt", "cpu", beam_size=beam, **options).generate(["select"])[0].split()
@@ -222,7 +229,7 @@ def test_each_phase_has_its_length_and_its_learning_rate(flags):
     results = train(a2c, without(flags, "rl_epochs") | RETRIEVAL | rates | lengths)
     ends = {row["phase"]: row["global_step"] for row in metrics("run")}
     assert ends == {"retriever": 1, "judge": 2, "xe": 4, "critic": 8, "rl": 11, "searcher": 16, "xe_searcher": 21}
-    assert results["rl_updates"] == 3
+    assert results["rl_updates"] == 3 and len(logged("run", "rl", "charts/critic_grad_norm")) == 3
     for phase, rate in {"retriever": 0.03, "judge": 0.03, "xe": 0.04, "critic": 0.02, "rl": 0.01}.items():
         assert logged("run", phase, "charts/learning_rate")[-1] == pytest.approx(rate)
 
@@ -248,19 +255,28 @@ def test_the_kl_penalty_holds_the_actor_near_its_start(flags):
 
 def test_rl_and_the_critic_run_without_dropout(flags, monkeypatch):
     modes = []
-    before_update(monkeypatch, "xe", 3, lambda _, actor, *rest: modes.append(actor.training))
-    for phase, number in (("critic", 1), ("rl", 3)):
-        before_update(monkeypatch, phase, number, lambda _, *rest: modes.extend(x.training for x in rest[:2]))
+    xe_update, rl_update = a2c.xe_update, a2c.rl_update
+
+    def watched_xe(args, logger, actor, *rest):
+        modes.append(actor.training)
+        xe_update(args, logger, actor, *rest)
+
+    def watched_rl(args, logger, actor, critic, *rest):
+        modes.append(actor.training or critic.training)
+        rl_update(args, logger, actor, critic, *rest)
+
+    monkeypatch.setattr(a2c, "xe_update", watched_xe)
+    monkeypatch.setattr(a2c, "rl_update", watched_rl)
     train(a2c, flags)
-    assert modes == [True, False, False, False, False]
+    assert modes == [True] * 4 + [False] * 6
 
 
 @pytest.mark.parametrize(
     ("given", "held", "expected"),
     [
-        ({}, [], {"xe_epochs": 6, "xe_lr": 4e-3, "lr": 5e-4, "critic_epochs": 0.1, "retriever_epochs": 0}),
+        ({}, [], {"xe_epochs": 6, "xe_lr": 4e-3, "lr": 5e-4, "critic_epochs": 0.1, "baseline": "both"}),
         ({"reward": "retrieval"}, [], {"xe_epochs": 3, "lr": 1e-3, "retriever_epochs": 4, "search_epochs": 4}),
-        ({"model": "t5"}, [], {"xe_lr": 3e-4, "lr": 1e-4, "baseline": "loo", "critic_epochs": 0}),
+        ({"model": "t5"}, [], {"xe_lr": 3e-4, "lr": 1e-4, "baseline": "loo"}),
         ({"model": "t5", "lora_rank": 8}, [], {"xe_lr": 1e-3, "lr": 7e-4}),
         (
             {"reward": "retrieval"},
@@ -274,15 +290,17 @@ def test_rl_and_the_critic_run_without_dropout(flags, monkeypatch):
 )
 def test_the_defaults_that_depend_on_other_flags(given, held, expected):
     init = Checkpoint(Path(), {}, dict.fromkeys(held), {}) if held else None
-    train_split = MagicMock(has_refs=True, **{"__len__.return_value": 100_000})
-    args = a2c._with_defaults(a2c.Args(**given), init, SimpleNamespace(train=train_split))
+    train_split = Split()
+    train_split.examples = [{}] * 100_000
+    args = a2c.Args(**given)
+    a2c.fill_in_defaults(args, SimpleNamespace(train=train_split, init=init, has_refs=True), args.rl_steps != 0)
     assert {name: getattr(args, name) for name in expected} == expected
 
 
 @pytest.mark.parametrize(("extra", "limit"), [({}, 50), (RETRIEVAL, 20)], ids=["bleu", "retrieval"])
 def test_the_default_length_limit_is_the_rewards_and_is_recorded(extra, limit, flags, monkeypatch):
     rewrite(lambda row: row | {"refs": ["word " * 60]})
-    monkeypatch.setattr(a2c, "constant_output", lambda _: sys.exit(9))  # the first step after the folder is opened
+    monkeypatch.setattr(Run, "steps", lambda *_, **__: sys.exit(9))
     with pytest.raises(SystemExit):
         train(a2c, flags | extra, max_length=None)
     settings = json.loads(Path("run/config.json").read_text())["args"]
@@ -293,7 +311,7 @@ def test_the_default_length_limit_is_the_rewards_and_is_recorded(extra, limit, f
 def test_a_plateau_lowers_the_logged_rate(flags):
     valid = Path("data/valid.jsonl")  # backwards, so that learning soon makes its perplexity worse
     write_jsonl(valid, [row | {"refs": [" ".join(row["refs"][0].split()[::-1])]} for row in read_jsonl(valid)])
-    train(a2c, flags, anneal_lr=False, plateau_decay=0.5, xe_lr=0.3, xe_epochs=6, rl_epochs=0)
+    train(a2c, flags, anneal_lr=False, plateau_decay=0.5, xe_lr=0.3, xe_epochs=6, rl_epochs=0, critic_epochs=0)
     rows, rate, previous = metrics("run"), 0.3, np.inf
     for row in rows[1:]:
         assert row.get("charts/learning_rate", rate) == pytest.approx(rate)
@@ -307,14 +325,14 @@ def test_a_plateau_lowers_the_logged_rate(flags):
     [
         ("--gamma 1.5", "--gamma"), ("--gamma 0", "--gamma"), ("--temperature 0", "--temperature"),
         ("--samples 1", "Raise --samples"), ("--samples 1 --baseline group", "Raise --samples"),
-        ("--width 15", "--width 15 must be even"),
+        ("--width 15", "width of 15 must be even"),
         ("--reward retrieval --pool-size 1", "--pool-size"),
         ("--data nowhere", "--data nowhere"), ("--eval-files nowhere", "nowhere"), ("--predict data", "needs --init"),
         ("--source-vectors nowhere", "nowhere"), ("--min-count 9999", "--min-count"), ("--init other.pt", "captioning"),
     ],
 )  # fmt: skip
 def test_a_mistake_ends_with_status_2_and_its_name(words, message, flags, monkeypatch, capsys):
-    torch.save({"format": 1, "model": {"task": "captioning"}, "states": {}, "progress": {}}, "other.pt")
+    torch.save({"format": 1, "model": {"task": "captioning", "words": []}, "states": {}, "progress": {}}, "other.pt")
     monkeypatch.setattr(sys, "argv", ["script", *command_line(flags), *words.split()])
     with pytest.raises(SystemExit) as stop:
         launch(a2c.main, a2c.Args)
@@ -334,27 +352,27 @@ def test_final_is_the_last_policy_and_not_the_best(whole):
 
 
 @pytest.mark.parametrize(
-    ("where", "number", "how"),
+    ("phase", "number", "how"),
     [
-        ("_ranking_loss", 3, signal.SIGTERM), ("_ranking_loss", 5, "crash"), ("_ranking_loss", 8, signal.SIGTERM),
-        ("xe", 1, "crash"), ("xe", 3, signal.SIGTERM), ("critic", 1, "crash"), ("critic", 3, signal.SIGTERM),
-        ("rl", 1, "crash"), ("rl", 3, signal.SIGTERM), ("rl", 4, "crash"), ("rl", 4, signal.SIGTERM),
-        ("_ranking_loss", 9, "crash"), ("_ranking_loss", 9, signal.SIGTERM), ("_ranking_loss", 12, "crash"),
+        ("retriever", 3, terminate), ("judge", 1, crash), ("xe", 1, crash), ("critic", 3, terminate),
+        ("rl", 1, crash), ("searcher", 1, crash), ("xe_searcher", 3, crash),
     ],
 )  # fmt: skip
-def test_a_run_stopped_in_any_phase_resumes_exactly(where, number, how, whole, monkeypatch):
-    """The ranking loss is called 4 times each for the retriever, the judge and, after RL, the searcher."""
+def test_a_run_stopped_in_any_phase_resumes_exactly(phase, number, how, whole):
+    """Each phase has 4 updates."""
     flags, folder, results = whole
-    stop_at(monkeypatch, a2c, flags, where, number, how)
+    stop_before(a2c, flags, phase, number, how)
     resumed = train(a2c, flags)
     assert_same_run("run", folder)
     assert resumed | {"seconds": 0} == results | {"seconds": 0}
 
 
-def test_a_released_run_that_stopped_in_the_search_reports_no_final_rather_than_a_wrong_one(whole, monkeypatch):
+def test_a_released_run_that_stopped_in_the_search_reports_no_final_rather_than_a_wrong_one(whole):
     flags, _, results = whole
-    stop_at(monkeypatch, a2c, flags, "_ranking_loss", 9)
-    Path("run/final.pt").unlink()
+    stop_before(a2c, flags, "searcher", 1, terminate)
+    last = Checkpoint.load(Path("run/last.pt"))
+    del last.progress["final"]
+    last.save()
     resumed = train(a2c, flags)
     assert "final" not in resumed and resumed["after_rl"] == results["after_rl"]
 
@@ -362,8 +380,8 @@ def test_a_released_run_that_stopped_in_the_search_reports_no_final_rather_than_
 def test_a_resumed_run_keeps_the_splitting_that_it_began_with(flags, monkeypatch):
     rewrite(lambda row: row | {"refs": ["نعم، لا؟ ok."]})
     with monkeypatch.context() as patch:
-        patch.setattr("common.pairs.data.RULES", 1)  # as the release did
-        stop_at(patch, a2c, flags, "xe", 1)
+        patch.setattr("common.pairs.task.RULES", 1)  # as the release did
+        stop_before(a2c, flags, "xe", 1, terminate)
     train(a2c, flags)
     train(a2c, flags, run_dir="new", xe_epochs=0, rl_epochs=0)
     resumed, new = (Checkpoint.load(Path(name, "best.pt")).model["target"]["words"] for name in ("run", "new"))
@@ -371,11 +389,11 @@ def test_a_resumed_run_keeps_the_splitting_that_it_began_with(flags, monkeypatch
 
 
 def test_a_run_in_two_parts_equals_a_run_in_one(whole):
-    flags, folder, results = whole
+    flags, _, results = whole
     train(a2c, flags, run_dir="first", rl_epochs=0, critic_epochs=None, search_epochs=0)
     flags = flags | {"xe_epochs": None, "retriever_epochs": None}
     second = train(a2c, flags, init="first/xe.pt")
-    assert second["after_rl"] == results["after_rl"] and same(weights("run/final.pt"), weights(folder / "final.pt"))
+    assert second["after_rl"] == results["after_rl"] and second["final"] == results["final"]
 
 
 def test_test_data_changes_no_weight(whole):
@@ -405,8 +423,8 @@ def test_an_actor_class_of_a_copy_trains_resumes_predicts_and_loads(flags, monke
     spec.loader.exec_module(mine)
 
     classes = []
-    before_update(monkeypatch, "rl", 4, lambda _, actor, *rest: classes.append(type(actor)))
-    stop_at(monkeypatch, mine, flags | {"xe_epochs": 10, "eval_every": 20}, "rl", 2)
+    before_update(monkeypatch, "rl", 4, lambda saved: classes.append(type(saved["generator"])))
+    stop_before(mine, flags | {"xe_epochs": 10, "eval_every": 20}, "rl", 2, terminate)
     mine.main(mine.Args(run_dir="run"))
     mine.main(mine.Args(init="run/best.pt", predict="data/test.jsonl", run_dir="new"))
     loaded = load("run/best.pt", "cpu", generator_class=mine.Mirrored)

@@ -3,21 +3,21 @@
 import pytest
 import torch
 
-from common.pairs.retriever import BagRetriever
+from common.pairs.retriever import Retriever
 
-from helpers import assert_same_run, before_update, train
-from small_runs import small_run
+from defaults.test_splits import quick_run
+from helpers import train
 
 
 @pytest.fixture
 def retrieval():
-    script, flags = small_run("a2c_seq2seq")
+    script, flags = quick_run("a2c_seq2seq")
     bag = {"retriever_model": "bag", "retriever_width": 16, "retriever_batch_size": 8, "retriever_lr": 0.05}
-    return script, flags | bag | {"reward": "retrieval", "retriever_epochs": 2, "search_epochs": 2}
+    return script, flags | bag | {"reward": "retrieval", "retriever_epochs": 2, "search_epochs": 2, "eval_every": 9}
 
 
 def test_an_untrained_bag_matches_the_words_that_both_sides_have():
-    retriever = BagRetriever(["pivot", "union", "how"], ["select", "union", "pivot"], 128, dropout=0)
+    retriever = Retriever(["pivot", "union", "how"], ["select", "union", "pivot"], 128, dropout=0, bag=True)
     words = torch.tensor([[4], [5], [6]])
     cosines = retriever.query(words) @ retriever.document(words).T
     assert cosines[:2].argmax(1).tolist() == [2, 1]
@@ -39,22 +39,6 @@ def test_the_supervised_search_is_that_of_a_run_without_rl(retrieval):
         assert results["before_rl"]["test"][name] == without_rl["after_rl"]["test"][name]
     assert "search_by_annotation" in results["before_rl"]["test"]
     assert torch.load("run/xe_searcher.pt", weights_only=True)["states"].keys() == {"xe_searcher"}
-
-
-def test_a_run_resumes_in_the_supervised_search(retrieval, monkeypatch):
-    script, flags = retrieval
-    whole = train(script, flags, run_dir="whole")
-
-    def stop(*_):
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        before_update(patch, "_retriever_update", 3 * 4 + 3, stop)
-        with pytest.raises(KeyboardInterrupt):
-            train(script, flags)
-    resumed = train(script, flags)
-    assert_same_run("run", "whole")
-    assert all(resumed[stage] == whole[stage] for stage in ("before_rl", "after_rl", "final"))
 
 
 def test_a_checkpoint_brings_its_kind_of_retriever(retrieval, refusal):

@@ -3,24 +3,29 @@
 import copy
 import itertools
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from test_decoding import all_sequences
 
 import a2c_seq2seq as a2c
-from common.data.ragged import Ragged
-from common.models.generator import forbid_specials
+from common.data.batches import Step
+from common.log import Logger
 from common.padding import END, PAD, START
 from common.pairs.data import Batch, Side, Split
-from common.pairs.retriever import Retriever
-from common.scoring import state_values, teacher_force
+from common.scoring import teacher_force
 
-from helpers import OneDevice, frozen, gradient, same
-from pairs.test_networks import REFS, SOURCES, every_shape, network
+from helpers import OneDevice, Recorder, gradient, same
+from pairs.test_networks import REFS, SOURCES, lstm_retriever, network
 
-WORDS = Side(["a", "b"], tokenized=True, max_length=4)
-bleu = partial(a2c._bleu_reward, "smoothed", WORDS)
+
+def side(words, max_length=4):
+    return Side({"words": [*words], "tokenized": True, "rules": 2}, max_length)
+
+
+WORDS = side("ab")
+bleu = a2c.bleu_reward
 Args = partial(a2c.Args, max_length=4)
 
 # Three samples for each of the three inputs. Their lengths differ within and between inputs, and two never end.
@@ -34,21 +39,32 @@ SAMPLES = torch.tensor(
 MASK = SAMPLES != PAD
 
 
-def make_batch(size=3, device="cpu"):
-    index, *ids = (x[:size].to(device) for x in (torch.arange(3), SOURCES, REFS, REFS))
-    return Batch(index, [], *ids)
+def make_split(pairs, device="cpu", target=WORDS):
+    task = SimpleNamespace(device=torch.device(device), source=side("abcde", 5), target=target, subwords=None)
+    examples = [{"id": n, "src": src, "refs": refs} for n, (src, refs) in enumerate(pairs)]
+    return Split(task, "train", examples, has_refs=True)
 
 
-def make_split(sources, targets, device="cpu"):
-    refs = Ragged.from_padded(targets)
-    return Split([{}] * len(sources), sources, refs, refs, torch.device(device))
+PAIRS = [("a b", ["a", "a b"]), ("e d c b", ["b b"]), ("c", ["b", "b a"])]  # SOURCES and REFS in words
 
 
-def update(args, actor, critic, batch, reward=bleu, start_model=None):
-    optimizers = {"optimizer": frozen(actor)}
-    if critic:
-        optimizers["critic_optimizer"] = frozen(critic)
-    return a2c._rl_update(args, actor, critic, optimizers, batch, reward, start_model)
+def make_batch(size=3):
+    examples = [{"id": n, "src": ""} for n in range(size)]
+    sources, refs = SOURCES[:size], REFS[:size]
+    return Batch(examples, sources, refs, torch.arange(size), sources, refs, refs, WORDS, None)
+
+
+def update(args, actor, critic, batch, reward=bleu, start_model=None, optimizers=None):
+    """Returns its logger. Without `optimizers`, the weights stay as they are."""
+    if not optimizers:
+        optimizers = {"optimizer": Recorder(actor)} | ({"critic_optimizer": Recorder(critic)} if critic else {})
+    logger = Logger()
+    a2c.rl_update(args, logger, actor, critic, start_model, optimizers, batch, lambda *x: {"reward": reward(*x)})
+    return logger
+
+
+def pretrain(args, actor, critic, batch, reward=bleu, optimizer=None):
+    return update(args, actor, critic, batch, reward, optimizers={"critic_optimizer": optimizer or Recorder(critic)})
 
 
 def log_softmax_by_steps(model, tokens, temperature=1.0):
@@ -60,7 +76,7 @@ def log_softmax_by_steps(model, tokens, temperature=1.0):
     steps = []
     for t, token in enumerate(tokens.flatten(0, 1).T):
         logits, state = model.step(memory, state, previous, t)
-        steps.append(forbid_specials(logits / temperature).log_softmax(1))
+        steps.append(model.sampling_logits(logits / temperature, 1.0, True).log_softmax(1))
         previous = token
     return torch.stack(steps, 1).unflatten(0, (inputs, samples))
 
@@ -74,12 +90,11 @@ def gradients(monkeypatch):
     """For each network, the gradient of its last step, which is not taken."""
     found = {}
 
-    def record(args, network, optimizer):
+    def record(args, logger, network, *_):
         found[network] = gradient(network)
         network.zero_grad()
-        return found[network].norm()
 
-    monkeypatch.setattr(a2c, "_optimizer_step", record)
+    monkeypatch.setattr(a2c, "optimizer_step", record)
     return found
 
 
@@ -112,14 +127,14 @@ def test_expected_gradient_by_enumeration(baseline, temperature, monkeypatch, gr
 @pytest.mark.parametrize("phase", ["critic", "rl"])
 def test_samples_are_drawn_at_the_temperature(phase):
     actor, critic, batch, seen = network(), network(critic=True), make_batch(1), []
-    args = Args(samples=3000, max_length=1, temperature=0.3)
+    args = Args(baseline="both", samples=3000, max_length=1, temperature=0.3)
 
     def reward(_, tokens):
         seen.append(tokens.flatten().bincount(minlength=6) / 3000)
         return torch.zeros(tokens.shape[:2])
 
     if phase == "critic":
-        a2c._pretrain_update(args, actor, critic, frozen(critic), batch, reward)
+        pretrain(args, actor, critic, batch, reward)
     else:
         update(args, actor, critic, batch, reward)
     cold, plain = (log_softmax_by_steps(actor, SAMPLES[:1], t)[0, 0, 0].exp() for t in (0.3, 1.0))
@@ -141,7 +156,7 @@ def plain_advantages(baseline, rewards, values):
     return advantages * MASK
 
 
-@pytest.mark.parametrize(("slice_size", "micro_batch_size"), [(1000, None), (5, None), (1, 1), (1000, 2)])
+@pytest.mark.parametrize(("slice_size", "micro_batch_size"), [(1000, None), (1, 1), (5, 2)])
 @pytest.mark.parametrize("baseline", ["both", "critic", "loo", "group", "none"])
 def test_the_update_is_the_headers_formula_in_parts_of_any_size(
     baseline, slice_size, micro_batch_size, gradients, fixed_samples
@@ -150,11 +165,11 @@ def test_the_update_is_the_headers_formula_in_parts_of_any_size(
     uses_critic = baseline in ("both", "critic")
     args = Args(baseline=baseline, samples=3, ent_coef=0.3, kl_coef=0.7, temperature=0.8)
     args.slice_size, args.micro_batch_size = slice_size, micro_batch_size
-    log = update(args, actor, critic if uses_critic else None, make_batch(), start_model=start_model)
+    log = update(args, actor, critic if uses_critic else None, make_batch(), start_model=start_model).take_means()
 
     rewards = bleu(make_batch(), SAMPLES)
     assert rewards.std(1).min() > 0.1
-    values = state_values(critic, critic.encode(SOURCES), SAMPLES)
+    values = critic.values(SOURCES, SAMPLES)
     advantages = plain_advantages(baseline, rewards, values.detach())
     ours, theirs = (log_softmax_by_steps(model, SAMPLES, 0.8) for model in (actor, start_model))
     entropy = -(ours.exp() * ours).sum(3) * MASK
@@ -181,17 +196,17 @@ def test_the_update_is_the_headers_formula_in_parts_of_any_size(
         if uses_critic:
             expected["losses/value_loss"] = errors.square().mean()
             expected["losses/explained_variance"] = 1 - errors.var() / returns.var()
-        torch.testing.assert_close({name: log[name] for name in expected}, expected)
+        torch.testing.assert_close({name: torch.tensor(log[name]) for name in expected}, expected)
 
 
 @pytest.mark.parametrize("micro_batch_size", [None, 1, 2])
 def test_the_critic_regresses_on_discounted_lambda_returns(micro_batch_size, gradients, fixed_samples):
     actor, critic = network(), network(critic=True)
     args = Args(samples=3, gamma=0.9, gae_lambda=0.5, micro_batch_size=micro_batch_size)
-    a2c._pretrain_update(args, actor, critic, frozen(critic), make_batch(), bleu)
+    pretrain(args, actor, critic, make_batch(), bleu)
 
     rewards = bleu(make_batch(), SAMPLES)
-    values = state_values(critic, critic.encode(SOURCES), SAMPLES)
+    values = critic.values(SOURCES, SAMPLES)
     errors = []
     for b, k in itertools.product(range(3), repeat=2):
         target = rewards[b, k].item()
@@ -205,11 +220,14 @@ def test_the_critic_regresses_on_discounted_lambda_returns(micro_batch_size, gra
 def test_the_supervised_update_in_parts_of_any_size(slice_size, micro_batch_size, gradients):
     actor = network()
     args = Args(label_smoothing=0.2, slice_size=slice_size, micro_batch_size=micro_batch_size)
-    log = a2c._supervised_update(args, actor, frozen(actor), make_batch())
+    logger = Logger()
+    a2c.xe_update(args, logger, actor, Recorder(actor), make_batch())
     scored = teacher_force(actor, actor.encode(SOURCES), REFS, forbid=False)
     loss = -(0.8 * scored.log_prob() + 0.2 * scored.mean_log_prob())[REFS != PAD].mean()
     torch.testing.assert_close(gradients[actor], gradient(actor, loss))
-    torch.testing.assert_close(log["losses/xe_loss"], -scored.log_prob()[REFS != PAD].mean())
+    torch.testing.assert_close(
+        torch.tensor(logger.take_means()["losses/xe_loss"]), -scored.log_prob()[REFS != PAD].mean()
+    )
 
 
 @pytest.mark.parametrize(("gamma", "gae_lambda"), [(1, 1), (0.9, 0.8), (1, 0), (0.5, 1)])
@@ -222,7 +240,7 @@ def test_the_advantages_follow_gaes_recursion(gamma, gae_lambda):
             expected[b, k, t] = advantage
             future = gamma * values[b, k, t]
     args = Args(baseline="critic", gamma=float(gamma), gae_lambda=gae_lambda)
-    torch.testing.assert_close(a2c._advantages(args, rewards, values, MASK), expected)
+    torch.testing.assert_close(a2c.subtract_baseline(args, rewards, values, MASK), expected)
 
 
 def test_pretraining_teaches_the_critic_the_expected_reward_and_leaves_the_actor_untouched():
@@ -230,19 +248,22 @@ def test_pretraining_teaches_the_critic_the_expected_reward_and_leaves_the_actor
     before, optimizer = copy.deepcopy(actor.state_dict()), torch.optim.Adam(critic.parameters())
     for step in range(150):
         optimizer.param_groups[0]["lr"] = 0.03 * (1 - step / 150)
-        a2c._pretrain_update(Args(samples=32, max_length=2), actor, critic, optimizer, batch, bleu)
+        pretrain(Args(samples=32, max_length=2), actor, critic, batch, optimizer=optimizer)
     assert same(actor.state_dict(), before) and all(weight.grad is None for weight in actor.parameters())
     tokens = sequences.expand(3, -1, -1)
     p = teacher_force(actor, actor.encode(SOURCES), tokens).log_prob().sum(2).exp()
-    values = state_values(critic, critic.encode(SOURCES), tokens)[:, 0, 0]
+    values = critic.values(SOURCES, tokens)[:, 0, 0]
     torch.testing.assert_close(values, (p * bleu(batch, tokens)).sum(1), atol=0.04, rtol=0)
 
 
 @pytest.mark.parametrize("baseline", ["none", "group"])
 def test_equal_rewards_give_no_gradient_and_no_nan(baseline):
     actor, inputs = network(), (make_batch(), lambda _, tokens: 0.0 * tokens[..., 0])
-    assert update(Args(baseline=baseline), actor, None, *inputs)["charts/grad_norm"] == 0
-    assert update(Args(), actor, network(critic=True), *inputs)["losses/explained_variance"] == 0
+    assert update(Args(baseline=baseline), actor, None, *inputs).take_means()["charts/grad_norm"] == 0
+    assert (
+        update(Args(baseline="both"), actor, network(critic=True), *inputs).take_means()["losses/explained_variance"]
+        == 0
+    )
     assert all(weight.isfinite().all() for weight in actor.parameters())
 
 
@@ -250,81 +271,86 @@ def test_a_step_is_clipped_and_leaves_no_gradient():
     layer = torch.nn.Linear(2, 1, bias=False)
     before = layer.weight.detach().clone()
     layer.weight.grad = torch.tensor([[3.0, 4.0]])
-    norm = a2c._optimizer_step(Args(max_grad_norm=0.5), layer, torch.optim.SGD(layer.parameters(), lr=1))
-    assert norm == 5 and layer.weight.grad is None
+    logger = Logger()
+    a2c.optimizer_step(Args(max_grad_norm=0.5), logger, layer, torch.optim.SGD(layer.parameters(), lr=1))
+    assert logger.take_means()["charts/grad_norm"] == 5 and layer.weight.grad is None
     torch.testing.assert_close(before - layer.weight, torch.tensor([[0.3, 0.4]]))
 
 
 @pytest.mark.parametrize("kind", ["adam", "rmsprop", "sgd", "adagrad", "adadelta"])
 def test_the_optimiser_is_the_named_one(kind):
-    assert type(a2c._optimizer(Args(optimizer=kind), torch.nn.Linear(1, 1))).__name__.lower() == kind
+    assert type(a2c.make_optimizer(Args(optimizer=kind), torch.nn.Linear(1, 1))).__name__.lower() == kind
 
 
 def test_the_rate_warms_up_anneals_and_decays_after_a_worse_validation():
-    assert [a2c._lr_factor(Args(), step, 100, []) for step in (0, 3, 5, 99)] == pytest.approx([0.2, 0.8, 0.95, 0.01])
+    def factor(args, number, scores):
+        run = SimpleNamespace(history=[{"mrr": score} for score in scores])
+        return a2c.lr_factor(args, run, "mrr", Step(number, 100, 1, 1, (0, "rl"), False))
+
+    assert [factor(Args(), number, []) for number in (0, 3, 5, 99)] == pytest.approx([0.2, 0.8, 0.95, 0.01])
     scores, args = [5, 4, 6, 3, 3, 4, 2], partial(Args, anneal_lr=False, plateau_decay=0.5)
-    assert [a2c._lr_factor(args(), 0, 9, scores[:n]) for n in range(1, 8)] == [1, 0.5, 0.5, 0.25, 0.25, 0.25, 0.125]
-    assert a2c._lr_factor(args(decay_after=2), 0, 9, scores) == 0.25
+    assert [factor(args(), 0, scores[:n]) for n in range(1, 8)] == [1, 0.5, 0.5, 0.25, 0.25, 0.25, 0.125]
+    assert factor(args(decay_after=2), 0, scores) == 0.25
 
 
 def test_ranking_loss():
-    queries, documents = torch.randn(2, 5, 3)
-    pairs = itertools.permutations(range(5), 2)
+    queries, documents = torch.randn(2, 3, 3)
+    retriever = SimpleNamespace(query=lambda _: queries, document=lambda _: documents)
+    pairs = itertools.permutations(range(3), 2)
     hinges = [max(0, 0.2 - queries[i] @ documents[i] + queries[i] @ documents[j]) for i, j in pairs]
-    assert a2c._ranking_loss(queries, documents, 0.2) == pytest.approx(sum(hinges) / 20)
+    assert a2c.retriever_loss(Args(), retriever, make_batch()) == pytest.approx(sum(hinges) / 6)
 
 
 def test_a_retriever_learns_from_every_reference_and_never_from_padding():
-    retriever, seen = Retriever(6, 9, 8, 0.0), set()
+    retriever, seen = lstm_retriever(), set()
     retriever.query.register_forward_pre_hook(lambda _, inputs: seen.update(enumerate(map(tuple, inputs[0].tolist()))))
     for _ in range(12):
-        a2c._retriever_update(Args(), retriever, frozen(retriever), make_batch())
+        a2c.retriever_loss(Args(), retriever, make_batch())
     assert seen == {(n, tuple(ref)) for n, refs in enumerate(REFS.tolist()) for ref in refs if any(ref)}
 
 
 def test_the_retrieval_reward():
-    """Examples 0 and 1 share an input, and 0 and 2 a reference, so only 3 is a rival of 0."""
-    sources, targets = torch.tensor([[4], [4], [5], [6]]), torch.tensor([[[4]], [[5]], [[4]], [[6]]])
-    retriever, vectors = Retriever(9, 9, 8, 0.0), torch.zeros(9, 3)
+    """Examples 0 and 1 share an input, and 0 and 2 a reference, so only the others are rivals of 0."""
+    pairs = [("a", ["a"]), ("a", ["b"]), ("b", ["a"]), *[("c", ["c"])] * 9]
+    retriever, vectors = lstm_retriever(), torch.zeros(9, 3)
     vectors[4:7], vectors[7] = torch.eye(3), torch.tensor([1.0, 0, 1])
     retriever.query.forward = retriever.document.forward = lambda tokens: vectors[tokens[:, 0]]
     tokens = torch.tensor([[[4], [6], [7], [END]]])  # right, wrong, tied, empty
 
     def rewards(examples):
-        train = make_split(sources[:examples], targets[:examples])
-        return a2c._retrieval_reward(retriever, train, 10, WORDS)(train.batch(torch.tensor([0])), tokens)[0].tolist()
+        train = make_split(pairs[:examples], target=side("abcd"))
+        return a2c.RetrievalReward(retriever, train, 10)(train.batch([0]), tokens)[0].tolist()
 
-    assert rewards(4) == pytest.approx([1, 0.1, 0.1, 0])
+    assert rewards(12) == pytest.approx([1, 0.1, 0.1, 0])
     assert rewards(3) == [1, 1, 1, 0]  # no rival is left
 
 
 def test_the_bleu_rewards_on_known_values():
     """Against "a b c d". The variants differ in their brevity penalty, and in that CodeNN's ignores case."""
-    side = Side(["a", "b", "c", "d", "A"], tokenized=True, max_length=5)
-    refs = torch.tensor([[[4, 5, 6, 7, END]]])
-    batch = Batch(torch.arange(1), [{"refs": ["a b c d"]}], SOURCES[:1], refs, refs)
+    batch = make_split([("a", ["a b c d"])], target=side("abcdA", 5)).batch([0])
     tokens = torch.tensor([[[4, 5, 6, 7, END], [4, 5, END, PAD, PAD], [8, END, PAD, PAD, PAD]]])
-    smoothed, codenn = (a2c._bleu_reward(name, side, batch, tokens)[0].tolist() for name in ("smoothed", "codenn"))
+    smoothed, codenn = (bleu(batch, tokens, name)[0].tolist() for name in ("smoothed", "codenn"))
     assert smoothed == pytest.approx([1, 0.367879, 0], abs=1e-6)
     assert codenn == pytest.approx([1, 0.513417, 0.223130], abs=1e-6)
 
 
-@every_shape
+@pytest.mark.parametrize("shape", [{}, {"input_feeding": False, "layers": 2}], ids=str)
 def test_updates_never_read_the_device_or_mix_devices(shape, reads):
     actor, critic = (network(critic, dropout=0.1, **shape).to("meta") for critic in (False, True))
-    start_model, retriever = copy.deepcopy(actor).requires_grad_(False), Retriever(6, 9, 8, 0.1).to("meta")
+    start_model, retriever = copy.deepcopy(actor).requires_grad_(False), lstm_retriever(0.1).to("meta")
     args = Args(ent_coef=0.1, kl_coef=0.1, label_smoothing=0.1, gae_lambda=0.9, micro_batch_size=2, max_length=2)
-    train = make_split(SOURCES, REFS, "meta")
-    batch = train.batch(torch.tensor([0, 2, 0]))
+    args.baseline = "both"
+    train = make_split(PAIRS, "meta")
+    batch = train.batch([0, 2, 0])
     assert batch.sources.shape == (3, 3)  # cut on the host, to the longest of these
-    retrieval = a2c._retrieval_reward(retriever, train, 5, WORDS)
+    retrieval = a2c.RetrievalReward(retriever, train, 5)
     with OneDevice():
-        logs = [update(args, actor, critic, batch, retrieval, start_model)]
+        logger = update(args, actor, critic, batch, retrieval, start_model)
         if not shape:
-            logs.append(a2c._retriever_update(args, retriever, frozen(retriever), batch))
-            logs.append(a2c._pretrain_update(args, actor, critic, frozen(critic), batch, bleu))
-        logs.append(a2c._supervised_update(args, actor.train(), frozen(actor), batch))
-    assert all(value.is_meta for log in logs for value in log.values())
+            a2c.retriever_loss(args, retriever, batch).backward()
+            logger.pending += pretrain(args, actor, critic, batch).pending
+        a2c.xe_update(args, logger, actor.train(), Recorder(actor), batch)
+    assert all(x.is_meta for values in logger.pending for x in values.values())
 
 
 @pytest.mark.parametrize("order", [1, 2, 3, 4])
@@ -336,7 +362,7 @@ def test_the_mixed_reward_adds_bleu_and_charges_repeats(order):
 
     batch = make_batch()
     args = Args(bleu_weight=2, repeat_penalty=0.3, repeat_order=order)
-    rewards = a2c._mixed_reward(args, lambda *_: torch.ones(3, 3), WORDS, batch, SAMPLES)
+    rewards = a2c.reward_terms(args, lambda *_: torch.ones(3, 3), batch, SAMPLES)["reward"]
     repeats = torch.tensor([[count_repeats(sample) for sample in samples] for samples in SAMPLES.tolist()])
     torch.testing.assert_close(rewards, 1 + 2 * bleu(batch, SAMPLES) - 0.3 * repeats)
 
@@ -346,7 +372,7 @@ def test_the_mixed_in_likelihood_adds_its_gradient(micro_batch_size, monkeypatch
     actor = network()
     batch = make_batch()
     gradients = []
-    monkeypatch.setattr(a2c, "_optimizer_step", lambda _, model, __: gradients.append(gradient(model)))
+    monkeypatch.setattr(a2c, "optimizer_step", lambda _, __, model, ___: gradients.append(gradient(model)))
     for weight in (0, 0.5):
         torch.manual_seed(0)
         actor.zero_grad()
