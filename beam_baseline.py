@@ -285,7 +285,8 @@ def rl_update(
             start = start_model and teacher_force(start_model, start_memory, tokens)
             loss, log = rl_loss(args, model, memory, batch, Rollout(tokens, advantages), start)
         share = len(batch) / len(whole_batch)
-        (share * loss + auxiliary_loss(args, logger, memory, batch, whole_batch)).backward()
+        loss = share * loss + auxiliary_loss(args, logger, memory, batch, whole_batch)
+        loss.backward()
         logger.add(log)
     optimizer_step(args, logger, model, optimizer)
 
@@ -305,7 +306,9 @@ def xe_update(
         nll = -scored.log_prob().sum()
         uniform_nll = -scored.mean_log_prob().sum()
         loss = torch.lerp(nll, uniform_nll, args.label_smoothing) / whole_batch.reference_count
-        (loss + auxiliary_loss(args, logger, memory, batch, whole_batch)).backward()
+        loss = loss + auxiliary_loss(args, logger, memory, batch, whole_batch)
+        loss.backward()
+
         token_count = ranks.average((targets != PAD).sum())
         logger.add({"losses/xe_loss": nll / token_count, "tokens": token_count})
     optimizer_step(args, logger, model, optimizer)
@@ -335,7 +338,8 @@ def make_optimizer(args: Args, model: Generator) -> optim.Optimizer:
 
 def optimizer_step(args: Args, logger: Logger, model: Generator, optimizer: optim.Optimizer) -> None:
     ranks.average_gradients(model)
-    grad_norm = nn.utils.clip_grad_norm_(model.parameters(), torch.inf if args.max_grad_value else args.max_grad_norm)
+    max_norm = torch.inf if args.max_grad_value else args.max_grad_norm
+    grad_norm = nn.utils.clip_grad_norm_(model.parameters(), max_norm)
     if args.max_grad_value:
         nn.utils.clip_grad_value_(model.parameters(), args.max_grad_value)
     optimizer.step()
@@ -360,6 +364,8 @@ def main(args: Args) -> Results | None:
         return run.results
     if args.predict:
         return predict(run, _GENERATOR_CLASS)
+    if not (args.cider_weight or args.bleu_weight or args.discriminability_weight or args.reward_fn):
+        raise InputError("--cider-weight 0 leaves no reward. Give another term a weight, or use --reward-fn")
 
     # Load the data, build the model, and fill in the defaults that depend on them.
     task = load_captions(run, _GENERATOR_CLASS)
@@ -367,8 +373,11 @@ def main(args: Args) -> Results | None:
     train = task.train
     if not 1 < args.beam_size <= len(task.vocabulary.words):
         raise InputError(f"--beam-size must be from 2 to the number of known words, {len(task.vocabulary.words)}")
-    xe_lr, lr = {"transformer": (2e-3, 2e-4), "meshed": (2e-3, 5e-5)}.get(args.model, (8e-3, 5e-4))
-    fill_in(args, xe_lr=xe_lr, lr=lr)
+    if args.model == "transformer":
+        fill_in(args, xe_lr=2e-3, lr=2e-4)
+    if args.model == "meshed":
+        fill_in(args, xe_lr=2e-3, lr=5e-5)
+    fill_in(args, xe_lr=8e-3, lr=5e-4)
     fill_in(args, xe_epochs=0 if args.init else train.enough_epochs(7, 300, args.batch_size))
     # The retriever does not see word order. Without a KL penalty, RL drops articles and lists nouns to please it.
     fill_in(args, kl_coef=0.005 if args.discriminability_weight and not args.reward_fn else 0.0)

@@ -317,7 +317,8 @@ def rl_update(
                 start = start_model and teacher_force(start_model, start_memory, rollouts[i].tokens, args.temperature)
                 loss, log = rl_loss(args, model, memory, batch, rollouts[i], start)
             share = len(batch) / len(whole_batch)
-            (share * loss + auxiliary_loss(args, logger, memory, batch, whole_batch)).backward()
+            loss = share * loss + auxiliary_loss(args, logger, memory, batch, whole_batch)
+            loss.backward()
             logger.add(log)
         optimizer_step(args, logger, model, optimizer)
 
@@ -337,7 +338,9 @@ def xe_update(
         nll = -scored.log_prob().sum()
         uniform_nll = -scored.mean_log_prob().sum()
         loss = torch.lerp(nll, uniform_nll, args.label_smoothing) / whole_batch.reference_count
-        (loss + auxiliary_loss(args, logger, memory, batch, whole_batch)).backward()
+        loss = loss + auxiliary_loss(args, logger, memory, batch, whole_batch)
+        loss.backward()
+
         token_count = ranks.average((targets != PAD).sum())
         logger.add({"losses/xe_loss": nll / token_count, "tokens": token_count})
     optimizer_step(args, logger, model, optimizer)
@@ -361,13 +364,16 @@ def auxiliary_loss(args: Args, logger: Logger, memory: Tensors, batch: Batch, wh
 
 
 def make_optimizer(args: Args, model: Generator) -> optim.Optimizer:
-    options = {"betas": (0.9, 0.98), "decoupled_weight_decay": True, "fused": True} if args.optimizer == "adam" else {}
+    options = {}
+    if args.optimizer == "adam":
+        options = {"betas": (0.9, 0.98), "decoupled_weight_decay": True, "fused": True}
     return build_optimizer(args.optimizer, model, args.optimizer_options, weight_decay=args.weight_decay, **options)
 
 
 def optimizer_step(args: Args, logger: Logger, model: Generator, optimizer: optim.Optimizer) -> None:
     ranks.average_gradients(model)
-    grad_norm = nn.utils.clip_grad_norm_(model.parameters(), torch.inf if args.max_grad_value else args.max_grad_norm)
+    max_norm = torch.inf if args.max_grad_value else args.max_grad_norm
+    grad_norm = nn.utils.clip_grad_norm_(model.parameters(), max_norm)
     if args.max_grad_value:
         nn.utils.clip_grad_value_(model.parameters(), args.max_grad_value)
     optimizer.step()
@@ -392,6 +398,8 @@ def main(args: Args) -> Results | None:
         return run.results
     if args.predict:
         return predict(run, _GENERATOR_CLASS)
+    if not (args.cider_weight or args.bleu_weight or args.discriminability_weight or args.reward_fn):
+        raise InputError("--cider-weight 0 leaves no reward. Give another term a weight, or use --reward-fn")
     if args.baseline in ("loo", "group") and args.samples < 2:
         raise InputError(f"--baseline {args.baseline} compares samples, so --samples must be 2 or more")
     if args.ppo_epochs > 1 and args.encoder_dropout:
@@ -401,8 +409,11 @@ def main(args: Args) -> Results | None:
     task = load_captions(run, _GENERATOR_CLASS)
     model = task.model
     train = task.train
-    xe_lr, lr = {"transformer": (2e-3, 2e-4), "meshed": (2e-3, 5e-5)}.get(args.model, (8e-3, 7e-4))
-    fill_in(args, xe_lr=xe_lr, lr=lr, weight_decay=0.1 if args.optimizer == "adam" else 0)
+    if args.model == "transformer":
+        fill_in(args, xe_lr=2e-3, lr=2e-4)
+    if args.model == "meshed":
+        fill_in(args, xe_lr=2e-3, lr=5e-5)
+    fill_in(args, xe_lr=8e-3, lr=7e-4, weight_decay=0.1 if args.optimizer == "adam" else 0)
     fill_in(args, xe_epochs=0 if args.init else train.enough_epochs(7, 300, args.batch_size))
     # The retriever does not see word order. Without a KL penalty, RL drops articles and lists nouns to please it.
     fill_in(args, kl_coef=0.005 if args.discriminability_weight and not args.reward_fn else 0.0)

@@ -1,12 +1,12 @@
 """From `--features` to arrays: the four formats, finding each image in each source, and checking it."""
 
 import base64
+import math
 import re
 import struct
-import zipfile
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,8 @@ from common.data.photos import PHOTO_SUFFIXES, encode_photos
 from common.errors import InputError, require
 from common.files import MOST_UNPACKED
 
-Entries = list[tuple[str, Any]]  # an image's name, and the path of its photo or a function that reads its array
+Index = dict[str, Any]  # an image's name -> the path of its photo, or a function that reads its array
+Entries = Iterable[tuple[str, Any]]  # the same as pairs, in which a name may come twice
 _ARRAY_KEYS = ("feat", "features", "z", "x", "arr_0")
 _ROOM = 2**29  # a source of up to so many bytes is held in memory
 
@@ -36,9 +37,10 @@ def _reading(where: object) -> Iterator[None]:
 
 def _load(path: Path) -> Any:
     loaded = np.load(path, allow_pickle=False)
-    members = loaded.zip.infolist() if hasattr(loaded, "zip") else []
-    if sum(member.file_size for member in members if member.compress_type) > MOST_UNPACKED:
-        raise ValueError(f"it unpacks to over {MOST_UNPACKED:,} bytes; save it with np.savez, which is read in place")
+    if hasattr(loaded, "zip"):
+        unpacked = sum(member.file_size for member in loaded.zip.infolist() if member.compress_type)
+        if unpacked > MOST_UNPACKED:
+            raise ValueError(f"it unpacks to over {MOST_UNPACKED:,} bytes; save it with np.savez")
     return loaded
 
 
@@ -62,35 +64,43 @@ def _read_bytes(path: Path, offset: int, size: int) -> bytes:
 def _npz_entries(path: Path) -> Entries:
     """Rows are read in place if the archive is not compressed. Otherwise there is no way but to unpack it whole."""
     file = _load(path)
-    names = [name.decode() if isinstance(name, bytes) else str(name) for name in file["ids"].tolist()]
+    names = file["ids"].tolist()
     member = file.zip.getinfo("features.npy")
     stream = file.zip.open(member)
-    is_first_version = np.lib.format.read_magic(stream) == (1, 0)
-    read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-    shape, fortran_order, dtype = read_header(stream)
+    np.lib.format.read_magic(stream)
+    shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(stream)
     if shape[0] != len(names):
         raise ValueError(f"it has {len(names)} ids, but features of shape {shape}")
-    if member.compress_type != zipfile.ZIP_STORED or fortran_order or dtype.hasobject:
-        return list(zip(names, (row.copy for row in file["features"]), strict=True))
 
     # A member starts with a header of 30 bytes, whose last 4 give the sizes of two fields that follow it.
     field_sizes = struct.unpack("<HH", _read_bytes(path, member.header_offset + 26, 4))
     start = member.header_offset + 30 + sum(field_sizes) + stream.tell()
-    size = int(np.prod(shape[1:])) * dtype.itemsize
+    size = math.prod(shape[1:]) * dtype.itemsize
+    unpacked = None
+    if member.compress_type or fortran_order or dtype.hasobject:
+        unpacked = file["features"]
 
     def read(row: int) -> np.ndarray:
-        return np.frombuffer(_read_bytes(path, start + row * size, size), dtype).reshape(shape[1:])
+        if unpacked is not None:
+            return unpacked[row]
+        data = _read_bytes(path, start + row * size, size)
+        return np.frombuffer(data, dtype).reshape(shape[1:])
 
-    return [(name, partial(read, row)) for row, name in enumerate(names)]
+    for row, name in enumerate(names):
+        if isinstance(name, bytes):
+            name = name.decode()
+        yield str(name), partial(read, row)
 
 
-def _tsv_entries(path: Path) -> Iterator[tuple[str, Any]]:
+def _tsv_entries(path: Path) -> Entries:
     """Bottom-up attention's TSV. It is read as bytes, because rows are found again by their offsets."""
 
     def read(number: int, offset: int, size: int) -> np.ndarray:
         with _reading(f"{path}, line {number}"):
-            _, _, _, boxes, _, features = _read_bytes(path, offset, size).strip().split(b"\t")
-            return np.frombuffer(base64.b64decode(features, validate=True), "<f4").reshape(int(boxes), -1)
+            row = _read_bytes(path, offset, size).strip()
+            _, _, _, boxes, _, features = row.split(b"\t")
+            data = base64.b64decode(features, validate=True)
+            return np.frombuffer(data, "<f4").reshape(int(boxes), -1)
 
     offset = 0
     with path.open("rb", buffering=2**20) as file:
@@ -104,53 +114,68 @@ def _tsv_entries(path: Path) -> Iterator[tuple[str, Any]]:
 def _walk(folder: Path) -> Iterator[Path]:
     """Every file below a folder, through links, without hidden ones."""
     for path in sorted(folder.glob("[!.]*")):
-        yield from _walk(path) if path.is_dir() else [path]
+        if path.is_dir():
+            yield from _walk(path)
+        else:
+            yield path
+
+
+def _folder_entries(folder: Path) -> Entries:
+    """A folder holds photos or arrays, whichever it has more of."""
+    files = list(_walk(folder))
+    photos = [file for file in files if file.suffix.lower() in PHOTO_SUFFIXES]
+    arrays = [file for file in files if re.search(r"\.(np[yz]|tsv(\.\d+)?)$", file.name)]
+    used = max(arrays, photos, key=len)
+    if len(used) < len(files):
+        print(f"{folder}: passed over {len(files) - len(used)} files of other kinds")
+    for file in used:
+        name = file.relative_to(folder).as_posix()
+        if used is photos:
+            yield name, file
+        elif ".np" in file.suffix:
+            yield name[:-4], partial(_read_array, file)
+        else:
+            yield from _tsv_entries(file)
+
+
+def _hdf5_entries(path: Path) -> Entries:
+    """One dataset for each image, named `<id>` or `<id>_features`."""
+    file = require("h5py", "hdf5").File(path, "r")
+    names = [name for name in file if name.endswith("_features")]
+    for name in names or file:
+        yield name.removesuffix("_features"), partial(lambda name: file[name][()], name)
 
 
 def _entries(path: Path) -> Entries:
     if path.suffix.lower() in PHOTO_SUFFIXES:
         return [(path.name, path)]
-    if not path.is_dir():
-        head = _read_bytes(path, 0, 512)
-        if head.startswith(b"PK"):
-            return _npz_entries(path)
-        if head.startswith(b"\x89HDF"):  # one dataset for each image, named `<id>` or `<id>_features`
-            file = require("h5py", "hdf5").File(path, "r")
-            names = [name for name in file if name.endswith("_features")] or list(file)
-            return [(name.removesuffix("_features"), partial(lambda name: file[name][()], name)) for name in names]
-        if not re.match(rb"\s*([^\t\n]+\t){4}", head):
-            raise ValueError("not an .npz of 'ids' and 'features', an HDF5 file or an unpacked bottom-up TSV")
-        return list(_tsv_entries(path))
-
-    # A folder holds whichever it has more of.
-    files = list(_walk(path))
-    photos = [file for file in files if file.suffix.lower() in PHOTO_SUFFIXES]
-    arrays = [file for file in files if re.search(r"\.(np[yz]|tsv(\.\d+)?)$", file.name)]
-    used = max(arrays, photos, key=len)
-    if len(used) < len(files):
-        print(f"{path}: passed over {len(files) - len(used)} files of other kinds")
-    entries: Entries = []
-    for file in used:
-        name = file.relative_to(path).as_posix()
-        if used is photos:
-            entries.append((name, file))
-        else:
-            entries += [(name[:-4], partial(_read_array, file))] if ".np" in file.suffix else _tsv_entries(file)
-    return entries
+    if path.is_dir():
+        return _folder_entries(path)
+    head = _read_bytes(path, 0, 512)
+    if head.startswith(b"PK"):
+        return _npz_entries(path)
+    if head.startswith(b"\x89HDF"):
+        return _hdf5_entries(path)
+    if re.match(rb"\s*([^\t\n]+\t){4}", head):
+        return _tsv_entries(path)
+    raise ValueError("not an .npz of 'ids' and 'features', an HDF5 file or an unpacked bottom-up TSV")
 
 
-def open_index(path: Path) -> dict[str, Any]:
-    """The entries by name. Of a repeated image, the copy that can be read is kept, as the official TSVs need."""
+def open_index(path: Path) -> Index:
+    """Of a repeated image, the copy that can be read is kept, as the official TSVs need."""
     with _reading(path):
-        entries = _entries(path)
+        entries = list(_entries(path))
     if not entries:
         raise InputError(f"{path}: it holds no photos ({' '.join(PHOTO_SUFFIXES)}) and no .npy, .npz or .tsv files")
-    index: dict[str, Any] = {}
+    index: Index = {}
     for name, entry in entries:
-        if name in index and Source([name] * 2, [index[name], entry]).usable == [0, 1]:
-            raise InputError(f"{path}: it holds features for {name} twice. Remove one")
-        if name not in index or Source([name], [entry]).usable:
-            index[name] = entry
+        if name in index:
+            damaged = Source([name, name], [index[name], entry]).problems
+            if not damaged:
+                raise InputError(f"{path}: it holds features for {name} twice. Remove one")
+            if 1 in damaged:
+                continue
+        index[name] = entry
     return index
 
 
@@ -159,7 +184,8 @@ def _endings(name: str) -> list[str]:
     name = name.replace("\\", "/").removeprefix("./")
     if name.lower().endswith(PHOTO_SUFFIXES):
         name = name.rpartition(".")[0]
-    parts = re.sub(r"(?:^|(?<=/))0+(?=\d+$)", "", name).split("/")
+    name = re.sub(r"(?:^|(?<=/))0+(?=\d+$)", "", name)  # leading zeros
+    parts = name.split("/")
     return ["/".join(parts[i:]) for i in range(len(parts))]
 
 
@@ -167,25 +193,33 @@ def image_name(example: Example) -> str:
     return str(example.get("file_name", example["id"]))
 
 
-def match(examples: list[Example], index: dict[str, Any]) -> list[Any]:
+def match(examples: list[Example], index: Index) -> list[Any]:
     """Each example's entry, or None. A source may name its images by id or by file name: whichever finds more."""
     by_bare_name = defaultdict(list)
     by_ending = defaultdict(list)
     for key in index:
-        by_bare_name[_endings(key)[0]].append(key)
-        for ending in _endings(key):
+        endings = _endings(key)
+        by_bare_name[endings[0]].append(key)
+        for ending in endings:
             by_ending[ending].append(key)
 
-    def find(name: str) -> str | None:
+    def find(name: str) -> Any:
         """One side may give more of the folders than the other, but those that both give must agree."""
+        if name in index:
+            return name
         whole, *shorter = _endings(name)
-        found = by_ending[whole][:2] + [key for ending in shorter for key in by_bare_name[ending][:2]]
+        found = by_ending[whole][:2]
+        for ending in shorter:
+            found += by_bare_name[ending][:2]
         return found[0] if len(found) == 1 else None
 
     def find_all(names: list[str]) -> list[Any]:
-        keys = {name: name if name in index else find(name) for name in names}
-        claims = Counter(keys.values())  # a.jpg and a.png must not share the features called a
-        return [index.get(keys[name] or "") if name in index or claims[keys[name]] == 1 else None for name in names]
+        keys = {name: find(name) for name in names}
+        claims = Counter(keys.values())
+        for name, key in keys.items():
+            if name != key and claims[key] > 1:  # a.jpg and a.png must not share the features called a
+                keys[name] = None
+        return [index.get(keys[name]) for name in names]
 
     by_file_name = find_all(list(map(image_name, examples)))
     by_id = find_all([str(example["id"]) for example in examples])
@@ -193,98 +227,118 @@ def match(examples: list[Example], index: dict[str, Any]) -> list[Any]:
 
 
 class Source:
-    """One source's features, by the images' numbers. A reader may also be the reason why there is none.
+    """One source's features, by the images' numbers. A reader is a function, a `.npy`, or the reason for having none.
 
     If they fit, they are held in memory. Otherwise only the first is checked now, unless `check_all` is set.
     """
 
-    def __init__(self, names: list[str], readers: list[Callable[[], Any] | InputError], check_all: bool = True) -> None:
+    def __init__(self, names: list[str], readers: list[Any], check_all: bool = True) -> None:
         self.width = 0
         self.checksum = 0
-        self.problems = {i: reader for i, reader in enumerate(readers) if isinstance(reader, InputError)}
         self._names = names
-        self._readers: list[Any] = readers
+        self._readers = readers
         self._held: dict[int, np.ndarray] = {}
-        room = 0
-        for i in sorted(set(range(len(readers))) - self.problems.keys()):
+        self.problems = {i: reader for i, reader in enumerate(readers) if isinstance(reader, InputError)}
+        for i in range(len(readers)):
+            if i in self.problems:
+                continue
             try:
                 regions = self[i]
             except InputError as error:
                 self.problems[i] = error
                 continue
-            if not self.width:  # the first image gives the width, and an estimate of the size
+            self.checksum = zlib.crc32(regions.tobytes(), self.checksum)
+
+            # The first image gives the width, and an estimate of the size. That may be far too low.
+            if not self.width:
                 self.width = regions.shape[1]
                 fits = regions.nbytes * len(readers) <= _ROOM
-                room = 4 * _ROOM if fits else 0
-            self.checksum = zlib.crc32(regions.tobytes(), self.checksum)
+                room = 4 * _ROOM
             room -= regions.nbytes
-            if room > 0:
+            if fits and room > 0:
                 self._held[i] = regions
-            elif not fits and not check_all:
+            if not fits and not check_all:
                 break
-        self.usable = [i for i in range(len(readers)) if i not in self.problems]
 
     def __getitem__(self, i: int) -> np.ndarray:
         """A vector, regions or a grid as [R, D], without the rows of zeros that pad its end."""
         if i in self._held:
             return self._held[i]
+        reader = self._readers[i]
         with _reading(f"image {self._names[i]}"), np.errstate(over="ignore"):
-            array = np.asarray(self._readers[i]())
+            array = np.asarray(reader() if callable(reader) else np.load(reader))
             if array.dtype.kind not in "fiu" or not 1 <= array.ndim <= 3 or not array.size:
                 raise ValueError(f"expected numbers shaped (D,), (R, D) or (H, W, D), not {array.dtype} {array.shape}")
-            regions = array.reshape(-1, array.shape[-1]).astype(np.float32)
+            width = array.shape[-1]
+            regions = array.reshape(-1, width).astype(np.float32)
             if not np.isfinite(regions).all():
                 raise ValueError("they hold NaN or infinity")
-            if self.width not in (0, regions.shape[1]):
-                raise ValueError(f"they are {regions.shape[1]} wide, and the first image's {self.width}")
-        return regions[: np.flatnonzero(regions.any(1)).max(initial=0) + 1]
+            if self.width not in (0, width):
+                raise ValueError(f"they are {width} wide, and the first image's {self.width}")
+        last = np.flatnonzero(regions.any(1)).max(initial=0)
+        return regions[: last + 1]
 
 
 def _refuse(problems: list[InputError], total: int, skip_missing: bool) -> None:
     """Raise for images without features, unless they may be skipped and some are left."""
-    if problems and (len(problems) == total or not skip_missing):
-        remedy = "check the path and the ids" if len(problems) == total else "--skip-missing leaves such images out"
-        listed = "\n".join(map(str, problems[:5]))
-        raise InputError(f"{len(problems)} of {total} images have no usable features ({remedy}):\n{listed}")
+    listed = "\n".join(map(str, problems[:5]))
+    if len(problems) == total:
+        raise InputError(f"none of the {total} images has usable features. Check the path and the ids:\n{listed}")
+    if problems and not skip_missing:
+        raise InputError(f"{len(problems)} images have no usable features. --skip-missing leaves them out:\n{listed}")
+
+
+def _are_parts(first: list[Any], second: list[Any]) -> bool:
+    """Whether two paths' entries are of different images, and are all photos or all arrays."""
+    kinds = {callable(entry) for entry in first + second if entry}
+    overlap = any(map(all, zip(first, second, strict=True)))
+    return any(first) and any(second) and not overlap and len(kinds) == 1
 
 
 def open_sources(
-    indexes: dict[str, dict[str, Any]], examples: list[Example], args: Any, device: torch.device, pooled: bool
-) -> list[Source]:
-    """A source for each path's index, or for photos one for each --image-encoder. Examples get their `photo`'s path.
+    indexes: list[tuple[str, Index]], examples: list[Example], args: Any, device: torch.device, pooled: bool
+) -> tuple[list[Source], list[int]]:
+    """A source for each path's index, or for photos one for each --image-encoder, and the examples that all have.
 
-    Paths that hold different images, such as train2017 and val2017, are one source.
+    Paths that hold different images, such as train2017 and val2017, are one source. Examples get their `photo`'s path.
     """
-    columns: dict[str, list[Any]] = {}
-    for path, index in indexes.items():
+    columns: list[tuple[str, list[Any]]] = []
+    for path, index in indexes:
         entries = match(examples, index)
-        for other in columns.values():
-            pairs = list(zip(other, entries, strict=True))
-            if any(entries) and not any(map(all, pairs)) and len({callable(x) for x in other + entries if x}) == 1:
-                other[:] = [theirs or ours for theirs, ours in pairs]
+        for _, other in columns:
+            if _are_parts(other, entries):
+                other[:] = [theirs or ours for theirs, ours in zip(other, entries, strict=True)]
                 break
         else:
-            columns[path] = entries
+            columns.append((path, entries))
 
+    # Missing images are refused now, and not after an hour of encoding.
     names = list(map(image_name, examples))
     sources = []
-    for path, entries in columns.items():
-        missing = {
-            i: InputError(f"{path}: found nothing, or several matches, for {names[i]}")
-            for i, entry in enumerate(entries)
-            if not entry
-        }
-        _refuse(list(missing.values()), len(names), args.skip_missing)  # now, and not after an hour of encoding
-        photos = [entry for entry in entries if isinstance(entry, Path)]
-        for encoder in args.image_encoder if photos else [None]:
-            cached = encode_photos(photos, encoder, device, pooled) if photos else {}
-            readers = [missing.get(i) or cached.get(entry, entry) for i, entry in enumerate(entries)]
-            readers = [partial(_read_array, reader) if isinstance(reader, Path) else reader for reader in readers]
+    for path, entries in columns:
+        missing = []
+        photos = []
+        for i, entry in enumerate(entries):
+            if not entry:
+                entries[i] = InputError(f"{path}: found nothing, or several matches, for {names[i]}")
+                missing.append(entries[i])
+            elif isinstance(entry, Path):
+                examples[i] = examples[i] | {"photo": entry}
+                photos.append(entry)
+        _refuse(missing, len(names), args.skip_missing)
+
+        if not photos:
+            sources.append(Source(names, entries, args.skip_missing))
+            continue
+        for encoder in args.image_encoder:
+            cached = encode_photos(photos, encoder, device, pooled)
+            readers = [cached.get(entry, entry) for entry in entries]
             sources.append(Source(names, readers, args.skip_missing))
-            problems = list(sources[-1].problems.values())
-            _refuse(problems, len(names), args.skip_missing)
-            if problems:
-                print(f"Left out {len(problems)} images. The first: {problems[0]}")
-        for i, entry in enumerate(entries if photos else []):
-            examples[i] = examples[i] | {"photo": entry}
-    return sources
+
+    problems: dict[int, InputError] = {}
+    for source in sources:
+        problems |= source.problems
+    _refuse(list(problems.values()), len(names), args.skip_missing)
+    if problems:
+        print(f"Left out {len(problems)} images. The first: {problems[min(problems)]}")
+    return sources, [i for i in range(len(names)) if i not in problems]

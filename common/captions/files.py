@@ -48,9 +48,10 @@ class CaptionReader(Reader):
         rows = [image | {"refs": []} for image in images]
         by_id = {row["id"]: row for row in rows}
         for note in document.get("annotations", []):
-            if note["image_id"] not in by_id:
-                raise InputError(f'{path}: a caption is for image {note["image_id"]!r}, which "images" does not list')
-            row = by_id[note["image_id"]]
+            name = note["image_id"]
+            if name not in by_id:
+                raise InputError(f'{path}: a caption is for image {name!r}, which "images" does not list')
+            row = by_id[name]
             if any(map(note.get, _FLAGS)):
                 rows.append(note | row | {"refs": [note["caption"]]})
             else:
@@ -58,7 +59,8 @@ class CaptionReader(Reader):
         return as_records(rows, path, "image")
 
     def read_own_format(self, text: str, path: Path) -> list[Record] | None:
-        if is_json(text, path) or not _FLICKR_LINE.match(text.lstrip().partition("\n")[0]):
+        first_line = text.lstrip().partition("\n")[0]
+        if is_json(text, path) or not _FLICKR_LINE.match(first_line):
             return None
         images: dict[str, Record] = {}
         for number, line in numbered_lines(text):
@@ -66,8 +68,9 @@ class CaptionReader(Reader):
             match = _FLICKR_LINE.match(line)
             if not match:
                 raise InputError(f"{where}: expected a file name, #, a number, a tab and a caption")
-            image = images.setdefault(match[1], Record({"id": match[1], "refs": []}, where, number))
-            image.values["refs"].append(match[2] or "")
+            name, caption = match.groups("")
+            image = images.setdefault(name, Record({"id": name, "refs": []}, where, number))
+            image.values["refs"].append(caption)
         return _in_flickr_lists(images, path.parent)
 
     def convert(self, records: list[Record]) -> list[Record]:
@@ -93,7 +96,8 @@ class CaptionReader(Reader):
                 raise InputError(f"{record.where}: {name} is in two splits. Keep an image's captions together")
             record.values = example
             image = images.setdefault((name, split), record).values
-            if example.get("file_name", image.get("file_name")) != image.get("file_name"):
+            file_name = image.get("file_name")
+            if example.get("file_name", file_name) != file_name:
                 raise InputError(f"{record.where}: the id {name} occurs twice, for two files. Give each its own")
             image["refs"] += refs
             check_outputs(image["refs"], f"{record.where}, image {name}")
@@ -103,7 +107,9 @@ class CaptionReader(Reader):
 
 
 def _karpathy_row(image: Row) -> Row:
-    refs = [sentence["raw"] if "raw" in sentence else " ".join(sentence["tokens"]) for sentence in image["sentences"]]
+    refs = []
+    for sentence in image["sentences"]:
+        refs.append(sentence["raw"] if "raw" in sentence else " ".join(sentence["tokens"]))
     name = image["cocoid"] if "cocoid" in image else image["imgid"]
     return {"id": name, "refs": refs, "file_name": image["filename"], "split": image["split"]}
 
@@ -116,10 +122,14 @@ def _in_flickr_lists(images: dict[str, Record], folder: Path) -> list[Record]:
     listed = []
     for file in lists:
         split = file.name.split(".")[1].removesuffix("Images")
-        for number, name in numbered_lines(read_text(file)) or [(1, "an empty list")]:
+        lines = numbered_lines(read_text(file))
+        if not lines:
+            raise InputError(f"{file}: it lists no images")
+        for number, name in lines:
+            where = f"{file}, line {number}"
             if name not in images:
-                raise InputError(f"{file}, line {number}: {name} has no captions")
-            listed.append(Record(images[name].values | {"split": split}, f"{file}, line {number}", number))
+                raise InputError(f"{where}: {name} has no captions")
+            listed.append(Record(images[name].values | {"split": split}, where, number))
     unlisted = images.keys() - {record.values["id"] for record in listed}
     if unlisted:
         print(f"Left out {len(unlisted)} images that are in no split list")

@@ -20,7 +20,8 @@ class TiedWords(nn.Module):
 
     def __init__(self, vocab_size: int, width: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.randn(vocab_size, width) * 0.5 * width**-0.5)
+        vectors = torch.randn(vocab_size, width)
+        self.weight = nn.Parameter(vectors * 0.5 * width**-0.5)
 
         # Ids go by frequency, so the bias starts at Zipf's law. Otherwise the layers learn that and ignore the input.
         ranks = torch.arange(vocab_size) - END
@@ -49,7 +50,8 @@ def pool(sources: Sequence[Regions]) -> Tensor:
     """One vector for each image [B, D]: each source's first region (a class token, say), and its regions' mean."""
     parts = []
     for regions, real in sources:
-        mean = (regions * real[..., None]).sum(1) / real.sum(1, keepdim=True)
+        total = (regions * real[..., None]).sum(1)
+        mean = total / real.sum(1, keepdim=True)
         parts += [regions[:, 0], mean]
     return torch.cat([layer_norm(part, part.shape[1:]) for part in parts], 1)
 
@@ -61,8 +63,9 @@ class Summary(nn.Module):
 
     def __init__(self, feature_widths: list[int], width: int, dropout: float, centered: bool = False) -> None:
         super().__init__()
-        self.register_buffer("center", torch.zeros(2 * sum(feature_widths)) if centered else None)
-        self.linear = nn.Linear(2 * sum(feature_widths), width)
+        pooled_width = 2 * sum(feature_widths)
+        self.register_buffer("center", torch.zeros(pooled_width) if centered else None)
+        self.linear = nn.Linear(pooled_width, width)
         self.norm = nn.LayerNorm(width)
         self.dropout = nn.Dropout(dropout)
 
@@ -101,25 +104,27 @@ class ShowTell(Generator):
         return {"image": image, "gates": 0.5 * gates, "scale": scale, "shift": 0.1 * shift}
 
     def start(self, memory: Tensors, max_length: int) -> Tensors:
-        return {"h": torch.zeros_like(memory["scale"]), "c": torch.zeros_like(memory["scale"])}
+        zeros = torch.zeros_like(memory["scale"])
+        return {"h": zeros, "c": zeros}
 
     def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:
-        gates = self.from_input(self.words.embed(previous)) + memory["gates"] + self.from_hidden(state["h"])
+        words = self.words.embed(previous)
+        gates = self.from_input(words) + memory["gates"] + self.from_hidden(state["h"])
         h, c = lstm_cell(gates, state["c"])
-        logits = self.to_logits({"h": h, "scale": memory["scale"], "shift": memory["shift"]})
-        return logits, {"h": h, "c": c}
+        state = {"h": h, "c": c}
+        return self.to_logits(memory | state), state
 
     def outputs(self, memory: Tensors, previous: Tensor) -> Tensors:
         """torch's LSTM takes no gates from outside, so it reads the image beside each word."""
         words = self.words.embed(previous)
-        at_each_step = {name: memory[name][:, None].expand_as(words) for name in ("image", "scale", "shift")}
-        x = torch.cat([words, at_each_step.pop("image")], 2)
+        image, scale, shift = (memory[name][:, None].expand_as(words) for name in ("image", "scale", "shift"))
+        x = torch.cat([words, image], 2)
 
         gates = slice(2 * self.from_image.in_features, None)
         from_input = torch.cat([self.from_input.weight, 0.5 * self.from_image.weight[gates]], 1)
         bias = self.from_input.bias + 0.5 * self.from_image.bias[gates]
         h, _ = lstm(x, from_input, self.from_hidden.weight, bias, **self.start(memory, 0))
-        return {"h": h, **at_each_step}
+        return {"h": h, "scale": scale, "shift": shift}
 
     def to_logits(self, outputs: Tensors) -> Tensor:
         h = outputs["h"]
@@ -161,7 +166,8 @@ class _ReviewCell(nn.Module):
 
     def forward(self, context: Tensor, h: Tensor, c: Tensor, sources: Sequence[Any]) -> tuple[Tensor, Tensor]:
         reads = [attention(h, *source) for attention, source in zip(self.attentions, sources, strict=True)]
-        return lstm_cell(self.gates(torch.cat([context, *reads], 1)), c)
+        gates = self.gates(torch.cat([context, *reads], 1))
+        return lstm_cell(gates, c)
 
 
 class ReviewNet(Generator):
@@ -203,7 +209,8 @@ class ReviewNet(Generator):
             steps.append(h)
         thoughts = torch.stack(steps, 1)  # [B, steps, width]
 
-        scores = torch.stack([*top_words, self.top_words(thoughts).amax(1)], 1)
+        last_head = self.top_words(thoughts).amax(1)
+        scores = torch.stack([*top_words, last_head], 1)
         keys = self.attention.key(thoughts)
         return {"h": h, "c": c, "thoughts": thoughts, "keys": keys, "top_words": scores}
 
@@ -216,23 +223,27 @@ class ReviewNet(Generator):
 
     def _advance(self, memory: Tensors, state: Tensors, from_word: Tensor) -> Tensors:
         read = self.attention(state["h"], memory["thoughts"], keys=memory["keys"])
-        h, c = lstm_cell(from_word + self.from_hidden(torch.cat([state["h"], read], 1)), state["c"])
+        gates = from_word + self.from_hidden(torch.cat([state["h"], read], 1))
+        h, c = lstm_cell(gates, state["c"])
         return {"h": h, "c": c}
 
     def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:
-        state = self._advance(memory, state, self.from_input(self.dropout(self.words.embed(previous))))
+        words = self.dropout(self.words.embed(previous))
+        state = self._advance(memory, state, self.from_input(words))
         return self.to_logits(state), state
 
     def outputs(self, memory: Tensors, previous: Tensor) -> Tensors:
+        words = self.dropout(self.words.embed(previous))
         state = memory
         steps = []
-        for from_word in self.from_input(self.dropout(self.words.embed(previous))).unbind(1):
+        for from_word in self.from_input(words).unbind(1):
             state = self._advance(memory, state, from_word)
             steps.append(state["h"])
         return {"h": torch.stack(steps, 1)}
 
     def to_logits(self, outputs: Tensors) -> Tensor:
-        return self.words.logits(self.dropout(self.norm(outputs["h"])))
+        output = self.norm(outputs["h"])
+        return self.words.logits(self.dropout(output))
 
 
 class Fusion(ReviewNet):
@@ -268,8 +279,12 @@ class Fusion(ReviewNet):
         by_source = torch.stack(steps, 2).unbind()  # each is [B, steps, width]
 
         # Stage II reviews each source's thought vectors in place of its regions.
-        top_words = [head(thoughts).amax(1) for head, thoughts in zip(self.source_top_words, by_source, strict=True)]
-        return self._review(hs, cs, [(thoughts,) for thoughts in by_source], top_words)
+        reviewed = []
+        top_words = []
+        for head, thoughts in zip(self.source_top_words, by_source, strict=True):
+            reviewed.append((thoughts,))
+            top_words.append(head(thoughts).amax(1))
+        return self._review(hs, cs, reviewed, top_words)
 
 
 def top_words_loss(scores: Tensor, targets: Tensor) -> Tensor:
@@ -283,8 +298,10 @@ def top_words_loss(scores: Tensor, targets: Tensor) -> Tensor:
     present = (targets[..., None] == top_words).any(2)  # [B, refs, C]
 
     # List each reference's top words. The lists are P long, and `is_word` is 0 on their padding.
-    is_word, words = present.float().topk(min(targets.shape[2], size))  # [B, refs, P]
-    scores = scores.float().transpose(0, 1)[:, :, None].expand(-1, *present.shape)  # [heads, B, refs, C]
+    most = min(targets.shape[2], size)
+    is_word, words = present.float().topk(most)  # [B, refs, P]
+    scores = scores.float().transpose(0, 1)
+    scores = scores[:, :, None].expand(-1, *present.shape)  # [heads, B, refs, C]
     present_scores = scores.gather(3, words.expand(heads, -1, -1, -1))  # [heads, B, refs, P]
     absent_scores = scores.masked_fill(present, -torch.inf)
 
@@ -355,8 +372,8 @@ class _EncoderLayer(_Layer):
             k = torch.cat([k, slot_k], 1)
             v = torch.cat([v, slot_v], 1)
             real = pad(real, (0, slot_k.shape[1]), value=True)
-        x = self.after_self(x, _attend(q, k, v, self.heads, real))
-        return self.feed_forward(x)
+        read = _attend(q, k, v, self.heads, real)
+        return self.feed_forward(self.after_self(x, read))
 
 
 class _DecoderLayer(_Layer):
@@ -382,7 +399,8 @@ class _DecoderLayer(_Layer):
         reads = []
         for level in image.unbind(1):
             k, v = level.chunk(2, -1)
-            reads.append(self.after_cross(x, _attend(q, k, v, self.heads, real)))
+            read = _attend(q, k, v, self.heads, real)
+            reads.append(self.after_cross(x, read))
         if not self.gates:
             return reads[0]
 
@@ -440,9 +458,11 @@ class Transformer(Generator):
     def _decode(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> Tensor:
         """Previous tokens [N, T], the first of them at `position` -> the last layer's states [N, T, D]."""
         positions = torch.arange(position, position + previous.shape[1], device=previous.device)
-        x = self.dropout(self.words.embed(previous) + _sinusoids(positions, self.width))
+        x = self.words.embed(previous) + _sinusoids(positions, self.width)
+        x = self.dropout(x)
         for i, layer in enumerate(self.decoder):
-            x = layer(x, memory[f"image{i}"], memory["real"], state.get(f"cache{i}"), position)
+            cache = state.get(f"cache{i}")
+            x = layer(x, memory[f"image{i}"], memory["real"], cache, position)
         return x
 
     def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:

@@ -42,11 +42,16 @@ class PhotoRetriever(nn.Module):
 
         # Each reference should pick its own photo out of the batch.
         optimizer = torch.optim.Adam(self.parameters(), eps=1e-5, fused=True)
-        batches = [batch for _ in range(_EPOCHS) for batch in torch.randperm(len(index)).split(_BATCH_SIZE)]
+        batches: list[Tensor] = []
+        for _ in range(_EPOCHS):
+            batches += torch.randperm(len(index)).split(_BATCH_SIZE)
         for step, batch in enumerate(batches):
-            refs = pad_groups([train.refs[i][:5] for i in index[batch]])[..., :max_length].to(device)
-            logits = _SCALE * self.caption(refs.flatten(0, 1)) @ self.photo(summaries[batch]).T  # [B * refs, B]
-            labels = torch.arange(len(refs), device=device)[:, None].where(refs[..., 0] != PAD, -1)
+            groups = [train.refs[i][:5] for i in index[batch]]
+            refs = pad_groups(groups)[..., :max_length].to(device)
+            captions = self.caption(refs.flatten(0, 1))
+            logits = _SCALE * captions @ self.photo(summaries[batch]).T  # [B * refs, B]
+            labels = torch.arange(len(refs), device=device)
+            labels = labels[:, None].where(refs[..., 0] != PAD, -1)
             cross_entropy(logits, labels.flatten(), ignore_index=-1).backward()
             optimizer.param_groups[0]["lr"] = _LR * (1 - step / len(batches))
             optimizer.step()
@@ -63,14 +68,20 @@ class PhotoRetriever(nn.Module):
 
     def log_prob(self, batch: Any, tokens: Tensor) -> Tensor:
         """log p(photo | caption) for a training batch's captions [B, K, T], among the photo and its rivals: [B, K]."""
-        captions = self.caption(tokens.flatten(0, 1)).unflatten(0, tokens.shape[:2])  # [B, K, width]
-        own = captions @ self.photo(pool(batch.inputs))[..., None]  # [B, K, 1]
+        captions = self.caption(tokens.flatten(0, 1))
+        captions = captions.unflatten(0, tokens.shape[:2])  # [B, K, width]
+        photos = self.photo(pool(batch.inputs))
+        own = captions @ photos[..., None]  # [B, K, 1]
         is_own = batch.images[:, None, None] == self._rivals
-        others = (captions @ self._rival_vectors.T).masked_fill(is_own, -torch.inf)  # [B, K, R]
-        return (_SCALE * torch.cat([own, others], 2)).log_softmax(2)[..., 0]
+        others = captions @ self._rival_vectors.T  # [B, K, R]
+        others = others.masked_fill(is_own, -torch.inf)
+        logits = _SCALE * torch.cat([own, others], 2)
+        return logits.log_softmax(2)[..., 0]
 
     def finds_photo(self, split: Any, tokens: Rows) -> Tensor:
         """1 for each caption that is nearer to its own photo than to every other of the split, and else 0."""
         photos = self.photo(split.pooled(torch.arange(len(split))))
-        cosines = self.caption(pad_rows(tokens).to(photos.device)) @ photos.T
-        return ((cosines >= cosines.diagonal()[:, None]).sum(1) == 1).float()
+        captions = self.caption(pad_rows(tokens).to(photos.device))
+        cosines = captions @ photos.T
+        as_near = cosines >= cosines.diagonal()[:, None]
+        return (as_near.sum(1) == 1).float()

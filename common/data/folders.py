@@ -17,8 +17,11 @@ def _has(pattern: str, file: Path) -> bool:
 
 def _series(file: Path) -> str:
     """The name that a file shares with its fellow shards. Versions and years are different data, not shards."""
-    name = re.sub(r"-\d+-of-\d+(-[0-9a-f]+)?", "", file.name.lower().replace("restval", "train"))
-    return name if re.search(_VERSION_OR_YEAR, name) else re.sub(r"[-_.]?(part|shard)?[-_]?\d+(?=\.)", "", name)
+    name = file.name.lower().replace("restval", "train")
+    name = re.sub(r"-\d+-of-\d+(-[0-9a-f]+)?", "", name)
+    if re.search(_VERSION_OR_YEAR, name):
+        return name
+    return re.sub(r"[-_.]?(part|shard)?[-_]?\d+(?=\.)", "", name)
 
 
 def find_files(path: Path, usual: str, flag: str) -> dict[str | None, list[Path]]:
@@ -40,9 +43,11 @@ def find_files(path: Path, usual: str, flag: str) -> dict[str | None, list[Path]
         return not is_named_plainly(file), file.parent != path, not _has(usual, file)
 
     # Look in the folder, and in its folders that are named after a split.
-    folders = [path, *(entry for entry in sorted(path.iterdir()) if split_named(entry.name))]
-    entries = [entry for folder in folders for entry in sorted(folder.glob("[!.]*")) if entry.is_file()]
-    files = [file for file in entries if _has(f"{usual}|{_DATA_FILE}", file)]
+    entries = sorted(path.glob("[!.]*"))
+    for folder in entries.copy():
+        if split_named(folder.name):
+            entries += sorted(folder.glob("[!.]*"))
+    files = [file for file in entries if file.is_file() and _has(f"{usual}|{_DATA_FILE}", file)]
     likely = [file for file in files if _has(usual, file) or is_named_plainly(file) or not _has(r"\.txt", file)]
     for inner in (path / "data", path / "annotations"):
         if inner.is_dir() and not likely:
@@ -53,7 +58,8 @@ def find_files(path: Path, usual: str, flag: str) -> dict[str | None, list[Path]
     # Of the files that could be a split, take those that are named best.
     found: dict[str | None, list[Path]] = {}
     for file in sorted(likely or files, key=rank):
-        best = found.setdefault(split_in_name(file.relative_to(path).parts[0]), [])
+        split = split_in_name(file.relative_to(path).parts[0])
+        best = found.setdefault(split, [])
         if not best or rank(file) == rank(best[0]):
             best.append(file)
     unnamed = found.pop(None, [])

@@ -5,7 +5,6 @@ import hashlib
 import io
 import os
 from collections.abc import Callable
-from functools import cache
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -32,10 +31,12 @@ def open_photo(photo: Any) -> Any:
     """A path or a PIL image as a viewer shows it: upright, in 8-bit RGB, with transparency over white."""
     pil = require("PIL.Image")
     try:
-        image = require("PIL.ImageOps").exif_transpose(photo if isinstance(photo, pil.Image) else pil.open(photo))
+        image = photo if isinstance(photo, pil.Image) else pil.open(photo)
+        image = require("PIL.ImageOps").exif_transpose(image)
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
             image = pil.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        return pil.alpha_composite(pil.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+        white = pil.new("RGBA", image.size, "white")
+        return pil.alpha_composite(white, image.convert("RGBA")).convert("RGB")
     except (OSError, ValueError, SyntaxError, AttributeError, pil.DecompressionBombError) as error:
         raise InputError(f"{photo}: not a readable image ({error})") from error
 
@@ -48,7 +49,8 @@ def photo_page(photos: list[Any], rows: list[dict[str, Any]]) -> str:
         photo.thumbnail((400, 400))
         jpeg = io.BytesIO()
         photo.save(jpeg, "JPEG")
-        image = f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}">'
+        encoded = base64.b64encode(jpeg.getvalue()).decode()
+        image = f'<img alt="" src="data:image/jpeg;base64,{encoded}">'
         text = f"<figcaption>{escape(row['text'])}<small>{escape(str(row['id']))}</small></figcaption>"
         parts.append(f"<figure>{image}{text}</figure>")
     return "\n".join(parts)
@@ -65,44 +67,48 @@ def _pool(hidden: Tensor, pooled: Tensor | None = None) -> Tensor:
     else:  # [B, tokens, D]: a square of patches, after a class token if there is one
         side = int(hidden.shape[1] ** 0.5)
         grid = hidden[:, -side * side :].mT.unflatten(2, (side, side))
-        whole = hidden[:, 0] if hidden.shape[1] > side * side else hidden.mean(1)
+        has_class_token = hidden.shape[1] > side * side
+        whole = hidden[:, 0] if has_class_token else hidden.mean(1)
     if pooled is not None and pooled.numel() == whole.numel():
         whole = pooled.flatten(1)
-    return torch.cat([whole[:, None], adaptive_avg_pool2d(grid, _GRID).flatten(2).mT], 1)
+    regions = adaptive_avg_pool2d(grid, _GRID).flatten(2).mT
+    return torch.cat([whole[:, None], regions], 1)
 
 
-Encode = Callable[[list[Any]], Any]  # the results of `open_photo` -> an array for each
+def photo_encoder(name: str, device: torch.device, pooled: bool) -> Callable[[list[Any]], Any]:
+    """A function from the results of `open_photo` to their features [N, regions, D], in float16.
 
-
-def photo_encoder(name: str, device: torch.device, pooled: bool) -> Encode:
-    """Its arrays are [regions, D], in float16. With `pooled`, the first region is the model's pooled output."""
-
-    @cache
-    def load() -> tuple[Any, Any]:
-        model = load_model("AutoModel", name, "--image-encoder")
-        model = getattr(model, "vision_model", model)  # CLIP and its like also have a text model
-        return from_pretrained("AutoImageProcessor", name, "--image-encoder"), model.eval().to(device)
+    With `pooled`, the first region is the model's pooled output.
+    """
+    processor = from_pretrained("AutoImageProcessor", name, "--image-encoder")
+    model = load_model("AutoModel", name, "--image-encoder")
+    model = getattr(model, "vision_model", model)  # CLIP and its like also have a text model
+    model.eval().to(device)
 
     @torch.no_grad()
     def encode(photos: list[Any]) -> Any:
         # Squeeze to the model's input size: its usual centre crop would hide things that captions mention.
-        processor, model = load()
         height, width = processor(photos[0], return_tensors="pt").pixel_values.shape[2:]
         photos = [photo.resize((width, height)) for photo in photos]
         pixels = processor(photos, do_resize=False, do_center_crop=False, return_tensors="pt").pixel_values
         output = model(pixels.to(device))
-        return _pool(output.last_hidden_state, output.get("pooler_output") if pooled else None).half().cpu().numpy()
+        whole = output.get("pooler_output") if pooled else None
+        return _pool(output.last_hidden_state, whole).half().cpu().numpy()
 
     return encode
 
 
 def _cache_file(photo: Path, encoder: str, pooled: bool) -> Path:
     """Named by the path, size and time of the photo and of a local encoder's weights, so that an edit is noticed."""
-    key: list[object] = [encoder, _GRID, "pooled"] if pooled else [encoder, _GRID]
+    key: list[object] = [encoder, _GRID]
+    if pooled:
+        key.append("pooled")
     for file in [photo, *sorted(Path(encoder).glob("*.safetensors"))]:
-        key.append((str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns))
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "seqrl", Path(encoder).name)
-    return root / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.npy"
+        status = file.stat()
+        key.append((str(file.resolve()), status.st_size, status.st_mtime_ns))
+    digest = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+    root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(root, "seqrl", Path(encoder).name, f"{digest}.npy")
 
 
 def encode_photos(photos: list[Path], name: str, device: torch.device, pooled: bool) -> dict[Path, Path | InputError]:
@@ -110,11 +116,12 @@ def encode_photos(photos: list[Path], name: str, device: torch.device, pooled: b
 
     Each rank first encodes its share, and then whatever its own machine's cache still lacks.
     """
-    encode = photo_encoder(name, device, pooled)
+    encode = None  # the model is loaded only if a photo needs it
     files = {photo: _cache_file(photo, name, pooled) for photo in photos}
     problems: dict[Path, InputError] = {}
-    for share in (photos[ranks.rank() :: ranks.count()], photos):
-        missing = [photo for photo in dict.fromkeys(share) if not files[photo].exists() and photo not in problems]
+    own_share = list(files)[ranks.rank() :: ranks.count()]
+    for share in (own_share, files):
+        missing = [photo for photo in share if not files[photo].exists() and photo not in problems]
         for start in range(0, len(missing), _BATCH):
             if start % (64 * _BATCH) == 0:
                 print(f"Encoding photos with {name}: {len(missing) - start:,} to go")
@@ -124,7 +131,10 @@ def encode_photos(photos: list[Path], name: str, device: torch.device, pooled: b
                     opened[photo] = open_photo(photo)
                 except InputError as error:
                     problems[photo] = error
-            for photo, features in zip(opened, encode(list(opened.values())) if opened else [], strict=True):
+            if not opened:
+                continue
+            encode = encode or photo_encoder(name, device, pooled)
+            for photo, features in zip(opened, encode(list(opened.values())), strict=True):
                 npy = io.BytesIO()
                 np.save(npy, features)
                 write_bytes(files[photo], npy.getvalue())

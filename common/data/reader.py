@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Container, Iterable
 from itertools import chain
 from pathlib import Path
 from typing import ClassVar
@@ -18,6 +19,11 @@ Fields = dict[str, list[str]]  # a field -> the columns that hold it
 
 _LINE_OF_NAMES = re.compile(r'[\w."]*([,;\t|] ?[\w."]+)+\n')
 _OTHER_SPLIT_COLUMNS = ("partition", "set", "subset", "fold")  # these count only if they hold names of splits
+
+
+def _is_among(columns: Iterable[str], names: Container[str]) -> bool:
+    """Whether one of the columns, or the outer column of a nested one, is among the names."""
+    return any(column in names or column.partition(".")[0] in names for column in columns)
 
 
 class Reader:
@@ -92,7 +98,9 @@ class Reader:
         return [record.values for record in self._read(files, Path(path), self.need_output, strict=False)]
 
     def _read(self, files: list[Path], root: Path, need_output: bool, strict: bool) -> list[Record]:
-        required = [self.input_field, self.output_field] if need_output else [self.input_field]
+        required = [self.input_field]
+        if need_output:
+            required.append(self.output_field)
         records: list[Record] = []
         for path in files:
             shard = self._records(path)
@@ -101,9 +109,11 @@ class Reader:
             fields = self.match(shard, path, required, strict)
             chosen = shlex.join(f"{name}={column}" for name in fields for column in fields[name])
             print(f"Read {len(shard):,} records from {path}: {chosen}")
-            texts = {column.partition(".")[0] for name in fields.keys() - {"id"} for column in fields[name]}
-            self.other_columns |= {column for record in shard for column in record.values} - texts
-            self.other_columns |= fields.keys() & {"id"}
+
+            others = {column for record in shard for column in record.values}
+            for name in fields.keys() - {"id"}:
+                others -= {column.partition(".")[0] for column in fields[name]}
+            self.other_columns |= others | (fields.keys() & {"id"})
 
             file = path.relative_to(root if root.is_dir() else root.parent)
             # In a split's folder each shard counts from 1, as the fingerprints of stored runs have it.
@@ -113,11 +123,12 @@ class Reader:
                 record.file = file
                 record.number += first_number
                 for name in required:
-                    if not any({column, column.partition(".")[0]} & record.values.keys() for column in fields[name]):
+                    if not _is_among(fields[name], record.values):
                         raise InputError(f"{record.where}: it lacks {fields[name][0]!r}")
                 if record.split in (None, "train"):  # its own column can take it out of training, but not put it in
-                    others = filter(split_named, filter(None, map(record.values.get, _OTHER_SPLIT_COLUMNS)))
-                    record.split = record.text("split") or next(others, record.split)
+                    marks = map(record.values.get, _OTHER_SPLIT_COLUMNS)
+                    other_mark = next(filter(split_named, marks), record.split)
+                    record.split = record.text("split") or other_mark
             records += shard
         return self.convert(records)
 
@@ -125,7 +136,9 @@ class Reader:
         if path.suffix.lower() == ".parquet":
             return formats.parquet_records(path)
         text = read_text(path)
-        records = self.read_own_format(text, path) if text.strip() else []
+        if not text.strip():
+            return []
+        records = self.read_own_format(text, path)
         if records is not None:
             return records
         if formats.is_json(text, path):
@@ -133,8 +146,9 @@ class Reader:
 
         header = max(formats.possible_headers(text, path), key=self._header_score)
         fields_named, short_names = self._header_score(header)
-        is_table = bool(re.search(r"\.[ct]sv(\.gz)?$", path.name.lower()))
-        if fields_named < 2 and re.fullmatch(r"[1-9]\d?", self.given.get(self.input_field, [""])[0]):
+        is_table = re.search(r"\.[ct]sv(\.gz)?$", path.name.lower())
+        given_input, *_ = self.given.get(self.input_field, [""])
+        if fields_named < 2 and re.fullmatch(r"[1-9]\d?", given_input):
             header = formats.numbered_header(text)
         elif not is_table and self.need_output and not fields_named and short_names < 2:
             raise NoOutputs(
@@ -143,7 +157,8 @@ class Reader:
             )
         elif not is_table and not self.need_output:
             # Inputs may be plain lines, and one of code, such as "select id, text from t", is no header.
-            if not (header.line == 1 and fields_named and (self.given or _LINE_OF_NAMES.match(text))):
+            has_header = header.line == 1 and fields_named and (self.given or _LINE_OF_NAMES.match(text))
+            if not has_header:
                 return formats.parallel_records({self.input_field: path})
         return formats.table_records(text, path, header, self.keep_blanks)
 
@@ -151,11 +166,12 @@ class Reader:
         """The header names the input and the output. Failing that, it is the widest row of short texts."""
         named = 0
         for name in (self.input_field, self.output_field):
-            given = [plain_name(column) for column in self.given.get(name, [])]
-            is_given = any({column, column.partition(".")[0]} & set(header.names) for column in given)
-            named += is_given or bool(self.usual_matches(name, header.names))
-        is_short = all(len(name) <= 30 for name in header.names)
-        return named, len(set(header.names) - {""}) if is_short else 0
+            given = map(plain_name, self.given.get(name, []))
+            if _is_among(given, header.names) or self.usual_matches(name, header.names):
+                named += 1
+        if any(len(name) > 30 for name in header.names):
+            return named, 0
+        return named, len(set(header.names) - {""})
 
     def usual_matches(self, name: str, columns: list[str]) -> list[str]:
         """The columns that match the field's first pattern with a match. References may be numbered."""
@@ -180,19 +196,24 @@ class Reader:
         formats.check_width(len(columns), path)
         for column in columns.copy():
             value = first_item(records[0].get(column))
-            columns += [f"{column}.{key}" for key in value] if isinstance(value, dict) else []
-        spellings = {plain_name(column): column for column in columns} | {column: column for column in columns}
+            if isinstance(value, dict):
+                columns += [f"{column}.{key}" for key in value]
+        spellings = {plain_name(column): column for column in columns}
 
         def first_value(column: str) -> object:
-            values = (record.get(column) for record in records)
-            return next((value for value in values if first_item(value) not in (None, "", [])), None)
+            for record in records:
+                value = record.get(column)
+                if first_item(value) not in (None, "", []):
+                    return value
+            return None
 
         def listing() -> str:
-            return "Its columns are:" + "".join(f"\n  {column}: {first_value(column)!r:.60}" for column in columns[:40])
+            lines = [f"\n  {column}: {first_value(column)!r:.60}" for column in columns[:40]]
+            return "Its columns are:" + "".join(lines)
 
         chosen: Fields = {}
         for name, given in self.given.items():
-            wanted = [spellings.get(column) or spellings.get(plain_name(column), column) for column in given]
+            wanted = [column if column in columns else spellings.get(plain_name(column), column) for column in given]
             absent = [column for column in wanted if column not in columns and first_value(column) is None]
             if not absent:
                 chosen[name] = wanted
@@ -207,7 +228,8 @@ class Reader:
         if unclear:
             form = " ".join(f"{name}=COLUMN" for name in unclear)
             has_none = unclear == [self.output_field] and not self.usual_matches(self.output_field, unused)
-            raise (NoOutputs if has_none else InputError)(
+            kind = NoOutputs if has_none else InputError
+            raise kind(
                 f"{path}: cannot tell which column holds {' and '.join(unclear)}. Say which with --fields {form}. "
                 f"In a table with no header they are 1, 2 and so on. {listing()}"
             )

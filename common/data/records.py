@@ -54,7 +54,8 @@ class Record:
 
     def text(self, name: str) -> str:
         """A field that is one text. Several columns give a line each."""
-        return "\n".join(filter(None, map(self._text, self.columns.get(name, []))))
+        lines = map(self._text, self.columns.get(name, []))
+        return "\n".join(filter(None, lines))
 
     def texts(self, name: str) -> list[str]:
         """A field that is several texts: one from each column, or from each item of a list."""
@@ -84,8 +85,10 @@ class Record:
 
 
 def _inside(value: Any, key: str) -> Any:
+    if isinstance(value, dict):
+        return value.get(key)
     if not isinstance(value, list):
-        return value.get(key) if isinstance(value, dict) else None
+        return None
     if key.isdecimal():
         return dict(enumerate(value)).get(int(key))
     return [_inside(item, key) for item in value]
@@ -98,9 +101,8 @@ def _parse_cell(cell: Any) -> Any:
             return json.loads(cell)
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             # NumPy leaves out the commas, so put one after every value.
-            [cell] = ast.literal_eval(
-                _PRINTED.sub(lambda match: match[1] + (match[2] or ",") if match[1] else "", cell)
-            )
+            spelled = _PRINTED.sub(lambda match: match[1] + (match[2] or ",") if match[1] else "", cell)
+            [cell] = ast.literal_eval(spelled)
     return cell
 
 
@@ -130,9 +132,10 @@ def as_records(rows: Iterable[Any], path: Path, unit: str = "line", numbered: bo
     """The rows count from 1, unless they come `numbered`, as pairs."""
     records = []
     for number, row in rows if numbered else enumerate(rows, 1):
-        records.append(Record(row, f"{path}, {unit} {number}", number))
+        where = f"{path}, {unit} {number}"
         if not isinstance(row, dict):
-            raise InputError(f"{records[-1].where}: expected an object with named fields")
+            raise InputError(f"{where}: expected an object with named fields")
+        records.append(Record(row, where, number))
     return records
 
 
@@ -146,7 +149,8 @@ def json_records(text: str, path: Path, unpack: Callable[[Row, Path], list[Recor
         return as_records(parse_json_lines(text, path), path, numbered=True)
     document = parse_json(text, path)
     if isinstance(document, list):
-        return as_records([{"text": row} if isinstance(row, str) else row for row in document], path, "record")
+        objects = [{"text": row} if isinstance(row, str) else row for row in document]
+        return as_records(objects, path, "record")
     try:
         records = unpack(document, path)
         arrays = {key: rows for key, rows in document.items() if is_array_of_objects(rows)}
@@ -181,8 +185,9 @@ def parallel_records(files: dict[str, Path]) -> list[Record]:
     sides = {path: read_text(path).removesuffix("\n").split("\n") for path in files.values()}
     rows = [dict(zip(files, lines, strict=True)) for lines in zip(*sides.values(), strict=False)]
     counts = " and ".join(f"{path} has {len(lines):,} lines" for path, lines in sides.items())
-    if any(line.strip() for lines in sides.values() for line in lines[len(rows) :]):
-        raise InputError(f"{counts}. Align them")
+    for lines in sides.values():
+        if "".join(lines[len(rows) :]).strip():
+            raise InputError(f"{counts}. Align them")
     print(counts)
     return as_records(rows, next(iter(sides)))
 
@@ -205,26 +210,35 @@ def _rows(text: str, delimiter: str, **options: Any) -> Any:
 
 def possible_headers(text: str, path: Path) -> Iterable[Header]:
     """Each of the first lines, cut at each delimiter. A title may stand above the real header."""
+    delimiters = "\t,;|" if ".tsv" in path.suffixes else ",;\t|"  # a table of one column takes the first
     for number, line in enumerate(text.split("\n", 20)[:20], 1):
-        for delimiter in "\t,;|" if ".tsv" in path.suffixes else ",;\t|":  # a table of one column takes the first
-            yield Header(number, delimiter, list(map(plain_name, next(_rows(line + "\n", delimiter)))))
+        for delimiter in delimiters:
+            cells = next(_rows(line + "\n", delimiter))
+            yield Header(number, delimiter, list(map(plain_name, cells)))
 
 
 def numbered_header(text: str) -> Header:
     """For a table without one: its columns are called 1, 2 and so on."""
-    first = text.strip("\n").partition("\n")[0]
+    text = text.strip("\n")
+    first = text.partition("\n")[0]
     delimiter = "\t" if "\t" in first else max(",;|", key=first.count)
-    return Header(0, delimiter, [str(n) for n, _ in enumerate(next(_rows(text.strip("\n"), delimiter)), 1)])
+    cells = next(_rows(text, delimiter))
+    return Header(0, delimiter, [str(n + 1) for n in range(len(cells))])
 
 
 def table_records(text: str, path: Path, header: Header, keep_blanks: bool = False) -> list[Record]:
     """With `keep_blanks`, a row of empty cells is a record too. In a table of one column, that is a blank line."""
     check_width(sum(map(bool, header.names)), path)
     names: list[str] = []
+    width = 0  # as far as the last column with a name
     for position, name in enumerate(header.names, 1):
-        names.append(f"{name}_{position}" if name and name in names else name)  # caption,caption are numbered columns
-    width = max((position for position, name in enumerate(names, 1) if name), default=0)
-    body = "".join(text.split("\n", header.line)[header.line :]).rstrip("\n")
+        if name:
+            width = position
+        if name and name in names:  # caption,caption are numbered columns
+            name += f"_{position}"
+        names.append(name)
+    below = text.split("\n", header.line)[header.line :]
+    body = "".join(below).rstrip("\n")
     if header.line > 1:
         print(f"{path}: taking line {header.line} as the header, and passing over the lines above it")
 
@@ -232,9 +246,11 @@ def table_records(text: str, path: Path, header: Header, keep_blanks: bool = Fal
     advice = f"Quote a text that holds {header.delimiter!r} or '\"', and double the quotes inside it"
     if stray_quote and header.delimiter == ",":
         raise InputError(f"{path}, line {stray_quote}: a text opens with a quote, and does not end with it. {advice}")
+    quoting: int = csv.QUOTE_MINIMAL
     if stray_quote:
         print(f"{path}: taking quotes as part of the text, as line {stray_quote} has a stray one")
-    csv_rows = _rows(body, header.delimiter, strict=True, quoting=csv.QUOTE_NONE if stray_quote else csv.QUOTE_MINIMAL)
+        quoting = csv.QUOTE_NONE
+    csv_rows = _rows(body, header.delimiter, strict=True, quoting=quoting)
 
     records: list[Record] = []
     line = header.line + 1  # where the next row starts
@@ -247,8 +263,10 @@ def table_records(text: str, path: Path, header: Header, keep_blanks: bool = Fal
             if len(cells) < width:
                 where += f" has {len(cells)} of {width} columns"
             repeats_header = header.line and list(map(plain_name, cells)) == header.names  # as joined files do
-            if (any(cells) or (keep_blanks and len(cells) >= width)) and not repeats_header:
-                records.append(Record(dict(zip(names, cells, strict=False)), where, len(records) + 1, in_table=True))
+            is_kept = any(cells) or (keep_blanks and len(cells) >= width)
+            if is_kept and not repeats_header:
+                values = dict(zip(names, cells, strict=False))
+                records.append(Record(values, where, len(records) + 1, in_table=True))
             line = header.line + csv_rows.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: {error}. {advice}") from error
@@ -258,12 +276,14 @@ def table_records(text: str, path: Path, header: Header, keep_blanks: bool = Fal
 def _line_of_stray_quote(body: str, header: Header) -> int | None:
     """Many tab-separated files quote nothing. If each line is a whole row, an opening quote must not join lines."""
     lines = body.split("\n")
-    if any(line.count(header.delimiter) != len(header.names) - 1 for line in lines if line.strip()):
+    delimiters = len(header.names) - 1
+    if any(line.count(header.delimiter) != delimiters for line in lines if line.strip()):
         return None
     for number, (line, following) in enumerate(pairwise([*lines, ""]), header.line + 1):
         # A text of two lines may hold a comma in just the right place, but hardly a tab.
         goes_on = header.delimiter != "\t" and line.count('"') % 2 and following.count('"') % 2
         cells = map(str.strip, line.split(header.delimiter))
-        if not goes_on and any(cell.startswith('"') and not re.fullmatch(r'("[^"]*")+', cell) for cell in cells):
+        is_open = any(cell.startswith('"') and not re.fullmatch(r'("[^"]*")+', cell) for cell in cells)
+        if is_open and not goes_on:
             return number
     return None

@@ -28,30 +28,40 @@ def bleu_counts(candidates: Tensor, references: Tensor, shortest: bool = False) 
     own, theirs = match_ngrams(candidates, references)
     clipped = torch.minimum(own, theirs.amax(2, keepdim=True))
     # The sum runs over positions, so it meets an n-gram as often as the candidate has it.
-    matches = (clipped / own.clamp(min=1)).sum((1, 2)).round()  # [ORDERS, B * K]
+    shares = clipped / own.clamp(min=1)
+    matches = shares.sum((1, 2)).round()  # [ORDERS, B * K]
     matches = matches.T.unflatten(0, candidates.shape[:2])
 
     length = (candidates != PAD).sum(-1, keepdim=True)  # [B, K, 1]
-    totals = (length - torch.arange(ORDERS, device=length.device)).clamp(min=0)
+    orders = torch.arange(ORDERS, device=length.device)
+    totals = (length - orders).clamp(min=0)
 
     lengths = (references != PAD).sum(-1)  # [B, R]
     lengths = lengths[:, None].expand(-1, candidates.shape[1], -1)
     wanted = 0 if shortest else length
     distance = (lengths - wanted + 0.25).abs()  # a tie goes to the shorter
     distance = distance.masked_fill(lengths == 0, torch.inf)
-    closest = lengths.gather(-1, distance.argmin(-1, keepdim=True))
+    nearest = distance.argmin(-1, keepdim=True)
+    closest = lengths.gather(-1, nearest)
     return torch.cat([matches, totals, closest], -1)
 
 
 def coco_bleu(counts: Tensor) -> Tensor:
     """[..., 9] -> the COCO scorer's BLEU-1 to 4 [..., 4], from 0 to 1. For a corpus, add up its counts first."""
     matches, totals, reference_length = counts.split([ORDERS, ORDERS, 1], -1)
-    log_precisions = ((matches + 1e-15) / (totals + 1e-9)).log()
+    precisions = (matches + 1e-15) / (totals + 1e-9)
     orders = torch.arange(1, ORDERS + 1, device=counts.device)
+    mean_logs = precisions.log().cumsum(-1) / orders
 
     ratio = (reference_length + 1e-9) / (totals[..., :1] + 1e-15)
     log_brevity = (1 - ratio).clamp(max=0)
-    return (log_brevity + log_precisions.cumsum(-1) / orders).exp()
+    return (log_brevity + mean_logs).exp()
+
+
+def _bleu(precisions: Tensor, ratio: Tensor) -> Tensor:
+    """`ratio` is the references' length over the candidates'."""
+    log_brevity = (1 - ratio).clamp(max=0)
+    return (log_brevity + precisions.log().mean(-1)).exp()
 
 
 def corpus_bleu(counts: Tensor) -> Tensor:
@@ -61,11 +71,11 @@ def corpus_bleu(counts: Tensor) -> Tensor:
     precisions = torch.where(matches > 0, matches, smoothed) / totals.clamp(min=1)
 
     ratio = reference_length[..., 0] / totals[..., 0].clamp(min=1)
-    log_brevity = (1 - ratio).clamp(max=0)
-    bleu = (log_brevity + precisions.log().mean(-1)).exp()
 
     # It is 0 without a matching word, or without a single 4-gram.
-    return bleu.masked_fill((matches[..., 0] == 0) | (totals[..., -1] == 0), 0)
+    no_match = matches[..., 0] == 0
+    too_short = totals[..., -1] == 0
+    return _bleu(precisions, ratio).masked_fill(no_match | too_short, 0)
 
 
 def sentence_bleu(counts: Tensor, length_offset: int = 0) -> Tensor:
@@ -76,8 +86,7 @@ def sentence_bleu(counts: Tensor, length_offset: int = 0) -> Tensor:
 
     length = (totals[..., 0] + length_offset).clamp(min=1)
     ratio = (reference_length[..., 0] + length_offset) / length
-    log_brevity = (1 - ratio).clamp(max=0)
-    return (log_brevity + precisions.log().mean(-1)).exp()
+    return _bleu(precisions, ratio)
 
 
 def _split_at_ascii_signs(text: str) -> list[str]:
@@ -124,7 +133,9 @@ def choose_tokenizer(references: Iterable[str], tokenized: bool) -> str:
     # Japanese has Chinese characters too, but about as many kana, which `zh` would leave in runs.
     letters = [sign for sign in "".join(sample) if sign.isalpha() and not sign.isascii()]
     chinese = _ZH_CHARACTER.findall("".join(letters))
-    return "zh" if len(chinese) > 0.9 * len(letters) else "char"
+    if len(chinese) > 0.9 * len(letters):
+        return "zh"
+    return "char"
 
 
 def text_counts(

@@ -13,7 +13,7 @@ from common.padding import PAD, Groups
 
 _SIGMA = 6.0
 _BASE = 2**31  # two numbers below it make one key, first * _BASE + second, which is exact in 64 bits
-_LAST_KEY = 2**63 - 1
+_LAST_KEY = _BASE**2
 
 
 class CiderD:
@@ -24,8 +24,9 @@ class CiderD:
 
     def __init__(self, references: Groups, device: torch.device | None = None) -> None:
         counts = torch.tensor(list(map(len, references)))
-        lengths = torch.tensor(list(map(len, chain(*references))))
-        ids = torch.from_numpy(np.fromiter(chain.from_iterable(chain(*references)), np.int64))
+        rows = list(chain(*references))
+        lengths = torch.tensor(list(map(len, rows)))
+        ids = torch.from_numpy(np.fromiter(chain(*rows), np.int64))
         image_of_row = torch.repeat_interleave(counts)
         row_ends = lengths.cumsum(0)
         unseen_idf = math.log(len(references))
@@ -42,10 +43,12 @@ class CiderD:
             fits = start + order < row_ends[row]
             row = row[fits]
             start = start[fits]
-            keys, rank = (rank[fits] * _BASE + ids[start + order]).unique(return_inverse=True)
+            occurrences = rank[fits] * _BASE + ids[start + order]
+            keys, rank = occurrences.unique(return_inverse=True)
 
             # An image's references together are one document.
-            in_documents = (image_of_row[row] * _BASE + rank).unique() % _BASE
+            with_image = image_of_row[row] * _BASE + rank
+            in_documents = with_image.unique() % _BASE
             frequency = in_documents.bincount(minlength=len(keys))
             idf = (unseen_idf - frequency.double().log()).float()
             idf[idf < 1e-12] = 0  # in every document: exactly 0, however the two logarithms were rounded
@@ -53,10 +56,11 @@ class CiderD:
             # Each distinct n-gram of each reference, and how often it occurs there.
             pairs, count = (row * _BASE + rank).unique(return_counts=True)
             squares = (count * idf[pairs % _BASE]) ** 2
-            squared_norms.append(torch.zeros(len(lengths)).index_add_(0, pairs // _BASE, squares))
+            sums = torch.zeros(len(lengths)).index_add_(0, pairs // _BASE, squares)
+            squared_norms.append(sums)
 
             # A last entry above every key stands for all unseen n-grams.
-            self._keys.append(torch.cat([keys, torch.tensor([_LAST_KEY])]).to(device))
+            self._keys.append(pad(keys, (0, 1), value=_LAST_KEY).to(device))
             self._idf.append(pad(idf, (0, 1), value=unseen_idf).to(device))
 
         self._norms = torch.stack(squared_norms).sqrt().to(device)  # [ORDERS, all references]
@@ -70,7 +74,8 @@ class CiderD:
         weights = []
         for order, (keys, idf) in enumerate(zip(self._keys, self._idf, strict=True), 1):
             rank = torch.searchsorted(keys, key)
-            rank.masked_fill_(keys.take(rank) != key, len(keys) - 1)  # unseen
+            is_unseen = keys.take(rank) != key
+            rank.masked_fill_(is_unseen, len(keys) - 1)
             weights.append(idf.take(rank))
             key = words[order : order + steps].add(rank, alpha=_BASE)
         return torch.stack(weights)
@@ -78,7 +83,8 @@ class CiderD:
     def _reference_norms(self, images: Tensor, per_image: int) -> Tensor:
         """[ORDERS, R, B, 1]. A row of padding gets some other row's norm, which is harmless: it matches nothing."""
         slots = torch.arange(per_image, device=images.device)
-        rows = (self._first_row[images, None] + slots).clamp(max=self._norms.shape[1] - 1)  # [B, R]
+        rows = self._first_row[images, None] + slots  # [B, R]
+        rows = rows.clamp(max=self._norms.shape[1] - 1)
         return self._norms[:, rows].mT[..., None]
 
     def __call__(self, candidates: Tensor, images: Tensor, references: Tensor) -> Tensor:
@@ -91,11 +97,14 @@ class CiderD:
         # The cosine of tf-idf vectors, with the candidate's counts clipped to the reference's.
         # The sums run over positions, so they meet an n-gram `own` times.
         own, theirs = match_ngrams(candidates, references)
-        squares = self._weights(candidates.flatten(0, 1))[:, :, None] ** 2  # [ORDERS, T, 1, B * K]
-        terms = torch.minimum(own, theirs) * theirs * (squares / own.clamp(min=1))
+        weights = self._weights(candidates.flatten(0, 1))
+        squares = weights[:, :, None] ** 2  # [ORDERS, T, 1, B * K]
+        clipped = torch.minimum(own, theirs)
+        terms = clipped * theirs * (squares / own.clamp(min=1))
         dot = terms.sum(1).unflatten(2, shape)  # [ORDERS, R, B, K]
         own_norms = (squares * own).sum(1).sqrt().unflatten(2, shape)
-        norms = own_norms * self._reference_norms(images, references.shape[1])
+        their_norms = self._reference_norms(images, references.shape[1])
+        norms = own_norms * their_norms
         cosine = (dot / norms.clamp(min=1e-20)).mean(0)  # [R, B, K]
 
         # A Gaussian penalty on the difference in length, and then the mean over the real references.

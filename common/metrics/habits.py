@@ -31,9 +31,13 @@ def worse_habits(before: dict[str, float], after: dict[str, float]) -> list[str]
     """A sentence for each of the scores above that RL made much worse."""
     sentences = []
     for name, habit in _HABITS.items():
-        if after[name] - before[name] > max(_MUCH_MORE, before[name] / 2):
-            sentences.append(f"after RL, {after[name]:.0%} of the outputs {habit}, and before it {before[name]:.0%}")
+        old = before[name]
+        new = after[name]
+        if new - old > max(_MUCH_MORE, old / 2):
+            sentences.append(f"after RL, {new:.0%} of the outputs {habit}, and before it {old:.0%}")
     for name, measure in _VARIETY.items():
-        if after[name] < _MUCH_LESS * before[name]:
-            sentences.append(f"RL lowered {measure} from {round(before[name], 2):,} to {round(after[name], 2):,}")
+        old = before[name]
+        new = after[name]
+        if new < _MUCH_LESS * old:
+            sentences.append(f"RL lowered {measure} from {round(old, 2):,} to {round(new, 2):,}")
     return sentences

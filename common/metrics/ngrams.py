@@ -56,7 +56,7 @@ def match_ngrams(candidates: Tensor, references: Tensor) -> tuple[Tensor, Tensor
     own = count_ngrams(rows, rows[:, None])
 
     # A batch is compared at once, unless huge references would fill the memory.
-    comparisons = candidates.shape[1:].numel() * references.shape[1:].numel()  # for one example
+    comparisons = candidates[0].numel() * references[0].numel()  # for one example
     size = max(1, _MOST_COMPARISONS // comparisons)
     parts = []
     for ours, theirs in zip(candidates.split(size), references.split(size), strict=True):
@@ -72,5 +72,6 @@ def text_chunks(
     groups = ([tokenize(text), *map(tokenize, refs)] for text, refs in zip(texts, references, strict=True))
     stored = Vocabulary([]).ids(groups)
     for index in chunks(stored, _CHUNK):
-        ids = without_end(pad_groups([stored[i] for i in index]))
+        ids = pad_groups([stored[i] for i in index])
+        ids = without_end(ids)
         yield ids[:, :1], ids[:, 1:]

@@ -26,8 +26,10 @@ def rouge_l(candidates: Tensor, references: Tensor) -> Tensor:
     common = table[..., -1]  # [B, K, R]
 
     # Precision and recall each take their best reference.
-    precision = common.amax(-1) / (candidates != PAD).sum(-1).clamp(min=1)
-    recall = (common / real.sum(-1).clamp(min=1)).amax(-1)
+    own_lengths = (candidates != PAD).sum(-1).clamp(min=1)
+    their_lengths = real.sum(-1).clamp(min=1)
+    precision = common.amax(-1) / own_lengths
+    recall = (common / their_lengths).amax(-1)
     denominator = (recall + _BETA**2 * precision).clamp(min=1e-20)
     return (1 + _BETA**2) * precision * recall / denominator
 

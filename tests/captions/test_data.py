@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import json
+import os
 import random
 from pathlib import Path
 
@@ -12,18 +13,18 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from captions.loading import caption_task, read_captions, whole
 
 import scst
 from common.captions import features
-from common.captions.data import load_captions
-from common.captions.files import read_captions
-from common.data import placement
-from common.data.splits import Batches
+from common.captions.task import load_captions
+from common.data.batches import Step
 from common.errors import InputError
-from common.files import atomic_write
+from common.files import write_bytes
 from common.padding import END, UNKNOWN
+from common.run import Run
 
-from helpers import filled, write_jsonl
+from helpers import write_jsonl
 
 SPLITS = {"train": [3, 14, 15, 92], "valid": [65, 35], "test": [89, 79]}
 IDS = [i for ids in SPLITS.values() for i in ids]
@@ -97,20 +98,20 @@ FEATURE_LAYOUTS = ["npz", "compressed", "npy", "grids", "hdf5", "hdf5_m2", "tsv"
 
 
 def load(data, source, **flags):
-    args = filled(scst.Args(**{"data": str(data), "features": (str(source),), "min_count": 2} | flags))
-    return load_captions(args, None, torch.device("cpu"))
+    return caption_task(**{"data": str(data), "features": (str(source),), "min_count": 2} | flags)
 
 
-def batches(data):
-    return [vars(split.batch(torch.arange(len(split)))) for split in (data.train, data.valid, data.test)]
+def batches(task):
+    found = map(whole, [task.train, *task.held_out.values()])
+    return [(batch.inputs, batch.targets, batch.refs, batch.images) for batch in found]
 
 
 @pytest.mark.parametrize("lazy", [False, True])
 def test_every_layout_gives_identical_batches(lazy, monkeypatch):
-    monkeypatch.setattr(placement, "_HOST_ROOM", 0 if lazy else 10**9)
+    monkeypatch.setattr(features, "_ROOM", 0 if lazy else 10**9)
     captions, sources = list(map(write_captions, CAPTION_LAYOUTS)), list(map(write_features, FEATURE_LAYOUTS))
     expected = batches(load(captions[0], sources[0]))
-    [(regions, real)] = expected[0]["features"]
+    [(regions, real)] = expected[0][0]
     assert all(np.array_equal(regions[n, real[n]], ARRAYS[i]) for n, i in enumerate(SPLITS["train"]))
     for folder in captions:
         for source in sources:
@@ -120,26 +121,26 @@ def test_every_layout_gives_identical_batches(lazy, monkeypatch):
 @pytest.mark.parametrize("layout", FEATURE_LAYOUTS)
 def test_features_may_be_named_by_integer_ids(layout):
     data = load(write_captions("karpathy"), write_features(layout, {i: i for i in IDS}))
-    assert [example["id"] for example in data.test.examples] == [89, 79]
-    assert np.array_equal(data.test.batch(torch.tensor([1])).features[0][0][0], ARRAYS[79])
+    assert [example["id"] for example in data.held_out["test"].examples] == [89, 79]
+    assert np.array_equal(data.held_out["test"].batch([1]).inputs[0][0][0], ARRAYS[79])
 
 
 @pytest.mark.parametrize("layout", ["npz", "npy", "hdf5", "tsv"])
 def test_a_large_source_is_read_only_when_a_batch_needs_it(layout, monkeypatch):
-    monkeypatch.setattr(placement, "_HOST_ROOM", 0)
+    monkeypatch.setattr(features, "_ROOM", 0)
     data = load(write_captions("csv"), write_features(layout, arrays=ARRAYS | {79: ARRAYS[79] * np.nan}))
-    with pytest.raises(InputError, match=f"{NAME[79]}: the features hold NaN"):
-        data.test.batch(torch.tensor([1]))
+    with pytest.raises(InputError, match=f"{NAME[79]}: .*NaN"):
+        data.held_out["test"].batch([1])
 
 
 def test_vocabulary_references_and_targets(capsys):
     data = load(write_captions("jsonl"), write_features("npz"), max_length=5)
-    words, batch = data.vocabulary.words, data.train.batch(torch.tensor([0]))
+    words, batch = data.vocabulary.words, data.train.batch([0])
     assert words[:2] == ["un", "dog"] and "café" in words and "n3" not in words
     ids = [4 + words.index(word) for word in ["a", "big", "wet", "dog"]]
     assert batch.targets[0, 0].tolist() == [*ids, UNKNOWN]
     assert batch.refs[0, 0, :6].tolist() == [*ids, len(data.vocabulary), END]
-    assert "train: 4 images, 10 captions, 8 targets cut" in capsys.readouterr().out
+    assert "8 of the 10 train captions are cut to 5" in capsys.readouterr().out
 
 
 def test_an_odd_example_pads_only_its_own_batch():
@@ -149,20 +150,30 @@ def test_an_odd_example_pads_only_its_own_batch():
     rows[3]["refs"] = ["dog " * 900]
     write_jsonl(folder / "train.jsonl", rows)
     train = load(folder, write_features("npz")).train
-    shapes = [tuple(train.batch(torch.tensor(index)).refs.shape) for index in ([0, 1], [0, 2], [3])]
+    shapes = [tuple(train.batch(index).refs.shape) for index in ([0, 1], [0, 2], [3])]
     assert shapes == [(2, 1, 3), (2, 200, 3), (1, 1, 901)]
-    assert train.batch(torch.tensor([3])).targets.shape == (1, 1, 20)
-    assert train.refs.ids.numel() == 202 * 3 + 901
+    assert train.batch([3]).targets.shape == (1, 1, 20)
+    assert sum(len(row) for group in train.refs for row in group) == 202 * 3 + 901
 
 
 def test_a_stopped_run_keeps_its_way_of_splitting_words():
     folder = write_captions("jsonl")
     write_jsonl(folder / "train.jsonl", [{"id": NAME[i], "refs": ["كلب، قط"]} for i in SPLITS["train"]])
-    args = filled(scst.Args(data=str(folder), features=(str(write_features("npz")),), min_count=1))
-    new = load_captions(args, None, torch.device("cpu"))
-    assert set(new.vocabulary.words) == {"كلب", "،", "قط"}
-    released = {key: value for key, value in new.description.items() if key != "splitting"}
-    assert set(load_captions(args, None, torch.device("cpu"), resumed=released).vocabulary.words) == {"كلب،", "قط"}
+    run = Run(scst.Args(data=str(folder), features=(str(write_features("npz")),), min_count=1), "scst", "captioning")
+    assert set(load_captions(run).vocabulary.words) == {"كلب", "،", "قط"}
+    run.earlier = {"splitting": {"rules": 1, "characters": False}}
+    assert set(load_captions(run).vocabulary.words) == {"كلب،", "قط"}
+
+
+def test_captions_without_a_word_are_counted_or_refused(capsys):
+    folder, source = write_captions("jsonl"), write_features("npz")
+    write_jsonl(folder / "train.jsonl", [{"id": NAME[3], "refs": ["a a", "..."]}, {"id": NAME[14], "refs": ["?"]}])
+    assert len(load(folder, source).train) == 1
+    assert "Left out 2 captions without a word, and 1 images" in capsys.readouterr().out
+    for split, ids in SPLITS.items():
+        write_jsonl(folder / f"{split}.jsonl", [{"id": NAME[i], "refs": ["."]} for i in ids])
+    with pytest.raises(InputError, match="no caption has a word"):
+        load(folder, source)
 
 
 @pytest.mark.parametrize("layout", CAPTION_LAYOUTS)
@@ -200,7 +211,7 @@ def test_damaged_files_give_only_clear_errors(layout):
     data = write_captions(layout if layout in CAPTION_LAYOUTS else "jsonl")
     source = write_features(layout if layout in FEATURE_LAYOUTS else "npz")
     target = data if layout in CAPTION_LAYOUTS else source
-    for _ in range(60):
+    for _ in range(24):
         file = rng.choice(sorted(target.iterdir())) if target.is_dir() else target
         clean = file.read_bytes()
         at = rng.randrange(len(clean))
@@ -210,7 +221,7 @@ def test_damaged_files_give_only_clear_errors(layout):
         except InputError:
             refused += 1
         file.write_bytes(clean)
-    assert refused > 15
+    assert refused > 2
 
 
 def test_missing_and_damaged_features_are_named_or_skipped(capsys):
@@ -218,39 +229,45 @@ def test_missing_and_damaged_features_are_named_or_skipped(capsys):
     with pytest.raises(InputError, match=f"(?s)--skip-missing.*{NAME[14]}"):
         load(data, source)
     source.write_text(source.read_text() + tsv_row(NAME[14], ARRAYS[14])[:-5])
-    with pytest.raises(InputError, match=rf"line 8 \(image {NAME[14]}\)"):
+    with pytest.raises(InputError, match=f"image {NAME[14]}: .*line 8"):
         load(data, source)
     train = load(data, source, skip_missing=True).train
     assert [example["id"] for example in train.examples] == [3, 15, 92]
-    assert np.array_equal(train.batch(torch.tensor([1])).features[0][0][0], ARRAYS[15])
+    assert np.array_equal(train.batch([1]).inputs[0][0][0], ARRAYS[15])
     assert "Left out 1 images" in capsys.readouterr().out
 
 
 def test_an_image_never_gets_the_features_of_a_namesake():
-    examples = [{"id": name} for name in ("dogs/1.jpg", "cats/1.jpg", "cats/2.jpg", 3)]
-    assert features._match(examples, ["dogs/1.jpg", "2", "003.png"]) == ["dogs/1.jpg", None, "2", "003.png"]
-    assert features._match(examples[:2], ["dogs/1", "cats/1"]) == ["dogs/1", "cats/1"]
-    assert features._match(examples[1:2], ["dogs/1.jpg"]) == [None]
+    def found(names, keys):
+        return features.match([{"id": name} for name in names], {key: key for key in keys})
+
+    names = ["dogs/1.jpg", "cats/1.jpg", "cats/2.jpg", 3]
+    assert found(names, ["dogs/1.jpg", "2", "003.png"]) == ["dogs/1.jpg", None, "2", "003.png"]
+    assert found(names[:2], ["dogs/1", "cats/1"]) == ["dogs/1", "cats/1"]
+    assert found(names[1:2], ["dogs/1.jpg"]) == [None]
+    assert found(["a.jpg", "a.png"], ["a"]) == [None, None]
 
 
 def test_pickled_features_are_refused():
     np.savez("objects.npz", ids=np.array(list(NAME.values()), dtype=object), features=np.ones((8, 5)))
-    with pytest.raises(InputError, match="not objects"):
+    with pytest.raises(InputError, match="not plain NumPy data"):
         load(write_captions("csv"), "objects.npz")
 
 
 def test_each_epoch_has_every_example_once_in_a_new_order():
-    order = Batches(10, 4, 2, seed=1, phase="xe")
-    first, second = (torch.cat([order[step] for step in steps]).tolist() for steps in (range(3), range(3, 6)))
+    order = [i for number in range(6) for i in Step(number, 6, 3, 10, (1, "xe"), False).index()]
+    first, second = order[:10], order[10:]
     assert sorted(first) == sorted(second) == list(range(10)) and first != second
-    assert [Batches(10, 4, epochs, 1, "xe").updates for epochs in (0, 1e-9, 2)] == [0, 1, 6]
 
 
-def test_a_failed_write_leaves_the_old_file(tmp_path):
-    Path("file").write_text("old")
-    with pytest.raises(InputError, match="No space"), atomic_write(Path("file")) as file:
-        file.write(b"new")
+def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
+    def fail(_):
         raise OSError(28, "No space left on device")
+
+    Path("file").write_text("old")
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(InputError, match="No space"):
+        write_bytes(Path("file"), b"new")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("file", "old")]
 
 

@@ -4,13 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from captions.loading import caption_task, whole
 
 import beam_baseline
 import scst
-from common.captions import retriever as retrieval
-from common.captions.build import build_captioner
-from common.captions.data import load_captions
-from common.captions.evaluation import evaluate
+from common.captions import retriever
+from common.captions.retriever import PhotoRetriever
 from common.padding import END, FIRST_WORD, PAD, START
 
 from helpers import read_jsonl, train
@@ -18,7 +17,11 @@ from helpers import read_jsonl, train
 
 @pytest.fixture
 def data(flags):
-    return load_captions(scst.Args(**flags), None, torch.device("cpu"))
+    return caption_task(**flags)
+
+
+def fit_retriever(task):
+    return PhotoRetriever(task.vocabulary.words, task.train, 6, seed=1)
 
 
 def as_tokens(data, *captions):
@@ -27,46 +30,52 @@ def as_tokens(data, *captions):
 
 
 def test_a_more_specific_caption_has_a_higher_probability(data):
-    batch = data.train.batch(torch.tensor([0]))  # a red dog
+    batch = data.train.batch([0])  # a red dog
     tokens = as_tokens(data, "a red dog runs", "a dog runs", "a cat runs")
-    specific, vague, wrong = retrieval.fit_retriever(data, seed=1).log_prob(batch, tokens[None])[0]
+    specific, vague, wrong = fit_retriever(data).log_prob(batch, tokens[None])[0]
     assert 0 > specific > vague > wrong
 
 
 def test_a_captions_probabilities_add_up_to_one_over_the_photos(data):
-    batch = data.train.batch(torch.arange(len(data.train)))
+    batch = whole(data.train)
     tokens = as_tokens(data, "a dog sits").expand(len(data.train), 1, -1)
-    log_probs = retrieval.fit_retriever(data, seed=1).log_prob(batch, tokens)
+    log_probs = fit_retriever(data).log_prob(batch, tokens)
     assert log_probs.exp().sum().item() == pytest.approx(1, abs=1e-4)
 
 
 def test_only_captions_that_tell_photos_apart_find_them(flags):
-    data = load_captions(scst.Args(**flags, eval_limit=4), None, torch.device("cpu"))  # a dog, a cat, a fox and a pig
-    retriever = retrieval.fit_retriever(data, seed=1)
+    data = caption_task(**flags, eval_limit=4)  # a dog, a cat, a fox and a pig
     tokens = as_tokens(data, "a dog runs", "a cat sits", "a pig runs", "")
-    assert retriever.finds_photo(data.valid, tokens).tolist() == [True, True, False, False]
+    assert fit_retriever(data).finds_photo(data.held_out["valid"], tokens.tolist()).tolist() == [
+        True,
+        True,
+        False,
+        False,
+    ]
 
 
-def test_a_large_split_is_sampled_evenly(data, monkeypatch):
-    monkeypatch.setattr(retrieval, "_MOST_PHOTOS", 24)
-    monkeypatch.setattr(retrieval, "_MOST_RIVALS", 4)
-    assert retrieval.fit_retriever(data, seed=1).rivals.tolist() == [0, 12, 24, 36]
+def test_a_large_split_is_sampled_evenly():
+    assert retriever._even_sample(48, 4).tolist() == [0, 12, 24, 36]
+    assert retriever._even_sample(3, 4).tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize("script", [scst, beam_baseline])
 def test_the_reward_is_the_weighted_sum_of_its_terms(script, data):
     tokens = as_tokens(data, "a dog runs", "a dog a dog a dog")[None]
-    retriever = SimpleNamespace(log_prob=lambda *_: torch.tensor([[-1.0, -4.0]]))
+    data.retriever = SimpleNamespace(log_prob=lambda *_: torch.tensor([[-1.0, -4.0]]))
+    data.cider_d = lambda *_: torch.ones(1, 2)
     args = script.Args(cider_weight=2, discriminability_weight=0.5, repeat_penalty=0.1)
-    rewards = script._reward(args, lambda *_: torch.ones(1, 2), retriever, data.train.batch(torch.tensor([0])), tokens)
+    rewards = script.reward_terms(args, data, data.train.batch([0]), tokens)["reward"]
     assert rewards[0].tolist() == pytest.approx([2 - 0.5, 2 - 2 - 3 * 0.1])
 
 
 @pytest.mark.parametrize("script", [scst, beam_baseline])
 def test_the_reward_brings_out_the_colour_that_references_mostly_omit(script, flags, tmp_path):
-    flags |= {"xe_epochs": 20, "eval_every": 120, "rl_epochs": 10, "lr": 3e-3, "control_beam_size": 0}
+    flags |= {"xe_epochs": 12, "eval_every": 120, "rl_epochs": 10, "lr": 3e-3, "control_beam_size": 0}
     results = train(script, flags, cider_weight=0, discriminability_weight=1)
-    control = train(script, flags, run_dir="control")
+    control = train(
+        script, flags, run_dir="control", init="run/xe.pt", xe_epochs=0, discriminability_weight=1e-9, kl_coef=0
+    )
     assert results["final"]["test"]["finds_photo"] > results["before_rl"]["test"]["finds_photo"]
     assert results["final"]["test"]["finds_photo"] > control["final"]["test"]["finds_photo"]
     found = [row["finds_photo"] for row in read_jsonl(tmp_path / "run/predictions.jsonl")]
@@ -74,11 +83,12 @@ def test_the_reward_brings_out_the_colour_that_references_mostly_omit(script, fl
 
 
 def test_the_validation_loss_is_the_cross_entropy_of_the_references(data):
-    model = build_captioner(data.description | {"architecture": {"model": "show_tell", "width": 8}}).eval()
+    model = data.model.eval()
+    valid = data.held_out["valid"]
     losses = []
-    for image in range(len(data.valid)):
-        batch = data.valid.batch(torch.tensor([image]))
-        memory = model.encode(batch.features)
+    for image in range(len(valid)):
+        batch = valid.batch([image])
+        memory = model.encode(batch.inputs)
         for reference in batch.targets[0]:
             state = model.start(memory, len(reference))
             previous = torch.tensor([START])
@@ -86,15 +96,15 @@ def test_the_validation_loss_is_the_cross_entropy_of_the_references(data):
                 logits, state = model.step(memory, state, previous, t)
                 losses.append(-logits[0].log_softmax(0)[token].item())
                 previous = token[None]
-    loss = evaluate(model, data.valid, data.vocabulary, 1).scores["xe_loss"]
+    loss = data.evaluate("valid").scores["xe_loss"]
     assert loss == pytest.approx(sum(losses) / len(losses), rel=1e-5)
 
 
 @pytest.mark.parametrize("script", [scst, beam_baseline])
 def test_encoder_dropout_varies_the_memory_and_leaves_the_decoder_alone(script, data):
-    model = build_captioner(data.description | {"architecture": {"model": "show_tell", "width": 8}}, dropout=0.5)
-    batch = data.train.batch(torch.arange(4))
+    model = data.model
+    batch = whole(data.train)
     for dropout in (True, False):
-        first, second = (script._encode(script.Args(encoder_dropout=dropout), model, batch) for _ in range(2))
+        first, second = (script.encode(script.Args(encoder_dropout=dropout), model, batch) for _ in range(2))
         assert torch.equal(first["image"], second["image"]) != dropout
         assert not model.training

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
+from captions.loading import read_captions
 
-from common.captions.files import read_captions
 from common.errors import InputError
 
 
@@ -72,7 +72,7 @@ def test_an_image_column_gives_its_path_and_fields_give_a_file_name():
         ('{"id": 1, "refs": ["a"]}\n{"id": 2,', "line 2: not valid JSON"),
         ('{"id": 1.5, "refs": ["a"]}', 'line 1: needs an "id"'),
         ('{"images": [{"id": 1}], "annotations": [{"image_id": 2, "caption": "a"}]}', "for image 2"),
-        ('{"images": [{"imgid": 1}]}', "'sentences' is missing"),
+        ('{"images": [{"imgid": 1}]}', "is missing.*'sentences'"),
         ("1.jpg#0\ta\n1.jpg b", "line 2: expected a file name"),
         ("image,caption,split\n1.jpg,a,train\n1.jpg,b,test", "line 3: 1.jpg is in two splits"),
         ("id,refs,file_name\n1,a,x.jpg\n1,b,y.jpg", "line 3: the id 1 occurs twice"),

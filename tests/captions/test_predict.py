@@ -1,6 +1,5 @@
 """Captioning new images, by --predict and by `load`, also with a model class of one's own."""
 
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,15 +10,14 @@ from PIL import Image
 import beam_baseline
 import scst
 from common import load
-from common.captions import predict
-from common.captions.show_tell import ShowTell
-from common.captions.transformer import Transformer
+from common.captions import task
+from common.captions.networks import ShowTell, Transformer
 from common.checkpoint import Checkpoint
 from common.data import photos
 from common.errors import InputError
 from common.models.generator import Generator
 
-from helpers import ROOT, assert_same_run, before_update, read_jsonl, train
+from helpers import ROOT, assert_same_run, read_jsonl, stop_before, train
 
 COLOURS = ["red", "green", "blue"]
 
@@ -39,7 +37,7 @@ def test_generate_and_predict_decode_as_the_run_did(flags):
     assert len(set(expected)) > 2 and {len(text.split()) for text in expected} == {2}
 
     model = load("run/best.pt")
-    assert (model.beam_size, model.max_length) == (3, 2)
+    assert (model.args.eval_beam_size, model.args.max_length) == (3, 2)
     assert model.generate(arrays) == expected
     assert model.generate([*torch.tensor(arrays), *arrays]) == expected + expected
     assert model.generate([]) == []
@@ -56,7 +54,7 @@ def test_a_released_checkpoint_generates_what_predict_writes():
     arrays = np.random.RandomState(0).randn(5, 2, 4)
     np.savez("new.npz", ids=list("abcde"), features=arrays)
     scst.main(scst.Args(init=path, predict="new.npz", run_dir="out"))
-    assert "settings" not in Checkpoint.load(path).model
+    assert not Checkpoint.load(path).model["settings"]
     assert load(path).generate(arrays) == texts("out") and any(texts("out"))
 
 
@@ -68,10 +66,12 @@ def test_several_sources_and_bad_inputs(flags):
 
     good = (arrays[0], arrays[0])
     for inputs, message in [
-        ("dog.jpg", "in a list"),
-        ([good, arrays[0]], r"inputs\[1\]: its sources are \[7\] wide, and the model reads \[7, 7\]"),
+        ("dog.jpg", "a list of inputs"),
+        ([good, arrays[0]], r"inputs\[1\]: it gives 1 sources, and the model reads 2"),
+        ([good, good * 2], r"inputs\[1\]: it gives 4 sources"),
+        ([(arrays[0], arrays[0, :, :5])], r"are \[7, 5\] wide, and the model reads \[7, 7\]"),
         ([good] * 20 + [(arrays[0], arrays[0] * np.nan)], r"inputs\[20\].*NaN"),
-        ([None], r"inputs\[0\] is a NoneType"),
+        ([None], "None: not a readable image"),
         (["nowhere.jpg"], r"nowhere\.jpg: not a readable image"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -93,8 +93,8 @@ def paint(folder, numbers):
 
 def test_two_photo_folders_train_and_photos_are_captioned(monkeypatch):
     loaded = []
-    for module in (photos, predict):
-        monkeypatch.setattr(module, "load_encoder", lambda name, *_: loaded.append(name) or mean_colour)
+    for module in (photos, task):
+        monkeypatch.setattr(module, "photo_encoder", lambda name, *_: loaded.append(name) or mean_colour)
     paint("train2017", range(24))
     paint("val2017", range(24, 36))
     splits = 30 * ["train"] + 3 * ["valid"] + 3 * ["test"]
@@ -108,7 +108,7 @@ def test_two_photo_folders_train_and_photos_are_captioned(monkeypatch):
     inputs = ["train2017/0.png", Path("val2017/25.png"), Image.new("P", (5, 9), (0, 0, 255))]
     assert model.generate(inputs) == ["all red", "all green", "all blue"]
     assert loaded == ["mean"]
-    with pytest.raises(InputError, match=r"trained on \['mean'\]"):
+    with pytest.raises(InputError, match="trained on mean"):
         load("run/best.pt", image_encoder="other")
 
     scst.main(scst.Args(init="run/best.pt", predict=("val2017", "train2017/2.png"), run_dir="out"))
@@ -116,6 +116,25 @@ def test_two_photo_folders_train_and_photos_are_captioned(monkeypatch):
     assert read_jsonl(Path("out/predictions.jsonl")) == expected
     with pytest.raises(InputError, match=r"also holds 25\.png"):
         scst.main(scst.Args(init="run/best.pt", predict=("val2017", "val2017/25.png"), run_dir="twice"))
+
+
+def test_an_own_reward_sees_the_photo_and_the_encoder_is_remembered_past_a_missing_one(monkeypatch):
+    monkeypatch.setattr(photos, "photo_encoder", lambda *_: mean_colour)
+    paint("photos", range(1, 12))
+    splits = 8 * ["train"] + 2 * ["valid"] + 2 * ["test"]
+    rows = [f"{n}.png,All {COLOURS[n % 3]},{split}\n" for n, split in enumerate(splits)]
+    Path("captions.csv").write_text("image,caption,split\n" + "".join(rows))
+    seen = {}
+
+    def reward(texts, examples):
+        seen.update({example["id"]: example["photo"] for example in examples})
+        return list(map(len, texts))
+
+    flags = {"data": "captions.csv", "features": ("photos",), "image_encoder": ("mean",), "skip_missing": True}
+    train(scst, flags, reward_fn=reward, run_dir="run", width=8, xe_epochs=1, rl_epochs=1)
+    assert seen == {f"{n}.png": Path(f"photos/{n}.png") for n in range(1, 12)}
+    assert all(row["input"] == f"photos/{row['id']}" for row in read_jsonl(Path("run/rollouts.jsonl")))
+    assert Checkpoint.load(Path("run/best.pt")).model["image_encoder"] == ["mean"]
 
 
 class Bigram(Generator):
@@ -144,15 +163,13 @@ class Bigram(Generator):
 
 @pytest.mark.parametrize("script", [scst, beam_baseline])
 def test_an_own_class_trains_resumes_predicts_and_loads(script, flags, monkeypatch):
-    flags |= {"xe_epochs": 5, "xe_lr": 0.05}
+    flags |= {"xe_epochs": 5, "xe_lr": 0.05, "eval_every": 6, "control_beam_size": 0}
     with monkeypatch.context() as patch:
         patch.setattr(script, "_GENERATOR_CLASS", Bigram)
         results = train(script, flags, run_dir="whole")
         assert results["after_rl"]["test"]["cider_d"] > 100
 
-        before_update(patch, "rl", 8, lambda *_: sys.exit(9))
-        with pytest.raises(SystemExit):
-            train(script, flags)
+        stop_before(script, flags, "rl", 8)
         script.main(script.Args(run_dir="run"))
         assert_same_run("run", "whole")
 
@@ -187,5 +204,5 @@ def test_a_subclass_takes_its_bases_sizes_rates_and_checkpoints(flags, monkeypat
         load("run/best.pt")
 
     monkeypatch.setattr(scst, "_GENERATOR_CLASS", Deep)
-    with pytest.raises(InputError, match="there is no --depth"):
+    with pytest.raises(TypeError, match="'depth'"):
         train(scst, flags, run_dir="refused")

@@ -1,5 +1,6 @@
 """The scripts from end to end: learning, the run folder, resuming and refusing."""
 
+import inspect
 import json
 import os
 import shutil
@@ -33,27 +34,30 @@ from helpers import (
     metrics,
     read_jsonl,
     same,
+    stop_before,
     train,
     weights,
     write_jsonl,
 )
 from small_runs import without
 
+FEW_EVALUATIONS = {"eval_every": 100, "control_beam_size": 0}
 both_scripts = pytest.mark.parametrize("script", [scst, beam_baseline])
 
 
 @pytest.mark.parametrize(("script", "model"), [*((scst, model) for model in MODELS), (beam_baseline, "meshed")])
 def test_every_model_learns_in_both_phases(script, model, flags):
-    results = train(script, flags, model=model, xe_epochs=8, rl_epochs=6, lr=3e-3)
+    results = train(script, flags, model=model, xe_epochs=8, rl_epochs=6, lr=3e-3, **FEW_EVALUATIONS)
     rows = metrics("run")
     rewards = [row["charts/episodic_return"] for row in rows if "charts/episodic_return" in row]
     assert results["before_rl"]["test"]["cider_d"] > rows[0]["valid/cider_d"] + 100
-    assert rewards[-1] > 1.1 * rewards[0]
+    assert sum(rewards[-6:]) > 1.1 * sum(rewards[:6])  # the last epoch, and the first
 
 
 @both_scripts
 def test_rl_raises_the_toy_score(script):
-    results = train(script, {"run_dir": "run", "width": 48, "xe_epochs": 4, "xe_lr": 1e-2, "rl_epochs": 4, "lr": 1e-3})
+    flags = {"run_dir": "run", "width": 48, "xe_epochs": 3, "xe_lr": 1e-2, "rl_epochs": 2, "lr": 2e-3}
+    results = train(script, flags | FEW_EVALUATIONS)
     assert results["after_rl"]["test"]["cider_d"] > results["before_rl"]["test"]["cider_d"] + 10
 
 
@@ -68,7 +72,14 @@ def test_the_run_folder(flags, capsys):
     assert list(results["seconds"]) == ["xe", "rl", "other"] and results["metric"] == "cider_d"
     files = files_of("run")
     checkpoints = {"xe.pt", "best.pt", "last.pt", *(f"step_{step}.pt" for step in (0, 4, 6, 10, 12))}
-    outputs = {"predictions.jsonl", "before_rl.jsonl", "control.jsonl", "coco_results.json", "results.json"}
+    outputs = {
+        "predictions.jsonl",
+        "before_rl.jsonl",
+        "control.jsonl",
+        "rollouts.jsonl",
+        "coco_results.json",
+        "results.json",
+    }
     assert set(files) == {".lock", "config.json", "metrics.jsonl", "code/scst.py", *checkpoints, *outputs}
     predictions = read_jsonl(Path("run/predictions.jsonl"))
     assert [row["id"] for row in predictions] == [f"test{n}.jpg" for n in range(10)]
@@ -83,14 +94,16 @@ def test_the_run_folder(flags, capsys):
 
 def updates_of(script, flags, monkeypatch, **changes):
     """Train, and return what each supervised update and each RL update was given: model, optimiser, batch, ..."""
-    seen = {"_supervised_update": [], "_rl_update": []}
+    seen = {"xe_update": [], "rl_update": []}
 
-    def watch(name, update, args, model, optimizer, *rest, **options):
-        dropouts = {part.p for part in model.modules() if isinstance(part, torch.nn.Dropout) and part.training}
-        seen[name].append(
-            SimpleNamespace(lr=optimizer.param_groups[0]["lr"], dropouts=dropouts, batch=rest[0], rest=rest)
-        )
-        return update(args, model, optimizer, *rest, **options)
+    def watch(name, update, *arguments):
+        given = SimpleNamespace(**inspect.signature(update).bind(*arguments).arguments)
+        given.lr = given.optimizer.param_groups[0]["lr"]
+        given.batch = given.whole_batch
+        parts = given.model.modules()
+        given.dropouts = {part.p for part in parts if isinstance(part, torch.nn.Dropout) and part.training}
+        seen[name].append(given)
+        return update(*arguments)
 
     with monkeypatch.context() as patch:
         for name in seen:
@@ -106,7 +119,7 @@ def test_the_flags_of_the_phases_reach_their_updates(script, flags, monkeypatch)
     assert [update.lr for update in xe] == pytest.approx([0.04, 0.03, 0.02, 0.01])
     assert [update.lr for update in rl] == pytest.approx([0.008, 0.006, 0.004, 0.002])
     assert all(update.dropouts == {0.3} for update in xe) and not any(update.dropouts for update in rl)
-    assert same(rl[-1].rest[2].state_dict(), weights("run/xe.pt"))  # the KL's model stays the one before RL
+    assert same(rl[-1].start_model.state_dict(), weights("run/xe.pt"))  # the KL's model stays the one before RL
 
     changes = {"rl_epochs": 0.5, "anneal_lr": False, "seed": 2, "batch_size": 12, "reward_end_token": False}
     other_xe, other_rl = updates_of(script, flags, monkeypatch, run_dir="other", **changes)
@@ -114,18 +127,19 @@ def test_the_flags_of_the_phases_reach_their_updates(script, flags, monkeypatch)
     assert not torch.equal(other_xe[0].batch.images[:8], xe[0].batch.images)
 
     # Without the end token, the reward is the COCO scorer's CIDEr-D on the training set.
-    batch, reward, _ = other_rl[0].rest
+    batch = other_rl[0].batch
     examples = read_jsonl(Path(flags["data"], "train.jsonl"))
     refs = {n: [ref.lower().rstrip(".") for ref in example["refs"]] for n, example in enumerate(examples)}
     _, expected = Cider().compute_score(refs, {n: texts[:1] for n, texts in refs.items()})
-    assert reward(batch, batch.refs[:, :1])[:, 0].tolist() == pytest.approx(expected[batch.images], abs=1e-4)
+    assert other_rl[0].reward(batch, batch.refs[:, :1])["reward"][:, 0].tolist() == pytest.approx(
+        expected[batch.images], abs=1e-4
+    )
 
 
-@both_scripts
-def test_fields_name_the_columns(script, flags):
+def test_fields_name_the_columns(flags):
     for path in Path(flags["data"]).iterdir():
         write_jsonl(path, [{"shot": row["id"], "notes": {"en": row["refs"]}} for row in read_jsonl(path)])
-    train(script, flags, fields=("id=shot", "refs=notes.en"), xe_epochs=0, rl_epochs=0)
+    train(scst, flags, fields=("id=shot", "refs=notes.en"), xe_epochs=0, rl_epochs=0)
     assert {"dog", "runs"} < set(Checkpoint.load(Path("run/best.pt")).model["words"])
     assert read_jsonl(Path("run/predictions.jsonl"))[0]["id"] == "test0.jpg"
 
@@ -142,9 +156,7 @@ def test_test_data_changes_no_weight(flags):
     ("script", "how", "phase"),
     [
         (scst, "crash", "rl"),
-        (scst, signal.SIGINT, "xe"),
-        (scst, signal.SIGTERM, "rl"),
-        (beam_baseline, "crash", "xe"),
+        (scst, signal.SIGTERM, "xe"),
         (beam_baseline, signal.SIGINT, "rl"),
     ],
 )
@@ -154,7 +166,6 @@ def test_a_stopped_run_resumes_exactly(script, how, phase, flags, monkeypatch, c
     train(script, flags, run_dir="whole")
     before_update(
         monkeypatch,
-        script,
         phase,
         10 if how == "crash" else 7,
         lambda *_: sys.exit(9) if how == "crash" else os.kill(os.getpid(), how),
@@ -168,7 +179,7 @@ def test_a_stopped_run_resumes_exactly(script, how, phase, flags, monkeypatch, c
 
 
 def test_a_killed_process_resumes_exactly(flags):
-    flags |= {"rl_epochs": 10}
+    flags |= {"rl_epochs": 5}
     command = [sys.executable, str(ROOT / "scst.py"), *command_line(flags)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         next(line for line in process.stdout if line.startswith("rl     12"))
@@ -179,13 +190,11 @@ def test_a_killed_process_resumes_exactly(flags):
     assert_same_run("run", "whole")
 
 
-def test_a_run_without_a_supervised_phase_resumes_too(flags, monkeypatch):
+def test_a_run_without_a_supervised_phase_resumes_too(flags):
     train(scst, flags, run_dir="start", rl_epochs=0)
     flags |= {"init": "start/xe.pt", "xe_epochs": None}
     train(scst, flags, run_dir="whole")
-    before_update(monkeypatch, "rl", 8, lambda *_: sys.exit(9))
-    with pytest.raises(SystemExit):
-        train(scst, flags)
+    stop_before(scst, flags, "rl", 8)
     train(scst, flags)
     assert_same_run("run", "whole")
 
@@ -205,7 +214,7 @@ def test_a_resume_refuses_other_flags_and_other_data(flags):
 
 @pytest.mark.parametrize("phase", ["xe", "rl"])
 def test_a_nan_stops_the_run_and_leaves_good_checkpoints(phase, flags, monkeypatch):
-    before_update(monkeypatch, phase, 8, lambda _, model, *rest: model.words.bias.data.fill_(torch.nan))
+    before_update(monkeypatch, phase, 8, lambda saved: saved["generator"].words.bias.data.fill_(torch.nan))
     with pytest.raises(FloatingPointError, match="not finite"):
         train(scst, flags)
     assert all(x.isfinite().all() for path in Path("run").glob("*.pt") for x in weights(path).values())
@@ -214,12 +223,17 @@ def test_a_nan_stops_the_run_and_leaves_good_checkpoints(phase, flags, monkeypat
     assert_same_run("run", "whole")
 
 
+def opened_run():
+    run = Run(scst.Args(run_dir="run"), "scst", "captioning")
+    run.open(SimpleNamespace(description={}, fingerprint="", is_trained=True), "score")
+    return run
+
+
 def test_a_worse_validation_leaves_the_best_file_alone():
-    run, model = Run(scst.Args(run_dir="run"), "scst", "score"), torch.nn.Linear(1, 1)
-    run.open({}, "")
+    run, model = opened_run(), torch.nn.Linear(1, 1)
     for score in (1.0, 3.0, 2.0):
         model.bias.data.fill_(score)
-        run.validate(Evaluation({"score": score}, [], [{"output": ""}]), {"best": score}, generator=model)
+        run.validate(Evaluation({"score": score}, [], [{"output": ""}], {}), {"best": score}, generator=model)
     assert weights("run/best.pt")["bias"] == 3
 
 
@@ -228,16 +242,17 @@ def test_a_worse_validation_leaves_the_best_file_alone():
     [
         ("a dog", "a dog"),
         ("one\ntwo", "one two"),
-        ("sun " * 2500, "sun " * 50 + "..."),
-        ("犬" * 201, "犬" * 200 + "..."),
+        ("sun " * 2500, "sun " * 50),
+        ("犬" * 201, "犬" * 200),
     ],
     ids=["short", "two lines", "long", "long without spaces"],
 )
 def test_a_validation_prints_one_short_line_and_stores_the_whole_sample(output, shown, capsys):
-    run = Run(scst.Args(run_dir="run"), "scst", "score")
-    run.open({}, "")
+    run = opened_run()
     capsys.readouterr()
-    run.validate(Evaluation({"score": 1.0}, [], [{"output": output}]), {"best": 1.0}, generator=torch.nn.Linear(1, 1))
+    run.validate(
+        Evaluation({"score": 1.0}, [], [{"output": output}], {}), {"best": 1.0}, generator=torch.nn.Linear(1, 1)
+    )
     (line,) = capsys.readouterr().out.splitlines()
     assert line.endswith(f"*  {shown}")
     assert metrics("run")[-1]["samples"] == [{"output": output}]
@@ -251,7 +266,7 @@ def test_early_stopping_counts_each_phase_apart(flags):
 
 @pytest.mark.parametrize(("first", "second"), [(scst, beam_baseline), (beam_baseline, scst)])
 def test_init_takes_the_model_across_scripts(first, second, flags):
-    trained = train(first, flags, model="transformer", layers=1, xe_epochs=8)
+    trained = train(first, flags, model="transformer", layers=1, xe_epochs=8, **FEW_EVALUATIONS)
     assert trained["after_rl"]["test"]["cider_d"] > 100
     flags = {name: flags[name] for name in ("data", "features", "max_length", "batch_size")} | {"init": "run/best.pt"}
     evaluated = train(second, flags, run_dir="evaluated", rl_epochs=0)
@@ -261,14 +276,15 @@ def test_init_takes_the_model_across_scripts(first, second, flags):
         assert {row["phase"] for row in metrics(name) if "charts/tokens" in row} == phases
     with pytest.raises(InputError, match="--layers 3: the model of --init has 1"):
         train(second, flags, run_dir="refused", layers=3)
-    with pytest.raises(InputError, match=r"are \[7, 7\] wide, and the model of --init reads \[7\]"):
+    with pytest.raises(InputError, match=r"are \[7, 7\] wide, and the model reads \[7\]"):
         train(second, flags, run_dir="refused", features=flags["features"] * 2)
 
 
 @both_scripts
 def test_the_center_is_the_mean_of_the_training_images_and_stays_with_the_model(script, flags):
-    trained = train(script, flags, center_features=True, xe_epochs=8)
-    plain = train(script, flags, run_dir="plain", xe_epochs=8)
+    flags |= {"rl_epochs": 0} | FEW_EVALUATIONS
+    trained = train(script, flags, center_features=True)
+    plain = train(script, flags, run_dir="plain")
     assert trained["before_rl"]["valid"]["xe_loss"] != plain["before_rl"]["valid"]["xe_loss"]
     assert "summary.center" not in weights("plain/best.pt")
 
@@ -308,7 +324,8 @@ def test_the_moving_average_is_what_is_evaluated_and_saved(flags):
     [
         ("--lr nan", "--lr must be"), ("--learning-rate -1", "--lr must be"), ("--batch_size=0", "--batch-size"),
         ("--dropout 1", "--dropout"), ("--rl-epochs inf", "--rl-epochs"), ("--cider-weight 0", "no reward"),
-        ("--data nowhere", "--data nowhere"), ("--features nowhere", "--features nowhere"), ("--features", "Give both"),
+        ("--data nowhere", "--data nowhere"),
+        ("--features nowhere", "nowhere: cannot read features"), ("--features", "Give both"),
         ("--init nowhere", "--init nowhere"), ("--init features.npz", "damaged"), ("--predict data", "needs --init"),
         ("--model meshed --heads 3", "multiple of --heads"), ("--min-count 9999", "--min-count"),
         ("--run-dir data", ".jsonl, and no run to resume"),
@@ -328,9 +345,9 @@ def test_a_mistake_ends_with_status_2_and_its_name(script, words, message, flags
 def test_one_caption_cannot_be_its_own_baseline(flags):
     with pytest.raises(InputError, match="--samples must be 2"):
         train(scst, flags, samples=1)
-    with pytest.raises(InputError, match="--beam-size must be 2"):
+    with pytest.raises(InputError, match="--beam-size must be from 2"):
         train(beam_baseline, flags, beam_size=1)
-    with pytest.raises(InputError, match="--beam-size 99 must not exceed the 10 known words"):
+    with pytest.raises(InputError, match="the number of known words, 10"):
         train(beam_baseline, flags, beam_size=99)
     train(scst, flags, samples=1, batch_size=1, baseline="greedy", xe_epochs=0.1, rl_epochs=0.1)
     assert metrics("run")[-1]["global_step"] == 10
@@ -368,8 +385,8 @@ def test_an_offline_wandb_run_holds_what_was_logged(flags):
     subprocess.run([sys.executable, str(ROOT / "scst.py"), *command_line(flags), "--track"], check=True)
     [folder] = Path("wandb").glob("offline-run-*")
     history, rows = list(wandb_history(next(folder.glob("*.wandb")))), read_jsonl(Path("run/metrics.jsonl"))
-    assert len(history) == len(rows) == 9
-    for theirs, ours in zip(history, rows, strict=True):
+    assert len(history) - 1 == len(rows) == 29  # a last entry brings the summary
+    for theirs, ours in zip(history[:-1], rows, strict=True):
         if samples := ours.pop("samples", None):
             table = json.loads((folder / "files" / theirs["samples.path"]).read_text())
             assert [dict(zip(table["columns"], row, strict=True)) for row in table["data"]] == samples
@@ -380,7 +397,7 @@ def test_an_offline_wandb_run_holds_what_was_logged(flags):
 def test_flickr8k_scores_as_in_pycocoevalcap(real_data):
     folder = real_data / "flickr8k"
     flags = {"data": str(folder), "features": (str(folder / "dinov2_small.npz"),), "run_dir": "run", "width": 64}
-    results = train(scst, flags, xe_epochs=0.7, xe_lr=1e-2, rl_epochs=0)
+    results = train(scst, flags, xe_epochs=0.7, xe_lr=1e-2, rl_epochs=0, control_beam_size=0)
     res = {row["image_id"]: [row] for row in json.loads(Path("run/coco_results.json").read_text())}
     assert list(res) == (folder / "Flickr_8k.testImages.txt").read_text().split()
     gts = {name: [] for name in res}

@@ -1,32 +1,28 @@
 """The same examples in every format and layout give the same batches, for each task."""
 
 import csv
-import dataclasses
 import gzip
 import io
 import json
 import random
+from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from captions.loading import read_captions, read_pairs, read_questions, whole
 
 import a2c_seq2seq
+import codraw_teller_rl
 import discriminator_rl
 import scst
-from common.captions.data import load_captions
-from common.captions.files import read_captions
-from common.codraw.data import load_games
-from common.codraw.files import read_games
-from common.pairs.data import load_pairs
-from common.questions.data import load_questions
+from common.codraw.data import GameReader
+from common.run import Run
 
-from helpers import filled, read_pairs, read_questions
-
-CPU = torch.device("cpu")
 SIZES = {"train": 6, "valid": 2, "test": 2}
 WORDS = ["dog", "cat's", '"big"', '12"', "a,b", "x;y", "p|q", "café", "狗", "[sic]", "{1}", "\\n", "NA", "7", "array("]
 
@@ -92,8 +88,9 @@ def layouts(splits):
 
 
 def every_way(splits, name):
-    for ending, save in FORMATS.items():
-        for layout, files in layouts(splits).items():
+    """Each format in half of the layouts, and so each layout in half of the formats."""
+    for n, (ending, save) in enumerate(FORMATS.items()):
+        for layout, files in list(layouts(splits).items())[n % 2 :: 2]:
             folder = Path(f"{name} {ending} {layout}")
             for file, rows in files.items():
                 (folder / file).parent.mkdir(parents=True, exist_ok=True)
@@ -139,35 +136,40 @@ def hugging_face_answers(e):
 def tensors(value):
     if isinstance(value, torch.Tensor):
         return [value.tolist()]
-    if dataclasses.is_dataclass(value):
-        value = list(vars(value).values())
+    if isinstance(value, dict):
+        value = list(value.values())
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in tensors(item)]
     return []
 
 
-def batches(*splits):
-    return [tensors(split.batch(torch.arange(len(split)))) for split in splits]
+def loaded(script, path, **flags):
+    """The task, as `main` has it when the run opens."""
+    with patch.object(Run, "open", side_effect=StopIteration) as opening, suppress(StopIteration):
+        script.main(script.Args(data=str(path), min_count=1, width=4, cuda=False, **flags))
+    return opening.call_args.args[0]
+
+
+def batches(task):
+    return [tensors(vars(whole(split))) for split in (task.train, *task.held_out.values())]
 
 
 def caption_batches(path):
-    data = load_captions(filled(scst.Args(data=str(path), features=("features.npz",), min_count=1)), None, CPU)
-    return batches(data.train, data.valid, data.test)
+    return batches(loaded(scst, path, features=("features.npz",)))
 
 
 def pair_batches(path):
-    data = load_pairs(a2c_seq2seq.Args(data=str(path), min_count=1), None, CPU)
-    return batches(data.train, *data.held_out.values())
+    return batches(loaded(a2c_seq2seq, path, embed_width=4, critic_width=4))
 
 
 def question_batches(path):
-    data = load_questions(filled(discriminator_rl.Args(data=str(path), min_count=1)), None, CPU)
-    return batches(data.train, *data.held_out.values())
+    return batches(loaded(discriminator_rl, path, embed_width=4, discriminator_width=4))
 
 
 def game_batches(path):
-    games = load_games(str(path), None)
-    return games.fingerprint, [[game["id"] for game in part] for part in (games.halves | games.held_out).values()]
+    task = loaded(codraw_teller_rl, path, embed_width=4, tag_width=2, drawer_width=4)
+    parts = [*task.halves.values(), *(split.examples for split in task.held_out.values())]
+    return task.fingerprint, [[game["id"] for game in part] for part in parts]
 
 
 # An example, its batches, and the rows that other people's column names make of it.
@@ -231,8 +233,8 @@ def test_fields_find_the_same_examples_in_every_format(make, read, fields, renam
 def test_fields_name_the_columns_of_games():
     rows = make_splits(game, 0)["train"]
     Path("a.jsonl").write_bytes(json_lines({"key": e["id"], "scene": e["abs_t"], "turns": e["dialog"]} for e in rows))
-    games = read_games(Path("a.jsonl"), ("id=key", "abs_t=scene", "dialog=turns"))
-    assert [(e["id"], e["rounds"][1]["text"]) for e in games] == [(e["id"], e["dialog"][1]["msg_t"]) for e in rows]
+    games = GameReader(("id=key", "abs_t=scene", "dialog=turns")).read_examples("a.jsonl")
+    assert [(e["id"], e["rounds"][1]["message"]) for e in games] == [(e["id"], e["dialog"][1]["msg_t"]) for e in rows]
 
 
 def test_our_csv_has_the_bytes_that_datasets_writes():

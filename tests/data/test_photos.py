@@ -14,13 +14,16 @@ from PIL import Image
 
 import scst
 from common.data import photos
-from common.data.photos import encode_photos, open_photo
+from common.data.photos import open_photo, photo_page
 from common.errors import InputError
-from common.report import photo_page
 
 from helpers import read_jsonl
 
 CPU = torch.device("cpu")
+
+
+def encode_photos(files, encoder, device):
+    return list(photos.encode_photos(files, encoder, device, pooled=True).values())
 
 
 @pytest.fixture
@@ -85,12 +88,10 @@ def test_each_photo_is_encoded_once_and_a_stopped_encoding_resumes(encoders, mon
     assert opened[22:] == files[:1]
 
 
-def encode_as_rank(rank, files):
-    """With a cache of its own, as on another machine, and an encoder that signs its work."""
-    os.environ |= {"XDG_CACHE_HOME": f"cache{rank}", "GLOO_SOCKET_IFNAME": "lo"}
-    photos.load_encoder = lambda *_: lambda images: np.array([[[image.width, rank]] for image in images], np.float16)
-    if rank == 0:
-        encode_photos(files[:3], "signing", CPU)  # only this machine has these already
+def encode_as_rank(rank, files, cache):
+    """With an encoder that signs its work. A cache for each rank is as on two machines."""
+    os.environ |= {"XDG_CACHE_HOME": cache.format(rank), "GLOO_SOCKET_IFNAME": "lo"}
+    photos.photo_encoder = lambda *_: lambda images: np.array([[[image.width, rank]] for image in images], np.float16)
     torch.distributed.init_process_group("gloo", Path("store").absolute().as_uri(), rank=rank, world_size=2)
     results = encode_photos(files, "signing", CPU)
     found = [np.load(file)[0].tolist() if isinstance(file, Path) else str(file) for file in results]
@@ -99,14 +100,15 @@ def encode_as_rank(rank, files):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
-def test_ranks_share_the_encoding_and_each_gets_every_photo():
+@pytest.mark.parametrize("cache", ["shared", "own{}"])
+def test_ranks_with_one_cache_share_the_encoding_and_each_gets_every_photo(cache):
     files = list(paint("photos", 40))
     files[20].write_bytes(b"")
-    torch.multiprocessing.start_processes(encode_as_rank, (files,), nprocs=2, start_method="fork")
-    first, second = (json.loads(Path(f"{rank}.json").read_text()) for rank in range(2))
-    assert first == second
-    assert "20.png: not a readable image" in first.pop(20)
-    assert first == [[40 + n, n // 16 % 2] for n in range(40) if n != 20]
+    torch.multiprocessing.start_processes(encode_as_rank, (files, cache), nprocs=2, start_method="fork")
+    for rank in range(2):
+        found = json.loads(Path(f"{rank}.json").read_text())
+        assert "20.png: not a readable image" in found.pop(20)
+        assert found == [[40 + n, n % 2 if cache == "shared" else rank] for n in range(40) if n != 20]
 
 
 def test_photos_and_a_csv_become_captions_for_new_photos(encoders):
@@ -121,6 +123,9 @@ def test_photos_and_a_csv_become_captions_for_new_photos(encoders):
         "image_encoder": encoders,
         "model": "fusion",
         "width": 16,
+        "fusion_steps": 1,
+        "review_steps": 1,
+        "control_beam_size": 0,
     }
     scst.main(scst.Args(**flags, run_dir="run", xe_epochs=20, xe_lr=0.02, rl_epochs=1, batch_size=8, eval_every=80))
     colours = paint("new", 3)
@@ -138,17 +143,10 @@ def test_photos_and_a_csv_become_captions_for_new_photos(encoders):
     assert Path("run/predictions.jsonl").read_bytes() == before
 
 
-def test_predicting_from_stored_features_repeats_the_test_captions(flags):
-    scst.main(scst.Args(**flags))
-    scst.main(scst.Args(init="run/best.pt", predict=flags["features"], run_dir="out", max_length=6))
-    tested = [{"id": row["id"], "text": row["text"]} for row in read_jsonl(Path("run/predictions.jsonl"))]
-    assert read_jsonl(Path("out/predictions.jsonl"))[-12:] == tested
-
-
 def test_markup_stays_text_on_the_page():
     parser, tags, texts = HTMLParser(), [], []
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), texts.append
-    parser.feed(photo_page([(*paint("photos", 1), '"><b>.jpg', "<script>x</script> &amp;")]))
+    parser.feed(photo_page(list(paint("photos", 1)), [{"id": '"><b>.jpg', "text": "<script>x</script> &amp;"}]))
     assert not {"b", "script"} & set(tags) and texts[-2:] == ["<script>x</script> &amp;", '"><b>.jpg']
 
 

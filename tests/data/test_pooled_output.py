@@ -11,7 +11,7 @@ from PIL import Image
 
 import scst
 from common import load
-from common.captions import predict
+from common.captions import task
 from common.data import photos
 
 from helpers import train, write_jsonl
@@ -37,7 +37,7 @@ def test_the_first_region_is_the_pooled_output(siglip):
     pixels = torch.tensor([1.0, -1, -1]).view(1, 3, 1, 1).expand(1, 3, 32, 32)
     with torch.no_grad():
         output = siglip(pixels)
-    new, old = (photos.load_encoder("encoder", CPU, pooled)([PHOTO])[0] for pooled in (True, False))
+    new, old = (photos.photo_encoder("encoder", CPU, pooled)([PHOTO])[0] for pooled in (True, False))
     np.testing.assert_allclose(new[0], output.pooler_output[0], atol=1e-2)
     np.testing.assert_allclose(old[0], output.last_hidden_state[0].mean(0), atol=1e-2)
     np.testing.assert_array_equal(new[1:], old[1:])
@@ -45,7 +45,7 @@ def test_the_first_region_is_the_pooled_output(siglip):
 
 def test_a_pooler_that_was_never_trained_is_not_used():
     saved(transformers.ViTForImageClassification(transformers.ViTConfig(**SIZES, intermediate_size=16)))
-    new, old = (photos.load_encoder("encoder", CPU, pooled)([PHOTO]) for pooled in (True, False))
+    new, old = (photos.photo_encoder("encoder", CPU, pooled)([PHOTO]) for pooled in (True, False))
     np.testing.assert_array_equal(new, old)
 
 
@@ -56,14 +56,14 @@ def test_an_older_checkpoint_goes_on_seeing_what_it_was_trained_on(monkeypatch):
         PHOTO.save(f"photos/{n}.png")
     write_jsonl(Path("captions.jsonl"), [{"id": f"{n}.png", "refs": ["a red photo"]} for n in range(8)])
     asked = []
-    load_encoder = photos.load_encoder
+    photo_encoder = photos.photo_encoder
 
     def watched(name, device, pooled):
         asked.append(pooled)
-        return load_encoder(name, device, pooled)
+        return photo_encoder(name, device, pooled)
 
-    monkeypatch.setattr(photos, "load_encoder", watched)
-    monkeypatch.setattr(predict, "load_encoder", watched)
+    monkeypatch.setattr(photos, "photo_encoder", watched)
+    monkeypatch.setattr(task, "photo_encoder", watched)
     flags = {"data": "captions.jsonl", "features": ("photos",), "rl_epochs": 0, "cuda": False}
     train(scst, flags, image_encoder=("encoder",), min_count=1, width=8, xe_epochs=1, run_dir="new")
     load("new/best.pt").generate([PHOTO])

@@ -7,16 +7,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from captions.loading import read_captions, read_pairs, read_questions
 
 from common import files
-from common.captions import feature_files
-from common.captions.files import read_captions
-from common.codraw.files import read_games, read_scenes
+from common.captions import features
+from common.codraw.data import GameReader
 from common.data.text import Vocabulary
 from common.errors import InputError
-from common.pairs.word_vectors import read_word_vectors
+from common.pairs.task import _set_word_vectors
 
-from helpers import read_pairs, read_questions, write_jsonl
+from helpers import write_jsonl
 
 TEXTS = ['un café; très "bon", non', "一只狗在跑", "कुत्ता दौड़ता है"]
 SCENE = "1,s_3s.png,1,3,0,467,24,2,1"
@@ -31,7 +32,18 @@ def document(value):
 
 
 def vectors(path):
-    return read_word_vectors(path, Vocabulary(["café", "狗"]), 2)
+    table = torch.nn.Embedding.from_pretrained(torch.zeros(6, 2))
+    table.scale = 1
+    _set_word_vectors(table, path, Vocabulary(["café", "狗"]))
+    return table.weight.tolist()
+
+
+def read_games(path):
+    return GameReader().read_splits(path)
+
+
+def read_scenes(path):
+    return GameReader(need_output=False).read_examples(path)
 
 
 IMAGES = [
@@ -171,7 +183,7 @@ def test_damaged_features_give_only_clear_errors(save):
     for _ in range(300):
         Path("a.npz").write_bytes(damage(rng, Path("clean.npz").read_bytes()))
         try:
-            assert [row().shape for row in feature_files.index_file(Path("a.npz")).values()] == [(3,)] * 2
+            assert [row().shape for row in features.open_index(Path("a.npz")).values()] == [(3,)] * 2
         except InputError as error:
             refused += "a.npz" in str(error)
     assert refused > 200
@@ -184,7 +196,7 @@ def test_limits(monkeypatch):
     Path("a.jsonl").write_text(pair("[" * 99 + "]" * 99))
     assert read_pairs(Path("a.jsonl"))
     cases = {
-        pair("[" * 100 + "]" * 100): "nested over 100", pair("[" * 10**6): "nested over 100",
+        pair("[" * 100 + "]" * 100): "nested over 100", pair("[" * 10**6): "line 1: .*recursion depth",
         pair(1) + pair(f'"{"x" * 10**7}"'): "line 2: longer than 10,000,000", "x" * (10**7 + 1): "line 1: longer than",
     }  # fmt: skip
     for text, message in cases.items():
@@ -194,14 +206,16 @@ def test_limits(monkeypatch):
     write_jsonl(Path("a.jsonl"), [{"id": "x.jpg", "refs": ["a " * 5001]}])
     with pytest.raises(InputError, match=r"image x\.jpg: a text of over 10,000"):
         read_captions(Path("a.jsonl"))
-    for module in (files, feature_files):
+    for module in (files, features):
         monkeypatch.setattr(module, "MOST_UNPACKED", 2**24)
     Path("a.gz").write_bytes(gzip.compress(b" " * (2**24 + 1), 1))
     np.savez_compressed("a.npz", ids=["a"], features=np.zeros((1, 2**21)))
     for reader, file in (
         (files.read_text, "a.gz"),
-        (feature_files.index_file, "a.npz"),
-        (feature_files.read_array, "a.npz"),
+        (features.open_index, "a.npz"),
     ):
         with pytest.raises(InputError, match="unpacks to over 16,777,216"):
             reader(Path(file))
+    one_image = features.open_index(Path())["a"]
+    with pytest.raises(InputError, match="unpacks to over 16,777,216"):
+        features.Source(["a"], [one_image])[0]

@@ -6,14 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from captions.loading import read_captions, read_pairs, read_questions
 
-from common.captions.files import read_captions
-from common.data.splits import Batches
 from common.errors import InputError
-from common.pairs.files import read_pair_file
-from common.questions.files import read_question_file
-
-from helpers import read_pairs, read_questions
+from common.pairs.files import PairReader
+from common.questions.files import QuestionReader
 
 
 class Task:
@@ -102,7 +99,7 @@ def test_a_file_that_is_not_read_is_named(task, capsys):
         ({"train.jsonl": "a", "valid.jsonl": ""}, "valid.jsonl: it holds no examples"),
         ({"a.jsonl": [("a", "train"), ("b", "holdout")]}, "line 2 has the split 'holdout'"),
         ({"a.jsonl": [("a", "train"), "b"]}, "line 2 has the split None"),
-        ({"notes.md": ""}, "found no train.jsonl or its like, but notes.md"),
+        ({"notes.md": ""}, "found no train.jsonl or its like"),
     ],
 )
 def test_an_unclear_folder_is_refused(task, files, message):
@@ -184,15 +181,16 @@ def test_bad_fields_are_refused(task, fields, message):
         task.table("IN,OUT\na,x\n", fields)
 
 
-@pytest.mark.parametrize(("read", "name"), [(read_pair_file, "src"), (read_question_file, "context")])
-def test_inputs_to_predict(read, name):
+@pytest.mark.parametrize(("reader", "name"), [(PairReader, "src"), (QuestionReader, "context")])
+def test_inputs_to_predict(reader, name):
     def inputs(file, text, *fields):
         Path(file).write_bytes(text.encode())
-        return [example[name] for example in read(Path(file), False, fields)]
+        return [example[name] for example in reader(fields, need_output=False, keep_blanks=True).read_examples(file)]
 
     assert inputs("a.json", json.dumps([{"text": "a"}, {"text": "b"}], indent=1)) == ["a", "b"]
     assert inputs("a.json", '["a", "b"]') == ["a", "b"]
     assert inputs("a.csv", "text\na\nb\n") == inputs("a.txt", "n,text\n1,a\n2,b\n") == ["a", "b"]
+    assert inputs("a.csv", "text\na\n\nb\n") == ["a", "", "b"]
     assert inputs("a.txt", "a\rb\n\nc\n") == ["a b", "", "c"]
     for first in ("text", "[Applause] text", "select id, text, source from t"):
         assert inputs("a.txt", f"{first}\nb\n") == [first, "b"]
@@ -204,7 +202,8 @@ def test_inputs_to_predict(read, name):
 
 
 def test_a_missing_file_is_named_with_its_flag():
-    readers = {"--data": read_pairs, "--eval-files": read_pair_file, "--predict": lambda x: read_pair_file(x, False)}
+    readers = {"--data": read_pairs, "--predict": PairReader().read_examples}
+    readers["--eval-files"] = lambda path: PairReader().read_examples(path, "--eval-files")
     for flag, read in readers.items():
         with pytest.raises(InputError, match=f"^{flag} nowhere: no such file or folder"):
             read(Path("nowhere"))
@@ -214,10 +213,15 @@ def test_parquet_problems_are_named(monkeypatch):
     Path("a.parquet").write_bytes(b"PAR1 cut short")
     with pytest.raises(InputError, match=r"a\.parquet: cannot read it as Parquet"):
         read_pairs(Path("a.parquet"))
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(InputError, match=r"\[parquet\]"):
         read_pairs(Path("a.parquet"))
 
 
-def test_updates_override_epochs():
-    assert [Batches(10, 4, 2, 1, "rl", updates).updates for updates in (None, 0, 50)] == [6, 0, 50]
+def test_too_many_columns_or_references_are_refused():
+    Path("a.csv").write_text("image,caption," + ",".join(f"x{n}" for n in range(1000)) + "\na,b\n")
+    with pytest.raises(InputError, match="the limit is 1,000"):
+        read_captions("a.csv")
+    Path("a.json").write_text(json.dumps({"id": "a", "refs": ["b"] * 1001}))
+    with pytest.raises(InputError, match="over 1,000 references"):
+        read_captions("a.json")

@@ -13,12 +13,12 @@ from common.data.text import (
     caption_text,
     caption_words,
     choose_splitting,
-    composed,
+    frequent_words,
+    is_tokenized,
     join_words,
-    looks_tokenized,
     split_words,
-    word_ends,
 )
+from common.migration import upgrade_description
 from common.padding import END, FIRST_WORD
 
 PUNCTUATION = [sign for sign in map(chr, range(0x110000)) if unicodedata.category(sign)[0] == "P" and sign != "_"]
@@ -40,7 +40,7 @@ def test_every_scripts_punctuation_is_a_token():
 
 
 def test_the_first_rules_still_leave_it_on_its_word():
-    assert split_words(ARABIC, False) == caption_words(ARABIC, 1, False) == ARABIC.split()
+    assert split_words(ARABIC, False, 1) == caption_words(ARABIC, 1, False) == ARABIC.split()
     assert len(split_words(ARABIC, False, RULES)) == len(caption_words(ARABIC, RULES, False)) == 8
 
 
@@ -52,14 +52,19 @@ def test_joining_undoes_splitting(rules):
         text = "".join(rng.choices(pieces, k=10))
         words = split_words(text, False, rules)
         assert join_words(words, False) == " ".join(text.split())
-        assert word_ends(words)[-1] == len("".join(text.split()))
+        assert "".join(without_marks(words)) == "".join(text.split())
 
 
 def test_vowel_signs_stay_in_their_words_and_accents_are_composed():
     text = "कुत्ता दौड़ता cafe\u0301"
     words = ["कुत्ता", "दौड़ता", "café"]
-    assert split_words(text, False, RULES) == split_words(text, True) == caption_words(text, RULES, False) == words
-    assert composed(["e\u0301", "a\u0301", "á"]) == ["é", "a\u0301", "á"]
+    assert (
+        split_words(text, False, RULES) == split_words(text, True, RULES) == caption_words(text, RULES, False) == words
+    )
+
+    side = {"words": ["e\u0301", "a\u0301", "á"]}
+    upgrade_description({"task": "questions", "lexicon": side})
+    assert side["words"] == ["é", "a\u0301", "á"]
 
 
 @pytest.mark.parametrize(
@@ -75,8 +80,8 @@ def test_vowel_signs_stay_in_their_words_and_accents_are_composed():
     ],
 )
 def test_raw_text_is_told_from_tokenised(raw, tokenized):
-    assert not looks_tokenized([raw], RULES)
-    assert looks_tokenized([tokenized], RULES)
+    assert not is_tokenized([raw])
+    assert is_tokenized([tokenized])
 
 
 def test_marks_that_end_a_question_or_a_sentence():
@@ -111,16 +116,16 @@ def test_one_space_does_not_change_how_a_caption_is_split():
     assert caption_text(["狗", "在", "跑"], **choose_splitting(["一只 狗 在 跑"])) == "狗 在 跑"
 
 
-def test_a_checkpoint_keeps_its_splitting():
-    assert choose_splitting(["A dog."], {"splitting": choose_splitting(THAI)})["characters"]
-    released = choose_splitting(THAI, {"words": []})
+def test_a_released_checkpoint_keeps_its_splitting():
+    description = {"task": "captioning", "words": sorted(set(THAI[0]))}
+    upgrade_description(description)
+    released = description["splitting"]
     assert caption_words(THAI[0], **released) == list(THAI[0])
     assert caption_words(" ".join(THAI), **released) == THAI
 
 
 def test_unknown_words_get_ids_of_their_own():
     dog, cat, fox = range(FIRST_WORD, FIRST_WORD + 3)
-    vocabulary = Vocabulary.count([["dog", "dog", "cat", "<unk>", "<unk>"]], min_count=2)
+    vocabulary = Vocabulary(frequent_words([["dog", "dog", "cat", "<unk>", "<unk>"]], min_count=2))
     groups = [[["cat", "dog"], []], [["fox", "cat"]]]
     assert vocabulary.ids(groups) == [[[cat, dog, END], [END]], [[fox, cat, END]]]
-    assert vocabulary.encode(groups).tolist() == [[[cat, dog, END], [END, 0, 0]], [[fox, cat, END], [0, 0, 0]]]

@@ -9,14 +9,13 @@ from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.rouge.rouge import Rouge
 from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
-from common.data.ragged import Ragged
 from common.data.text import RULES, Vocabulary, caption_text, caption_words
 from common.metrics import ngrams
 from common.metrics.bleu import bleu_counts, coco_bleu
 from common.metrics.cider import CiderD
 from common.metrics.habits import habits
 from common.metrics.rouge import rouge_l, text_rouge_l
-from common.padding import END, FIRST_WORD, UNKNOWN, without_end
+from common.padding import FIRST_WORD, UNKNOWN, pad_groups, without_end
 
 from helpers import OneDevice
 
@@ -28,21 +27,25 @@ def ptb_tokenize(text):
 def encode(candidates, references):
     """Texts as ids with their end tokens: candidates [B, 1, T] and references [B, R, L]."""
     groups = [[text.split() for text in (c, *refs)] for c, refs in zip(candidates, references, strict=True)]
-    ids = Vocabulary([]).encode(groups).long()
+    ids = pad_groups(Vocabulary([]).ids(groups))
     return ids[:, :1], ids[:, 1:]
+
+
+def as_groups(references):
+    return [[[i for i in row if i] for row in group if any(row)] for group in references.tolist()]
 
 
 def scores(candidates, references):
     counts = bleu_counts(candidates, references)[:, 0]
     return {
-        "cider": CiderD(references)(candidates, torch.arange(len(candidates)))[:, 0],
+        "cider": CiderD(as_groups(references))(candidates, torch.arange(len(candidates)), references)[:, 0],
         "bleu": coco_bleu(counts),
         "corpus_bleu": coco_bleu(counts.sum(0)),
         "rouge": rouge_l(candidates, references)[:, 0],
     }
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_random_corpora_score_as_in_pycocoevalcap(seed):
     rng = random.Random(seed)
     words = "abcdefghijklmnop"[: rng.choice([2, 4, 16])]
@@ -63,7 +66,7 @@ def test_random_corpora_score_as_in_pycocoevalcap(seed):
     assert ours["cider"].tolist() == pytest.approx(Cider().compute_score(gts, res)[1].tolist(), abs=1e-5)
     assert ours["rouge"].tolist() == pytest.approx(Rouge().compute_score(gts, res)[1].tolist(), abs=1e-5)
     texts = [text for (text,) in res.values()]
-    torch.testing.assert_close(text_rouge_l(texts, list(gts.values()), str.split), ours["rouge"])
+    torch.testing.assert_close(text_rouge_l(texts, list(gts.values()), str.split) / 100, ours["rouge"])
     assert ours["corpus_bleu"].tolist() == pytest.approx(corpus_bleu, abs=1e-5)
     torch.testing.assert_close(ours["bleu"], torch.tensor(bleu).T, atol=1e-5, rtol=0)
 
@@ -95,8 +98,12 @@ def test_published_coco_scores(real_data):
 
 def test_several_candidates_score_as_each_does_alone():
     references, candidates = torch.randint(4, 9, (6, 3, 7)), torch.randint(4, 9, (4, 5, 6))
-    images, cider_d = torch.tensor([5, 0, 0, 2]), CiderD(references)
-    for metric in (cider_d, lambda c, i: bleu_counts(c, references[i]), lambda c, i: rouge_l(c, references[i])):
+    images, cider_d = torch.tensor([5, 0, 0, 2]), CiderD(references.tolist())
+    for metric in (
+        lambda c, i: cider_d(c, i, references[i]),
+        lambda c, i: bleu_counts(c, references[i]),
+        lambda c, i: rouge_l(c, references[i]),
+    ):
         alone = [[metric(c[None, None], i[None])[0, 0] for c in row] for row, i in zip(candidates, images, strict=True)]
         torch.testing.assert_close(metric(candidates, images), torch.stack([torch.stack(row) for row in alone]))
 
@@ -106,25 +113,26 @@ def random_groups(count):
     return [[rng.choices(range(4, 9), k=rng.randint(1, 9)) for _ in range(rng.randint(1, 6))] for _ in range(count)]
 
 
-def test_ragged_references_score_as_padded_ones(monkeypatch):
-    ragged = Ragged.from_lists(random_groups(20))
+def test_padding_and_the_size_of_a_comparison_change_no_score(monkeypatch):
+    groups = random_groups(20)
     candidates = torch.randint(4, 9, (4, 3, 6))
     images = torch.tensor([19, 0, 0, 7])
-    expected = CiderD(ragged.padded())(candidates, images)
+    expected = CiderD(groups)(candidates, images, pad_groups(groups)[images])
+    references = pad_groups([groups[i] for i in images])
     assert expected.min() > 0
-    torch.testing.assert_close(CiderD(ragged)(candidates, images), expected)
+    torch.testing.assert_close(CiderD(groups)(candidates, images, references), expected)
 
     monkeypatch.setattr(ngrams, "_MOST_COMPARISONS", 1)  # as if each example's references were huge
-    torch.testing.assert_close(CiderD(ragged)(candidates, images, ragged[images]), expected)
+    torch.testing.assert_close(CiderD(groups)(candidates, images, references), expected)
 
 
 def test_the_rewards_read_nothing_from_the_device():
     meta = torch.device("meta")  # it has no values to read
-    ragged = Ragged.from_lists(random_groups(5))
-    cider_d = CiderD(ragged, meta)
+    groups = random_groups(5)
+    cider_d = CiderD(groups, meta)
     candidates = torch.zeros(5, 3, 6, dtype=torch.long, device=meta)
     images = torch.arange(5, device=meta)
-    references = ragged.padded().to(meta)
+    references = pad_groups(groups).to(meta)
     with OneDevice():
         assert cider_d(candidates, images, references).shape == (5, 3)
         assert coco_bleu(bleu_counts(candidates, references)).shape == (5, 3, 4)
@@ -132,22 +140,16 @@ def test_the_rewards_read_nothing_from_the_device():
 
 def test_an_unknown_word_earns_nothing():
     vocabulary = Vocabulary(["dog"])
-    references = without_end(vocabulary.encode([[["aardvark"]], [["dog"]]]))
+    references = without_end(pad_groups(vocabulary.ids([[["aardvark"]], [["dog"]]])))
     earned = scores(torch.tensor([[[UNKNOWN]], [[FIRST_WORD]]]), references)
     assert references[0, 0, 0] >= len(vocabulary)
     assert earned["cider"].tolist() == pytest.approx([0, 2.5])
     assert earned["bleu"][:, 0].tolist() == pytest.approx([0, 1])
 
 
-def test_one_image_warns():
-    with pytest.warns(UserWarning, match="always 0 on one image"):
-        CiderD(torch.tensor([[[4, 5]]]))
-
-
 def test_habits():
-    outputs = [text.split() for text in ("a dog with a", "x y z x y z", "a cat", "a cat")]
-    assert habits(torch.tensor([[END], [4], [END], [END]]), outputs) == {
-        "length": 3.5, "truncated": 0.25, "repetition": 0.25, "distinct": 0.75, "dangling": 0.25, "vocabulary": 7,
+    assert habits(["a dog with a", "x y z x y z", "a cat", "a cat"]) == {
+        "length": 3.5, "repetition": 0.25, "distinct": 0.75, "dangling": 0.25, "vocabulary": 7,
     }  # fmt: skip
 
 

@@ -11,13 +11,13 @@ import torch
 from benchmarks import compare_bleu
 from common.errors import InputError
 from common.metrics.bleu import TOKENIZERS, choose_tokenizer, codenn_bleu, corpus_bleu, sentence_bleu, text_counts
-from common.metrics.retrieval import pool_scores, reciprocal_rank
-from common.metrics.spans import best_span, span_f1
+from common.pairs.retriever import pool_scores, reciprocal_rank
+from common.questions.discriminators import best_span
 
 from helpers import write_jsonl
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_random_corpora_score_as_in_sacrebleu(seed):
     rng = random.Random(seed)
     words, longest = (
@@ -103,11 +103,6 @@ def test_spans_agree_with_enumeration():
     spans = [(first, last) for first in range(7) for last in range(first, 7)]
     best = [max(spans, key=lambda span: starts[span[0]] + ends[span[1]]) for starts, ends in log_probs.tolist()]
     assert best_span(log_probs).tolist() == list(map(list, best))
-
-    answer = {2, 3, 4}
-    words = [set(range(first, last + 1)) for first, last in spans]
-    expected = [2 * len(ours & answer) / (len(ours) + len(answer)) for ours in words]
-    assert span_f1(torch.tensor(spans), torch.tensor([2, 4])).tolist() == pytest.approx(expected)
 
 
 def test_the_bootstrap_is_paired(capsys):

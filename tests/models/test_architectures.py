@@ -17,10 +17,10 @@ from common.decoding import beam_search
 from common.errors import InputError
 from common.hub import load_model
 from common.models.pretrained import Pretrained
-from common.padding import END, FIRST_WORD
+from common.padding import END, FIRST_WORD, pad_groups, pad_rows
+from common.run import Run
 from common.scoring import teacher_force
 
-from helpers import padded_inputs, padded_targets
 from small_runs import tiny_hugging_face
 
 LANGUAGES = {
@@ -95,8 +95,13 @@ def save_model(family):
     return family
 
 
-def open_subwords(folder, languages=()):
-    return choose_subwords(a2c.Args(model=folder), None, ("src",), languages)
+def open_subwords(folder, languages=(), init=None):
+    args = a2c.Args(model=folder, languages=languages, init=init)
+    return choose_subwords(Run(args, "a2c_seq2seq", "text to text"), "src")
+
+
+def input_ids(subwords, texts, limit):
+    return subwords.input_ids([{"src": text} for text in texts], limit, 0, "inputs")
 
 
 def own_log_prob(network, subwords, text, target):
@@ -112,8 +117,8 @@ def own_log_prob(network, subwords, text, target):
 def test_a_family_scores_decodes_and_exports_as_transformers_does(family):
     subwords = open_subwords(save_model(family), LANGUAGES.get(family, ()))
     model = Pretrained(subwords, None).eval()
-    inputs = padded_inputs(subwords, TEXTS, 20)
-    targets = padded_targets(subwords, [[text] for text in TARGETS], 20).long()
+    inputs = pad_rows(input_ids(subwords, TEXTS, 20))
+    targets = pad_groups(subwords.target_ids([[text] for text in TARGETS], 20, "targets"))
     assert subwords.decode(targets[:, 0]) == TARGETS
     assert ((targets == END).sum(2) == 1).all()
 
@@ -136,7 +141,7 @@ def test_a_family_scores_decodes_and_exports_as_transformers_does(family):
 
     # So does the model of a checkpoint.
     saved = Checkpoint(Path(), {}, {"generator": model.state_dict()}, {})
-    restored = Pretrained(Subwords(**subwords.description), saved).eval()
+    restored = Pretrained(Subwords(subwords.description), saved).eval()
     saved.restore(generator=restored)
     for generator in (model, restored):
         memory = generator.encode(inputs)
@@ -152,7 +157,7 @@ def test_marians_position_tables_are_constant_and_exported(capsys):
 
     table = model.network.get_parameter(frozen[0])
     table.add_(1)  # as in a checkpoint of a release that trained it
-    model.export(Path("export"), mask_repeats=True)
+    model.export(Path("export"), 1, 6, mask_repeats=True)
     exported = transformers.AutoModelForSeq2SeqLM.from_pretrained("export")
     assert torch.equal(exported.get_parameter(frozen[0]), table)
     assert "cannot express --mask-repeats" in capsys.readouterr().out
@@ -163,22 +168,23 @@ def test_marians_position_tables_are_constant_and_exported(capsys):
 def test_languages_must_be_named_and_tag_the_inputs(family):
     source, target = LANGUAGES[family]
     save_model(family)
-    with pytest.raises(InputError, match=f"--model {family} needs its languages named"):
+    with pytest.raises(InputError, match=f"--model {family} needs --languages"):
         open_subwords(family)
-    with pytest.raises(InputError, match=f"such as {source}$"):
+    with pytest.raises(InputError, match=f"of these: .*{source}"):
         open_subwords(family, ("DEUTSCH", target))
 
     subwords = open_subwords(family, (source, target))
-    whole, cut = (subwords.input_ids(["abcdef"], limit, "")[0] for limit in (20, 4))
+    whole, cut = (input_ids(subwords, ["abcdef"], limit)[0] for limit in (20, 2))
     for ids in (whole, cut):
         tokens = subwords.tokenizer.convert_ids_to_tokens([i - FIRST_WORD for i in ids])
         assert {"</s>", source} <= {token.strip("_") for token in tokens}
     assert len(cut) == 4 < len(whole)
 
-    init = Checkpoint(Path(), {"pretrained": subwords.description}, {}, {})
-    assert choose_subwords(a2c.Args(), init, ("src",)).target_tag == subwords.target_tag
-    with pytest.raises(InputError, match="the model of --init has others"):
-        choose_subwords(a2c.Args(), init, ("src",), (target, source))
+    description = {"task": "text to text", "pretrained": subwords.description, "source": {"words": []}}
+    Checkpoint(Path("init.pt"), description | {"target": {"words": []}}, {}, {}).save()
+    assert open_subwords(None, init="init.pt").target_tag == subwords.target_tag
+    with pytest.raises(InputError, match=r"--languages .*the model of --init has"):
+        open_subwords(None, (target, source), "init.pt")
 
 
 def test_languages_are_ignored_where_they_do_nothing():
@@ -191,7 +197,7 @@ def test_characters_that_cannot_be_written_are_named(capsys):
     subwords.target_ids([["kite red", "why?"]], 20, "references")
     assert "Warning" not in capsys.readouterr().out
     subwords.target_ids([["kite { red }", "plain"], ["a\tQ\u200b"]], 20, "references")
-    assert capsys.readouterr().out.endswith("which are in 2 of the 3 references: Q { } U+200B\n")
+    assert capsys.readouterr().out.endswith("of the references: 'Q { } \\u200b'\n")
 
 
 def test_no_kernels_are_asked_for(monkeypatch):
