@@ -436,7 +436,8 @@ def main(args: Args) -> Results | None:
     if run.finished:
         return run.results
     if args.predict:
-        return predict(run, _GENERATOR_CLASS)
+        predict(run, _GENERATOR_CLASS)
+        return None
     if args.samples < 2 and (args.baseline != "constant" or args.piece_weight):
         raise InputError("--samples 1 works only with --baseline constant, and without --piece-weight")
 

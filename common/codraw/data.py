@@ -57,7 +57,12 @@ def _round(record: Any, where: str) -> Example:
 
 
 class GameReader(Reader):
-    usual_columns: ClassVar = {"abs_t": ("abs_t",), "dialog": ("dialog",), "id": ("id",), "split": ("split",)}
+    usual_columns: ClassVar = {
+        "abs_t": ("abs_t",),
+        "dialog": ("dialog",),
+        "id": ("id",),
+        "split": ("split",),
+    }
     usual_files = r"\.json(\.gz)?$"
     input_field = "abs_t"
     output_field = "dialog"
@@ -83,7 +88,9 @@ class GameReader(Reader):
 
         rows = []
         for number, line in lines:
-            row = parse_json(line, path, number) if line[0] == "{" else {"abs_t": line.strip('"')}
+            row = {"abs_t": line.strip('"')}
+            if line[0] == "{":
+                row = parse_json(line, path, number)
             rows.append((number, row))
         return as_records(rows, path, numbered=True)
 
@@ -190,7 +197,8 @@ class Games(batches.Split):
             labels = np.where(game["target"][:, PRESENT], 1 - drawn, IGNORED)
             self._undrawn.append(torch.from_numpy(labels))
 
-        counts = torch.tensor([token for [tokens] in self.refs for token in tokens]).bincount()
+        every_token = [token for [tokens] in self.refs for token in tokens]
+        counts = torch.tensor(every_token).bincount()
         self._rarity = 1 / (1 + counts)
         self._rarity[: BREAK + 1] = 0
 
@@ -199,7 +207,8 @@ class Games(batches.Split):
         scenes = self.scenes[index]
         piece_counts = scenes[..., PRESENT].sum(1)
         tokens = pad_groups([self.refs[i] for i in index])
-        undrawn = pad_sequence([self._undrawn[i] for i in index], batch_first=True, padding_value=IGNORED)
+        labels = [self._undrawn[i] for i in index]
+        undrawn = pad_sequence(labels, batch_first=True, padding_value=IGNORED)
         undrawn = undrawn[:, : tokens.shape[2]]  # --max-length may have cut messages off
         return Batch(
             examples=[self.examples[i] for i in index],

@@ -45,7 +45,9 @@ def _canvas_bits(canvas: Tensor) -> Tensor:
 
 def unit_positions(scenes: Tensor) -> Tensor:
     """[..., 58, 2], from 0 to 1 on the canvas."""
-    return torch.stack([scenes[..., X] / WIDTH, scenes[..., Y] / HEIGHT], -1)
+    across = scenes[..., X] / WIDTH
+    down = scenes[..., Y] / HEIGHT
+    return torch.stack([across, down], -1)
 
 
 class Drawer(nn.Module):
@@ -61,7 +63,10 @@ class Drawer(nn.Module):
         hidden = 2 * width  # the LSTM's two directions
         embedding = _NoisyWords(FIRST_WORD + len(words), width, dropout)
         self.encoder = Encoder(embedding, hidden, dropout=0, shortcut=False)
-        self.from_bits = nn.Sequential(nn.Dropout(dropout / 2), nn.Linear(_CANVAS_BITS, hidden, bias=False))
+        self.from_bits = nn.Sequential(
+            nn.Dropout(dropout / 2),
+            nn.Linear(_CANVAS_BITS, hidden, bias=False),
+        )
         self.from_positions = nn.Linear(2 * PIECES, hidden, bias=False)
 
         output = nn.Linear(hidden, PIECES * _PER_PIECE)
@@ -75,23 +80,27 @@ class Drawer(nn.Module):
         """[N, S]. The words that it does not know are deleted."""
         rows = []
         for message in messages:
-            rows.append([self.ids[word] for word in message.split() if word in self.ids])
+            ids = map(self.ids.get, message.split())
+            rows.append(list(filter(None, ids)))
         return send(pad_rows(rows), self.from_positions.weight.device)
 
     def read(self, words: Tensor) -> Tensors:
         """All that follows from the messages [N, S] alone: a `summary`, and with attention, outputs for `pieces`."""
         states, real, _, cells = self.encoder(words)
+        summary = cells[:, 0]
         if self.per_word is None:
-            return {"summary": cells[:, 0]}
+            return {"summary": summary}
 
         # Each word gives a score for every piece, and one set of outputs for whichever piece attends to it.
-        scores, values = self.per_word(self.dropout(states)).split([PIECES, _PER_PIECE], 2)
+        by_word = self.per_word(self.dropout(states))
+        scores, values = by_word.split([PIECES, _PER_PIECE], 2)
         scores = scores.masked_fill(~real[..., None], NEVER).transpose(1, 2)  # [N, 58, S]
 
         # How strongly the message names a piece is added to its first output, the logit of adding it.
         named = scores.logsumexp(2, keepdim=True)
         named = nn.functional.pad(named, (0, _PER_PIECE - 1))
-        return {"summary": cells[:, 0], "pieces": scores.softmax(2) @ values + named}
+        pieces = scores.softmax(2) @ values + named
+        return {"summary": summary, "pieces": pieces}
 
     def forward(self, message: Tensors, canvas: Tensor) -> Tensors:
         """For each piece [N, 58, ...]: the logits of adding it and of its attributes, and its unit position."""
@@ -111,7 +120,8 @@ class Drawer(nn.Module):
     def _draw(self, message: Tensors, canvas: Tensor, understood: Tensor) -> Tensor:
         """The canvases [N, 58, 6] after one message each. `understood` [N] is false if it has no known word."""
         outputs = self(message, canvas)
-        add = (outputs["add"] > 0) & (canvas[..., PRESENT] == 0) & understood[:, None]
+        is_absent = canvas[..., PRESENT] == 0
+        add = (outputs["add"] > 0) & is_absent & understood[:, None]
 
         new = torch.zeros_like(canvas)
         new[..., PRESENT].fill_(1)
@@ -180,8 +190,11 @@ class NearestDrawer:
                 before = turn["before"]
                 after = turn["after"]
                 (changed,) = (before != after).any(1).nonzero()
-                if turn["message"] and len(changed) == 1 and not before[changed[0], PRESENT]:
-                    self._stored[turn["message"]] = changed[0], torch.from_numpy(after[changed[0]])
+                if not turn["message"] or len(changed) != 1:
+                    continue
+                [piece] = changed
+                if not before[piece, PRESENT]:
+                    self._stored[turn["message"]] = piece, torch.from_numpy(after[piece])
         if not self._stored:
             raise InputError("--nearest-drawer: no round of the judge's half adds just one piece. Leave the flag out")
         self._nearest: dict[str, str] = {}  # for every message that it has met

@@ -47,7 +47,15 @@ def _image(name: str, png: bytes) -> str:
     return f'<image id="{name}" {box} href="data:image/png;base64,{base64.b64encode(png).decode()}"/>'
 
 
-def _piece(art: ClipArt, piece: int, x: int, y: int, depth: int, flip: int, subtype: int) -> str:
+def _piece(
+    art: ClipArt,
+    piece: int,
+    x: int,
+    y: int,
+    depth: int,
+    flip: int,
+    subtype: int,
+) -> str:
     """Its body is scaled and perhaps mirrored. Its label is not."""
     name = piece_name(piece, subtype)
     body = f'<use href="#{picture_name(piece, subtype)}"/>'

@@ -66,20 +66,22 @@ def parse_scene(text: str) -> np.ndarray:
     scene = np.zeros((PIECES, 6), np.int16)
     for start in range(0, len(fields), 8):
         name, _, number, kind, left, top, depth, flip = fields[start : start + 8]
-        if not (abs(float(left)) < _FARTHEST and abs(float(top)) < _FARTHEST):
+        x = float(left)
+        y = float(top)
+        if not (abs(x) < _FARTHEST and abs(y) < _FARTHEST):
             raise ValueError(f"{name} is at {left}, {top}, far off the canvas")
-        x = round(float(left))
-        y = round(float(top))
-        if _PALETTE in (x, y):
+        position = round(x), round(y)
+        if _PALETTE in position:
             continue
 
         variant = _BY_OBJECT.get((int(kind), int(number)))
-        if variant is None or not 0 <= int(depth) < DEPTHS or int(flip) not in (0, 1):
+        is_valid = int(depth) in range(DEPTHS) and int(flip) in (0, 1)
+        if not variant or not is_valid:
             raise ValueError(f"no piece has type {kind}, object {number}, depth {depth} and flip {flip}")
         piece, subtype = variant
         if scene[piece, PRESENT]:
             raise ValueError(f"it has the {NAMES[piece]} twice")
-        scene[piece] = 1, x, y, int(depth), int(flip), subtype
+        scene[piece] = 1, *position, int(depth), int(flip), subtype
     return scene
 
 
@@ -175,13 +177,16 @@ def _losses(canvas: Tensor, target: Tensor, most_pieces: int | None) -> tuple[di
     # Every pair of shared pieces should be in the same order, from left to right and from top to bottom.
     pairs = shared.unsqueeze(-1) * shared.unsqueeze(-2)  # [..., P, P]
     swapped = _offsets(drawn) * _offsets(wanted) <= 0
-    swaps = (swapped.sum(-1) * pairs.triu(1)).sum((-1, -2))
-    lost["order"] = swaps / (union * (count - 1)).clamp(min=1)
+    swaps = swapped.sum(-1) * pairs.triu(1)
+    lost["order"] = swaps.sum((-1, -2)) / (union * (count - 1)).clamp(min=1)
     return lost, count, union
 
 
 def scene_similarity(
-    canvas: Tensor, target: Tensor, most_pieces: int | None = None, distance_weight: float = 1
+    canvas: Tensor,
+    target: Tensor,
+    most_pieces: int | None = None,
+    distance_weight: float = 1,
 ) -> Tensor:
     """Scenes [..., 58, 6], whose leading sizes broadcast -> scores [...] from 0 to 5. Two empty scenes score 0.
 

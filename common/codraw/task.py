@@ -94,7 +94,11 @@ class CoDraw(Task):
 
             memory = supervised.encode(batch.inputs, batch.most_pieces)
             log_prob = teacher_force(supervised, memory, tokens).log_prob()
-            return {"messages": dialogues, "log_prob": log_prob.sum((1, 2)), "tokens": tokens[:, 0]}
+            return {
+                "messages": dialogues,
+                "log_prob": log_prob.sum((1, 2)),
+                "tokens": tokens[:, 0],
+            }
 
         with frozen(self.model):
             return games.measure(GAMES_AT_ONCE, tell)
@@ -158,7 +162,9 @@ class CoDraw(Task):
 
     def yardsticks(self, games: Games) -> dict[str, float]:
         """What no Teller changes: the Drawers' scores on the human scripts, and the people's own."""
-        scores = {name: self.drawer_quality(drawer, games) for name, drawer in self.drawers.items()}
+        scores = {}
+        for name, drawer in self.drawers.items():
+            scores[name] = self.drawer_quality(drawer, games)
         unaided = map(before_the_peek, games.examples)
         for name, played in {"human": games.examples, "human_before_peek": unaided}.items():
             drawn = stack(canvases(game)[-1] for game in played)
@@ -296,12 +302,14 @@ def load_games(run: Any, generator_class: Any = None) -> CoDraw:
         task.nearest = NearestDrawer(halves[_OTHER_HALF[args.half]])
 
     # Give them the games.
-    task.add_data(run, splits | {"train": own_games}, lambda _, games: Games(task, games))
+    splits["train"] = own_games
+    task.add_data(run, splits, lambda _, games: Games(task, games))
     task.halves = halves
     task.fingerprint = fingerprint
     spoken = [game for game in own_games if script(before_the_peek(game))]
     task.monologues = Games(task, spoken)
     print(f"The Teller imitates {len(spoken):,} of its {len(own_games):,} games: those with a message before the peek")
-    report_cut("train messages", [len(message) + 1 for message in told], args.message_length)
+    lengths = [len(message) + 1 for message in told]  # with the message's end
+    report_cut("train messages", lengths, args.message_length)
     report_cut("train games", task.monologues.lengths, args.max_length)
     return task

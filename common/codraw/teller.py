@@ -5,20 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention, softplus
 
 from common.codraw.data import BREAK
-from common.codraw.scenes import (
-    DEPTH,
-    DEPTHS,
-    FLIP,
-    HEIGHT,
-    PIECES,
-    PRESENT,
-    SUBTYPE,
-    SUBTYPES,
-    WIDTH,
-    X,
-    Y,
-    present_first,
-)
+from common.codraw.scenes import DEPTHS, HEIGHT, PIECES, SUBTYPES, WIDTH, present_first
 from common.data.batches import Tensors
 from common.data.text import Vocabulary
 from common.models.generator import NEVER, Generator
@@ -41,7 +28,11 @@ def message_ends(tokens: Tensor, message_length: int) -> Tensor:
 
 
 def _two_layers(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
+    return nn.Sequential(
+        nn.Linear(inputs, hidden),
+        nn.ReLU(),
+        nn.Linear(hidden, outputs),
+    )
 
 
 class _Attention(nn.Module):
@@ -61,7 +52,8 @@ class _Attention(nn.Module):
     def forward(self, x: Tensor, keys_values: Tensor, bias: Tensor) -> Tensor:
         """x [N, T, E] -> what it reads [N, T, heads * D]. `bias` [N, heads or 1, T or 1, P] is added to the scores."""
         keys, values = keys_values.unbind(1)
-        queries = self.query(x).unflatten(2, (_HEADS, -1)).transpose(1, 2)  # [N, heads, T, D]
+        queries = self.query(x).unflatten(2, (_HEADS, -1))
+        queries = queries.transpose(1, 2)  # [N, heads, T, D]
         dropout = self.dropout if self.training else 0.0
         read = scaled_dot_product_attention(queries, keys, values, bias, dropout)
         return read.transpose(1, 2).flatten(2)
@@ -145,7 +137,11 @@ class Teller(Generator):
             self.refine = _two_layers(piece_width, 2 * piece_width, piece_width)
             self.left = nn.Linear(piece_width, context_width)
             self.topic = nn.Linear(piece_width, context_width)
-            self.mix = nn.Sequential(nn.Linear(width + 2 * context_width, 2 * width), nn.GLU(), nn.LayerNorm(width))
+            self.mix = nn.Sequential(
+                nn.Linear(width + 2 * context_width, 2 * width),
+                nn.GLU(),
+                nn.LayerNorm(width),
+            )
             self.output = nn.Linear(width, vocab_size)
             avoids_told = torch.arange(_HEADS) > 0
             self.register_buffer("avoids_told", avoids_told.float()[:, None, None], persistent=False)
@@ -168,7 +164,8 @@ class Teller(Generator):
         ends = ends & (tokens != PAD)
 
         # The one read of the device. It also shows how many columns hold more than padding.
-        on_host = torch.stack([tokens, ends], 2).flatten(0, 1).cpu()  # [B * K, 2, T]
+        both = torch.stack([tokens, ends], 2)
+        on_host = both.flatten(0, 1).cpu()  # [B * K, 2, T]
         lengths = (on_host[:, 0] != PAD).sum(1)
         longest = max(1, int(lengths.max()))
         dialogues = []
@@ -196,16 +193,17 @@ class Teller(Generator):
             most_pieces += -most_pieces % 8
         index = present_first(scenes, most_pieces)  # [B, P]
         pieces = scenes.take_along_dim(index[..., None], 1).long()  # [B, P, 6]
+        present, x, y, depth, flip, subtype = pieces.unbind(2)
 
         # A piece's vector is those of its six tags, side by side. Its position is known only as a cell of the grid.
         columns, rows = self.grid
-        column = (pieces[..., X] * columns // WIDTH).clamp(0, columns - 1)
-        row = (pieces[..., Y] * rows // HEIGHT).clamp(0, rows - 1)
-        tags = index, pieces[..., SUBTYPE], pieces[..., DEPTH], pieces[..., FLIP], column, row
-        vectors = torch.cat([table(tag) for table, tag in zip(self.tags, tags, strict=True)], 2)
-        vectors = self.drop_piece(vectors)
+        column = (x * columns // WIDTH).clamp(0, columns - 1)
+        row = (y * rows // HEIGHT).clamp(0, rows - 1)
+        tags = index, subtype, depth, flip, column, row
+        parts = [table(tag) for table, tag in zip(self.tags, tags, strict=True)]
+        vectors = self.drop_piece(torch.cat(parts, 2))
 
-        present = pieces[:, None, :, PRESENT].float()  # [B, 1, P]
+        present = present[:, None].float()  # [B, 1, P]
         memory = {"present": present, "bias": NEVER * (1 - present[:, None])}  # no head attends to an absent piece
         if self.checklist:
             vectors = vectors + self.refine(vectors)
@@ -246,18 +244,21 @@ class Teller(Generator):
             context = context + topic
 
             # The LSTM sees the pieces that are left, and all of the output's heads but the first prefer them.
-            untold = (-state["told"]).exp()
+            told = state["told"]
+            untold = (-told).exp()
             context = context + untold @ memory["left"]
-            bias = bias.addcmul(state["told"][:, None], self.avoids_told, value=-1)
+            bias = bias.addcmul(told[:, None], self.avoids_told, value=-1)
 
         x = torch.cat([words, context], 2)
-        h, c = lstm(x, self.from_input.weight, self.from_hidden.weight, self.from_input.bias, state["h"], state["c"])
+        weights = self.from_input.weight, self.from_hidden.weight, self.from_input.bias
+        h, c = lstm(x, *weights, state["h"], state["c"])
         h = self.drop_state(h)
 
         read = [h, self.after(h, memory["after"], bias)]
         if self.checklist:
             read.append(topic)
-        return {"h": h, "read": torch.cat(read, 2)}, state | {"h": h[:, -1], "c": c}
+        outputs = {"h": h, "read": torch.cat(read, 2)}
+        return outputs, state | {"h": h[:, -1], "c": c}
 
     def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:
         # A message opens after START or BREAK, and when the last one is full. Its first input is START.

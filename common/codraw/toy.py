@@ -8,7 +8,7 @@ from common.codraw.scenes import DEPTH, FLIP, NAMES, PIECES
 from common.data.batches import Example
 from common.data.splits import Splits
 
-_CAST = [NAMES.index(name) for name in ("sun", "cloud", "tent", "slide", "bear", "cat", "dog", "owl")]
+_CAST = "sun", "cloud", "tent", "slide", "bear", "cat", "dog", "owl"
 _SIZES = [("big", "large"), ("medium", "midsize"), ("small", "tiny")]
 _DIRECTIONS = ["east", "west"]
 _COLUMNS = ["left", "middle", "right"]
@@ -25,7 +25,9 @@ def _round(rng: random.Random, piece: int, target: np.ndarray, canvas: np.ndarra
     flip = rng.randrange(len(_DIRECTIONS))
     x = 83 + 167 * column
     y = 100 + 200 * row
-    target[piece] = 1, x + rng.randint(-30, 30), y + rng.randint(-30, 30), depth, flip, 0
+    true_x = x + rng.randint(-30, 30)
+    true_y = y + rng.randint(-30, 30)
+    target[piece] = 1, true_x, true_y, depth, flip, 0
 
     # The Drawer takes the middle of the cell. Unless it is told, it guesses a medium piece that faces east.
     before = canvas.copy()
@@ -37,15 +39,23 @@ def _round(rng: random.Random, piece: int, target: np.ndarray, canvas: np.ndarra
     if rng.random() < _DETAIL_CHANCE:
         words += [rng.choice(["facing", "looking"]), _DIRECTIONS[flip]]
         canvas[piece, FLIP] = flip
-    words = [rng.choice(_OPENINGS), *words, "at", rng.choice(_ROWS[row]), _COLUMNS[column]]
-    message = " ".join(words).strip()
-    return {"message": message, "before": before, "after": canvas.copy(), "peeked": False}
+    opening = rng.choice(_OPENINGS)
+    place = f"at {rng.choice(_ROWS[row])} {_COLUMNS[column]}"
+    message = " ".join([opening, *words, place]).strip()
+    return {
+        "message": message,
+        "before": before,
+        "after": canvas.copy(),
+        "peeked": False,
+    }
 
 
 def _game(rng: random.Random, name: str) -> Example:
     target, canvas = np.zeros((2, PIECES, 6), np.int16)
-    pieces = sorted(rng.sample(_CAST, rng.randint(2, 3)))
-    return {"id": name, "target": target, "rounds": [_round(rng, piece, target, canvas) for piece in pieces]}
+    names = rng.sample(_CAST, rng.randint(2, 3))
+    pieces = sorted(map(NAMES.index, names))
+    rounds = [_round(rng, piece, target, canvas) for piece in pieces]
+    return {"id": name, "target": target, "rounds": rounds}
 
 
 def toy_games() -> Splits:

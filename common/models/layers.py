@@ -21,7 +21,8 @@ _PRIME = 1_000_003
 def lstm_cell(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
     """The summed gates [..., 4H] and the old c -> the new h and c [..., H]."""
     i, f, o, g = gates.chunk(4, -1)
-    c = f.sigmoid() * c + i.sigmoid() * g.contiguous().tanh()
+    new = g.contiguous().tanh()
+    c = f.sigmoid() * c + i.sigmoid() * new
     return o.sigmoid() * c.tanh(), c
 
 
@@ -62,7 +63,12 @@ def _in_one_buffer(from_input: Tensor, from_hidden: Tensor, bias: Tensor) -> lis
 
 
 def whole_sequence(
-    x: Tensor, from_input: Tensor, from_hidden: Tensor, bias: Tensor, h: Tensor, c: Tensor | None
+    x: Tensor,
+    from_input: Tensor,
+    from_hidden: Tensor,
+    bias: Tensor,
+    h: Tensor,
+    c: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """One call of torch's LSTM, or without `c` of its GRU, along x [T, N, I], in D = 1 or 2 directions.
 
@@ -86,7 +92,12 @@ def whole_sequence(
 
 
 def lstm(
-    x: Tensor, from_input: Tensor, from_hidden: Tensor, bias: Tensor, h: Tensor, c: Tensor
+    x: Tensor,
+    from_input: Tensor,
+    from_hidden: Tensor,
+    bias: Tensor,
+    h: Tensor,
+    c: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """Inputs [N, T, I] and the first state [N, H] -> every h [N, T, H], and the last c."""
     if x.shape[1] == 1:  # a decoder's step, for which reordering the weights would cost more than it saves
@@ -122,7 +133,8 @@ class _Layer(nn.Module):
         bound = units**-0.5
 
         def weight(rows: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(directions, rows, gates * units).uniform_(-bound, bound))
+            values = torch.empty(directions, rows, gates * units)
+            return nn.Parameter(values.uniform_(-bound, bound))
 
         self.from_input = weight(input_width)
         self.from_hidden = weight(units)
@@ -144,7 +156,8 @@ class _Layer(nn.Module):
 
         zeros = x.new_zeros(self.directions, real.shape[1], self.units)
         first_c = None if self.gru else zeros
-        every_h, h, c = whole_sequence(x, from_input.mT, self.from_hidden.mT, self.bias[:, 0], zeros, first_c)
+        weights = from_input.mT, self.from_hidden.mT, self.bias[:, 0]
+        every_h, h, c = whole_sequence(x, *weights, zeros, first_c)
         states = every_h.chunk(self.directions, 2)
 
         # An LSTM's h does change on padding. Backwards, it stays 0 there. Forwards, take it from the last word.

@@ -10,8 +10,6 @@ from common.codraw.scenes import BOY, placed, scene_similarity, similarity_parts
 from common.errors import InputError
 
 from codraw.test_data import GAME, task_of
-from helpers import read_jsonl, train
-from small_runs import small_run
 
 SUN, CAT, DOG = 3, 21, 22
 
@@ -71,17 +69,6 @@ def test_the_parts_add_up_to_what_the_similarity_lacks():
     canvases, targets = scenes * scenes[..., :1]
     lost = [value for name, value in similarity_parts(canvases, targets).items() if name.startswith("lost_")]
     assert 5 - sum(lost) == pytest.approx(scene_similarity(canvases, targets).mean().item(), abs=1e-5)
-
-
-def test_the_nearest_drawer_changes_no_checkpoint(tmp_path):
-    script, flags = small_run("codraw_teller_rl")
-    plain = train(script, flags, run_dir="plain")
-    judged = train(script, flags, nearest_drawer=True)
-    assert judged["best_step"] == plain["best_step"]
-    assert plain["after_rl"]["test"].items() < judged["after_rl"]["test"].items()
-    each = [row["similarity_nearest"] for row in read_jsonl(tmp_path / "run/predictions.jsonl")]
-    assert judged["after_rl"]["test"]["similarity_nearest"] == pytest.approx(np.mean(each))
-    assert judged["after_rl"]["test"]["drawer_nearest"] > 0
 
 
 def test_without_positions_a_piece_is_put_where_it_usually_is():

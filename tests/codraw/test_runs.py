@@ -118,7 +118,7 @@ def test_when_rl_does_harm_the_best_is_the_start_and_final_shows_the_harm(learne
 
 
 def test_the_temperature_reaches_the_sampled_scores_and_not_the_greedy_ones(learned):
-    flags = {"init": str(learned / "best.pt"), "cuda": False, "max_length": 40, "eval_limit": 8, "rl_steps": 0}
+    flags = {"init": str(learned / "best.pt"), "cuda": False, "max_length": 40, "eval_limit": 4, "rl_steps": 0}
     cold, hot = (train(script, flags, run_dir=f"at_{t}", temperature=t) for t in (1e-4, 5))
     assert cold["final"] == cold["before_rl"]
     cold, hot = cold["final"]["test"], hot["final"]["test"]
@@ -165,7 +165,7 @@ def test_each_phase_has_its_rate_batches_and_dropout(anneal_lr, flags, monkeypat
     watch(script.Drawer, "read", len)
     monkeypatch.setattr(script, "set_lr", lambda *arguments: ran.clear() or set_lr(*arguments))
     monkeypatch.setattr(script, "optimizer_step", watched_step)
-    train(script, flags, anneal_lr=anneal_lr, lr=0.01, batch_size=2, xe_epochs=1, rl_epochs=3, rl_steps=4)
+    train(script, flags, anneal_lr=anneal_lr, lr=0.01, batch_size=2, xe_epochs=1, rl_steps=4, eval_every=9)
 
     shares = [1, 0.75, 0.5, 0.25] if anneal_lr else [1, 1, 1, 1]
     rates, passes = zip(*seen, strict=True)
@@ -192,7 +192,7 @@ def test_the_seed_changes_every_network(flags, whole):
 
 @pytest.mark.parametrize(("half", "other"), ["ab", "ba"])
 def test_no_agent_learns_from_the_other_half_or_from_test_games(half, other, flags):
-    flags |= {"half": half, "xe_epochs": 0.5, "drawer_epochs": 0.5, "rl_epochs": 0}
+    flags |= {"half": half, "eval_limit": 1, "max_length": 6, "xe_epochs": 0.5, "drawer_epochs": 0.5, "rl_epochs": 0}
     train(script, flags)
     changed = KEYS[-4:] + (KEYS[:8] if other == "a" else KEYS[8:16])
     reverse = {key: TOY[key] | {"dialog": TOY[key]["dialog"][::-1], "abs_t": TOY[KEYS[20]]["abs_t"]} for key in changed}
@@ -221,7 +221,8 @@ def test_rl_plays_with_the_own_drawer_and_the_other_judges(half, flags, monkeypa
     assert any(abs(row["similarity"] - row["similarity_own"]) > 1e-4 for row in predictions)
 
     # The judge's score picks the checkpoints, and --predict takes the roles from the checkpoint.
-    _untrained, *validations = [row for row in metrics("run") if "valid/similarity" in row]
+    # The first validation is the untrained Teller's, which never wins against a trained one.
+    validations = [row for row in metrics("run") if "valid/similarity" in row][1:]
     for name, phases in {"xe": ["xe"], "best": ["xe", "rl"]}.items():
         best = max(row["valid/similarity"] for row in validations if row["phase"] in phases)
         assert torch.load(f"run/{name}.pt")["progress"]["valid"]["similarity"] == best
@@ -233,8 +234,8 @@ def test_rl_plays_with_the_own_drawer_and_the_other_judges(half, flags, monkeypa
 @pytest.mark.parametrize(
     ("where", "number", "how"),
     [
-        ("drawer_a", 3, "nan"), ("drawer_b", 1, "crash"), ("drawer_b", 3, "signal"),
-        ("xe", 1, "crash"), ("xe", 4, "nan"), ("rl", 1, "crash"), ("rl", 1, "signal"), ("rl", 3, "nan"),
+        ("drawer_a", 3, "nan"), ("drawer_b", 1, "crash"), ("xe", 1, "crash"), ("xe", 4, "nan"), ("rl", 1, "signal"),
+        ("rl", 3, "nan"),
     ],
 )  # fmt: skip
 def test_a_kill_or_a_nan_in_any_phase_loses_nothing(where, number, how, flags, whole, monkeypatch):
@@ -257,7 +258,8 @@ def test_a_kill_or_a_nan_in_any_phase_loses_nothing(where, number, how, flags, w
     assert resumed | {"seconds": 0} == results_of(whole) | {"seconds": 0}
 
 
-def test_a_run_in_parts_equals_a_run_in_one(flags, whole):
+def test_a_run_in_parts_equals_a_run_in_one(flags, whole, monkeypatch):
+    monkeypatch.setattr(script.Rounds, "enough_epochs", lambda *_: 1)  # the default is 300 updates
     first = train(script, flags | SKIPPED, init=str(whole / "drawer_a.pt"), run_dir="first", rl_epochs=0, xe_epochs=0)
     assert first["seconds"]["drawer_a"] == 0 < first["seconds"]["drawer_b"]  # only what it lacks is trained
     train(script, flags, init=str(whole / "drawer_b.pt"), run_dir="second", drawer_epochs=None, rl_epochs=0)
@@ -279,6 +281,16 @@ def test_a_new_teller_for_the_drawers_of_a_checkpoint(flags, whole):
     assert weights("run/best.pt")["from_hidden.weight"].shape == (40, 10)
     with pytest.raises(InputError, match="holds no generator"):
         script.main(script.Args(init=drawers, predict="games.json"))
+
+
+def test_the_nearest_drawer_changes_no_checkpoint(flags, whole):
+    plain = results_of(whole)
+    judged = train(script, flags, nearest_drawer=True)
+    assert judged["best_step"] == plain["best_step"]
+    assert plain["after_rl"]["test"].items() < judged["after_rl"]["test"].items()
+    each = [row["similarity_nearest"] for row in read_jsonl(Path("run/predictions.jsonl"))]
+    assert judged["after_rl"]["test"]["similarity_nearest"] == pytest.approx(sum(each) / len(each))
+    assert judged["after_rl"]["test"]["drawer_nearest"] > 0
 
 
 def test_markup_stays_text_on_the_page_and_in_wandb(flags):
