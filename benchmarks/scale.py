@@ -3,15 +3,14 @@
 python -m benchmarks.scale
 """
 
-import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.generated import write_data
-from benchmarks.stopwatch import time_start_up
-from benchmarks.worker import in_own_process
-from common.cli import Positive, check_args, launch
+from benchmarks.stopwatch import in_own_process, now, run_script, start_up_memory
+from common.cli import Positive, launch
 
 
 @dataclass
@@ -25,11 +24,11 @@ class Args:
 
 
 def main(args: Args) -> None:
-    args = check_args(args, "scale")
     with TemporaryDirectory() as folder:
-        flags = write_data("scst", Path(folder), args.examples, args.held_out, args.words)
-        found = in_own_process(time_start_up, "scst", flags, time.time())
-    print(f"{found['seconds']:.0f} s until the first update, and at most {found['memory'] / 1e9:.1f} GB")
+        flags = in_own_process(write_data, "scst", Path(folder), args.examples, args.held_out, args.words)
+        start = now()
+        memory = in_own_process(start_up_memory, partial(run_script, "scst", flags))
+        print(f"{now() - start:.0f} s until the first update, and at most {memory / 1e9:.1f} GB")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,10 @@ Each measurement has a process of its own, and one that fails does not stop the 
 
 import shlex
 import sys
+import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,9 +20,8 @@ import torch
 
 from benchmarks.generated import write_data
 from benchmarks.peer_race import race
-from benchmarks.stopwatch import gradient_error, time_updates
-from benchmarks.worker import in_own_process
-from common.cli import Positive, check_args, launch
+from benchmarks.stopwatch import gradient_error, in_own_process, run_script, time_updates
+from common.cli import Positive, launch
 from common.errors import InputError
 
 _PAPERS = {  # words, regions, flags
@@ -42,7 +44,6 @@ _PAPERS = {  # words, regions, flags
 }
 _EXAMPLES = 1200
 _TOLERANCE = 0.02  # of the gradient. A GPU multiplies in TF32
-_TIME_LIMIT = 300  # seconds for one measurement
 
 
 @dataclass
@@ -59,67 +60,59 @@ class Args:
     """the race's captions; without them, the toy task"""
     features: str | None = None
     """their features"""
-    train_updates: Positive[int] = 200
-    """supervised updates for both sides before the race, so that their captions have real lengths"""
-    race_updates: Positive[int] = 20
-    """timed updates of each side, in turns"""
-    race_images: Positive[int] = 10
-    """images in one of those updates"""
 
 
-def _timing(args: Args, script: str, more_flags: list[str]) -> str:
+def _timing(args: Args, script: str, folder: Path, graphs: str = "--no-compile") -> str:
     words, regions, sizes = _PAPERS[script]
-    with TemporaryDirectory() as folder:
-        data = write_data(script, Path(folder), _EXAMPLES, 2, words, regions)
-        flags = [*data, *shlex.split(sizes), *shlex.split(args.flags), *more_flags]
-        found = in_own_process(time_updates, script, flags, args.updates, time_limit=_TIME_LIMIT)
+    data = write_data(script, folder, _EXAMPLES, 2, words, regions)
+    flags = [*data, *shlex.split(sizes), *shlex.split(args.flags), graphs]
+    found = in_own_process(time_updates, partial(run_script, script, flags), args.updates)
     cell = f"{1000 * found['seconds']:,.0f} ms, {found['memory'] / 1e9:.1f} GB"
     if "busy" in found:
         cell += f", {found['busy']:.0%} busy"
     return cell
 
 
-def _check(args: Args, script: str, more_flags: list[str]) -> str:
+def _check(args: Args, script: str, folder: Path) -> str:
     """The data has only frequent words. The Teller hides rare ones at random, and devices draw differently."""
     _, regions, sizes = _PAPERS[script]
-    with TemporaryDirectory() as folder:
-        data = write_data(script, Path(folder), _EXAMPLES, 2, 10, regions)
-        flags = [*data, *shlex.split(sizes), "--batch-size=8"]
-        error = in_own_process(gradient_error, script, flags, more_flags, time_limit=_TIME_LIMIT)
+    data = write_data(script, folder, _EXAMPLES, 2, 10, regions)
+    flags = [*data, *shlex.split(sizes), "--batch-size=8", "--dropout=0"]
+    on_cpu = partial(run_script, script, [*flags, "--no-cuda"])
+    error = in_own_process(gradient_error, on_cpu, partial(run_script, script, flags))
     if not error < _TOLERANCE:
-        raise InputError(f"{script}: the gradient differs from the CPU's by {error:.1%}")
+        raise ValueError(f"{script}: the gradient differs from the CPU's by {error:.1%}")
     return f"{error:.2%}"
 
 
 def main(args: Args) -> None:
-    args = check_args(args, "speed")
     if not set(args.scripts) <= _PAPERS.keys():
         raise InputError(f"--scripts: choose among {' '.join(_PAPERS)}")
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
     print(f"On {device}, with torch {torch.__version__}. CPU threads: {torch.get_num_threads()}\n")
     if args.peer:
-        race(args)
+        race(args.peer, args.data, args.features)
 
-    columns = [("An RL update", _timing, ["--no-compile"])]
+    columns: dict[str, Callable[..., str]] = {"An RL update": _timing}
     if torch.cuda.is_available():
-        columns.append(("With graphs", _timing, ["--compile"]))
-        columns.append(("Gradient, against the CPU's", _check, ["--cuda"]))
-    if args.scripts:
-        print(f"| Script | {' | '.join(title for title, _, _ in columns)} |")
-        print("|---" * (1 + len(columns)) + "|")
+        columns["With graphs"] = partial(_timing, graphs="--compile")
+        columns["Gradient, against the CPU's"] = _check
+    print(f"| Script | {' | '.join(columns)} |")
+    print("|---" * (1 + len(columns)) + "|")
 
     failures = []
     for script in args.scripts:
         cells = []
-        for _, measure, more_flags in columns:
+        for measure in columns.values():
             try:
-                cells.append(measure(args, script, more_flags))
-            except InputError as error:
+                with TemporaryDirectory() as folder:
+                    cells.append(measure(args, script, Path(folder)))
+            except Exception:
                 cells.append("failed")
-                failures.append(str(error))
+                failures.append(traceback.format_exc())
         print(f"| `{script}.py` | {' | '.join(cells)} |")
     if failures:
-        sys.exit("\n\n".join(failures))
+        sys.exit("\n".join(failures))
 
 
 if __name__ == "__main__":

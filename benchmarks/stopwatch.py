@@ -6,24 +6,31 @@ Both are too small to change a weight.
 
 import importlib
 import io
+import math
+import multiprocessing
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout, suppress
 from itertools import pairwise
 from statistics import median
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 import tyro
 from torch.autograd import DeviceType
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.profiler import ProfilerActivity, profile
 
+RL_LR = 2e-12
 _XE_LR = 1e-12
-_RL_LR = 2e-12
-_WARM_UP = 3
-_PHASES = ("xe", "critic", "retriever", "fluency", "relevance", "answerability", "drawer")
+_WARM_UP = 3  # updates
+_EARLY_PHASES = ("xe", "critic", "retriever", "fluency", "relevance", "answerability", "drawer")
+
+Training = Callable[[], object]
 
 
 class _Enough(Exception):
@@ -36,22 +43,35 @@ def now() -> float:
     return time.perf_counter()
 
 
-def _watch(name: str, flags: list[str], phase: str, after_update: Callable[[torch.optim.Optimizer], None]) -> None:
-    """Run a script, with one update for each phase before RL, until `after_update` of that phase raises _Enough."""
+def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """So that it has its own peak memory, and can crash alone."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def run_script(name: str, flags: list[str]) -> None:
+    """One update of each phase before RL, and then RL without end or validation."""
     script = importlib.import_module(name)
-    short_phases = [f"--{early}-epochs=1e-9" for early in _PHASES if hasattr(script.Args, f"{early}_epochs")]
-    rates = [f"--xe-lr={_XE_LR}", f"--lr={_RL_LR}", "--no-anneal-lr"]
-    endless = ["--rl-epochs=1000", f"--eval-every={10**9}"]
+    settings = {f"{phase}_epochs": 1e-9 for phase in _EARLY_PHASES}
+    settings |= {"xe_lr": _XE_LR, "lr": RL_LR, "rl_steps": 10**9, "eval_every": 10**9}
+    own_flags = [f"--{field}={value}" for field, value in settings.items() if hasattr(script.Args, field)]
+    if hasattr(script.Args, "anneal_lr"):
+        own_flags.append("--no-anneal-lr")
+    with TemporaryDirectory() as folder:
+        script.main(tyro.cli(script.Args, args=[*own_flags, *flags, "--run-dir", folder]))
 
-    def hook(optimizer: torch.optim.Optimizer, *_: object) -> None:
+
+def _watch(train: Training, phase: str, is_enough: Callable[[Optimizer], bool]) -> None:
+    """Train until `is_enough`, which is called after each update of that phase."""
+
+    def hook(optimizer: Optimizer, *_: object) -> None:
         lr = optimizer.param_groups[0]["lr"]
-        if {"xe": lr < _RL_LR, "rl": lr == _RL_LR}[phase]:
-            after_update(optimizer)
+        is_watched = lr <= _XE_LR if phase == "xe" else math.isclose(lr, RL_LR, rel_tol=0.01)
+        if is_watched and is_enough(optimizer):
+            raise _Enough
 
-    with TemporaryDirectory() as folder, register_optimizer_step_post_hook(hook):
-        args = tyro.cli(script.Args, args=[*short_phases, *rates, *endless, *flags, "--run-dir", folder])
-        with suppress(_Enough), redirect_stdout(io.StringIO()):
-            script.main(args)
+    with register_optimizer_step_post_hook(hook), suppress(_Enough), redirect_stdout(io.StringIO()):
+        train()
 
 
 def _peak_memory() -> int:
@@ -64,57 +84,50 @@ def _peak_memory() -> int:
     return peak if sys.platform == "darwin" else 1024 * peak
 
 
-def time_updates(name: str, flags: list[str], updates: int) -> dict[str, float]:
+def time_updates(train: Training, updates: int) -> dict[str, float]:
     """The median `seconds` from one RL update to the next, and the peak `memory` of the device in bytes.
 
     On a GPU, one more update is profiled. `busy` is the time of its kernels and copies, as a share of `seconds`.
     """
     times: list[float] = []
+    last = _WARM_UP + updates
     profiler = profile(activities=[ProfilerActivity.CUDA]) if torch.cuda.is_available() else None
 
-    def after_update(_: torch.optim.Optimizer) -> None:
+    def is_enough(_: Optimizer) -> bool:
         times.append(now())
-        if len(times) < _WARM_UP + updates:
-            return
-        if not profiler:
-            raise _Enough
-        if len(times) == _WARM_UP + updates:
+        if profiler and len(times) == last:
             profiler.start()
-        else:
-            profiler.stop()
-            raise _Enough
+            return False
+        return len(times) >= last
 
-    _watch(name, flags, "rl", after_update)
-    timed = times[_WARM_UP - 1 : _WARM_UP + updates]
-    seconds = median(end - start for start, end in pairwise(timed))
+    _watch(train, "rl", is_enough)
+    seconds = median(end - start for start, end in pairwise(times[_WARM_UP - 1 : last]))
     if not profiler:
         return {"seconds": seconds, "memory": _peak_memory()}
 
+    profiler.stop()
     events = [event for event in profiler.events() or [] if event.device_type == DeviceType.CUDA]
     device_seconds = sum(event.device_time for event in events if not event.is_user_annotation) / 1e6
     return {"seconds": seconds, "memory": torch.cuda.max_memory_allocated(), "busy": device_seconds / seconds}
 
 
-def time_start_up(name: str, flags: list[str], launched: float) -> dict[str, float]:
-    """The `seconds` until the first supervised update has ended, and the peak `memory` in bytes."""
-
-    def after_update(_: torch.optim.Optimizer) -> None:
-        raise _Enough
-
-    _watch(name, flags, "xe", after_update)
-    return {"seconds": time.time() - launched, "memory": _peak_memory()}
+def start_up_memory(train: Training) -> int:
+    """Train until the first supervised update has ended, and return the peak memory in bytes."""
+    _watch(train, "xe", lambda _: True)
+    return _peak_memory()
 
 
-def gradient_error(name: str, flags: list[str], device_flags: list[str]) -> float:
-    """How far the first supervised gradient with `device_flags` is from the CPU's, as a share of its norm."""
+def gradient_error(reference: Training, train: Training) -> float:
+    """How far the first supervised gradient is from the reference's, as a share of its norm."""
     gradients = []
 
-    def after_update(optimizer: torch.optim.Optimizer) -> None:
+    def keep(optimizer: Optimizer) -> bool:
         weights = optimizer.param_groups[0]["params"]
-        gradients.append(torch.cat([weight.grad.flatten().cpu() for weight in weights if weight.grad is not None]))
-        raise _Enough
+        parts = [weight.grad.flatten().cpu() for weight in weights if weight.grad is not None]
+        gradients.append(torch.cat(parts))
+        return True
 
-    for more_flags in (["--no-cuda"], device_flags):
-        _watch(name, [*flags, "--dropout=0", *more_flags], "xe", after_update)
-    on_cpu, on_device = gradients
-    return ((on_device - on_cpu).norm() / on_cpu.norm()).item()
+    _watch(reference, "xe", keep)
+    _watch(train, "xe", keep)
+    expected, found = gradients
+    return ((found - expected).norm() / expected.norm()).item()

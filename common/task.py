@@ -151,7 +151,7 @@ class Task:
         means = {}
         for name, values in each.items():
             numbers = [value for value in values if isinstance(value, float) and not math.isnan(value)]
-            if numbers and name not in split.examples[0]:
+            if numbers:
                 means[name] = fmean(numbers)
         predictions = []
         for n, example in enumerate(split.examples):
