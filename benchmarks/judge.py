@@ -8,36 +8,39 @@ It writes judged.json into the folder, and `benchmarks.table` then knows its sco
     questions:     `outside_f1`, of a reader, beside the copy rate and a cloze's score.
 """
 
-import math
+import re
+import string
+from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cache
 from statistics import fmean
 from typing import Any
 
 import torch
 import tyro
-from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import cross_entropy, normalize
 
-from benchmarks.outside_reader import Rows, as_clozes, copy_rate, reader_f1
 from benchmarks.run_groups import Record
-from common.captions.files import read_captions
-from common.cli import Positive, check_args, launch
+from common.captions.files import CaptionReader
+from common.cli import Positive, launch
+from common.data.text import RULES
 from common.errors import InputError
 from common.files import write_json
 from common.hub import from_pretrained, load_model
-from common.metrics.habits import word_habits
+from common.metrics.habits import habits
+from common.questions.audit import cloze
+from common.questions.data import Lexicon
 
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-_TEXTS_AT_ONCE = 32
+_WINDOW = 40  # the copy rate looks at so many words around the answer, as discriminator_rl.py does by default
 
-# For each stage, and for "people": the `scores`, and under `examples` a judge's value for each text that it read.
-_Judged = dict[str, dict[str, Any]]
+_Texts = dict[str, list[str]]  # the test outputs of each stage
+_Judged = dict[str, Any]  # for each stage, and for "people": its `scores`, and under `examples` each text's own
 
 
 @dataclass
 class Args:
-    runs: tyro.conf.Positional[tuple[Path, ...]]
+    runs: tyro.conf.Positional[tuple[str, ...]] = ()
     """finished run folders"""
     model: str | None = None
     """the judge, by Hugging Face name or folder (default: all-MiniLM-L6-v2, distilgpt2 or flan-t5-base)"""
@@ -47,144 +50,130 @@ class Args:
     """run the judge in bfloat16"""
 
 
-def _load(kind: str, name: str, bf16: bool) -> tuple[Any, Any]:
-    dtype = torch.bfloat16 if bf16 else torch.float32
-    model = load_model(kind, name, "--model", dtype=dtype).to(_DEVICE)
-    return from_pretrained("AutoTokenizer", name, "--model"), model
+def _load(args: Args, kind: str, default: str) -> tuple[Any, Any]:
+    name = args.model or default
+    model = load_model(kind, name, dtype=torch.bfloat16 if args.bf16 else torch.float32)
+    return from_pretrained("AutoTokenizer", name), model.to(_DEVICE)
 
 
-def _by_length(texts: list[str]) -> list[list[str]]:
-    """The different texts, in batches of a like length."""
-    ordered = sorted(set(texts), key=lambda text: (len(text), text))
-    return [ordered[start : start + _TEXTS_AT_ONCE] for start in range(0, len(ordered), _TEXTS_AT_ONCE)]
+def _encode(tokenizer: Any, text: str, **options: Any) -> torch.Tensor:
+    """[1, T]. A judge reads one text at a time, so nothing is padded."""
+    return tokenizer(text, return_tensors="pt", **options).input_ids.to(_DEVICE)
 
 
-@torch.no_grad()
-def _sentence_vectors(name: str, texts: list[str], bf16: bool) -> dict[str, Tensor]:
-    tokenizer, model = _load("AutoModel", name, bf16)
-    vectors: dict[str, Tensor] = {}
-    for chunk in _by_length(texts):
-        inputs = tokenizer(chunk, padding=True, truncation=True, return_tensors="pt").to(_DEVICE)
-        states = model(**inputs).last_hidden_state.float()
-        summed = (states * inputs.attention_mask[..., None]).sum(1)
-        vectors |= dict(zip(chunk, normalize(summed).cpu(), strict=True))
-    return vectors
+def _mean_of(name: str, values: list[float]) -> dict[str, Any]:
+    return {"scores": {name: fmean(values)}, "examples": {name: values}}
 
 
-def _test_references(run: Record, rows: Rows) -> list[list[str]]:
-    flags = run.config["args"]
-    if not flags["data"]:
-        raise InputError(f"{run.path}: a run of the toy task has no captions on disk to judge against")
-    path = Path(run.config.get("cwd", "."), flags["data"])
-    splits = read_captions(path, tuple(flags.get("fields", ())))
-    by_id = {example["id"]: example["refs"] for example in splits.get("test") or splits["train"]}
-    references = [by_id.get(row["id"], []) for row in rows]
-    if min(map(len, references)) < 2:
-        raise InputError(f"{path}: the judge needs two or more references for each of the run's test images")
-    return references
-
-
-def _judge_captions(args: Args, run: Record, outputs: dict[str, Rows]) -> _Judged:
+def _judge_captions(args: Args, run: Record, texts: _Texts) -> _Judged:
     """A caption finds its photo if it is nearer to the mean of that photo's references than to any other photo's.
 
     Each photo's first reference is left out of the mean, and stands for people.
     """
-    references = _test_references(run, outputs["after_rl"])
-    captions = {stage: [row["text"] for row in rows] for stage, rows in outputs.items()}
-    captions["people"] = [refs[0] for refs in references]
+    references = [example["refs"] for example in run.examples(CaptionReader, run.rows("after_rl"))]
+    if min(map(len, references)) < 2:
+        raise InputError(f"{run.path}: the judge needs two or more references for each of the run's test images")
+    texts["people"] = [refs[0] for refs in references]
 
-    texts = [text for group in [*captions.values(), *references] for text in group]
-    vectors = _sentence_vectors(args.model or "sentence-transformers/all-MiniLM-L6-v2", texts, args.bf16)
-    photos = normalize(torch.stack([torch.stack([vectors[ref] for ref in refs[1:]]).mean(0) for refs in references]))
+    tokenizer, model = _load(args, "AutoModel", "sentence-transformers/all-MiniLM-L6-v2")
+
+    def stacked(captions: list[str]) -> torch.Tensor:
+        vectors = []
+        for caption in captions:
+            states = model(_encode(tokenizer, caption, truncation=True)).last_hidden_state
+            vectors.append(states.float().mean(1))
+        return normalize(torch.cat(vectors))
+
+    photos = normalize(torch.stack([stacked(refs[1:]).mean(0) for refs in references]))
+    judged = {}
+    for stage in texts:
+        cosines = photos @ stacked(texts[stage]).T  # [photos, captions]
+        found = (cosines >= cosines.diagonal()).sum(0) == 1
+        judged[stage] = _mean_of("outside_finds_photo", found.int().tolist())
+    return judged
+
+
+def _judge_pairs(args: Args, rows: list[Any], texts: _Texts) -> _Judged:
+    """Perplexity for each token, over all judged outputs. A loop has a low one, so read it beside `repetition`."""
+    if "refs" in rows[0]:
+        texts["people"] = [row["refs"][0] for row in rows]
+    tokenizer, model = _load(args, "AutoModelForCausalLM", "distilbert/distilgpt2")
+    start = tokenizer.bos_token or tokenizer.eos_token
+
+    def losses(text: str) -> torch.Tensor:
+        ids = _encode(tokenizer, start + text, truncation=True, add_special_tokens=False)
+        return cross_entropy(model(ids).logits[0, :-1].float(), ids[0, 1:], reduction="none")
 
     judged = {}
-    for stage, texts in captions.items():
-        cosines = torch.stack([vectors[text] for text in texts]) @ photos.T
-        found = ((cosines >= cosines.diagonal()[:, None]).sum(1) == 1).int().tolist()
-        judged[stage] = {"scores": {"outside_finds_photo": fmean(found)}, "examples": {"outside_finds_photo": found}}
+    for stage in texts:
+        loss = torch.cat([losses(text) for text in texts[stage][:: args.every]]).mean()
+        judged[stage] = {"scores": {"outside_perplexity": loss.exp().item()}}
+    if "people" in texts:
+        judged["people"]["scores"] |= habits(texts["people"])
+    return judged
+
+
+def squad_f1(answer: str, truth: str) -> float:
+    def words(text: str) -> Counter[str]:
+        text = text.lower().translate(str.maketrans("", "", string.punctuation))
+        return Counter(re.sub(r"\b(a|an|the)\b", " ", text).split())
+
+    shared = (words(answer) & words(truth)).total()
+    total = (words(answer) + words(truth)).total()
+    return 200 * shared / total if total else 100.0
+
+
+def _judge_questions(args: Args, rows: list[Any], texts: _Texts) -> _Judged:
+    """A reader's F1 on whole passages. It pays for copying, as a cloze shows: the answer's sentence with "what"."""
+    lexicon = Lexicon({"lexicon": {"words": [], "tags": [], "tokenized": False}, "rules": RULES})
+    passages = [lexicon.passage(row) for row in rows]
+    texts["people"] = [row["question"] for row in rows]
+    texts["cloze"] = [f"{lexicon.join(cloze(passage))}?" for passage in passages]
+    tokenizer, model = _load(args, "AutoModelForSeq2SeqLM", "google/flan-t5-base")
+
+    @cache
+    def f1(n: int, question: str) -> float:
+        prompt = f"Read this and answer the question\n\n{rows[n]['context']}\n\n{question}"
+        (answer,) = model.generate(_encode(tokenizer, prompt), max_new_tokens=20)
+        return squad_f1(tokenizer.decode(answer, skip_special_tokens=True), rows[n]["answer"])
+
+    judged = {}
+    for stage in texts:
+        judged[stage] = _mean_of("outside_f1", [f1(n, texts[stage][n]) for n in range(0, len(rows), args.every)])
+
+    for stage in ("people", "cloze"):  # the run has measured its own copy rate
+        copied = []
+        for n, passage in enumerate(passages):
+            window = {word.lower() for word in passage.window(_WINDOW).words}
+            copied += [word in window for word in lexicon.split(texts[stage][n].lower())]
+        judged[stage]["scores"]["copy_rate"] = fmean(copied)
     return judged
 
 
 @torch.no_grad()
-def _log_probs(name: str, texts: list[str], bf16: bool) -> dict[str, Tensor]:
-    """For each text, the log-probability of each of its tokens after the model's start token."""
-    tokenizer, model = _load("AutoModelForCausalLM", name, bf16)
-    tokenizer.pad_token = tokenizer.eos_token
-    tokenizer.padding_side = "right"
-    start = tokenizer.bos_token or tokenizer.eos_token
-    log_probs = {}
-    for chunk in _by_length(texts):
-        framed = [start + text for text in chunk]
-        inputs = tokenizer(framed, padding=True, truncation=True, add_special_tokens=False, return_tensors="pt")
-        inputs = inputs.to(_DEVICE)
-        distributions = model(**inputs).logits[:, :-1].float().log_softmax(2)
-        chosen = distributions.gather(2, inputs.input_ids[:, 1:, None])[..., 0]
-        for text, values, real in zip(chunk, chosen, inputs.attention_mask[:, 1:], strict=True):
-            log_probs[text] = values[real.bool()].cpu()
-    return log_probs
-
-
-def _judge_pairs(args: Args, outputs: dict[str, Rows]) -> _Judged:
-    """Perplexity for each token, over all judged outputs. A loop has a low one, so read it beside `repetition`."""
-    texts = {stage: [row["text"] for row in rows] for stage, rows in outputs.items()}
-    if "refs" in outputs["after_rl"][0]:
-        texts["people"] = [row["refs"][0] for row in outputs["after_rl"]]
-    read = [text for group in texts.values() for text in group[:: args.every]]
-    log_probs = _log_probs(args.model or "distilbert/distilgpt2", read, args.bf16)
-
-    judged: _Judged = {}
-    for stage, group in texts.items():
-        tokens = torch.cat([log_probs[text] for text in group[:: args.every]])
-        judged[stage] = {"scores": {"outside_perplexity": math.exp(-tokens.mean())}}
-    if "people" in texts:
-        judged["people"]["scores"] |= word_habits([text.split() for text in texts["people"]])
-    return judged
-
-
-def _judge_questions(args: Args, outputs: dict[str, Rows]) -> _Judged:
-    examples = outputs["after_rl"]
-    yardsticks = {"people": [row | {"text": row["question"]} for row in examples], "cloze": as_clozes(examples)}
-    question_sets = outputs | yardsticks
-    read = [rows[:: args.every] for rows in question_sets.values()]
-    f1s = reader_f1(args.model or "google/flan-t5-base", read, args.bf16).tolist()
-
-    judged: _Judged = {}
-    for stage, f1 in zip(question_sets, f1s, strict=True):
-        judged[stage] = {"scores": {"outside_f1": fmean(f1)}, "examples": {"outside_f1": f1}}
-    for stage, rows in yardsticks.items():  # the run has measured its own
-        judged[stage]["scores"]["copy_rate"] = copy_rate(rows)
-    return judged
-
-
-def _judge(args: Args, run: Record) -> _Judged:
-    if not run.results:
-        raise InputError(f"{run.path} is unfinished. Resume it first")
-    stages = ["before_rl", "control", "after_rl"]
-    outputs = {stage: run.predictions(stage) for stage in stages if stage in run.results}
-    fields = outputs["after_rl"][0]
-    if "cider_d" in fields:
-        return _judge_captions(args, run, outputs)
-    if "src" in fields:
-        return _judge_pairs(args, outputs)
-    if "context" in fields:
-        return _judge_questions(args, outputs)
-    raise InputError(f"{run.path}: its task has no pretrained judge. For CoDraw, run with --nearest-drawer")
-
-
 def main(args: Args) -> None:
-    args = check_args(args, "judge")
     if not args.runs:
         raise InputError("Name at least one run folder")
-    for path in args.runs:
-        judged = _judge(args, Record(path))
-        write_json(path / "judged.json", judged)
+    for run in map(Record, args.runs):
+        if not run.results:
+            raise InputError(f"{run.path} is unfinished. Resume it first")
+        stages = ["before_rl", "control", "after_rl"]
+        texts = {stage: run.per_example(stage, "text") for stage in stages if stage in run.results}
+        rows = run.rows("after_rl")
+        if "cider_d" in rows[0]:
+            run.judged = _judge_captions(args, run, texts)
+        elif "src" in rows[0]:
+            run.judged = _judge_pairs(args, rows, texts)
+        elif "context" in rows[0]:
+            run.judged = _judge_questions(args, rows, texts)
+        else:
+            raise InputError(f"{run.path}: its task has no pretrained judge. For CoDraw, run with --nearest-drawer")
+        write_json(run.path / "judged.json", run.judged)
 
-        run = Record(path)
-        print(path)
-        names = list(judged.get("people", judged["after_rl"])["scores"])
-        for stage in judged:
-            scores = run.scores(stage, "test")
-            print(f"  {stage:10}" + "  ".join(f"{name} {scores[name]:.3f}" for name in names))
+        print(run.path)
+        names = run.scores("people") or run.judged["after_rl"]["scores"]
+        for stage in run.judged:
+            print(f"  {stage:10}", *(f"{name} {run.scores(stage)[name]:.3f}" for name in names), sep="  ")
 
 
 if __name__ == "__main__":

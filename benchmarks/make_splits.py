@@ -8,13 +8,13 @@ import codecs
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal
 
 import tyro
 
-from common.cli import check_args, launch
+from common.cli import launch
 from common.errors import InputError
-from common.files import parse_json, read_text, write_json, write_text
+from common.files import read_json, read_text, write_json, write_text
 
 # StaQC. These of the paper's pools of 50 are held out: from its validation file for ours, and likewise for test.
 _POOL_SIZE = 50
@@ -55,16 +55,10 @@ _TEST_ARTICLES = (
 class Args:
     data_set: tyro.conf.Positional[Literal["staqc", "squad"]]
     """which one"""
-    source: tyro.conf.Positional[Path]
+    source: tyro.conf.Positional[str]
     """staqc: a checkout of LittleYUYU/CoaCor; squad: a folder with train-v1.1.json and dev-v1.1.json"""
-    folder: tyro.conf.Positional[Path]
+    folder: tyro.conf.Positional[str]
     """where the splits go"""
-
-
-class _Pair(NamedTuple):
-    code_id: str
-    title: str
-    code: str
 
 
 def _matches(pattern: str, path: Path) -> list[tuple[str, str]]:
@@ -86,52 +80,43 @@ def _coacor_texts(folder: Path, split: str, side: str) -> list[tuple[str, str]]:
 
 def _staqc(checkout: Path, folder: Path) -> None:
     source = checkout / "code/CodeRetrieval-Main/data"
-    splits: dict[str, list[_Pair]] = {"train": [], "valid": [], "test": []}
+    train = []
+    splits: dict[str, list[tuple[str, str]]] = {"valid": [], "test": []}
     for theirs, ours, pools in (("val", "valid", _VALID_POOLS), ("test", "test", _TEST_POOLS)):
         rows = zip(_coacor_texts(source, theirs, "qt"), _coacor_texts(source, theirs, "code"), strict=True)
         for number, ((_, title), (code_id, code)) in enumerate(rows):
-            name = ours if number // _POOL_SIZE in pools else "train"
-            splits[name].append(_Pair(code_id, title, code))
+            if number // _POOL_SIZE in pools:
+                splits[ours].append((title, code))
+            elif code_id not in _LEFT_OUT.split():
+                train.append((title, code))
 
     # Nothing that is held out is trained on. A question can have several snippets, and a snippet several questions.
-    held_out = splits["valid"] + splits["test"]
-    titles = {pair.title for pair in held_out}
-    codes = {pair.code for pair in held_out}
-    splits["train"] = [pair for pair in splits["train"] if pair.title not in titles and pair.code not in codes]
-    splits["train"] = [pair for pair in splits["train"] if pair.code_id not in _LEFT_OUT.split()]
+    held_out = {text for pair in splits["valid"] + splits["test"] for text in pair}
+    splits["train"] = [pair for pair in train if held_out.isdisjoint(pair)]
 
     for name, pairs in splits.items():
-        write_text(folder / f"{name}.src", "".join(f"{pair.code}\n" for pair in pairs))
-        write_text(folder / f"{name}.tgt", "".join(f"{pair.title}\n" for pair in pairs))
+        write_text(folder / f"{name}.src", "".join(f"{code}\n" for _, code in pairs))
+        write_text(folder / f"{name}.tgt", "".join(f"{title}\n" for title, _ in pairs))
         print(f"{name}: {len(pairs):,} pairs")
 
 
-def _articles(path: Path) -> list[dict[str, Any]]:
-    document = parse_json(read_text(path), path)
-    if not isinstance(document, dict) or "data" not in document:
-        raise InputError(f"{path}: not SQuAD's file of that name")
-    return document["data"]
-
-
 def _squad(source: Path, folder: Path) -> None:
-    train = _articles(source / "train-v1.1.json")[:_TRAINING_ARTICLES]
-    dev = {article["title"]: article for article in _articles(source / "dev-v1.1.json")}
-    missing = {*_VALID_ARTICLES, *_TEST_ARTICLES} - dev.keys()
-    if missing:
-        raise InputError(f"{source / 'dev-v1.1.json'}: it lacks the article {min(missing)}. Use the official v1.1 file")
-    valid = [dev.pop(title) for title in _VALID_ARTICLES]
-    test = [dev.pop(title) for title in _TEST_ARTICLES]
+    try:
+        train = read_json(source / "train-v1.1.json")["data"][:_TRAINING_ARTICLES]
+        dev = {article["title"]: article for article in read_json(source / "dev-v1.1.json")["data"]}
+        valid = [dev.pop(title) for title in _VALID_ARTICLES]
+        test = [dev.pop(title) for title in _TEST_ARTICLES]
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{source}: these are not the official files of SQuAD v1.1 ({error!r})") from error
 
     for name, articles in {"train": [*train, *dev.values()], "valid": valid, "test": test}.items():
         write_json(folder / f"{name}.json", {"version": "1.1", "data": articles})
-        questions = sum(len(paragraph["qas"]) for article in articles for paragraph in article["paragraphs"])
-        print(f"{name}: {questions:,} questions")
+        print(f"{name}: {len(articles)} articles")
 
 
 def main(args: Args) -> None:
-    args = check_args(args, "make_splits")
     make = _staqc if args.data_set == "staqc" else _squad
-    make(args.source, args.folder)
+    make(Path(args.source), Path(args.folder))
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ def test_staqc_holds_out_whole_pools_and_trains_on_nothing_of_theirs():
     valid[1] = (valid[250][0], "other code")
     valid[2] = ("other title", "test code")
     write_coacor({"val": valid, "test": [("test title", "test code")]})
-    make_splits.main(make_splits.Args("staqc", Path("CoaCor"), Path("out")))
+    make_splits.main(make_splits.Args("staqc", "CoaCor", "out"))
 
     def pairs(split):
         sides = [Path(f"out/{split}.{side}").read_text().splitlines() for side in ("tgt", "src")]
@@ -48,7 +48,7 @@ def test_another_pickle_is_refused_and_not_loaded():
     folder = write_coacor({"val": [("a", "b")], "test": [("a", "b")]})
     (folder / "sql.val.qt.pkl").write_bytes(pickle.dumps(Path("x"), protocol=0))
     with pytest.raises(InputError, match=r"sql\.val\.qt\.pkl"):
-        make_splits.main(make_splits.Args("staqc", Path("CoaCor"), Path("out")))
+        make_splits.main(make_splits.Args("staqc", "CoaCor", "out"))
 
 
 def test_squad_is_split_as_ours_is(real_data):
@@ -58,8 +58,15 @@ def test_squad_is_split_as_ours_is(real_data):
     unused = {"title": "a later article", "paragraphs": []}
     Path("train-v1.1.json").write_text(json.dumps({"data": [*ours["train"][:44], unused]}))
     Path("dev-v1.1.json").write_text(json.dumps({"data": ours["test"][::-1] + ours["train"][44:] + ours["valid"]}))
-    make_splits.main(make_splits.Args("squad", Path(), Path("out")))
+    make_splits.main(make_splits.Args("squad", ".", "out"))
     assert {name: json.loads(Path(f"out/{name}.json").read_text())["data"] for name in ours} == ours
+
+
+def test_other_files_than_squads_are_refused():
+    for name in ("train", "dev"):
+        Path(f"{name}-v1.1.json").write_text('{"data": []}')
+    with pytest.raises(InputError, match=r"not the official files .*Amazon"):
+        make_splits.main(make_splits.Args("squad", ".", "out"))
 
 
 def test_encoded_photos_match_the_stored_features(real_data):
@@ -67,7 +74,7 @@ def test_encoded_photos_match_the_stored_features(real_data):
     Path("photos").mkdir()
     for name in stored["ids"][:2]:
         Path("photos", name).symlink_to(real_data / "flickr8k/images" / name)
-    encode_photos.main(encode_photos.Args(Path("photos"), Path("features.npz")))
+    encode_photos.main(encode_photos.Args("photos", "features.npz"))
 
     written = np.load("features.npz")
     assert written["ids"].tolist() == stored["ids"][:2].tolist()

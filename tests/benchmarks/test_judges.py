@@ -9,15 +9,17 @@ import torch
 import transformers
 
 from benchmarks import judge, preference, table
+from common.codraw.scenes import describe_scene
+from common.codraw.toy import toy_games
 from common.errors import InputError
 
 from helpers import read_jsonl, write_jsonl
-from small_runs import tiny_hugging_face
+from small_runs import as_codraw, tiny_hugging_face
 
 
 def made_up_run(before, after, examples, data=None):
     Path("run").mkdir()
-    config = {"script": "s", "data_fingerprint": "f", "args": {"exp_name": "s", "data": data}}
+    config = {"script": "s", "data_fingerprint": "f", "args": {"exp_name": "s", "seed": 1, "data": data}}
     Path("run/config.json").write_text(json.dumps(config))
     stage = {"test": {"m": 0.0, "copy_rate": 0.5, "length": 1, "vocabulary": 1}}
     stage["test"] |= {"repetition": 0, "distinct": 1, "dangling": 0}
@@ -30,7 +32,7 @@ def made_up_run(before, after, examples, data=None):
 
 
 def judged(score, **flags):
-    judge.main(judge.Args((Path("run"),), **flags))
+    judge.main(judge.Args(("run",), **flags))
     return {stage: found["scores"][score] for stage, found in json.loads(Path("run/judged.json").read_text()).items()}
 
 
@@ -75,11 +77,30 @@ def test_the_outside_f1_stands_beside_people_and_a_cloze():
     assert [f1["before_rl"], f1["after_rl"], f1["people"]] == [0, 100, 100]
 
 
+def test_the_copy_rates_of_people_and_of_a_cloze():
+    context = "Eiffel built the tower in Paris in 1889."
+    asked = {"1889": "When was the tower built?", "Paris": "In which city is the tower?"}
+    examples = [{"context": context, "answer": answer, "question": question} for answer, question in asked.items()]
+    made_up_run(["a", "b"], ["c", "d"], examples)
+    judged("outside_f1", model=tiny_hugging_face("t5", "model"), every=2)
+    found = json.loads(Path("run/judged.json").read_text())
+    assert [found[stage]["scores"]["copy_rate"] for stage in ("people", "cloze")] == pytest.approx([6 / 13, 7 / 9])
+    assert len(found["after_rl"]["examples"]["outside_f1"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("answer", "truth", "f1"),
+    [("The Eiffel tower.", "eiffel Tower", 100), ("in May 1889", "1889", 50), ("x x y", "x z", 40), ("", "Paris", 0)],
+)
+def test_f1_is_squads(answer, truth, f1):
+    assert judge.squad_f1(answer, truth) == pytest.approx(f1)
+
+
 def test_pairs_are_blind_and_verdicts_find_their_stage(capsys):
     before = [f"old {n}" for n in range(40)]
     after = [f"new {n}" for n in range(30)] + before[30:]
     made_up_run(before, after, [{"src": f"input {n}"} for n in range(40)])
-    preference.main(preference.Args(Path("run"), pairs=20))
+    preference.main(preference.Args("run", pairs=20))
     pairs = read_jsonl(Path("run/pairs.jsonl"))
     assert all(pair.keys() == {"pair", "input", "A", "B"} and pair["A"] != pair["B"] for pair in pairs)
     assert all(pair["input"].split()[1] == pair["A"].split()[1] == pair["B"].split()[1] for pair in pairs)
@@ -88,9 +109,9 @@ def test_pairs_are_blind_and_verdicts_find_their_stage(capsys):
     verdicts = [f"{pair['pair']} {'A' if pair['A'].startswith('new') else 'b'}" for pair in pairs[1:]]
     Path("verdicts.txt").write_text("\n".join(verdicts))
     with pytest.raises(InputError, match="one verdict for each"):
-        preference.main(preference.Args(Path("run"), pairs=20, verdicts=Path("verdicts.txt")))
+        preference.main(preference.Args("run", pairs=20, verdicts="verdicts.txt"))
     Path("verdicts.txt").write_text("\n".join([*verdicts, "1 tie"]))
-    preference.main(preference.Args(Path("run"), pairs=20, verdicts=Path("verdicts.txt")))
+    preference.main(preference.Args("run", pairs=20, verdicts="verdicts.txt"))
     printed = capsys.readouterr().out
     assert "changed 75%" in printed
     assert "after RL: 19, before RL: 0, neither: 1" in printed
@@ -99,3 +120,13 @@ def test_pairs_are_blind_and_verdicts_find_their_stage(capsys):
 @pytest.mark.parametrize(("wins", "losses", "p"), [(9, 1, 22 / 1024), (0, 5, 2 / 32), (4, 4, 1), (0, 0, 1)])
 def test_the_sign_test(wins, losses, p):
     assert preference.sign_test(wins, losses) == pytest.approx(p)
+
+
+def test_a_codraw_reader_sees_the_scenes_pieces():
+    game = toy_games()["test"][0]
+    Path("data").mkdir()
+    Path("data/CoDraw_1_0.json").write_text(json.dumps({"data": {"test_1": as_codraw(game)}}))
+    Path("data/sample.json").write_text("{}")
+    made_up_run(["a"], ["b"], [{"id": "test_1", "canvas": ""}], data="data")
+    preference.main(preference.Args("run"))
+    assert read_jsonl(Path("run/pairs.jsonl"))[0]["input"] == describe_scene(game["target"])
