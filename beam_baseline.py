@@ -282,7 +282,9 @@ def rl_update(
         logger.add_samples(batch, tokens, rewards, advantages)
 
         with model.autocast():
-            start = start_model and teacher_force(start_model, start_memory, tokens)
+            start = None
+            if start_model:
+                start = teacher_force(start_model, start_memory, tokens)
             loss, log = rl_loss(args, model, memory, batch, Rollout(tokens, advantages), start)
         share = len(batch) / len(whole_batch)
         loss = share * loss + auxiliary_loss(args, logger, memory, batch, whole_batch)
@@ -363,7 +365,8 @@ def main(args: Args) -> Results | None:
     if run.finished:
         return run.results
     if args.predict:
-        return predict(run, _GENERATOR_CLASS)
+        predict(run, _GENERATOR_CLASS)
+        return None
     if not (args.cider_weight or args.bleu_weight or args.discriminability_weight or args.reward_fn):
         raise InputError("--cider-weight 0 leaves no reward. Give another term a weight, or use --reward-fn")
 

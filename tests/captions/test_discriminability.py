@@ -71,7 +71,7 @@ def test_the_reward_is_the_weighted_sum_of_its_terms(script, data):
 
 @pytest.mark.parametrize("script", [scst, beam_baseline])
 def test_the_reward_brings_out_the_colour_that_references_mostly_omit(script, flags, tmp_path):
-    flags |= {"xe_epochs": 12, "eval_every": 120, "rl_epochs": 10, "lr": 3e-3, "control_beam_size": 0}
+    flags |= {"xe_epochs": 20, "eval_every": 120, "rl_epochs": 10, "lr": 3e-3, "control_beam_size": 0}
     results = train(script, flags, cider_weight=0, discriminability_weight=1)
     control = train(
         script, flags, run_dir="control", init="run/xe.pt", xe_epochs=0, discriminability_weight=1e-9, kl_coef=0

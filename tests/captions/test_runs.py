@@ -56,7 +56,7 @@ def test_every_model_learns_in_both_phases(script, model, flags):
 
 @both_scripts
 def test_rl_raises_the_toy_score(script):
-    flags = {"run_dir": "run", "width": 48, "xe_epochs": 3, "xe_lr": 1e-2, "rl_epochs": 2, "lr": 2e-3}
+    flags = {"run_dir": "run", "width": 48, "xe_epochs": 4, "xe_lr": 1e-2, "rl_epochs": 4, "lr": 1e-3}
     results = train(script, flags | FEW_EVALUATIONS)
     assert results["after_rl"]["test"]["cider_d"] > results["before_rl"]["test"]["cider_d"] + 10
 

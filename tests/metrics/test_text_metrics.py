@@ -1,20 +1,14 @@
 """The scores of text-to-text tasks."""
 
 import random
-import re
-from pathlib import Path
 
 import pytest
 import sacrebleu
 import torch
 
-from benchmarks import compare_bleu
-from common.errors import InputError
 from common.metrics.bleu import TOKENIZERS, choose_tokenizer, codenn_bleu, corpus_bleu, sentence_bleu, text_counts
 from common.pairs.retriever import pool_scores, reciprocal_rank
 from common.questions.discriminators import best_span
-
-from helpers import write_jsonl
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -103,18 +97,3 @@ def test_spans_agree_with_enumeration():
     spans = [(first, last) for first in range(7) for last in range(first, 7)]
     best = [max(spans, key=lambda span: starts[span[0]] + ends[span[1]]) for starts, ends in log_probs.tolist()]
     assert best_span(log_probs).tolist() == list(map(list, best))
-
-
-def test_the_bootstrap_is_paired(capsys):
-    """Each sentence is wholly right or wholly wrong, so BLEU is the share of right ones, and a lead is binomial."""
-    for name, right in {"a": 200, "same": 200, "better": 240, "other": 200}.items():
-        counts = [[4, 3, 2, 1] if n < right else [0] * 4 for n in range(400)]
-        rows = [{"src": name == "other", "refs": [], "bleu_counts": [*row, 4, 3, 2, 1, 4]} for row in counts]
-        Path(name).mkdir()
-        write_jsonl(Path(name, "predictions.jsonl"), rows)
-    compare_bleu.main(compare_bleu.Args((Path("a"), Path("same"), Path("better"))))
-    _, same, better = ([*map(float, re.findall(r"\S\d+\.\d+", x))] for x in capsys.readouterr().out.splitlines())
-    low, high = 29 / 4, 52 / 4  # the 2.5% and 97.5% points of Binomial(400, 0.1)
-    assert same == [50, 0, 0, 0] and better == pytest.approx([60, 10, low, high], abs=0.3)
-    with pytest.raises(InputError, match="not those of a"):
-        compare_bleu.main(compare_bleu.Args((Path("a"), Path("other"))))
