@@ -659,7 +659,8 @@ def main(args: Args) -> Results | None:
     if run.finished:
         return run.results
     if args.predict:
-        return predict(run, _GENERATOR_CLASS)
+        predict(run, _GENERATOR_CLASS)
+        return None
 
     # Load the data, and build the networks. Checkpoints hold those in `task.networks`.
     task = load_pairs(run, _GENERATOR_CLASS)

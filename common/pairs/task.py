@@ -164,7 +164,8 @@ class TextToText(Task):
             return self.evaluation(split, each, {})
         for name, key in {"retriever": "mrr", "judge": "judge_mrr"}.items():
             if name in self.networks:
-                cosines = self.networks[name].search(words, split.sources, self.args.pool_size)
+                retriever: Any = self.networks[name]
+                cosines = retriever.search(words, split.sources, self.args.pool_size)
                 has_words = torch.tensor([row[0] >= FIRST_WORD for row in words])
                 each[key] = (reciprocal_rank(cosines) * has_words).tolist()
 
@@ -199,7 +200,7 @@ class TextToText(Task):
 
     def closing_files(self, stages: Stages) -> dict[str, str]:
         """The text files have a line for each row of the user's file. It is blank for a row that was left out."""
-        files = {}
+        files: dict[str, str] = {}
         for split, evaluation in stages["after_rl"].items():
             predictions = lines = evaluation.predictions
             if split in self.rows:
