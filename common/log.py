@@ -8,16 +8,21 @@ import torch
 from torch import Tensor
 
 from common import ranks
-from common.data.batches import Batch, Tensors
+from common.data.batches import Batch, Tensors, row_of
 from common.errors import InputError
 from common.padding import END, PAD
 
 _SHOWN_GROUPS = 2  # at each logged row
 
 
+def is_part(name: str) -> bool:
+    return name.startswith("charts/reward_")
+
+
 def mean_over_ranks(values: dict[str, Any]) -> dict[str, float]:
     ours = torch.tensor(list(map(float, values.values())), dtype=torch.double)
-    return dict(zip(values, ranks.average(ours).tolist(), strict=True))
+    means = ranks.average(ours).tolist()
+    return dict(zip(values, means, strict=True))
 
 
 class Logger:
@@ -33,40 +38,48 @@ class Logger:
 
     def add_samples(self, batch: Batch, tokens: Tensor, rewards: Tensors, advantages: Tensor) -> None:
         """Samples [B, K, T], their `reward` and its parts [B, K], and their advantages [B, K] or [B, K, T]."""
-        tokens = tokens[:, : advantages.shape[1]]  # without SCST's greedy caption
-        rewards = {name: part[:, : advantages.shape[1]] for name, part in rewards.items()}
+        samples = advantages.shape[1]  # SCST's greedy caption comes after them
+        tokens = tokens[:, :samples]
+        rewards = {name: part[:, :samples] for name, part in rewards.items()}
         self._latest = batch, tokens, rewards, advantages
+
         mask = tokens != PAD
         reward = rewards["reward"]
-        values = {f"charts/{name}": part.nanmean() for name, part in rewards.items() if name != "reward"}
+        is_flat = (reward == reward[:, :1]).all(1)
+        is_truncated = (tokens != END).all(2)
+        values = {
+            "charts/episodic_return": reward.mean(),
+            "charts/episodic_length": mask.sum() / reward.numel(),
+            "charts/reward_std": reward.std(correction=0),
+            "charts/group_reward_std": reward.std(1, correction=0).mean(),
+            "charts/groups_without_spread": is_flat.float().mean(),
+            "charts/truncated": is_truncated.float().mean(),
+            "tokens": mask.sum(),
+        }
+        for name, part in rewards.items():
+            if name != "reward":
+                values[f"charts/{name}"] = part.nanmean()
         if advantages.ndim == 2:
             values["charts/abs_advantage"] = advantages.abs().mean()
             values["charts/baseline"] = (reward - advantages).mean()
         else:
             values["charts/abs_advantage"] = (advantages.abs() * mask).sum() / mask.sum()
-        self.add(
-            {
-                "charts/episodic_return": reward.mean(),
-                "charts/episodic_length": mask.sum() / reward.numel(),
-                "charts/reward_std": reward.std(correction=0),
-                "charts/group_reward_std": reward.std(1, correction=0).mean(),
-                "charts/groups_without_spread": (reward == reward[:, :1]).all(1).float().mean(),
-                "charts/truncated": (tokens != END).all(2).float().mean(),
-                "tokens": mask.sum(),
-                **values,
-            }
-        )
+        self.add(values)
 
     def take_means(self) -> dict[str, float]:
-        """The means since the last call, over all ranks."""
+        """The means since the last call, over all ranks. NaN stands for a part that a reward left out."""
         columns = defaultdict(list)
         for values in self.pending:
             for name, value in values.items():
-                columns[name].append(torch.as_tensor(value, dtype=torch.double))
+                columns[name].append(float(value))
         self.pending.clear()
-        tokens = sum(columns.pop("tokens", [])) * ranks.count()
-        means = {name: torch.tensor(list(map(float, column))).double().nanmean() for name, column in columns.items()}
-        return mean_over_ranks(means | {"tokens": tokens})
+
+        means: dict[str, Any] = {}
+        for name, column in columns.items():
+            numbers = torch.tensor(column, dtype=torch.double)
+            means[name] = numbers.nanmean() if is_part(name) else numbers.mean()
+        means["tokens"] = sum(columns["tokens"]) * ranks.count()
+        return mean_over_ranks(means)
 
     def take_rollouts(self) -> list[dict[str, Any]]:
         """A row for each sample of the latest batch's first inputs."""
@@ -81,10 +94,11 @@ class Logger:
 
         rows = []
         samples = tokens.shape[1]
-        for n, text in enumerate(batch.texts(tokens)[: _SHOWN_GROUPS * samples]):
+        texts = batch.texts(tokens)[: _SHOWN_GROUPS * samples]
+        for n, text in enumerate(texts):
             example = batch.examples[n // samples]
-            shown = {"id": example["id"], "input": batch.input_text(example), "text": text}
-            rows.append(shown | {name: column[n] for name, column in values.items() if column[n] == column[n]})
+            row = {"id": example["id"], "input": batch.input_text(example), "text": text}
+            rows.append(row | row_of(values, n))
         return rows
 
 
@@ -109,13 +123,15 @@ class Tracker:
         self.run.save(folder.absolute() / "code/*.py", base_path=folder.absolute(), policy="now")
 
     def log(self, row: dict[str, Any], **tables: list[dict[str, Any]]) -> None:
-        for name, rows in tables.items():
-            if rows:
-                columns = list(dict.fromkeys(column for cells in rows for column in cells))
-                data = [[self._cell(column, cells.get(column)) for column in columns] for cells in rows]
-                row = row | {name: self.wandb.Table(columns, data, allow_mixed_types=True)}
+        row = row | {name: self._table(rows) for name, rows in tables.items() if rows}
         self.run.log(row)
         self.run.summary.update({f"valid/{name}": score for name, score in self.best.items()})
 
-    def _cell(self, column: str, value: Any) -> Any:
-        return self.wandb.Image(value) if isinstance(value, Path) else value
+    def _table(self, rows: list[dict[str, Any]]) -> Any:
+        """A path is shown as its photo."""
+        columns: list[Any] = list({name: None for row in rows for name in row})
+        table = self.wandb.Table(columns, allow_mixed_types=True)
+        for row in rows:
+            cells = map(row.get, columns)
+            table.add_data(*(self.wandb.Image(cell) if isinstance(cell, Path) else cell for cell in cells))
+        return table

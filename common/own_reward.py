@@ -75,37 +75,42 @@ class OwnReward:
 
         parts = {}
         for name, function in self._functions.items():
-            copies = list(map(copy.deepcopy, examples))
             signature = inspect.signature(function)
-            is_trl = bool(_TRL_ARGUMENTS & signature.parameters.keys()) or list(signature.parameters) == ["kwargs"]
-            arguments = () if is_trl else (list(texts), copies)
-            keywords = self._as_trl_gives(texts, copies, batch.model_ids(on_host)) if is_trl else {}
+            is_trl = _TRL_ARGUMENTS & signature.parameters.keys() or list(signature.parameters) == ["kwargs"]
+            copies = list(map(copy.deepcopy, examples))
             try:
-                signature.bind(*arguments, **keywords)
+                if is_trl:
+                    call = signature.bind(**self._as_trl_gives(texts, copies, batch.model_ids(on_host)))
+                else:
+                    call = signature.bind(list(texts), copies)
             except TypeError as error:
-                raise InputError(
-                    f"{self._label}: {name} must take (texts, examples), or TRL's keywords: {error}"
-                ) from error
-            given = function(*arguments, **keywords)
+                forms = "(texts, examples), or TRL's keywords"
+                raise InputError(f"{self._label}: {name} must take {forms}: {error}") from error
+
+            given = function(*call.args, **call.kwargs)
             if inspect.iscoroutine(given):
                 given = asyncio.run(given)
             if not isinstance(given, Mapping) or not given:
-                given = {name if is_trl or len(self._functions) > 1 else "": given}
-            parts |= {part: self._checked(values, part, texts, examples) for part, values in given.items()}
-
-        terms = {str(part): send(values.view(len(batch), -1), tokens.device) for part, values in parts.items()}
-        return {"reward": terms[""]} if "" in terms else summed(**terms)
+                is_named = is_trl or len(self._functions) > 1
+                given = {name if is_named else "": given}
+            for part, values in given.items():
+                numbers = self._checked(values, part, texts, examples)
+                parts[str(part)] = send(numbers.view(len(batch), -1), tokens.device)
+        return {"reward": parts[""]} if "" in parts else summed(**parts)
 
     def _as_trl_gives(self, texts: list[str], examples: list[Example], ids: list[list[int]]) -> dict[str, Any]:
-        names = {name for example in examples for name in example} - {"prompt", "completion"}
-        keywords: dict[str, Any] = {name: [example.get(name) for example in examples] for name in names}
+        keywords: dict[str, Any] = {}
+        for name in set().union(*examples) - {"prompt", "completion"}:
+            keywords[name] = [example.get(name) for example in examples]
         keywords["prompts"] = [example.get("src_messages") or example.get("src") for example in examples]
         keywords["completions"] = [
             [{"role": "assistant", "content": text}] if "src_messages" in example else text
             for text, example in zip(texts, examples, strict=True)
         ]
-        ignored = dict.fromkeys(("log_extra", "log_metric"), lambda *_, **__: None)
-        return keywords | ignored | {"completion_ids": ids, "trainer_state": self.trainer_state}
+        keywords["completion_ids"] = ids
+        keywords["trainer_state"] = self.trainer_state
+        keywords["log_extra"] = keywords["log_metric"] = lambda *_, **__: None
+        return keywords
 
     def _checked(self, given: Any, part: str, texts: list[str], examples: list[Example]) -> Tensor:
         """Only a named part may be None for a text, and is NaN there."""
@@ -118,7 +123,9 @@ class OwnReward:
         numbers = []
         for value, text, example in zip(values, texts, examples, strict=True):
             value = value.tolist() if hasattr(value, "tolist") else value
-            if not (isinstance(value, Real) and abs(float(value)) < torch.finfo().max) and not (part and value is None):
+            is_finite = isinstance(value, Real) and abs(float(value)) < torch.finfo().max
+            is_left_out = part and value is None
+            if not is_finite and not is_left_out:
                 raise InputError(
                     f"{label}: it returned {value!r} for the text {text!r} of example {example['id']}. "
                     "Return a finite number for every text, an empty one too, or a dict of such lists"

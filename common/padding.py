@@ -19,7 +19,8 @@ Groups = list[Rows]  # for each example, the ids of its references
 
 def pad_rows(rows: Sequence[Sequence[int]], fill: int = PAD) -> Tensor:
     """One tensor [N, longest] on the host. It has at least one column."""
-    table = np.full((len(rows), max([1, *map(len, rows)])), fill)
+    longest = max([1, *map(len, rows)])
+    table = np.full((len(rows), longest), fill)
     for i, row in enumerate(rows):
         table[i, : len(row)] = row
     return torch.from_numpy(table)
@@ -28,7 +29,10 @@ def pad_rows(rows: Sequence[Sequence[int]], fill: int = PAD) -> Tensor:
 def pad_groups(groups: Groups) -> Tensor:
     """One tensor [N, most rows, longest] on the host."""
     most = max(map(len, groups))
-    rows = [row for group in groups for row in group + [[]] * (most - len(group))]
+    rows: Rows = []
+    for group in groups:
+        rows += group
+        rows += [[]] * (most - len(group))
     return pad_rows(rows).unflatten(0, (-1, most))
 
 
@@ -44,7 +48,8 @@ def chunks(groups: Groups, most: int) -> list[list[int]]:
         rows = max(rows, len(group))
         columns = max(columns, *lengths)
         ids += sum(lengths)
-        if not runs or len(runs[-1]) >= most or len(runs[-1]) * rows * columns > 8 * ids:
+        size = len(runs[-1]) + 1 if runs else 1
+        if not runs or size > most or size * rows * columns > 8 * ids:
             runs.append([])
             rows, columns, ids = len(group), max(lengths), sum(lengths)
         runs[-1].append(number)

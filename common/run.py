@@ -27,7 +27,7 @@ from common.cli import check_args, flag
 from common.data.batches import Step, stable_hash, updates_per_epoch
 from common.errors import InputError
 from common.files import json_lines, parse_json_lines, read_json, read_text, write_json, write_text, writing
-from common.log import Logger, Tracker, mean_over_ranks
+from common.log import Logger, Tracker, is_part, mean_over_ranks
 from common.migration import is_older
 from common.own_reward import OwnReward
 from common.report import Evaluation, Results, Stages, cautions, closing_report, one_line
@@ -55,8 +55,10 @@ class Run:
         self.args = args = copy.copy(args)
         typed = vars(args).pop("typed", set())
         check_args(args)
-        self._given = {field.name for field in dataclasses.fields(args) if getattr(args, field.name) != field.default}
-        self._given |= {name for name in typed if getattr(args, name, None) is not None}
+        self._given = {name for name in typed if getattr(args, name, None) is not None}
+        for field in dataclasses.fields(args):
+            if getattr(args, field.name) != field.default:
+                self._given.add(field.name)
         self._predicts = bool(getattr(args, "predict", None))
         if self._predicts and (not args.init or args.data or args.track):
             raise InputError("--predict needs --init, a trained model, and goes without --data and --track")
@@ -81,7 +83,9 @@ class Run:
 
         self.device = ranks.choose_device(args.cuda, args.torch_deterministic)
         torch.manual_seed(stable_hash(args.seed))
-        self._tracker = Tracker(args, self.dir, self._flags) if args.track and self.dir and not ranks.rank() else None
+        self._tracker = None
+        if args.track and self.dir and not ranks.rank():  # every rank takes part in naming the folder
+            self._tracker = Tracker(args, self.dir, self._flags)
         self._read_checkpoints(task_name)
         self.logger = Logger()
         self._step: Step | None = None
@@ -178,9 +182,16 @@ class Run:
         self.logger.pending = self._progress["pending"]
 
         folder = self.dir
-        config = {"format": FORMAT, "script": self._script, "args": self._description["settings"], "flags": self._flags}
-        config |= {"data_fingerprint": task.fingerprint, "ranks": ranks.count(), "cwd": os.getcwd()}
-        config |= run_folder.record_code(folder, self._sources, self._progress["global_step"])
+        config = {
+            "format": FORMAT,
+            "script": self._script,
+            "args": self._description["settings"],
+            "flags": self._flags,
+            "data_fingerprint": task.fingerprint,
+            "ranks": ranks.count(),
+            "cwd": os.getcwd(),
+            **run_folder.record_code(folder, self._sources, self._progress["global_step"]),
+        }
         write_json(folder / "config.json", config)
         for file in folder.glob(".*.partial"):  # left by a kill while saving
             file.unlink(missing_ok=True)
@@ -202,6 +213,7 @@ class Run:
         if refusal:
             raise InputError(f"--run-dir {self.dir}: {refusal}")
 
+        # Earlier releases picked pairs' models by corpus BLEU.
         if is_older(last.model) and "source" in last.model and "mrr" not in self.metric:
             for name in progress["best"].keys() & {"xe", "best"}:
                 scores = Checkpoint.load(self.dir / f"{name}.pt").progress["valid"]
@@ -295,7 +307,8 @@ class Run:
     def _check_ranks_agree(self, stateful: dict[str, Any]) -> None:
         if ranks.count() > 1:
             ours = sum(weight.detach().nan_to_num().double().sum().item() for weight in _weights(stateful))
-            if len(set(ranks.spread(lambda _: ours, range(ranks.count())))) > 1:
+            sums = ranks.spread(lambda _: ours, range(ranks.count()))
+            if len(set(sums)) > 1:
                 raise InputError("the processes' weights differ. Call ranks.average_gradients before every step")
 
     def _save_last(self, stateful: dict[str, Any], due: bool) -> None:
@@ -350,7 +363,7 @@ class Run:
             return
         progress = self._progress
         row = self.logger.take_means()
-        row = {name: value for name, value in row.items() if value == value or "/reward_" not in name}
+        row = {name: value for name, value in row.items() if math.isfinite(value) or not is_part(name)}
         self._require_finite([name for name, value in row.items() if not math.isfinite(value)])
         now = time.monotonic()
         tokens = round(row.pop("tokens"))
@@ -359,23 +372,25 @@ class Run:
         self._row_time = now
         self._write_row(row, [])
 
-        # `flat` is the last update at which some input's samples differed, or None once the warning is out.
-        if row.get("charts/groups_without_spread") != 1 or self.args.__dict__.get("samples") == 1:
+        # `flat` is the last update at which some input's samples differed in reward.
+        if row.get("charts/groups_without_spread") != 1 or getattr(self.args, "samples", None) == 1:
             progress["flat"] = progress["step"]
-        elif progress["step"] - progress.get("flat", 0) >= _FLAT_UPDATES and not progress.get("warned_flat"):
+        if progress["step"] - progress.get("flat", 0) >= _FLAT_UPDATES and not progress.get("warned_flat"):
             progress["warned_flat"] = True
-            self._say(
-                f"Warning: the run is learning nothing. For {_FLAT_UPDATES} updates, no input's samples differed in reward"
-            )
-
+            self._say(f"Warning: the run is learning nothing. For {_FLAT_UPDATES} updates, samples had equal rewards")
         if now - self._line_time >= _SECONDS_BETWEEN_LINES:
             self._line_time = now
-            losses = [name for name in row if name.startswith("losses/")]
-            shown = [name for name in ("charts/episodic_return", *losses[:1], "charts/learning_rate") if name in row]
-            summary = ", ".join(f"{name.partition('/')[2]} {row[name]:.3g}" for name in shown)
-            pace = progress["seconds"][progress["phase"]] / progress["step"]
-            left = timedelta(seconds=round(pace * (self._step.total - progress["step"])))
-            self._say(f"{progress['phase']} {progress['step']:>6}/{self._step.total}: {summary}; {left} left")
+            self._print_progress(row, self._step.total)
+
+    def _print_progress(self, row: dict[str, float], total: int) -> None:
+        phase = self._progress["phase"]
+        step = self._progress["step"]
+        losses = [name for name in row if name.startswith("losses/")]
+        names = ("charts/episodic_return", *losses[:1], "charts/learning_rate")
+        shown = [f"{name.partition('/')[2]} {row[name]:.3g}" for name in names if name in row]
+        pace = self._progress["seconds"][phase] / step
+        left = timedelta(seconds=round(pace * (total - step)))
+        self._say(f"{phase} {step:>6}/{total}: {', '.join(shown)}; {left} left")
 
     def _require_finite(self, culprits: list[str]) -> None:
         if culprits:

@@ -1,5 +1,6 @@
 """Teacher forcing: one batched pass along tokens [B, K, T], given the memory of their B inputs."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache, partial
 
@@ -22,7 +23,8 @@ def _short_and_long(rows: Tensor, lengths: Tensor) -> list[Tensor]:
     saved = torch.arange(1, len(rows) + 1) * (ascending[-1] - ascending)
     if not saved.any():
         return [rows]
-    return list(rows[order].tensor_split([int(saved.argmax()) + 1]))
+    short = int(saved.argmax()) + 1
+    return list(rows[order].tensor_split([short]))
 
 
 @lru_cache(maxsize=1)
@@ -36,10 +38,12 @@ def _groups(tokens: Tensor, version: int) -> list[tuple[Tensor, int, Tensor, Ten
     lengths = padding.lengths_on_host(tokens).flatten()
     lengths[0].clamp_(min=1)  # so that there is something to read
     real_rows = lengths.nonzero()[:, 0]
+    row_groups = _short_and_long(real_rows, lengths) if tokens.is_cpu else [real_rows]
     groups = []
-    for rows in _short_and_long(real_rows, lengths) if tokens.is_cpu else [real_rows]:
+    for rows in row_groups:
         steps = int(lengths[rows].max())
-        row, step = (torch.arange(steps) < lengths[rows, None]).nonzero(as_tuple=True)
+        is_real = torch.arange(steps) < lengths[rows, None]
+        row, step = is_real.nonzero(as_tuple=True)
         read = send(row * steps + step, tokens.device)
         places = send(rows[row] * tokens.shape[2] + step, tokens.device)
         groups.append((send(rows, tokens.device), steps, read, places))
@@ -72,24 +76,30 @@ class Scored:
         self._places = places
         self._outputs = outputs
         self._slice_size = slice_size
-        parts = zip(*(x.split(slice_size) for x in outputs.values()), strict=True)
-        slices = [dict(zip(outputs, part, strict=True)) for part in parts]
-        self._slices = len(slices)
+        self._slices = math.ceil(len(places) / slice_size)
+        pieces = {name: x.split(slice_size) for name, x in outputs.items()}
 
-        # The log-probabilities [m, V] of the slice with a given number. They are kept only if there is just one.
-        self._log_probs = lru_cache(1 if len(slices) == 1 else 0)(lambda number: log_softmax(slices[number]))
+        @lru_cache(1 if self._slices == 1 else 0)
+        def log_probs(number: int) -> Tensor:
+            """[m, V] for that slice. They are kept only if there is just one."""
+            return log_softmax({name: piece[number] for name, piece in pieces.items()})
+
+        self._log_probs = log_probs
 
     def _spread(self, values: Tensor) -> Tensor:
         """[M, ...] -> [B, K, T, ...]"""
-        spread = values.new_zeros(self._tokens.numel(), *values.shape[1:]).index_copy(0, self._places, values)
+        zeros = values.new_zeros(self._tokens.numel(), *values.shape[1:])
+        spread = zeros.index_copy(0, self._places, values)
         is_real = (self._tokens != PAD).flatten()
-        return (spread.movedim(0, -1) * is_real).movedim(-1, 0).unflatten(0, self._tokens.shape)
+        masked = spread.movedim(0, -1) * is_real
+        return masked.movedim(-1, 0).unflatten(0, self._tokens.shape)
 
     def _reduce(self, reduction: Callable[[int], Tensor]) -> Tensor:
         """`reduction` maps a slice's number to its values [m]. The backward pass computes each slice again."""
         if self._slices == 1:
             return self._spread(reduction(0))
-        return self._spread(torch.cat([checkpoint(reduction, n, use_reentrant=False) for n in range(self._slices)]))
+        values = [checkpoint(reduction, n, use_reentrant=False) for n in range(self._slices)]
+        return self._spread(torch.cat(values))
 
     def log_prob(self) -> Tensor:
         chosen = self._tokens.flatten()[self._places, None].split(self._slice_size)
@@ -147,12 +157,17 @@ def teacher_force(
         to_logits = partial(Generator.to_logits, model)
 
     # Run the model, and keep its outputs before each real token.
-    groups = _groups(tokens, 0 if tokens.is_inference() else tokens._version)  # which changes with the values
-    previous = pad((tokens if inputs is None else inputs).flatten(0, 1), (1, 0), value=START)
+    version = 0 if tokens.is_inference() else tokens._version  # it changes with the values
+    groups = _groups(tokens, version)
+    inputs = tokens if inputs is None else inputs
+    previous = pad(inputs.flatten(0, 1), (1, 0), value=START)
+    outputs_of = outputs_of or model.outputs
     parts = []
     for rows, steps, read, _ in groups:
-        outputs = (outputs_of or model.outputs)(take_rows(memory, rows // tokens.shape[1]), previous[rows, :steps])
-        parts.append(take_rows({name: x.flatten(0, 1) for name, x in outputs.items()}, read))
+        their_memory = take_rows(memory, rows // tokens.shape[1])
+        outputs = outputs_of(their_memory, previous[rows, :steps])
+        by_position = {name: x.flatten(0, 1) for name, x in outputs.items()}
+        parts.append(take_rows(by_position, read))
     outputs = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     places = torch.cat([places for *_, places in groups])
 
@@ -166,4 +181,5 @@ def teacher_force(
 
     with torch.no_grad():
         vocab_size = to_logits({name: x[:0] for name, x in outputs.items()}).shape[1]
-    return Scored(tokens, places, outputs, log_softmax, slice_size or max(1, _MOST_LOGITS // vocab_size))
+    slice_size = slice_size or max(1, _MOST_LOGITS // vocab_size)
+    return Scored(tokens, places, outputs, log_softmax, slice_size)

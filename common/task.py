@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from common import ranks
 from common.checkpoint import Checkpoint
 from common.cli import fill_in
-from common.data.batches import Columns, Example, Split, Tensors
+from common.data.batches import Columns, Example, Split, Tensors, row_of
 from common.decoding import beam_search
 from common.errors import InputError
 from common.files import write_predictions
@@ -94,9 +94,13 @@ class Task:
     def add_data(self, run: "Run", splits: dict[str, Any], make_split: Callable[[str, Any], Split]) -> None:
         """`make_split` takes a split's name and its examples, as far as --eval-limit."""
         args = self.args
-        print(f"Examples: {', '.join(f'{name} {len(examples):,}' for name, examples in splits.items())}")
+        sizes = [f"{name} {len(examples):,}" for name, examples in splits.items()]
+        print(f"Examples: {', '.join(sizes)}")
         self.train = make_split("train", splits["train"])
-        self.held_out = {name: make_split(name, splits[name][: args.eval_limit]) for name in splits if name != "train"}
+        self.held_out = {}
+        for name, examples in splits.items():
+            if name != "train":
+                self.held_out[name] = make_split(name, examples[: args.eval_limit])
         self.reward = run.own_reward
         if "pretrained" in self.description:  # so that the micro-batch bounds its memory in evaluation too
             self.at_once = (args.micro_batch_size or args.batch_size) * args.samples
@@ -113,9 +117,12 @@ class Task:
 
         def write_batch(batch: Any) -> dict[str, Any]:
             memory = self.model.encode(batch.inputs)
-            tokens = beam_search(self.model, memory, beam_size, self.args.max_length, mask_repeats)[:, :1]
-            columns = {"text": batch.texts(tokens), "tokens": tokens[:, 0]}
-            return columns | self.score_batch(batch, memory, tokens) if scored else columns
+            beam = beam_search(self.model, memory, beam_size, self.args.max_length, mask_repeats)
+            best = beam[:, :1]
+            columns = {"text": batch.texts(best), "tokens": best[:, 0]}
+            if scored:
+                columns |= self.score_batch(batch, memory, best)
+            return columns
 
         with frozen(self.model):
             return split.measure(self.at_once // beam_size, write_batch)
@@ -123,10 +130,11 @@ class Task:
     def score_batch(self, batch: Any, memory: Tensors, tokens: Tensor) -> Tensors:
         scored = teacher_force(self.model, memory, batch.targets, forbid=False)
         is_real = batch.targets != PAD
+        is_predicted = (scored.likeliest() == batch.targets) & is_real
         rewards = self.reward(batch, tokens) if self.reward else {}
         return {
             "log_prob": scored.log_prob().sum((1, 2)),
-            "predicted": ((scored.likeliest() == batch.targets) & is_real).sum((1, 2)),
+            "predicted": is_predicted.sum((1, 2)),
             "targets": is_real.sum((1, 2)),
             **{name: values[:, 0] for name, values in rewards.items()},
         }
@@ -137,9 +145,13 @@ class Task:
         each = self.write(split, beam_size or self.args.eval_beam_size, scored=True)
         tokens = each.pop("tokens")
         targets = sum(each.pop("targets"))
-        fit = {"xe_loss": -sum(each.pop("log_prob")) / targets, "token_accuracy": sum(each.pop("predicted")) / targets}
+        fit = {
+            "xe_loss": -sum(each.pop("log_prob")) / targets,
+            "token_accuracy": sum(each.pop("predicted")) / targets,
+        }
         evaluation = self.score(split, each, tokens, fit)
-        evaluation.scores |= habits(each["text"]) | {"truncated": fmean(END not in row for row in tokens)}
+        evaluation.scores |= habits(each["text"])
+        evaluation.scores["truncated"] = fmean(END not in row for row in tokens)
         return evaluation
 
     def score(self, split: Any, each: Columns, tokens: list[list[int]], fit: dict[str, float]) -> Evaluation:
@@ -153,10 +165,7 @@ class Task:
             numbers = [value for value in values if isinstance(value, float) and not math.isnan(value)]
             if numbers:
                 means[name] = fmean(numbers)
-        predictions = []
-        for n, example in enumerate(split.examples):
-            fields = {name: values[n] for name, values in each.items() if values[n] == values[n]}  # not NaN
-            predictions.append({"id": example["id"]} | fields)
+        predictions = [{"id": example["id"]} | row_of(each, n) for n, example in enumerate(split.examples)]
 
         samples = []
         for n in range(0, len(split), math.ceil(len(split) / _SHOWN)):
@@ -226,9 +235,9 @@ def load(
             raise InputError(f"load: {name} must be a whole number above 0, not {value!r}")
 
     args = SimpleNamespace(**options)
-    settings = checkpoint.model["settings"]
     fill_in(args, eval_beam_size=options.get("beam_size"))
-    fill_in(args, **{name: settings.get(name) for name in (*DECODING_FLAGS, "image_encoder")})
+    for name in (*DECODING_FLAGS, "image_encoder"):
+        fill_in(args, **{name: checkpoint.model["settings"].get(name)})
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     task = _task_of(checkpoint, args, torch.device(device), generator_class)
     task.model.eval()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import json
 import os
 import re
 import signal
@@ -71,6 +72,28 @@ def test_bf16_trains_and_saves_float32(name):
     )
     assert rough != exact and rough == pytest.approx(exact, rel=0.05)
     assert all(x.dtype == torch.float32 for x in weights("run/last.pt").values())
+
+
+@every_script
+def test_rollouts_are_whole_groups_with_their_rewards_and_advantages(name):
+    script, flags = small_run(name)
+    samples = {"beam_size": 3} if name == "beam_baseline" else {"samples": 3, "baseline": "loo"}
+    wandb.teardown()  # so that it writes into this test's folder
+    train(script, flags | samples, track=True)
+    rows = [row for row in read_jsonl(Path("run/rollouts.jsonl")) if row["phase"] == "rl"]
+    logged = {row["global_step"] for row in metrics("run") if row["phase"] == "rl" and "charts/truncated" in row}
+    assert {row["global_step"] for row in rows} == logged and len(rows) == 2 * 3 * len(logged)
+    for start in range(0, len(rows), 3):
+        group = rows[start : start + 3]
+        assert len({(row["id"], str(row["input"])) for row in group}) == 1
+        assert all(isinstance(row["text"], str) and isinstance(row["truncated"], bool) for row in group)
+        if name != "codraw_teller_rl":  # whose advantages are those of messages
+            assert sum(row["advantage"] for row in group) == pytest.approx(0, abs=1e-4)
+            for row in group:
+                parts = [value for part, value in row.items() if part.startswith("reward_")]
+                assert sum(parts) == pytest.approx(row["reward"], abs=1e-5)
+    tables = [json.loads(file.read_text()) for file in Path().rglob("rollouts*.table.json")]
+    assert {cells[table["columns"].index("text")] for table in tables for cells in table["data"]} >= {rows[0]["text"]}
 
 
 @every_script

@@ -24,6 +24,12 @@ def stable_hash(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "big") >> 1
 
 
+def row_of(columns: Columns, number: int) -> dict[str, Any]:
+    """One example's values, but for those that are NaN."""
+    row = {name: values[number] for name, values in columns.items()}
+    return {name: value for name, value in row.items() if value == value}
+
+
 def _take(value: Any, rows: slice) -> Any:
     if isinstance(value, tuple):
         return tuple(_take(part, rows) for part in value)
@@ -46,8 +52,10 @@ class Batch:
         size = size or len(self)
         parts = []
         for start in range(0, len(self), size):
-            parts.append(copy.copy(self))
-            vars(parts[-1]).update({name: _take(x, slice(start, start + size)) for name, x in vars(self).items()})
+            part = copy.copy(self)
+            for name, value in vars(self).items():
+                setattr(part, name, _take(value, slice(start, start + size)))
+            parts.append(part)
         return parts
 
     def texts(self, tokens: Tensor) -> list[str]:
@@ -98,7 +106,9 @@ def updates_per_epoch(examples: int, batch_size: int) -> int:
 @lru_cache(maxsize=2)  # this epoch, and the next for reading ahead
 def _epoch_order(examples: int, seed: int, keys: Tensor | None) -> Tensor:
     order = torch.randperm(examples, generator=torch.Generator().manual_seed(seed))
-    return order if keys is None else order[keys[order].argsort(stable=True)]
+    if keys is None:
+        return order
+    return order[keys[order].argsort(stable=True)]
 
 
 @dataclass
@@ -130,4 +140,5 @@ class Step:
         # All ranks take equally many examples. To that end, a few may come twice.
         joined = order.tensor_split(self.per_epoch)[batch]
         share = math.ceil(len(joined) / ranks.count())
-        return joined[(ranks.rank() * share + torch.arange(share)) % len(joined)].tolist()
+        places = ranks.rank() * share + torch.arange(share)
+        return joined[places % len(joined)].tolist()

@@ -16,7 +16,7 @@ from torch import Tensor
 from common.data.batches import Example
 from common.errors import InputError, report_cut, warn
 from common.hub import base_model, from_pretrained, loading
-from common.padding import END, FIRST_WORD, Groups, Rows
+from common.padding import END, FIRST_WORD, PAD, Groups, Rows
 
 Messages = list[dict[str, Any]]  # a chat: each has a "role" and a "content"
 
@@ -36,6 +36,14 @@ def _language_tags(tokenizer: Any) -> dict[str, int]:
 
 def _characters(text: str) -> set[str]:
     return set("".join(unicodedata.normalize("NFC", text).split()))
+
+
+def _from_user(text: str) -> Messages:
+    return [{"role": "user", "content": text}]
+
+
+def _user_turns(chat: Messages) -> list[int]:
+    return [n for n, message in enumerate(chat) if message["role"] == "user"]
 
 
 class Subwords:
@@ -76,7 +84,8 @@ class Subwords:
     def output_limit(self, references: list[str]) -> int:
         """The default of --max-length: twice the longest reference and at least 64, as far as the model has room."""
         longest = max(map(len, self._targets(references or [""])))
-        return min(max(2 * longest, 64), self.positions // 2 if self.ends else self.input_limit)
+        room = self.positions // 2 if self.ends else self.input_limit
+        return min(max(2 * longest, 64), room)
 
     # Inputs
 
@@ -98,16 +107,17 @@ class Subwords:
 
     def _is_rendered(self, text: str) -> bool:
         """Whether the text holds what the chat template closes a user's message with."""
-        closing = self._chat_text([{"role": "user", "content": _MARK}], {}).partition(_MARK)[2].split()
+        rendered = self._chat_text(_from_user(_MARK), {})
+        closing = rendered.partition(_MARK)[2].split()
         return bool(closing) and closing[0] in text
 
     def _ids(self, chat: Messages, example: Example, wrap: bool) -> list[int]:
         """With `wrap`, the user's last message goes into --prompt as its {src}."""
-        last = max((n for n, message in enumerate(chat) if message["role"] == "user"), default=-1)
-        chat = [dict(message) for message in chat]
-        if wrap and isinstance(chat[last]["content"], str):
-            chat[last]["content"] = self.prompt(src=chat[last]["content"])
-        text = chat[last]["content"]
+        chat = list(map(dict, chat))
+        last = chat[max(_user_turns(chat), default=-1)]
+        if wrap and isinstance(last["content"], str):
+            last["content"] = self.prompt(src=last["content"])
+        text = last["content"]
 
         if self.ends and self.tokenizer.chat_template:
             if "src_messages" in example or not self._is_rendered(text):
@@ -119,26 +129,30 @@ class Subwords:
 
     def _shorten(self, chat: Messages, excess: int, name: str) -> Messages:
         """Drop the oldest exchange, or else the start of the longest message. So no text changes its speaker."""
-        turns = [n for n, message in enumerate(chat) if message["role"] == "user"]
+        turns = _user_turns(chat)
         if len(turns) > 1:
             return chat[: turns[0]] + chat[turns[1] :]
+        chat = list(map(dict, chat))
         longest = max(chat, key=lambda message: len(message["content"]))
         text = longest["content"]
         if not text or not isinstance(text, str) or (self.tokenizer.chat_template and self._is_rendered(text)):
             raise InputError(f"one of the {name} is {excess:,} tokens too long, and to cut it would break its template")
-        kept = self.tokenizer.decode(self.tokenizer(text, add_special_tokens=False).input_ids[excess:])
-        return [message | {"content": kept[: len(text) - 1]} if message is longest else message for message in chat]
+        ids = self.tokenizer(text, add_special_tokens=False).input_ids
+        kept = self.tokenizer.decode(ids[excess:])
+        longest["content"] = kept[: len(text) - 1]
+        return chat
 
     def input_ids(self, examples: list[Example], limit: int, output_length: int, name: str, wrap: bool = True) -> Rows:
         """The ids of each `src`, or `src_messages`. They are cut to `limit`, and to the room beside an output."""
         if output_length + bool(self.ends) > self.positions:
             raise InputError(f"--max-length {output_length}: --model {self.model} has only {self.positions} positions")
-        limit += len(self._ids([{"role": "user", "content": ""}], {}, wrap))
-        limit = min(limit, self.positions - output_length if self.ends else self.positions)
+        limit += len(self._ids(_from_user(""), {}, wrap))
+        room = self.positions - output_length if self.ends else self.positions
+        limit = min(limit, room)
         rows = []
         lengths = []
         for example in examples:
-            chat = example.get("src_messages") or [{"role": "user", "content": example["src"]}]
+            chat = example.get("src_messages") or _from_user(example["src"])
             row = self._ids(chat, example, wrap)
             lengths.append(len(row))
             if len(row) > limit and not self.ends:  # it keeps the mark of its end, and a language tag after that
@@ -156,7 +170,8 @@ class Subwords:
     def _targets(self, texts: list[str]) -> Rows:
         """Each ends with the end token, which T5Gemma's tokeniser and decoder-only ones do not add."""
         rows = self.tokenizer(text_target=texts, add_special_tokens=not self.ends, split_special_tokens=True).input_ids
-        return [[*(i for i in row if i not in (self.target_tag, self.end)), self.end] for row in rows]
+        left_out = (self.target_tag, self.end)
+        return [[i for i in row if i not in left_out] + [self.end] for row in rows]
 
     def target_ids(self, groups: list[list[str]], limit: int, name: str) -> Groups:
         """Groups of references as ids, each closed by END unless it is cut."""
@@ -165,7 +180,9 @@ class Subwords:
         report_cut(name, list(map(len, rows)), limit)
 
         # Name the characters that do not come back from the tokeniser, each tried in one text that has it.
-        row_with = {character: row for text, row in zip(texts, rows, strict=True) for character in _characters(text)}
+        row_with = {}
+        for text, row in zip(texts, rows, strict=True):
+            row_with |= dict.fromkeys(_characters(text), row)
         written = self.tokenizer.batch_decode(list(row_with.values()), skip_special_tokens=True)
         lost = sorted(row_with.keys() - _characters("".join(written)))
         if lost:
@@ -176,15 +193,22 @@ class Subwords:
 
     def model_ids(self, tokens: Tensor) -> Rows:
         """Samples [..., T] in the model's own ids, with their end token."""
-        rows = [[i - FIRST_WORD if i != END else self.end for i in row if i] for row in tokens.flatten(0, -2).tolist()]
-        return [row[:-1] if set(row[-2:-1]) & set(self.ends) else row for row in rows]
+        rows = []
+        for ours in tokens.flatten(0, -2).tolist():
+            row = [self.end if i == END else i - FIRST_WORD for i in ours if i != PAD]
+            if len(row) > 1 and row[-2] in self.ends:  # another end token, after which END is certain
+                row.pop()
+            rows.append(row)
+        return rows
 
     def decode(self, tokens: Tensor) -> list[str]:
         """A decoder-only model's texts keep their spaces and line ends."""
-        rows = [[i for i in row if i not in self.ends] for row in self.model_ids(tokens)]
-        options = {"skip_special_tokens": not self.ends, "clean_up_tokenization_spaces": False}
-        texts = [self.tokenizer.decode(row, **options) for row in rows]
-        return texts if self.ends else [" ".join(text.split()) for text in texts]
+        texts = []
+        for row in self.model_ids(tokens):
+            ids = [i for i in row if i not in self.ends]
+            text = self.tokenizer.decode(ids, skip_special_tokens=not self.ends, clean_up_tokenization_spaces=False)
+            texts.append(text if self.ends else " ".join(text.split()))
+        return texts
 
 
 def _end_tokens(model: str, config: Any, tokenizer: Any) -> list[int]:
@@ -192,10 +216,13 @@ def _end_tokens(model: str, config: Any, tokenizer: Any) -> list[int]:
     named = getattr(config.get_text_config(), "eos_token_id", None)
     with suppress(InputError):  # not every model has a generation config
         named = from_pretrained("GenerationConfig", model).eos_token_id
-    ends = [tokenizer.eos_token_id, *([named] if isinstance(named, int) else named or [])]
+    if not isinstance(named, list):
+        named = [named]
+    ends = [tokenizer.eos_token_id, *named]
     with suppress(Exception):  # nor a chat template that takes plain text
-        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
-        closing = tokenizer.apply_chat_template(chat, tokenize=False).partition(_MARK)[2].strip()
+        chat = [*_from_user("?"), {"role": "assistant", "content": _MARK}]
+        rendered = tokenizer.apply_chat_template(chat, tokenize=False)
+        closing = rendered.partition(_MARK)[2].strip()
         first = tokenizer(closing, add_special_tokens=False).input_ids[0]
         if first in tokenizer.added_tokens_decoder:
             ends.insert(0, first)

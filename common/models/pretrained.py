@@ -1,7 +1,6 @@
 """Hugging Face models as generators, through the library's own `forward` and cache, and with LoRA through peft."""
 
 import copy
-import dataclasses
 import inspect
 from collections.abc import Mapping
 from contextlib import suppress
@@ -20,7 +19,7 @@ from common.errors import InputError, require
 from common.files import writing
 from common.hub import load_model, loading
 from common.models.generator import NEVER, Generator, frozen
-from common.padding import END, FIRST_WORD, PAD, START, trim
+from common.padding import END, FIRST_WORD, PAD, START, trim, without_end
 
 _ADAPTER = "default"  # peft's name for a network's only adapter
 
@@ -29,7 +28,8 @@ def _add_adapters(network: Any, rank: int) -> None:
     """LoRA (Hu et al., 2021) on every linear layer but the output layer. The scale is 1, and they start at 0."""
     peft = require("peft")
     transposed = require("transformers.pytorch_utils").Conv1D  # GPT-2's linear layer
-    layers = {name: layer for name, layer in network.named_modules() if isinstance(layer, nn.Linear | transposed)}
+    kinds = nn.Linear | transposed
+    layers = {name: layer for name, layer in network.named_modules() if isinstance(layer, kinds)}
 
     # The kernels of state-space layers read some weights directly, and would pass their adapters by.
     left_out = [network.get_output_embeddings()]
@@ -53,6 +53,11 @@ def _merge_adapters(network: Any) -> Any:
             layer.merge()
             network.set_submodule(name, layer.base_layer)
     return network
+
+
+def _move_to_end(tokens: Tensor, chosen: Tensor) -> Tensor:
+    """In each row, the chosen tokens go after the others. Both keep their order."""
+    return tokens.gather(1, chosen.argsort(dim=1, stable=True))
 
 
 class _Cache:
@@ -94,26 +99,30 @@ class Pretrained(Generator):
             self.network._keys_to_ignore_on_save = None
 
             # Ids past the tokeniser's last would vanish from the text, and END stands for the end token.
-            forbidden = torch.arange(len(self.network.get_output_embeddings().weight)) >= len(subwords.tokenizer)
+            vocab_size = len(self.network.get_output_embeddings().weight)
+            forbidden = torch.arange(vocab_size) >= len(subwords.tokenizer)
             self._set_up_decoder(forbidden)
             forbidden[subwords.end] = True
             self.register_buffer("never", NEVER * pad(forbidden, (FIRST_WORD, 0)), persistent=False)
 
         # The cache's name differs between models and versions, and a wrong one would be ignored without an error.
-        self._parameters_of_forward = set(inspect.signature(self.network.forward).parameters)
-        names = [name for name in ("cache", "past_key_values", "cache_params") if name in self._parameters_of_forward]
-        self._cache_argument = names[0] if names else "cache"
+        self._arguments = set(inspect.signature(self.network.forward).parameters)
+        names = self._arguments & {"cache", "cache_params", "past_key_values"}
+        self._cache_argument = min(names, default="cache")
         self._caches = False  # until `set_speed` has tried it
 
     def _load_with_adapters(self, bf16: bool) -> None:
         """With --bf16 the frozen weights take half the memory. Their checksum tells which adapters belong to them."""
         lora = self.subwords.lora
         self.network = load_model(self.auto_class, lora["base"], dtype="auto" if bf16 else torch.float32)
-        weights = list(self.network.parameters())
-        self._base_checksum = torch.stack([x.float().view(torch.int32).sum(dtype=torch.int32) for x in weights]).sum()
+        self._base_checksum = torch.tensor(0)
+        for weight in self.network.parameters():
+            bits = weight.float().view(torch.int32)
+            self._base_checksum += bits.sum(dtype=torch.int32)
         _add_adapters(self.network, lora["rank"])
         for weight in self.network.parameters():
-            weight.data = weight.data.to(torch.bfloat16 if bf16 and not weight.requires_grad else torch.float32)
+            is_halved = bf16 and not weight.requires_grad
+            weight.data = weight.data.to(torch.bfloat16 if is_halved else torch.float32)
 
     def _untie(self, saved: Tensors) -> None:
         """Flan-T5's configuration ties the output layer to the word vectors, though its weights differ."""
@@ -143,27 +152,29 @@ class Pretrained(Generator):
         """Decode with the cache only if that agrees with the plain pass, here on two inputs of unequal lengths."""
         self.bf16 = bf16
         words = (self.never == 0).nonzero()[-100:, 0]
-        tokens = (
-            words[~torch.isin(words - FIRST_WORD, words.new_tensor(self.subwords.ends))].repeat(10)[-10:].view(2, 5)
-        )
-        inputs = pad(tokens[:, :3], (0, 1), value=tokens[0, 0].item())
+        ends = words.new_tensor(self.subwords.ends) + FIRST_WORD
+        words = words[~torch.isin(words, ends)]
+        inputs = words[-8:].view(2, 4).clone()
         inputs[1, 2:] = PAD
-        previous = pad(tokens[:, 3:], (1, 0), value=START)
+        previous = pad(words[:4].view(2, 2), (1, 0), value=START)
+
         with loading("--model", self.subwords.model), frozen(self):
             plain = self(self.encode(inputs), previous)[..., words].float()
             self._caches = True
             error = torch.inf
             with suppress(Exception):  # a cache that we do not know can raise nearly anything
-                cached = Generator.outputs(self, self.encode(inputs), previous)["logits"][..., words]
-                error = (cached - plain).abs().max() / plain[plain > NEVER].abs().max()
-        self._caches = bool(error < (0.1 if bf16 else 1e-3))
+                stepped = Generator.outputs(self, self.encode(inputs), previous)
+                difference = stepped["logits"][..., words] - plain
+                error = float(difference.abs().max() / plain.abs().max())
+        self._caches = error < (0.1 if bf16 else 1e-3)
 
     def state_dict(self, *arguments: Any, **options: Any) -> Any:
         """With LoRA, only the adapters, and the checksum of the weights that they adapt."""
         state = super().state_dict(*arguments, **options)
         if not self.subwords.lora:
             return state
-        return {name: x for name, x in state.items() if ".lora_" in name} | {"base_checksum": self._base_checksum}
+        adapters = {name: x for name, x in state.items() if ".lora_" in name}
+        return adapters | {"base_checksum": self._base_checksum}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         if state_dict.keys() != self.state_dict().keys():
@@ -177,13 +188,15 @@ class Pretrained(Generator):
 
     def _ids(self, tokens: Tensor) -> Tensor:
         """Our ids as the model's."""
-        return (tokens - FIRST_WORD).clamp(min=0).masked_fill(tokens == END, self.subwords.end)
+        ids = (tokens - FIRST_WORD).clamp(min=0)
+        return ids.masked_fill(tokens == END, self.subwords.end)
 
     def _call(self, held: _Cache | None, **inputs: Any) -> Tensor:
         """The network's logits. With a cache, it reads on from there."""
         if not held:
             return self.network(**inputs, use_cache=False).logits
-        output = held.network(**inputs, use_cache=True, **{self._cache_argument: held.cache})
+        inputs[self._cache_argument] = held.cache
+        output = held.network(**inputs, use_cache=True)
         held.cache = next(value for value in output.values() if hasattr(value, "reorder_cache"))
         return output.logits
 
@@ -213,14 +226,16 @@ class Pretrained(Generator):
         else:  # read all that is written again
             state = {"written": torch.cat([*state.values(), previous], 1)}
             outputs = self.outputs(memory, state["written"])
-        return self.to_logits({name: x[:, -1] for name, x in outputs.items()}), state
+        last = {name: x[:, -1] for name, x in outputs.items()}
+        return self.to_logits(last), state
 
     def outputs(self, memory: Tensors, previous: Tensor) -> Tensors:
         return self._decode(memory, previous, 0, None)
 
     def to_logits(self, outputs: Tensors) -> Tensor:
         """Our special tokens go in front. The end moves to END, and the other three are impossible."""
-        before, end, after = outputs["logits"].tensor_split([self.subwords.end, self.subwords.end + 1], -1)
+        place = self.subwords.end
+        before, end, after = outputs["logits"].tensor_split([place, place + 1], -1)
         never = torch.full_like(end, NEVER)
         return torch.cat([never, never, end, never, before, never, after], -1)
 
@@ -262,7 +277,7 @@ class Pretrained(Generator):
         with writing(folder):
             if self.subwords.lora:
                 config = network.peft_config[_ADAPTER]
-                config = dataclasses.replace(config, base_model_name_or_path=self.subwords.lora["base"])
+                config.base_model_name_or_path = self.subwords.lora["base"]
                 config.save_pretrained(str(folder / "adapter"))
                 weights = require("peft").get_peft_model_state_dict(network, save_embedding_layers=False)
                 named = {f"base_model.model.{name}": weight for name, weight in weights.items()}
@@ -284,10 +299,10 @@ class DecoderOnly(Pretrained):
     def _set_up_decoder(self, forbidden: Tensor) -> None:
         other_ends = torch.tensor(self.subwords.ends[1:], dtype=torch.long) + FIRST_WORD
         self.register_buffer("_other_ends", other_ends, persistent=False)
-        transformers = require("transformers")
         config = self.network.config.get_text_config()
-        layers = transformers.DynamicCache(config=config).layers
-        self._shares = {type(layer).__name__ for layer in layers} <= {"DynamicLayer", "DynamicSlidingWindowLayer"}
+        layers = require("transformers").DynamicCache(config=config).layers
+        kinds = {type(layer).__name__ for layer in layers}
+        self._shares = kinds <= {"DynamicLayer", "DynamicSlidingWindowLayer"}
 
         # LongRoPE and dynamic RoPE change all positions of a pass that is longer than this. A cache misses that.
         rope = getattr(config, "rope_parameters", None) or {}
@@ -316,23 +331,29 @@ class DecoderOnly(Pretrained):
 
     def _read(self, ids: Tensor, mask: Tensor, first: int, held: _Cache, keep: int = 0) -> Tensor:
         """The logits after `ids` [N, T], or the last `keep` of them. They stand in `mask` from column `first` on."""
-        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, first : first + ids.shape[1]]
-        inputs = {"position_ids": positions, "logits_to_keep": keep}
-        inputs = {name: value for name, value in inputs.items() if name in self._parameters_of_forward}
+        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        inputs = {"position_ids": positions.narrow(1, first, ids.shape[1]), "logits_to_keep": keep}
+        inputs = {name: value for name, value in inputs.items() if name in self._arguments}
         return self._call(held, input_ids=ids, attention_mask=mask, **inputs)
+
+    def _read_prompts(self, memory: Tensors, held: _Cache) -> None:
+        """Into the cache, but for their last tokens."""
+        self._read(memory["ids"][:, :-1], memory["mask"][:, :-1], 0, held, keep=1)
 
     def encode(self, inputs: Tensor) -> Tensors:
         """For the cache, the padding goes to the left, so that every output follows its prompt directly."""
         prompts = self.bucketed(pad(trim(inputs), (0, 1)))
-        if not self._caches or (self._switch and prompts.shape[1] + self.max_length > self._switch):
+        may_switch = self._switch and prompts.shape[1] + self.max_length > self._switch
+        if may_switch or not self._caches:
             return {"prompt": prompts}
-        padded = prompts.gather(1, (prompts != PAD).argsort(dim=1, stable=True))
+        padded = _move_to_end(prompts, prompts != PAD)
         memory = {"prompt": prompts, "ids": self._ids(padded), "mask": (padded != PAD).long()}
         if self._shares:
             held = _Cache(self.network, require("transformers").DynamicCache())
-            self._read(memory["ids"][:, :-1], memory["mask"][:, :-1], 0, held, keep=1)
+            self._read_prompts(memory, held)
             for n, layer in enumerate(held.cache.layers):
-                memory |= {f"keys {n}": layer.keys, f"values {n}": layer.values}
+                memory[f"keys {n}"] = layer.keys
+                memory[f"values {n}"] = layer.values
         return memory
 
     def _prompt_cache(self, memory: Tensors, static_length: int = 0) -> Any:
@@ -350,9 +371,10 @@ class DecoderOnly(Pretrained):
             return {}
         held = _Cache(self._sampler())
         if self._shares:
-            held.cache = self._prompt_cache(memory, memory["mask"].shape[1] + max_length if self.captured else 0)
+            length = memory["mask"].shape[1] + max_length
+            held.cache = self._prompt_cache(memory, length if self.captured else 0)
         else:
-            self._read(memory["ids"][:, :-1], memory["mask"][:, :-1], 0, held, keep=1)
+            self._read_prompts(memory, held)
         return {"cache": held}
 
     def _decode(self, memory: Tensors, previous: Tensor, position: int, held: _Cache | None) -> Tensors:
@@ -365,18 +387,24 @@ class DecoderOnly(Pretrained):
             logits = torch.cat([self._plain_pass(*row) for row in rows])
         else:
             logits = self._plain_pass(memory["prompt"], previous)
-        return {"logits": logits, "has ended": (previous[..., None] == self._other_ends).any(2)}
+        has_ended = (previous[..., None] == self._other_ends).any(2)
+        return {"logits": logits, "has ended": has_ended}
 
     def _plain_pass(self, prompts: Tensor, previous: Tensor) -> Tensor:
         """Each output follows its prompt, and the padding comes last, where no causal model sees it."""
-        tokens = torch.cat([prompts, previous[:, 1:].masked_fill(previous[:, 1:] == END, PAD)], 1)
-        tokens = trim(tokens.gather(1, (tokens == PAD).argsort(dim=1, stable=True)))
+        tokens = torch.cat([prompts, without_end(previous[:, 1:])], 1)
+        tokens = trim(_move_to_end(tokens, tokens == PAD))
         logits = self._call(None, input_ids=self._ids(tokens))
-        places = (prompts != PAD).sum(1, keepdim=True) - 1 + torch.arange(previous.shape[1], device=tokens.device)
-        return logits.take_along_dim(places.clamp(max=tokens.shape[1] - 1)[..., None], 1)
+
+        prompt_ends = (prompts != PAD).sum(1, keepdim=True) - 1
+        places = prompt_ends + torch.arange(previous.shape[1], device=tokens.device)
+        places = places.clamp(max=tokens.shape[1] - 1)
+        return logits.take_along_dim(places[..., None], 1)
 
     def outputs(self, memory: Tensors, previous: Tensor) -> Tensors:
-        held = _Cache(self.network, self._prompt_cache(memory)) if "keys 0" in memory else None
+        held = None
+        if "keys 0" in memory:
+            held = _Cache(self.network, self._prompt_cache(memory))
         return self._decode(memory, previous, 0, held)
 
     def to_logits(self, outputs: Tensors) -> Tensor:
