@@ -15,6 +15,7 @@ gives the reward, the `judge` checks it, and the `searcher` later searches the a
 
     python a2c_seq2seq.py --reward retrieval
 
+The method is `reward_terms`, `subtract_baseline`, `actor_loss` and `critic_loss`, which `rl_update` calls.
 Shapes: B inputs, K outputs for each, T tokens. "xe" is the supervised phase, after its cross-entropy loss.
 `memory` is what the encoder makes of the input, a dict of tensors. `ranks` are the processes under torchrun.
 """
@@ -342,7 +343,8 @@ def subtract_baseline(args: Args, rewards: Tensor, values: Tensor, mask: Tensor)
     if args.baseline in ("both", "loo"):
         first = advantages[..., :1]
         leads = first - first.mT  # [B, K, K]. As differences, equal rewards give exactly 0
-        advantages = advantages - first + leads.sum(2, keepdim=True) / (args.samples - 1)
+        lead = leads.sum(2, keepdim=True) / (args.samples - 1)  # `first` less the others' mean
+        advantages = advantages - first + lead
     return advantages
 
 
@@ -633,6 +635,8 @@ def fill_in_defaults(args: Args, task: TextToText, has_rl: bool) -> None:
     if "judge" in held:
         fill_in(args, retriever_epochs=0)
     if "searcher" in held and args.xe_epochs == 0 and not has_rl:  # it fits only an unchanged actor's outputs
+        fill_in(args, search_epochs=0)
+    if args.reward != "retrieval":
         fill_in(args, search_epochs=0)
     if not has_rl:
         fill_in(args, critic_epochs=0)

@@ -8,6 +8,7 @@ counts in the reward, dropout is off in RL, and further epochs on a batch use PP
 
     python scst.py --lr 5e-5
 
+The method is `reward_terms`, `subtract_baseline` and `rl_loss`, which `rl_update` calls.
 Shapes: B images, K captions for each, T tokens. "xe" is the supervised phase, after its cross-entropy loss.
 `memory` is what the encoder makes of the input, a dict of tensors. `ranks` are the processes under torchrun.
 """
@@ -213,7 +214,7 @@ class Args:
 
 def reward_terms(args: Args, task: Captioning, batch: Batch, tokens: Tensor) -> Tensors:
     """Captions [B, K, T] -> their `reward` and its terms, each [B, K]. A caption is its words, then END, then PAD."""
-    refs = batch.refs
+    refs = batch.refs  # whole, and with their rare words. The model imitates `batch.targets`, which lack both
     if not args.reward_end_token:
         tokens = without_end(tokens)
         refs = without_end(refs)

@@ -16,7 +16,8 @@ _SHOWN_GROUPS = 2  # at each logged row
 
 
 def is_part(name: str) -> bool:
-    return name.startswith("charts/reward_")
+    """Whether this is the logged name of a reward's part."""
+    return name.startswith("charts/reward_") and name != "charts/reward_std"
 
 
 def mean_over_ranks(values: dict[str, Any]) -> dict[str, float]:

@@ -73,7 +73,7 @@ class OwnReward:
         for example, ended in zip(batch.examples, (on_host == END).any(2).tolist(), strict=True):
             examples += [{"truncated": not has_ended} | example for has_ended in ended]
 
-        parts = {}
+        parts: Tensors = {}
         for name, function in self._functions.items():
             signature = inspect.signature(function)
             is_trl = _TRL_ARGUMENTS & signature.parameters.keys() or list(signature.parameters) == ["kwargs"]

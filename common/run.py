@@ -278,8 +278,8 @@ class Run:
                 if validates or number == 0:
                     self._check_ranks_agree(stateful)
                 self._save_last(stateful, validates)
+            self._save_last(stateful, due=False)  # a signal may have come during the last save
         self._step = None
-        self._save_last(stateful, due=False)  # a signal may have come during the last save
 
     def end_phase(self, reason: str) -> None:
         """Make this update the phase's last. Call it after a validation, when the run is about to be saved."""

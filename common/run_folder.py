@@ -82,9 +82,9 @@ def take_up_flags(args: Any, given: set[str], config: Config, finished: bool) ->
             setattr(args, name, filled_in if old is None and name not in _PER_NETWORK else old)
 
 
-def _commit() -> str | None:
-    """The checkout's commit, with -dirty added if a tracked file has edits."""
-    command = ["git", "--git-dir", ".git", "describe", "--always", "--abbrev=40", "--dirty"]
+def _git(*words: str) -> str | None:
+    """What git says of the checkout, if there is one."""
+    command = ["git", "--git-dir", ".git", *words]
     with suppress(OSError, subprocess.CalledProcessError):
         return subprocess.check_output(command, cwd=_COMMON.parent, text=True, stderr=subprocess.DEVNULL).strip()
     return None
@@ -103,10 +103,10 @@ def record_code(folder: Path, sources: dict[str, str], step: int) -> Config:
         write_text(copy, text)
 
     texts = [*sources.values(), *map(read_text, sorted(_COMMON.rglob("*.py")))]
-    commit = _commit()
+    commit = _git("rev-parse", "HEAD")
     return {
         "commit": commit,
-        "dirty": commit and commit.endswith("-dirty"),
+        "dirty": commit and bool(_git("diff", "--name-only", "HEAD", "--", "*.py", "*.sh")),
         "code": hashlib.sha256("".join(texts).encode()).hexdigest(),
         "versions": {"python": platform.python_version(), "torch": str(torch.__version__), "numpy": np.__version__},
     }

@@ -4,12 +4,12 @@ import copy
 
 import pytest
 import torch
-from fake_graphs import record_graphs_on_cpu
 from torch.utils._pytree import tree_map_only
 
 from common.decoding import beam_search, sample
 from common.padding import END
 
+from fake_graphs import record_graphs_on_cpu
 from helpers import OneDevice, tiny_features, tiny_model
 from models.test_generators import ALL, GENERATORS, OWN_GENERATORS
 

@@ -36,7 +36,7 @@ def stop_in_rl(script, flags, monkeypatch):
 def test_a_changed_copy_goes_on_says_so_and_is_no_seed_of_the_old_one(monkeypatch, capsys, name="scst"):
     _, flags = small_run(name)
     first = (ROOT / f"{name}.py").read_text()
-    second = first.replace("0.05 * ", "0.06 * ") + "# edited\n"
+    second = first + "# edited\n"
 
     def copy(source):
         Path("mine.py").write_text(source)
@@ -93,7 +93,7 @@ def test_the_record_has_every_default_and_says_when_rl_lost(name, monkeypatch, c
     summary = {}
     tracked.summary.update = summary.update
     tracked.log = summary.update  # as in wandb, where the summary follows the log
-    monkeypatch.setattr(wandb, "init", lambda **_: tracked)
+    monkeypatch.setattr(wandb, "init", lambda *_, **__: tracked)
     monkeypatch.setattr(wandb, "Html", MagicMock())
 
     def ruin(networks):

@@ -180,7 +180,7 @@ class Subwords:
         report_cut(name, list(map(len, rows)), limit)
 
         # Name the characters that do not come back from the tokeniser, each tried in one text that has it.
-        row_with = {}
+        row_with: dict[str, list[int]] = {}
         for text, row in zip(texts, rows, strict=True):
             row_with |= dict.fromkeys(_characters(text), row)
         written = self.tokenizer.batch_decode(list(row_with.values()), skip_special_tokens=True)

@@ -82,7 +82,9 @@ def test_a_run_resumes_and_its_results_need_no_download(name):
 def test_the_prompt_of_a_question():
     Path("own").mkdir()
     for split in ("train", "valid", "test"):
-        Path(f"own/{split}.jsonl").write_text('{"context": "ada built a bridge", "answer": "built", "question": "what?"}')
+        Path(f"own/{split}.jsonl").write_text(
+            '{"context": "ada built a bridge", "answer": "built", "question": "what?"}'
+        )
     flags = {"model": tiny_hugging_face("t5", "t5"), "prompt": "{answer}?{context}?{marked}"}
     _, _, task = small_task("discriminator_rl", **flags, data="own")
     inputs = task.held_out["test"].batch([0]).inputs

@@ -96,7 +96,6 @@ def _save_generators():
     from models.test_generators import ALL, GENERATORS
     from pairs.test_updates import SOURCES, network
 
-    del GENERATORS["seq2seq with input feeding"]
     GENERATORS["seq2seq with two layers"] = lambda: (network(input_feeding=False, layers=2), SOURCES.__getitem__)
     saved = {}
     for name, build in GENERATORS.items():
