@@ -104,6 +104,7 @@ def _save_generators():
             memory = model.encode(inputs(ALL))
             samples = sample(model, memory, 12, 8)
             saved[name] = {
+                "pretrained": model.subwords.description if hasattr(model, "subwords") else None,
                 "inputs": torch.stack(inputs(ALL), 1) if name == "pointer" else inputs(ALL),
                 "weights": model.state_dict(),
                 "order": [key for key, _ in model.named_parameters()],

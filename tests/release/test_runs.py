@@ -10,6 +10,7 @@ from statistics import fmean
 import pytest
 import torch
 
+from common.data.subwords import Subwords
 from common.decoding import beam_search
 from common.errors import InputError
 from common.scoring import teacher_force
@@ -124,6 +125,9 @@ def test_every_generator_decodes_and_scores_as_the_release_did(release):
     assert generators.keys() == GENERATORS.keys()
     for name, released in generators.items():
         model, _ = GENERATORS[name]()
+        if name in PRETRAINED:  # a checkpoint brings its own end tokens
+            model = type(model)(Subwords(released["pretrained"]), None).eval()
+            model.set_speed(bf16=False, graphs=False)
         model.load_state_dict(released["weights"])
         assert [key for key, _ in model.named_parameters()] == released["order"]  # as the optimiser's state goes
 
