@@ -21,8 +21,8 @@ import tyro
 from torch.nn.functional import cross_entropy, normalize
 
 from benchmarks.run_groups import Record
-from common.captions.files import CaptionReader
 from common.cli import Positive, launch
+from common.data.caption_files import CaptionReader
 from common.data.text import RULES
 from common.errors import InputError
 from common.files import write_json

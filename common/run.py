@@ -45,7 +45,7 @@ def _weights(stateful: dict[str, Any]) -> list[nn.Parameter]:
 class Run:
     """`args` is a checked copy of the script's. If --run-dir holds a run, flags that were left out have its values."""
 
-    def __init__(self, args: Any, script: str, task_name: str) -> None:
+    def __init__(self, args: Any, script: str, *task_names: str) -> None:
         self._started = time.monotonic()
         self._script = script
         errors.warnings.clear()
@@ -86,7 +86,7 @@ class Run:
         self._tracker = None
         if args.track and self.dir and not ranks.rank():  # every rank takes part in naming the folder
             self._tracker = Tracker(args, self.dir, self._flags)
-        self._read_checkpoints(task_name)
+        self._read_checkpoints(task_names)
         self.logger = Logger()
         self._step: Step | None = None
         self._stages: Stages = {}
@@ -104,7 +104,7 @@ class Run:
             return {}
         return ranks.from_first(partial(run_folder.read_config, self.dir, self._script))
 
-    def _read_checkpoints(self, task_name: str) -> None:
+    def _read_checkpoints(self, task_names: tuple[str, ...]) -> None:
         """Set `init`, which is the checkpoint of --init, and `resumed`, the description of a stopped run's networks.
 
         `earlier` is the description that a task must keep to: that one, or else the one of --init.
@@ -122,8 +122,8 @@ class Run:
             is_copied = self._config and self._holds("init.pt")
             self.init = Checkpoint.load(self.dir / "init.pt" if is_copied else Path(self.args.init), "--init")
             its_task = self.init.model.get("task")
-            if its_task != task_name:
-                raise InputError(f"--init {self.args.init}: its model is for {its_task}, not for {task_name}")
+            if its_task not in task_names:
+                raise InputError(f"--init {self.args.init}: its model is for {its_task}, not for {task_names[0]}")
         self.earlier = self.resumed or (self.init.model if self.init else {})
 
         # A checkpoint decodes as its run did, but for the flags that are given.

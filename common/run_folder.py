@@ -23,7 +23,7 @@ Config = dict[str, Any]
 # A resume may change these. The files may move until the run is finished, since their fingerprints are compared.
 FREE_FLAGS = {"run_dir", "cuda", "compile", "micro_batch_size", "slice_size", "chunk_size", "keep_checkpoints"}
 FREE_FLAGS |= {"track", "wandb_project_name", "wandb_entity"}
-FILE_FLAGS = {"data", "features", "eval_files"}
+FILE_FLAGS = {"data", "features", "photos", "eval_files"}
 
 _RUN_FILES = ("*.pt", "*.json*", "*.html", "predictions*", "model")  # a new run needs these names free
 _PER_NETWORK = ("drawer_epochs", "search_epochs")  # their defaults depend on --init in a way that no number records

@@ -32,7 +32,13 @@ Reward = Callable[[Any, Tensor], Tensors]  # a batch and its samples [B, K, T] -
 
 # These flags come with a checkpoint.
 DECODING_FLAGS = ("max_length", "eval_beam_size", "mask_repeats", "message_length", "max_messages", "passage_length")
-_FOLDERS = {"captioning": "captions", "text to text": "pairs", "questions": "questions", "codraw": "codraw"}
+_MODULES = {
+    "captioning": "captions.task",
+    "text to text": "pairs.task",
+    "photos to text": "pairs.photos",
+    "questions": "questions.task",
+    "codraw": "codraw.task",
+}
 _SHOWN = 5  # examples that every evaluation shows
 
 
@@ -204,10 +210,10 @@ class Task:
 
 
 def _task_of(checkpoint: Checkpoint, args: Any, device: torch.device, generator_class: Any) -> Task:
-    folder = _FOLDERS.get(checkpoint.model.get("task", ""))
-    if not folder or "generator" not in checkpoint.states:
+    module = _MODULES.get(checkpoint.model.get("task", ""))
+    if not module or "generator" not in checkpoint.states:
         raise InputError(f"{checkpoint.path}: it holds no generator. Name a run's best.pt")
-    task_class = importlib.import_module(f"common.{folder}.task").TASK
+    task_class = importlib.import_module(f"common.{module}").TASK
     return task_class(args, checkpoint.model, checkpoint, device, generator_class)
 
 

@@ -1,11 +1,12 @@
 # Docs and results: docs/language_models.md
-"""Group relative policy optimisation (GRPO: Shao et al., 2024) for a pretrained language model.
+"""Group relative policy optimisation (GRPO: Shao et al., 2024) for a pretrained language or vision-language model.
 
 Sample K outputs y for each prompt x, standardise their rewards within that group, and minimise
     -advantage(y) * log p(y | x) + kl_coef * KL(p || p before RL).
 Departures from GRPO: each batch of samples takes one step, so the probability ratio is 1 and needs no clipping; an
 output's loss is not divided by its length, which would bias it; and the KL is exact at each token, and off by default.
 With --baseline loo it is RLOO (Ahmadian et al., 2024), except that the KL is in the loss and not in the reward.
+On captions with their photos, that is SCST (Rennie et al., 2017).
 
     python examples/grpo.py
 
@@ -21,14 +22,16 @@ from torch import Tensor, nn, optim
 
 from common import ranks
 from common.cli import Auto, InputError, LearningRate, NonNegative, Positive, RewardFn, fill_in, launch
+from common.data.batches import Example
 from common.decoding import sample
+from common.metrics.cider import TextCiderD
 from common.models.generator import Generator, Tensors, frozen_copy
 from common.own_reward import OwnReward
 from common.padding import PAD
 from common.pairs.task import Batch, load_pairs
 from common.run import Logger, Results, Run
 from common.scoring import teacher_force
-from common.task import Reward
+from common.task import Reward, predict, summed
 from examples import format_task
 
 SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
@@ -44,34 +47,44 @@ class Args:
     # The task
     data: str | None = None
     """a file or folder of prompts, as text or chat messages; without it, the task of format_task.py"""
+    photos: str | None = None
+    """a folder of photos to caption; --data is then their caption file"""
     fields: tuple[str, ...] = ()
     """which column holds the prompt, such as src=question"""
     reward_fn: RewardFn = None
     """the reward: function(texts, examples) -> a number for each text, or functions in TRL's form, with commas"""
+    cider_weight: NonNegative[Auto[float]] = None
+    """add so much of the captions' CIDEr-D to the reward (default: 1 without --reward-fn, else 0)"""
     run_dir: str | None = None
     """the run's folder, or else a new one under runs/; a run that it holds is resumed"""
     init: str | None = None
     """a checkpoint to start from; it brings the model and the prompt"""
+    predict: str | None = None
+    """do not train: write an output for each of these prompts or photos, with the model of --init"""
 
     # The model
     model: str | None = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """a Hugging Face decoder-only or encoder-decoder model, by name or folder"""
+    """a Hugging Face language or vision-language model, by name or folder"""
     lora_rank: NonNegative[int] = 16
     """train only LoRA adapters of this rank; 0 trains every weight"""
     prompt: str = "{src}"
     """what the model is told for an input, inside its chat template if it has one"""
     template_options: tuple[str, ...] = ()
     """what the chat template is given, such as enable_thinking=False"""
+    processor_options: tuple[str, ...] = ()
+    """what the processor of photos is given, such as do_image_splitting=False"""
     max_source_length: Positive[Auto[int]] = None
     """the most tokens in an input (default: as many as the model can read)"""
     max_length: Positive[Auto[int]] = None
     """the most tokens in an output, its end included (default: 64, or 16 without --data)"""
 
-    # RL
+    # Training
+    xe_steps: NonNegative[int] = 0
+    """supervised updates on the photos' references, before RL"""
     rl_steps: NonNegative[int] = 60
-    """updates"""
+    """RL updates"""
     lr: LearningRate[Auto[float]] = None
-    """the learning rate, which decays linearly to 0 (default: 1e-3 with LoRA, else 1e-5)"""
+    """the learning rate, which decays to 0 in each phase (default: 1e-3 with LoRA, else 1e-5)"""
     batch_size: Positive[int] = 4
     """prompts in an update"""
     micro_batch_size: Positive[int | None] = None
@@ -112,6 +125,20 @@ class Args:
     """the wandb project"""
     wandb_entity: str | None = None
     """the wandb team"""
+
+
+def with_cider_d(args: Args, train: list[Example], own_reward: Reward | None) -> Reward:
+    """CIDEr-D with the training references' document frequencies, plus --reward-fn and its parts."""
+    cider_d = OwnReward(TextCiderD([example["refs"] for example in train]))
+
+    def reward(batch: Batch, tokens: Tensor) -> Tensors:
+        terms = {"cider_d": args.cider_weight * cider_d(batch, tokens)["reward"]}
+        if not own_reward:
+            return summed(**terms)
+        own = own_reward(batch, tokens)
+        return own | summed(**terms, own=own["reward"])
+
+    return reward
 
 
 def subtract_baseline(baseline: str, rewards: Tensor) -> Tensor:
@@ -169,7 +196,22 @@ def rl_update(
             loss, log = rl_loss(args, model, start_model, memory, batch, tokens, advantages)
         (len(batch) / len(whole_batch) * loss).backward()
         logger.add(log)
+    optimizer_step(args, logger, model, optimizer)
 
+
+def xe_update(args: Args, logger: Logger, model: Generator, optimizer: optim.Optimizer, whole_batch: Batch) -> None:
+    """Cross-entropy, summed over a reference's tokens and averaged over the references."""
+    references = (whole_batch.targets[..., 0] != PAD).sum()
+    for batch in whole_batch.split(args.micro_batch_size):
+        with model.autocast():
+            log_prob = teacher_force(model, model.encode(batch.inputs), batch.targets).log_prob().sum()
+        (-log_prob / references).backward()
+        token_count = (batch.targets != PAD).sum()
+        logger.add({"losses/xe_loss": -log_prob / token_count, "tokens": token_count})
+    optimizer_step(args, logger, model, optimizer)
+
+
+def optimizer_step(args: Args, logger: Logger, model: Generator, optimizer: optim.Optimizer) -> None:
     ranks.average_gradients(model)
     grad_norm = nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm)
     optimizer.step()
@@ -177,39 +219,58 @@ def rl_update(
     logger.add({"charts/grad_norm": grad_norm, "charts/learning_rate": optimizer.param_groups[0]["lr"]})
 
 
-def main(args: Args) -> Results:
+def main(args: Args) -> Results | None:
     """Train, and return what results.json holds."""
-    run = Run(args, SCRIPT, "text to text")
+    run = Run(args, SCRIPT, "text to text", "photos to text")
     args = run.args
     if run.finished:
         return run.results
-    if args.data and not args.reward_fn:
-        raise InputError("--data needs a reward. Give --reward-fn FILE.py:FUNCTION")
+    if args.predict:
+        predict(run)
+        return None
     if args.samples < 2:
         raise InputError("--samples must be 2 or more, as the baseline compares a prompt's samples")
 
     # Load the prompts and the model.
-    if not args.data:
+    is_toy = not (args.data or args.photos)
+    if is_toy:
         fill_in(args, max_length=16)
     task = load_pairs(run, toy=format_task.toy_prompts, has_refs=False)
-    model = task.model
-    fill_in(args, lr=1e-3 if args.lora_rank else 1e-5)
-    reward = run.own_reward or OwnReward(format_task.reward)
-    task.reward = run.own_reward or format_task.checked
-    run.open(task, metric="success")
+    model = task.model.eval()  # dropout is off throughout
+    fill_in(args, lr=1e-3 if args.lora_rank else 1e-5, cider_weight=0.0 if is_toy or args.reward_fn else 1.0)
+
+    # Choose the reward. Evaluations report it too.
+    if (args.cider_weight or args.xe_steps) and not task.has_refs:
+        raise InputError("CIDEr-D and --xe-steps need photos with references. Give --reward-fn FILE.py:FUNCTION")
+    if args.cider_weight:
+        reward = task.reward = with_cider_d(args, task.train.examples, run.own_reward)
+    elif run.own_reward:
+        reward = run.own_reward
+    elif is_toy:
+        reward = OwnReward(format_task.reward)
+        task.reward = format_task.checked
+    else:
+        raise InputError("--cider-weight 0 leaves no reward. Give --reward-fn FILE.py:FUNCTION")
+    run.open(task, metric="success" if is_toy else "cider_d")
 
     def validate(checkpoint: str) -> None:
         evaluation = task.evaluate("valid")
         run.validate(evaluation, keep_best={checkpoint: evaluation.scores[run.metric]})
 
-    # xe.pt is the model before RL, which RL has to beat. Dropout is off from there on.
+    # `run.steps` counts and seeds the updates, and saves what it is given to resume.
     if run.is_new:
         validate("xe")
+    optimizer = optim.Adam(model.parameters(), betas=(0.9, 0.98), fused=True)
+    for step in run.steps("xe", len(task.train), 0, args.xe_steps, generator=model, optimizer=optimizer):
+        optimizer.param_groups[0]["lr"] = args.lr * (1 - step.progress)
+        xe_update(args, run.logger, model, optimizer, task.train.batch(step.index()))
+        if step.validation_due:
+            validate("xe")
+
+    # xe.pt is the model before RL, which RL has to beat.
     before = run.evaluate_start()
     run.start_from(best=before["valid"].scores[run.metric])
     start_model = frozen_copy(model) if args.kl_coef else None
-
-    # `run.steps` counts and seeds the updates, and saves what it is given to resume.
     optimizer = optim.Adam(model.parameters(), betas=(0.9, 0.98), fused=True)
     for step in run.steps("rl", len(task.train), 0, args.rl_steps, generator=model, optimizer=optimizer):
         optimizer.param_groups[0]["lr"] = args.lr * (1 - step.progress)

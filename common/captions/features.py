@@ -5,7 +5,6 @@ import math
 import re
 import struct
 import zlib
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,7 +15,7 @@ import numpy as np
 import torch
 
 from common.data.batches import Example
-from common.data.photos import PHOTO_SUFFIXES, encode_photos
+from common.data.photos import PHOTO_SUFFIXES, encode_photos, image_name, match, walk
 from common.errors import InputError, require
 from common.files import MOST_UNPACKED
 
@@ -111,18 +110,9 @@ def _tsv_entries(path: Path) -> Entries:
             offset += len(line)
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    """Every file below a folder, through links, without hidden ones."""
-    for path in sorted(folder.glob("[!.]*")):
-        if path.is_dir():
-            yield from _walk(path)
-        else:
-            yield path
-
-
 def _folder_entries(folder: Path) -> Entries:
     """A folder holds photos or arrays, whichever it has more of."""
-    files = list(_walk(folder))
+    files = list(walk(folder))
     photos = [file for file in files if file.suffix.lower() in PHOTO_SUFFIXES]
     arrays = [file for file in files if re.search(r"\.(np[yz]|tsv(\.\d+)?)$", file.name)]
     used = max(arrays, photos, key=len)
@@ -177,53 +167,6 @@ def open_index(path: Path) -> Index:
                 continue
         index[name] = entry
     return index
-
-
-def _endings(name: str) -> list[str]:
-    """What stays when a photo's name is given to its features, with fewer and fewer folders: a/01.jpg -> a/1, 1."""
-    name = name.replace("\\", "/").removeprefix("./")
-    if name.lower().endswith(PHOTO_SUFFIXES):
-        name = name.rpartition(".")[0]
-    name = re.sub(r"(?:^|(?<=/))0+(?=\d+$)", "", name)  # leading zeros
-    parts = name.split("/")
-    return ["/".join(parts[i:]) for i in range(len(parts))]
-
-
-def image_name(example: Example) -> str:
-    return str(example.get("file_name", example["id"]))
-
-
-def match(examples: list[Example], index: Index) -> list[Any]:
-    """Each example's entry, or None. A source may name its images by id or by file name: whichever finds more."""
-    by_bare_name = defaultdict(list)
-    by_ending = defaultdict(list)
-    for key in index:
-        endings = _endings(key)
-        by_bare_name[endings[0]].append(key)
-        for ending in endings:
-            by_ending[ending].append(key)
-
-    def find(name: str) -> Any:
-        """One side may give more of the folders than the other, but those that both give must agree."""
-        if name in index:
-            return name
-        whole, *shorter = _endings(name)
-        found = by_ending[whole][:2]
-        for ending in shorter:
-            found += by_bare_name[ending][:2]
-        return found[0] if len(found) == 1 else None
-
-    def find_all(names: list[str]) -> list[Any]:
-        keys = {name: find(name) for name in names}
-        claims = Counter(keys.values())
-        for name, key in keys.items():
-            if name != key and claims[key] > 1:  # a.jpg and a.png must not share the features called a
-                keys[name] = None
-        return [index.get(keys[name]) for name in names]
-
-    by_file_name = find_all(list(map(image_name, examples)))
-    by_id = find_all([str(example["id"]) for example in examples])
-    return min(by_file_name, by_id, key=lambda found: found.count(None))
 
 
 class Source:

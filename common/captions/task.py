@@ -16,15 +16,15 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from common import ranks
-from common.captions.features import Source, image_name, open_index, open_sources
-from common.captions.files import CaptionReader
+from common.captions.features import Source, open_index, open_sources
 from common.captions.networks import MODELS, Regions, ShowTell, pool
 from common.captions.retriever import PhotoRetriever
 from common.captions.toy import toy_captions
 from common.cli import fill_in
 from common.data import batches
 from common.data.batches import Columns, Example, stable_hash
-from common.data.photos import open_photo, photo_encoder, photo_page
+from common.data.caption_files import CaptionReader
+from common.data.photos import image_name, open_photo, photo_encoder, photo_page
 from common.data.splits import Splits, hold_out
 from common.data.text import (
     Vocabulary,

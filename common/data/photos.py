@@ -1,10 +1,12 @@
-"""Photos: opening them, a page that shows them, and their features, which a vision model encodes once, into a cache."""
+"""Photos: finding, opening and showing them, and their features, which a vision model encodes once, into a cache."""
 
 import base64
 import hashlib
 import io
 import os
-from collections.abc import Callable
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
 from common import ranks
+from common.data.batches import Example
 from common.errors import InputError, require
 from common.files import write_bytes
 from common.hub import from_pretrained, load_model
@@ -25,6 +28,72 @@ _BATCH = 16
 _STYLE = """body{font:16px system-ui,sans-serif;margin:24px;display:grid;gap:24px;
 grid-template-columns:repeat(auto-fill,minmax(240px,1fr))}figure{margin:0;overflow-wrap:anywhere}
 img{width:100%;height:240px;object-fit:contain;background:#eee}small{display:block;color:#666}"""
+
+
+def walk(folder: Path) -> Iterator[Path]:
+    """Every file below a folder, through links, without hidden ones."""
+    for path in sorted(folder.glob("[!.]*")):
+        if path.is_dir():
+            yield from walk(path)
+        else:
+            yield path
+
+
+def photos_in(path: Path) -> dict[str, Path]:
+    """The photos below a folder, by their names in it, or the one photo that the path names."""
+    if path.is_file():
+        return {path.name: path}
+    files = [file for file in walk(path) if file.suffix.lower() in PHOTO_SUFFIXES]
+    if not files:
+        raise InputError(f"{path}: found no photos there ({' '.join(PHOTO_SUFFIXES)})")
+    return {file.relative_to(path).as_posix(): file for file in files}
+
+
+def _endings(name: str) -> list[str]:
+    """What stays when a photo's name is given to its features, with fewer and fewer folders: a/01.jpg -> a/1, 1."""
+    name = name.replace("\\", "/").removeprefix("./")
+    if name.lower().endswith(PHOTO_SUFFIXES):
+        name = name.rpartition(".")[0]
+    name = re.sub(r"(?:^|(?<=/))0+(?=\d+$)", "", name)  # leading zeros
+    parts = name.split("/")
+    return ["/".join(parts[i:]) for i in range(len(parts))]
+
+
+def image_name(example: Example) -> str:
+    return str(example.get("file_name", example["id"]))
+
+
+def match(examples: list[Example], index: dict[str, Any]) -> list[Any]:
+    """Each example's entry, or None. A source may name its images by id or by file name: whichever finds more."""
+    by_bare_name = defaultdict(list)
+    by_ending = defaultdict(list)
+    for key in index:
+        endings = _endings(key)
+        by_bare_name[endings[0]].append(key)
+        for ending in endings:
+            by_ending[ending].append(key)
+
+    def find(name: str) -> Any:
+        """One side may give more of the folders than the other, but those that both give must agree."""
+        if name in index:
+            return name
+        whole, *shorter = _endings(name)
+        found = by_ending[whole][:2]
+        for ending in shorter:
+            found += by_bare_name[ending][:2]
+        return found[0] if len(found) == 1 else None
+
+    def find_all(names: list[str]) -> list[Any]:
+        keys = {name: find(name) for name in names}
+        claims = Counter(keys.values())
+        for name, key in keys.items():
+            if name != key and claims[key] > 1:  # a.jpg and a.png must not share the features called a
+                keys[name] = None
+        return [index.get(keys[name]) for name in names]
+
+    by_file_name = find_all(list(map(image_name, examples)))
+    by_id = find_all([str(example["id"]) for example in examples])
+    return min(by_file_name, by_id, key=lambda found: found.count(None))
 
 
 def open_photo(photo: Any) -> Any:
@@ -98,6 +167,11 @@ def photo_encoder(name: str, device: torch.device, pooled: bool) -> Callable[[li
     return encode
 
 
+def cache_folder(name: str) -> Path:
+    root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(root, "seqrl", name)
+
+
 def _cache_file(photo: Path, encoder: str, pooled: bool) -> Path:
     """Named by the path, size and time of the photo and of a local encoder's weights, so that an edit is noticed."""
     key: list[object] = [encoder, _GRID]
@@ -107,8 +181,7 @@ def _cache_file(photo: Path, encoder: str, pooled: bool) -> Path:
         status = file.stat()
         key.append((str(file.resolve()), status.st_size, status.st_mtime_ns))
     digest = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
-    root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(root, "seqrl", Path(encoder).name, f"{digest}.npy")
+    return cache_folder(Path(encoder).name) / f"{digest}.npy"
 
 
 def encode_photos(photos: list[Path], name: str, device: torch.device, pooled: bool) -> dict[Path, Path | InputError]:

@@ -47,7 +47,7 @@ class Record:
             parent, _, key = column.rpartition(".")
             return _inside(self.get(parent), key)
         value = self.values.get(column)
-        return _parse_cell(value) if self.in_table else value
+        return parse_cell(value) if self.in_table else value
 
     def is_marked(self, column: str) -> bool:
         return str(self.values.get(column)).lower() in ("true", "1")
@@ -94,7 +94,7 @@ def _inside(value: Any, key: str) -> Any:
     return [_inside(item, key) for item in value]
 
 
-def _parse_cell(cell: Any) -> Any:
+def parse_cell(cell: Any) -> Any:
     """The list or object that a cell spells, or else the cell. `datasets` and pandas write them as NumPy prints."""
     if re.match(r"""\[\s*(['"{\]]|array)|\{\s*['"]""", cell or ""):
         with suppress(ValueError, RecursionError):

@@ -14,12 +14,15 @@ from typing import Any
 from torch import Tensor
 
 from common.data.batches import Example
-from common.errors import InputError, report_cut, warn
+from common.errors import InputError, report_cut, require, warn
 from common.hub import base_model, from_pretrained, loading
 from common.padding import END, FIRST_WORD, PAD, Groups, Rows
 
 Messages = list[dict[str, Any]]  # a chat: each has a "role" and a "content"
 
+SEEING = "AutoModelForImageTextToText"
+
+_PHOTO = {"type": "image"}  # a part of a message
 _FIELD = re.compile(r"\{(\w+)\}")
 _TODAY = re.compile(r"""strftime_now\(["'](.*?)["']\)""")  # how a chat template prints the date
 _MARK = "\ue000"  # stands for a message's text, to find what a template puts around it
@@ -46,6 +49,29 @@ def _user_turns(chat: Messages) -> list[int]:
     return [n for n, message in enumerate(chat) if message["role"] == "user"]
 
 
+def _can_see(config: Any) -> bool:
+    mapping = require("transformers").MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return type(config) in mapping and not config.is_encoder_decoder
+
+
+def _with_placeholders(chat: Messages, photos: int, name: object) -> Messages:
+    """Each message as a list of parts. If none stands for a photo, the photos open the user's first message."""
+    messages = []
+    placed = 0
+    for message in chat:
+        parts = message["content"]
+        if not isinstance(parts, list):
+            parts = [{"type": "text", "text": parts}]
+        parts = [_PHOTO if "image" in str(part.get("type")) else part for part in parts]
+        placed += parts.count(_PHOTO)
+        messages.append(message | {"content": parts})
+    if placed not in (0, photos):
+        raise InputError(f"example {name}: its chat has {placed} image parts, for {photos} photos")
+    first = messages[min(_user_turns(chat), default=0)]
+    first["content"] = [_PHOTO] * (photos - placed) + first["content"]
+    return messages
+
+
 class Subwords:
     """From a checkpoint's `pretrained` entry, which has these keys:
 
@@ -53,6 +79,7 @@ class Subwords:
     languages: a multilingual model's codes for the inputs and for the outputs.
     lora: the `rank` of the model's adapters, and the name or absolute folder of their `base`.
     ends: the ids of a decoder-only model's end tokens. END stands for the first.
+    sees: true if the model is given photos. The files then hold its processor too.
     template: the options of `apply_chat_template`. Among them is the template, with the run's first day as its date.
     """
 
@@ -66,6 +93,7 @@ class Subwords:
                 Path(folder, Path(name).name).write_bytes(content)
             self.config = from_pretrained("AutoConfig", folder, f"--model {self.model}, stored in")
             self.tokenizer = from_pretrained("AutoTokenizer", folder, f"--model {self.model}, stored in")
+            self.processor: Any = from_pretrained("AutoProcessor", folder) if description.get("sees") else None
         self.end: int = self.ends[0] if self.ends else self.tokenizer.eos_token_id
         self.positions: int = getattr(self.config.get_text_config(), "max_position_embeddings", 2**20)
         self.input_limit = min(self.positions, self.tokenizer.model_max_length)  # T5 has no table of positions
@@ -76,6 +104,14 @@ class Subwords:
         if "languages" in description:
             self.tokenizer.src_lang, self.tokenizer.tgt_lang = description["languages"]
             self.target_tag = self.language_tags[self.tokenizer.tgt_lang]
+
+    @property
+    def auto_class(self) -> str:
+        """The class of transformers that loads the model. Some vision-language models have none for text alone."""
+        if not self.ends:
+            return "AutoModelForSeq2SeqLM"
+        is_causal = type(self.config) in require("transformers").MODEL_FOR_CAUSAL_LM_MAPPING
+        return SEEING if self.processor or (_can_see(self.config) and not is_causal) else "AutoModelForCausalLM"
 
     def prompt(self, **fields: str) -> str:
         """--prompt with these fields. Any other is empty."""
@@ -111,14 +147,25 @@ class Subwords:
         closing = rendered.partition(_MARK)[2].split()
         return bool(closing) and closing[0] in text
 
-    def _ids(self, chat: Messages, example: Example, wrap: bool) -> list[int]:
-        """With `wrap`, the user's last message goes into --prompt as its {src}."""
+    def _wrapped(self, chat: Messages, wrap: bool) -> tuple[Messages, Any]:
+        """The chat, and the user's last message. With `wrap`, that goes into --prompt as its {src}."""
         chat = list(map(dict, chat))
         last = chat[max(_user_turns(chat), default=-1)]
         if wrap and isinstance(last["content"], str):
             last["content"] = self.prompt(src=last["content"])
-        text = last["content"]
+        return chat, last["content"]
 
+    def process(self, example: Example, photos: list[Any]) -> dict[str, Tensor]:
+        """What the model's processor makes of an input and its photos, as a batch of one."""
+        chat, text = self._wrapped(example.get("src_messages") or _from_user(example["src"]), wrap=True)
+        if self.tokenizer.chat_template or "src_messages" in example:
+            text = self._chat_text(_with_placeholders(chat, len(photos), example.get("id")), example)
+        has_start = text.startswith(self.tokenizer.bos_token or _MARK)
+        images = [photos] if photos else None
+        return dict(self.processor(text=[text], images=images, add_special_tokens=not has_start, return_tensors="pt"))
+
+    def _ids(self, chat: Messages, example: Example, wrap: bool) -> list[int]:
+        chat, text = self._wrapped(chat, wrap)
         if self.ends and self.tokenizer.chat_template:
             if "src_messages" in example or not self._is_rendered(text):
                 text = self._chat_text(chat, example)
@@ -232,30 +279,43 @@ def _end_tokens(model: str, config: Any, tokenizer: Any) -> list[int]:
     return ends
 
 
-def _template_options(template: Any, given: tuple[str, ...]) -> dict[str, Any]:
+def _literals(flag: str, given: tuple[str, ...]) -> dict[str, Any]:
+    """Options such as size=3, with their values."""
     options = {}
-    if isinstance(template, str):
-        options["chat_template"] = _TODAY.sub(lambda match: repr(time.strftime(match[1])), template)
     for option in given:
-        with loading("--template-options", option):
+        with loading(flag, option):
             name, value = option.split("=", 1)
             options[name] = ast.literal_eval(value)
     return options
 
 
-def _describe(args: Any, fields: set[str]) -> dict[str, Any]:
+def _template_options(template: Any, given: tuple[str, ...]) -> dict[str, Any]:
+    options = {}
+    if isinstance(template, str):
+        options["chat_template"] = _TODAY.sub(lambda match: repr(time.strftime(match[1])), template)
+    return options | _literals("--template-options", given)
+
+
+def _describe(args: Any, fields: set[str], sees: bool) -> dict[str, Any]:
     used = set(_FIELD.findall(args.prompt))
-    if not used or not used <= fields:
+    if not (used or sees) or not used <= fields:
         raise InputError(f"--prompt {args.prompt}: it needs one or more of the fields {sorted(fields)}, and no other")
     base = base_model(args.model)
     config = from_pretrained("AutoConfig", base)
     has_tokenizer = base == args.model or Path(args.model, "tokenizer_config.json").exists()
-    tokenizer = from_pretrained("AutoTokenizer", args.model if has_tokenizer else base)
+    reader = tokenizer = from_pretrained("AutoTokenizer", args.model if has_tokenizer else base)
+    description = {"model": args.model, "prompt": args.prompt}
+    if sees:
+        if not _can_see(config):
+            raise InputError(f"--model {args.model}: the data has photos, so name a decoder-only vision-language model")
+        reader = from_pretrained("AutoProcessor", base, **_literals("--processor-options", args.processor_options))
+        tokenizer = reader.tokenizer
+        tokenizer.chat_template = reader.chat_template
+        description["sees"] = True
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        files = {file.name: file.read_bytes() for file in Path(folder).glob("*.*")}
-    description = {"model": args.model, "prompt": args.prompt, "files": files}
+        reader.save_pretrained(folder)
+        description["files"] = {file.name: file.read_bytes() for file in Path(folder).glob("*.*")}
 
     codes = _language_tags(tokenizer)
     if codes:
@@ -271,10 +331,10 @@ def _describe(args: Any, fields: set[str]) -> dict[str, Any]:
     return description
 
 
-def choose_subwords(run: Any, *fields: str) -> Subwords | None:
+def choose_subwords(run: Any, *fields: str, sees: bool = False) -> Subwords | None:
     """Those of --model, or of the checkpoint, if the generator is pretrained. `fields` may stand in --prompt."""
     if not run.earlier:
-        return Subwords(_describe(run.args, set(fields))) if run.args.model else None
+        return Subwords(_describe(run.args, set(fields), sees)) if run.args.model else None
     saved = run.earlier.get("pretrained", {})
     if run.init:
         settings = {"model": saved.get("model"), "lora_rank": saved.get("lora", {}).get("rank", 0)}

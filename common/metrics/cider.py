@@ -2,14 +2,17 @@
 
 import math
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from common.data.batches import Example
+from common.data.text import Vocabulary, caption_words, choose_splitting
 from common.metrics.ngrams import ORDERS, match_ngrams
-from common.padding import PAD, Groups
+from common.padding import PAD, Groups, chunks, pad_groups
 
 _SIGMA = 6.0
 _BASE = 2**31  # two numbers below it make one key, first * _BASE + second, which is exact in 64 bits
@@ -87,10 +90,17 @@ class CiderD:
         rows = rows.clamp(max=self._norms.shape[1] - 1)
         return self._norms[:, rows].mT[..., None]
 
-    def __call__(self, candidates: Tensor, images: Tensor, references: Tensor) -> Tensor:
+    def _new_norms(self, references: Tensor) -> Tensor:
+        """The same for references that it was not built from."""
+        counts, _ = match_ngrams(references, references[:, :1])
+        weights = self._weights(references.flatten(0, 1))
+        norms = (weights**2 * counts[:, :, 0]).sum(1).sqrt()  # [ORDERS, B * R]
+        return norms.unflatten(1, references.shape[:2]).mT[..., None]
+
+    def __call__(self, candidates: Tensor, images: Tensor | None, references: Tensor) -> Tensor:
         """candidates [B, K, T] for the images numbered [B], whose `references` are [B, R, L] -> [B, K], from 0 to 10.
 
-        Papers print 100 times that.
+        Papers print 100 times that. Without `images`, the references may be any.
         """
         shape = candidates.shape[:2]
 
@@ -103,7 +113,10 @@ class CiderD:
         terms = clipped * theirs * (squares / own.clamp(min=1))
         dot = terms.sum(1).unflatten(2, shape)  # [ORDERS, R, B, K]
         own_norms = (squares * own).sum(1).sqrt().unflatten(2, shape)
-        their_norms = self._reference_norms(images, references.shape[1])
+        if images is None:
+            their_norms = self._new_norms(references)
+        else:
+            their_norms = self._reference_norms(images, references.shape[1])
         norms = own_norms * their_norms
         cosine = (dot / norms.clamp(min=1e-20)).mean(0)  # [R, B, K]
 
@@ -113,3 +126,33 @@ class CiderD:
         penalty = torch.exp(-(difference**2) / (2 * _SIGMA**2))
         real_references = (lengths > 0).sum(0).clamp(min=1)
         return 10 * (cosine * penalty).sum(0) / real_references
+
+
+class TextCiderD:
+    """CIDEr-D on strings, as a reward: (texts, examples) -> each text's score against its example's `refs`.
+
+    `references` has each training image's captions, which give the document frequencies.
+    """
+
+    def __init__(self, references: list[list[str]]) -> None:
+        self._splitting: dict[str, Any] = choose_splitting(chain(*references))
+        groups = list(map(self._words, references))
+        words = {word: None for group in groups for caption in group for word in caption}
+        self._vocabulary = Vocabulary(list(words))
+        self._cider_d = CiderD(self._ids(groups))
+
+    def _words(self, texts: list[str]) -> list[list[str]]:
+        return [caption_words(text, **self._splitting) for text in texts]
+
+    def _ids(self, groups: list[list[list[str]]]) -> Groups:
+        """Without END."""
+        return [[row[:-1] for row in group] for group in self._vocabulary.ids(groups)]
+
+    def __call__(self, texts: list[str], examples: list[Example]) -> list[float]:
+        pairs = zip(texts, examples, strict=True)
+        groups = self._ids([self._words([text, *example["refs"]]) for text, example in pairs])
+        scores = []
+        for index in chunks(groups, 250):
+            ids = pad_groups([groups[i] for i in index])
+            scores += self._cider_d(ids[:, :1], None, ids[:, 1:]).flatten().tolist()
+        return scores

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from common import ranks
 from common.checkpoint import Checkpoint
 from common.data.batches import Tensors
-from common.data.subwords import Subwords
+from common.data.subwords import SEEING, Subwords
 from common.errors import InputError, require
 from common.files import writing
 from common.hub import load_model, loading
@@ -24,12 +24,21 @@ from common.padding import END, FIRST_WORD, PAD, START, trim, without_end
 _ADAPTER = "default"  # peft's name for a network's only adapter
 
 
-def _add_adapters(network: Any, rank: int) -> None:
-    """LoRA (Hu et al., 2021) on every linear layer but the output layer. The scale is 1, and they start at 0."""
+def checksum(weights: Iterable[Tensor]) -> Tensor:
+    total = torch.tensor(0)
+    for weight in weights:
+        bits = weight.float().view(torch.int32)
+        total += bits.sum(dtype=torch.int32).cpu()
+    return total
+
+
+def _add_adapters(network: Any, part: nn.Module, rank: int) -> None:
+    """LoRA (Hu et al., 2021) on the part's linear layers, but the output layer. The scale is 1, and they start at 0."""
     peft = require("peft")
     transposed = require("transformers.pytorch_utils").Conv1D  # GPT-2's linear layer
     kinds = nn.Linear | transposed
-    layers = {name: layer for name, layer in network.named_modules() if isinstance(layer, kinds)}
+    linear = {layer for layer in part.modules() if isinstance(layer, kinds)}
+    layers = {name: layer for name, layer in network.named_modules() if layer in linear}
 
     # The kernels of state-space layers read some weights directly, and would pass their adapters by.
     left_out = [network.get_output_embeddings()]
@@ -60,14 +69,14 @@ def _move_to_end(tokens: Tensor, chosen: Tensor) -> Tensor:
     return tokens.gather(1, chosen.argsort(dim=1, stable=True))
 
 
-class _Cache:
+class HeldCache:
     """The library's cache as a part of a generator's state, whose rows beam search reorders. `network` fills it."""
 
     def __init__(self, network: Any, cache: Any = None) -> None:
         self.network = network
         self.cache = cache
 
-    def index_select(self, _: int, rows: Tensor) -> "_Cache":
+    def index_select(self, _: int, rows: Tensor) -> "HeldCache":
         self.cache.reorder_cache(rows)
         return self
 
@@ -75,12 +84,12 @@ class _Cache:
 class Pretrained(Generator):
     """An encoder-decoder. With `init`, its weights are yet to be restored, and only LoRA's base model is downloaded."""
 
-    auto_class = "AutoModelForSeq2SeqLM"
     never: Tensor
 
     def __init__(self, subwords: Subwords, init: Checkpoint | None, bf16: bool = False) -> None:
         super().__init__()
         self.subwords = subwords
+        self.auto_class = subwords.auto_class
         with loading("--model", subwords.model) as transformers:
             if subwords.lora:
                 self._load_with_adapters(bf16)
@@ -115,11 +124,9 @@ class Pretrained(Generator):
         """With --bf16 the frozen weights take half the memory. Their checksum tells which adapters belong to them."""
         lora = self.subwords.lora
         self.network = load_model(self.auto_class, lora["base"], dtype="auto" if bf16 else torch.float32)
-        self._base_checksum = torch.tensor(0)
-        for weight in self.network.parameters():
-            bits = weight.float().view(torch.int32)
-            self._base_checksum += bits.sum(dtype=torch.int32)
-        _add_adapters(self.network, lora["rank"])
+        self._base_checksum = checksum(self.network.parameters())
+        part = self.network.get_decoder() if self.auto_class == SEEING else self.network
+        _add_adapters(self.network, part, lora["rank"])
         for weight in self.network.parameters():
             is_halved = bf16 and not weight.requires_grad
             weight.data = weight.data.to(torch.bfloat16 if is_halved else torch.float32)
@@ -154,11 +161,10 @@ class Pretrained(Generator):
         words = (self.never == 0).nonzero()[-100:, 0]
         ends = words.new_tensor(self.subwords.ends) + FIRST_WORD
         words = words[~torch.isin(words, ends)]
-        inputs = words[-8:].view(2, 4).clone()
-        inputs[1, 2:] = PAD
         previous = pad(words[:4].view(2, 2), (1, 0), value=START)
 
         with loading("--model", self.subwords.model), frozen(self):
+            inputs = self._trial_inputs(words)
             plain = self(self.encode(inputs), previous)[..., words].float()
             self._caches = True
             error = torch.inf
@@ -167,6 +173,11 @@ class Pretrained(Generator):
                 difference = stepped["logits"][..., words] - plain
                 error = float(difference.abs().max() / plain.abs().max())
         self._caches = error < (0.1 if bf16 else 1e-3)
+
+    def _trial_inputs(self, words: Tensor) -> Any:
+        inputs = words[-8:].view(2, 4).clone()
+        inputs[1, 2:] = PAD
+        return inputs
 
     def state_dict(self, *arguments: Any, **options: Any) -> Any:
         """With LoRA, only the adapters, and the checksum of the weights that they adapt."""
@@ -191,7 +202,7 @@ class Pretrained(Generator):
         ids = (tokens - FIRST_WORD).clamp(min=0)
         return ids.masked_fill(tokens == END, self.subwords.end)
 
-    def _call(self, held: _Cache | None, **inputs: Any) -> Tensor:
+    def _call(self, held: HeldCache | None, **inputs: Any) -> Tensor:
         """The network's logits. With a cache, it reads on from there."""
         if not held:
             return self.network(**inputs, use_cache=False).logits
@@ -207,7 +218,7 @@ class Pretrained(Generator):
         self._encoder_output = type(encoded)
         return {"states": encoded.last_hidden_state, "mask": mask}
 
-    def _decode(self, memory: Tensors, previous: Tensor, position: int, held: _Cache | None) -> Tensors:
+    def _decode(self, memory: Tensors, previous: Tensor, position: int, held: HeldCache | None) -> Tensors:
         """The `outputs` after `previous` [N, T], the first of which is at `position`."""
         ids = self._ids(previous).masked_fill(previous == START, self._opening[-1])
         if position == 0 and len(self._opening) == 2:
@@ -217,7 +228,7 @@ class Pretrained(Generator):
         return {"logits": logits[:, -previous.shape[1] :]}
 
     def start(self, memory: Tensors, max_length: int) -> Any:
-        return {"cache": _Cache(self.network)} if self._caches else {}
+        return {"cache": HeldCache(self.network)} if self._caches else {}
 
     def step(self, memory: Tensors, state: Any, previous: Tensor, position: int) -> tuple[Tensor, Any]:
         previous = previous[:, None]
@@ -283,7 +294,7 @@ class Pretrained(Generator):
                 named = {f"base_model.model.{name}": weight for name, weight in weights.items()}
                 require("safetensors.torch").save_file(named, folder / "adapter/adapter_model.safetensors")
             _merge_adapters(network).save_pretrained(folder)
-            self.subwords.tokenizer.save_pretrained(folder)
+            (self.subwords.processor or self.subwords.tokenizer).save_pretrained(folder)
 
 
 class DecoderOnly(Pretrained):
@@ -293,7 +304,6 @@ class DecoderOnly(Pretrained):
     and all of the prompt's samples share them. Any other model reads the prompt with each sample.
     """
 
-    auto_class = "AutoModelForCausalLM"
     _other_ends: Tensor
 
     def _set_up_decoder(self, forbidden: Tensor) -> None:
@@ -329,14 +339,14 @@ class DecoderOnly(Pretrained):
                 self._merged().get_submodule(name).weight.copy_(merged)
         return self._merged()
 
-    def _read(self, ids: Tensor, mask: Tensor, first: int, held: _Cache, keep: int = 0) -> Tensor:
+    def _read(self, ids: Tensor, mask: Tensor, first: int, held: HeldCache, keep: int = 0) -> Tensor:
         """The logits after `ids` [N, T], or the last `keep` of them. They stand in `mask` from column `first` on."""
         positions = (mask.cumsum(1) - 1).clamp(min=0)
         inputs = {"position_ids": positions.narrow(1, first, ids.shape[1]), "logits_to_keep": keep}
         inputs = {name: value for name, value in inputs.items() if name in self._arguments}
         return self._call(held, input_ids=ids, attention_mask=mask, **inputs)
 
-    def _read_prompts(self, memory: Tensors, held: _Cache) -> None:
+    def _read_prompts(self, memory: Tensors, held: HeldCache) -> None:
         """Into the cache, but for their last tokens."""
         self._read(memory["ids"][:, :-1], memory["mask"][:, :-1], 0, held, keep=1)
 
@@ -349,7 +359,7 @@ class DecoderOnly(Pretrained):
         padded = _move_to_end(prompts, prompts != PAD)
         memory = {"prompt": prompts, "ids": self._ids(padded), "mask": (padded != PAD).long()}
         if self._shares:
-            held = _Cache(self.network, require("transformers").DynamicCache())
+            held = HeldCache(self.network, require("transformers").DynamicCache())
             self._read_prompts(memory, held)
             for n, layer in enumerate(held.cache.layers):
                 memory[f"keys {n}"] = layer.keys
@@ -369,7 +379,7 @@ class DecoderOnly(Pretrained):
     def start(self, memory: Tensors, max_length: int) -> Any:
         if "mask" not in memory:
             return {}
-        held = _Cache(self._sampler())
+        held = HeldCache(self._sampler())
         if self._shares:
             length = memory["mask"].shape[1] + max_length
             held.cache = self._prompt_cache(memory, length if self.captured else 0)
@@ -377,18 +387,19 @@ class DecoderOnly(Pretrained):
             self._read_prompts(memory, held)
         return {"cache": held}
 
-    def _decode(self, memory: Tensors, previous: Tensor, position: int, held: _Cache | None) -> Tensors:
+    def _decode(self, memory: Tensors, previous: Tensor, position: int, held: HeldCache | None) -> Tensors:
+        has_ended = (previous[..., None] == self._other_ends).any(2)
+        return {"logits": self._logits(memory, previous, position, held), "has ended": has_ended}
+
+    def _logits(self, memory: Tensors, previous: Tensor, position: int, held: HeldCache | None) -> Tensor:
         if held:
             ids = torch.where(previous == START, memory["ids"][:, -1:], self._ids(previous))
             mask = pad(memory["mask"], (0, position + previous.shape[1] - 1), value=1)
-            logits = self._read(ids, mask, mask.shape[1] - previous.shape[1], held)
-        elif self._switch:  # the other rows' lengths must play no part
+            return self._read(ids, mask, mask.shape[1] - previous.shape[1], held)
+        if self._switch:  # the other rows' lengths must play no part
             rows = zip(memory["prompt"].split(1), previous.split(1), strict=True)
-            logits = torch.cat([self._plain_pass(*row) for row in rows])
-        else:
-            logits = self._plain_pass(memory["prompt"], previous)
-        has_ended = (previous[..., None] == self._other_ends).any(2)
-        return {"logits": logits, "has ended": has_ended}
+            return torch.cat([self._plain_pass(*row) for row in rows])
+        return self._plain_pass(memory["prompt"], previous)
 
     def _plain_pass(self, prompts: Tensor, previous: Tensor) -> Tensor:
         """Each output follows its prompt, and the padding comes last, where no causal model sees it."""
@@ -404,7 +415,7 @@ class DecoderOnly(Pretrained):
     def outputs(self, memory: Tensors, previous: Tensor) -> Tensors:
         held = None
         if "keys 0" in memory:
-            held = _Cache(self.network, self._prompt_cache(memory))
+            held = HeldCache(self.network, self._prompt_cache(memory))
         return self._decode(memory, previous, 0, held)
 
     def to_logits(self, outputs: Tensors) -> Tensor:

@@ -173,7 +173,7 @@ class PairReader(Reader):
         for record in records:
             sides, reply = _input_and_reply(record)
             replies += bool(reply)
-            if self.need_output:
+            if self.need_output or "refs" in self.given:
                 sides["refs"] = _references(record, reply)
             record.values = self._example(record, sides)
         if replies and not self.need_output:

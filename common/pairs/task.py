@@ -23,6 +23,7 @@ from common.metrics import bleu
 from common.metrics.rouge import text_rouge_l
 from common.models.pretrained import build_pretrained
 from common.padding import FIRST_WORD, chunks, pad_groups, without_end
+from common.pairs import photos
 from common.pairs.data import Batch, Side, Split, split_examples
 from common.pairs.files import PairReader, as_input
 from common.pairs.retriever import Retriever, reciprocal_rank
@@ -305,14 +306,23 @@ def load_pairs(
     generator_class: Any = None,
     toy: Callable[[], Splits] = toy_pairs,
     has_refs: bool = True,
-) -> TextToText:
+) -> Any:
     """Load what the flags name, print what was found, and build the generator.
 
-    A script without --width has no small networks, and so no vocabulary of words.
+    A script without --width has no small networks, and so no vocabulary of words. One with --photos gets a
+    `PhotosToText` if its data has any.
     """
     args = run.args
     fill_in(args, eval_files=())
+    if getattr(args, "photos", None):
+        return photos.load_photos(run, photos.captioned_photos(args))
     rows, reader = _read(args, toy, has_refs)
+    if hasattr(args, "photos") and args.data:
+        found = photos.prompts_with_photos(rows, args.data)
+        if found:
+            return photos.load_photos(run, found)
+    if run.earlier.get("task") == photos.TASK_NAME:
+        raise InputError("the model of --init was trained on photos, and the data has none")
     has_refs = reader.need_output
     splits, record = split_examples(run, rows, reader)
     sources = [example["src"] for example in splits["train"]]

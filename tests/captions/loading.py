@@ -1,8 +1,8 @@
 """Reading and loading data as the scripts do, without training."""
 
 import scst
-from common.captions.files import CaptionReader
 from common.captions.task import load_captions
+from common.data.caption_files import CaptionReader
 from common.pairs.files import PairReader
 from common.questions.files import QuestionReader
 from common.run import Run
