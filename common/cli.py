@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import math
 import os
+import re
 import sys
 import typing
 from collections.abc import Callable
@@ -122,6 +123,10 @@ def _parse(args_type: Any) -> Any:
                 raise InputError(f"{word}: not a list. Write {option} a b, or {option}=['a', 'b']") from error
         else:
             words.append(word)
+
+    # The captioning scripts have only their own models.
+    if hasattr(args_type, "features") and re.search(r"--model[ =]\S+/", " ".join(words)):
+        raise InputError("--model: for a pretrained vision-language model, use examples/grpo.py")
     args = tyro.cli(args_type, args=words)
     check_args(args)
     args.typed = typed

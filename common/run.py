@@ -193,8 +193,9 @@ class Run:
             **run_folder.record_code(folder, self._sources, self._progress["global_step"]),
         }
         write_json(folder / "config.json", config)
-        for file in folder.glob(".*.partial"):  # left by a kill while saving
-            file.unlink(missing_ok=True)
+        if not ranks.rank():  # another rank would take a file that the first is just writing
+            for file in folder.glob(".*.partial"):  # left by a kill while saving
+                file.unlink(missing_ok=True)
         if self.init:
             dataclasses.replace(self.init, path=folder / "init.pt").save()
         if self._tracker:

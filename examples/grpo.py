@@ -133,10 +133,11 @@ def with_cider_d(args: Args, train: list[Example], own_reward: Reward | None) ->
 
     def reward(batch: Batch, tokens: Tensor) -> Tensors:
         terms = {"cider_d": args.cider_weight * cider_d(batch, tokens)["reward"]}
-        if not own_reward:
-            return summed(**terms)
-        own = own_reward(batch, tokens)
-        return own | summed(**terms, own=own["reward"])
+        if own_reward:
+            own = own_reward(batch, tokens)
+            parts = {name.removeprefix("reward_"): part for name, part in own.items() if name != "reward"}
+            terms |= parts or {"own": own["reward"]}
+        return summed(**terms)
 
     return reward
 

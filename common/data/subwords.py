@@ -162,7 +162,8 @@ class Subwords:
             text = self._chat_text(_with_placeholders(chat, len(photos), example.get("id")), example)
         has_start = text.startswith(self.tokenizer.bos_token or _MARK)
         images = [photos] if photos else None
-        return dict(self.processor(text=[text], images=images, add_special_tokens=not has_start, return_tensors="pt"))
+        processed = self.processor(text=[text], images=images, add_special_tokens=not has_start, return_tensors="pt")
+        return {name: x for name, x in processed.items() if name != "labels"}
 
     def _ids(self, chat: Messages, example: Example, wrap: bool) -> list[int]:
         chat, text = self._wrapped(chat, wrap)

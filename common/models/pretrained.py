@@ -69,6 +69,11 @@ def _move_to_end(tokens: Tensor, chosen: Tensor) -> Tensor:
     return tokens.gather(1, chosen.argsort(dim=1, stable=True))
 
 
+def last_position(ids: Tensor) -> Tensor:
+    """For `logits_to_keep`. The number 1 would slice, and torch then copies a frozen output layer for each row."""
+    return ids.new_full((1,), -1)
+
+
 class HeldCache:
     """The library's cache as a part of a generator's state, whose rows beam search reorders. `network` fills it."""
 
@@ -339,8 +344,8 @@ class DecoderOnly(Pretrained):
                 self._merged().get_submodule(name).weight.copy_(merged)
         return self._merged()
 
-    def _read(self, ids: Tensor, mask: Tensor, first: int, held: HeldCache, keep: int = 0) -> Tensor:
-        """The logits after `ids` [N, T], or the last `keep` of them. They stand in `mask` from column `first` on."""
+    def _read(self, ids: Tensor, mask: Tensor, first: int, held: HeldCache, keep: Any = 0) -> Tensor:
+        """The logits after `ids` [N, T], or those to `keep`. They stand in `mask` from column `first` on."""
         positions = (mask.cumsum(1) - 1).clamp(min=0)
         inputs = {"position_ids": positions.narrow(1, first, ids.shape[1]), "logits_to_keep": keep}
         inputs = {name: value for name, value in inputs.items() if name in self._arguments}
@@ -348,7 +353,7 @@ class DecoderOnly(Pretrained):
 
     def _read_prompts(self, memory: Tensors, held: HeldCache) -> None:
         """Into the cache, but for their last tokens."""
-        self._read(memory["ids"][:, :-1], memory["mask"][:, :-1], 0, held, keep=1)
+        self._read(memory["ids"][:, :-1], memory["mask"][:, :-1], 0, held, last_position(memory["ids"]))
 
     def encode(self, inputs: Tensor) -> Tensors:
         """For the cache, the padding goes to the left, so that every output follows its prompt directly."""

@@ -16,7 +16,7 @@ from common.data.photos import cache_folder
 from common.errors import InputError, require
 from common.files import write_bytes
 from common.models.generator import frozen
-from common.models.pretrained import DecoderOnly, HeldCache, checksum
+from common.models.pretrained import DecoderOnly, HeldCache, checksum, last_position
 
 Prompt = dict[str, Any]  # what the library's `forward` is given for one prompt
 
@@ -47,7 +47,7 @@ class VisionLanguage(DecoderOnly):
         # In an output, a placeholder would ask for a photo.
         for name in ("image_token_id", "video_token_id", "audio_token_id"):
             if placeholder := getattr(network.config, name, None):
-                forbidden[placeholder] = True
+                forbidden[placeholder : placeholder + 1] = True  # it may lie past the outputs
 
         writing = {*network.get_decoder().parameters(), *network.get_output_embeddings().parameters()}
         self._tower = [weight.requires_grad_(False) for weight in network.parameters() if weight not in writing]
@@ -89,7 +89,7 @@ class VisionLanguage(DecoderOnly):
         """Its memory. Some models give a photo fewer positions than tokens, so the library numbers them."""
         positions = self.network._prepare_position_ids_for_generation(prompt["input_ids"], prompt)
         held = HeldCache(self.network, require("transformers").DynamicCache())
-        logits = self._call(held, **prompt, position_ids=positions, logits_to_keep=1)
+        logits = self._call(held, **prompt, position_ids=positions, logits_to_keep=last_position(positions))
         memory = {"first": logits[:, -1:], "last position": positions.flatten()[-1].view(1, 1)}
         for n, layer in enumerate(held.cache.layers):
             memory[f"keys {n}"] = layer.keys
@@ -138,6 +138,7 @@ class VisionLanguage(DecoderOnly):
         ids, inputs = self.network._expand_inputs_for_generation(samples, **copy.deepcopy(prompt))
         for name, x in inputs.items():
             if name.endswith(("attention_mask", "token_type_ids")):
-                inputs[name] = torch.cat([x, x[:, -1:].expand(-1, steps)], 1)
+                is_suffix = self.network.config.model_type == "paligemma"  # its type 0 is the prompt's, seen both ways
+                inputs[name] = pad(x, (0, steps), value=name == "attention_mask" or is_suffix)
         logits = self._call(None, input_ids=torch.cat([ids, written], 1), logits_to_keep=steps + 1, **inputs)
         return logits[:, -steps - 1 :]
