@@ -317,7 +317,8 @@ def load_pairs(
     if getattr(args, "photos", None):
         return photos.load_photos(run, photos.captioned_photos(args))
     rows, reader = _read(args, toy, has_refs)
-    if hasattr(args, "photos") and args.data:
+    resumes_on_text = run.resumed and run.resumed["task"] != photos.TASK_NAME
+    if hasattr(args, "photos") and args.data and not resumes_on_text:
         found = photos.prompts_with_photos(rows, args.data)
         if found:
             return photos.load_photos(run, found)

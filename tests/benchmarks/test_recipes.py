@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 
 from common.cli import launch
+from examples import grpo
 
 from helpers import ROOT, command_line
+from models.tiny_vision import noise_photo, tiny_vision_model
 from small_runs import small_run, tiny_hugging_face
 
 RECIPES = sorted(path.stem for path in ROOT.glob("benchmarks/recipes/*.sh"))
@@ -28,10 +30,10 @@ def command_of(recipe, *flags):
 
 def test_there_is_one_for_each_data_set_and_each_paper():
     papers = ["paper_coacor", "paper_codraw", "paper_rfnet", "paper_xie", "paper_xmodaler"]
-    assert sorted(["codraw", "flickr8k", "multi30k", "squad", "staqc", *papers]) == RECIPES
+    assert sorted(["codraw", "flickr8k", "flickr8k_vlm", "multi30k", "squad", "staqc", *papers]) == RECIPES
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", sorted({*RECIPES} - {"flickr8k_vlm"}))
 def test_it_trains_with_the_flags_that_it_is_given(recipe, monkeypatch, tmp_path):
     path, *words = command_of(recipe)
     assert words[words.index("--data") + 1].startswith("my data/")
@@ -49,3 +51,25 @@ def test_it_trains_with_the_flags_that_it_is_given(recipe, monkeypatch, tmp_path
     assert settings["batch_size"] == flags["batch_size"]
     guards = {"paper_coacor": ["kl_coef", "nll_weight", "repeat_penalty", "bleu_weight"], "paper_xie": ["copy_penalty"]}
     assert not any(settings[name] for name in guards.get(recipe, []))
+
+
+def test_the_vision_language_recipe_takes_the_first_photos(monkeypatch):
+    data = Path("my data/flickr8k")
+    (data / "images").mkdir(parents=True)
+    captions = []
+    for split, size in {"train": 301, "dev": 2, "test": 2}.items():
+        names = [f"{split}{n}.png" for n in range(size)]
+        (data / f"Flickr_8k.{split}Images.txt").write_text("\n".join(names))
+        for name in names[:300]:  # so the last training photo is missing
+            noise_photo(len(captions)).save(data / "images" / name)
+            captions.append(f"{name}#0\ta dog")
+    (data / "Flickr8k.token.txt").write_text("\n".join(captions))
+    Path("reward.py").write_text("def length(texts, examples):\n    return list(map(len, texts))")
+
+    flags = {"model": tiny_vision_model("llava"), "processor_options": (), "reward_fn": "reward.py:length"}
+    flags |= {"rl_steps": 2, "cuda": False, "run_dir": "run"}
+    monkeypatch.setattr(sys, "argv", command_of("flickr8k_vlm", *command_line(flags)))
+    launch(grpo.main, grpo.Args)
+    results = json.loads(Path("run/results.json").read_text())
+    assert results["rl_updates"] == 2
+    assert {"reward_cider_d", "reward_own"} <= results["after_rl"]["test"].keys()
