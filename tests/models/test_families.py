@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+import transformers.modeling_utils  # before CUDAGraph is replaced, which its annotations name
 from torch.utils._python_dispatch import _disable_current_modes
 
 from common.decoding import beam_search, sample
@@ -127,8 +128,7 @@ def test_a_prompt_is_read_once_for_all_its_samples(kind):
     assert sum(read) <= inputs.numel() + 2 * len(inputs) * 8 * 4
 
 
-@pytest.mark.parametrize(("kind", "lora_rank"), [("llama", 0), ("llama", 2), ("gemma2", 2), ("gpt2", 2)])
-def test_a_replayed_graph_follows_new_prompts_and_weights(kind, lora_rank, monkeypatch):
+def record_library_graphs(monkeypatch):
     replays = record_graphs_on_cpu(monkeypatch)
     make_layer = transformers.StaticLayer.__init__
 
@@ -138,6 +138,12 @@ def test_a_replayed_graph_follows_new_prompts_and_weights(kind, lora_rank, monke
             make_layer(*arguments)
 
     monkeypatch.setattr(transformers.StaticLayer, "__init__", outside_the_graph)
+    return replays
+
+
+@pytest.mark.parametrize(("kind", "lora_rank"), [("llama", 0), ("llama", 2), ("gemma2", 2), ("gpt2", 2)])
+def test_a_replayed_graph_follows_new_prompts_and_weights(kind, lora_rank, monkeypatch):
+    replays = record_library_graphs(monkeypatch)
     eager, inputs, _ = family(kind, lora_rank=lora_rank)
     captured = tiny_pretrained(kind, lora_rank=lora_rank)
     captured.set_speed(bf16=False, graphs=True)

@@ -13,7 +13,7 @@ from common.models.vision import VisionLanguage
 from common.padding import END, FIRST_WORD, PAD
 from common.scoring import teacher_force
 
-from models.test_families import stepwise_log_probs
+from models.test_families import record_library_graphs, stepwise_log_probs
 from models.tiny_vision import CONFIGS, noise_photo, process_as_qwen, tiny_vision_model
 
 
@@ -82,3 +82,14 @@ def test_only_the_language_model_learns_and_a_photo_is_encoded_once(kind, lora_r
     trained = [weight for name, weight in model.named_parameters() if weight.requires_grad and "lora_A" not in name]
     assert trained and all(weight.grad.any() for weight in trained)
     assert beam_search(model, memory, 2, 4).shape == (3, 2, 4)
+
+
+def test_a_replayed_graph_follows_new_photos(monkeypatch):
+    replays = record_library_graphs(monkeypatch)
+    eager, inputs = generator(tiny_vision_model("llava"), lora_rank=2)
+    captured, _ = generator("llava", lora_rank=2)
+    captured.set_speed(bf16=False, graphs=True)
+    for prompts in (inputs, inputs[::-1]):
+        ours, expected = (beam_search(model, model.encode(prompts), 1, 8) for model in (captured, eager))
+        assert torch.equal(ours, expected)
+    assert len(replays) == 2 and replays[0] is replays[1]
