@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-import transformers.modeling_utils  # before CUDAGraph is replaced, which its annotations name
+import transformers.generation.continuous_batching  # before CUDA is replaced, whose classes its annotations name
 from torch.utils._python_dispatch import _disable_current_modes
 
 from common.decoding import beam_search, sample
