@@ -75,5 +75,5 @@ def cautions(results: Results, constant_metric: str | None = None) -> list[str]:
         constant = after[split][f"constant_{constant_metric}"]
         if score <= constant:
             scores = f"{constant_metric} {score:.1f} against {constant:.1f} on {split}"
-            return [*sentences, f"the model is no better than a constant output: {scores}"]
+            return [*sentences, f"the model is no better than a constant output: {scores}. Try a pretrained --model"]
     return sentences

@@ -182,7 +182,7 @@ def test_a_chat_that_ends_with_the_assistant_brings_its_reference():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"reward_fn": None}, "--data needs a reward"),
+        ({"reward_fn": None}, "Give --reward-fn"),
         ({"samples": 1}, "--samples"),
         ({"model": "gpt2"}, "--model gpt2 has no chat template"),
     ],

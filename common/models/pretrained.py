@@ -163,7 +163,7 @@ class Pretrained(Generator):
     def set_speed(self, bf16: bool, graphs: bool) -> None:
         """Decode with the cache only if that agrees with the plain pass, here on two inputs of unequal lengths."""
         self.bf16 = bf16
-        words = (self.never == 0).nonzero()[-100:, 0]
+        words = FIRST_WORD + (self.never[FIRST_WORD:] == 0).nonzero()[-100:, 0]
         ends = words.new_tensor(self.subwords.ends) + FIRST_WORD
         words = words[~torch.isin(words, ends)]
         previous = pad(words[:4].view(2, 2), (1, 0), value=START)
