@@ -54,7 +54,7 @@ class Args:
     """more flags for all of them, as in --flags=--bf16"""
     updates: Positive[int] = 10
     """timed updates, after three to warm up"""
-    peer: Path | None = None
+    peer: str | None = None
     """a checkout of github.com/ruotianluo/ImageCaptioning.pytorch with its submodule cider, to race"""
     data: str | None = None
     """the race's captions; without them, the toy task"""
@@ -91,7 +91,7 @@ def main(args: Args) -> None:
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
     print(f"On {device}, with torch {torch.__version__}. CPU threads: {torch.get_num_threads()}\n")
     if args.peer:
-        race(args.peer, args.data, args.features)
+        race(Path(args.peer), args.data, args.features)
 
     columns: dict[str, Callable[..., str]] = {"An RL update": _timing}
     if torch.cuda.is_available():

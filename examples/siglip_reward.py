@@ -21,7 +21,7 @@ WEIGHT = 10.0  # a photo's captions then differ about as much in this as in CIDE
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 processor = from_pretrained("AutoProcessor", MODEL, "--reward-fn")
-model = load_model("AutoModel", MODEL, "--reward-fn", torch.bfloat16).to(device)
+model = load_model("AutoModel", MODEL, "--reward-fn", torch.float32).to(device)
 
 
 @cache
@@ -36,5 +36,5 @@ def siglip(texts: list[str], examples: list[dict[str, Any]]) -> dict[str, Tensor
     ids = processor(text=texts, padding="max_length", truncation=True, return_tensors="pt").input_ids
     captions = model.get_text_features(ids.to(device)).pooler_output
     photos = torch.cat([photo_vector(example["photo"]) for example in examples])
-    cosines = (normalize(captions.float()) * normalize(photos.float())).sum(1)
+    cosines = (normalize(captions) * normalize(photos)).sum(1)
     return {"siglip": WEIGHT * cosines}

@@ -12,9 +12,9 @@ head -300 "$data/Flickr_8k.trainImages.txt" > "$subset/Flickr_8k.trainImages.txt
 head -60 "$data/Flickr_8k.devImages.txt" > "$subset/Flickr_8k.devImages.txt"
 head -200 "$data/Flickr_8k.testImages.txt" > "$subset/Flickr_8k.testImages.txt"
 exec python "$root/examples/grpo.py" \
-    --model HuggingFaceTB/SmolVLM-256M-Instruct --bf16 \
+    --model HuggingFaceTB/SmolVLM-256M-Instruct \
     --processor-options do_image_splitting=False "size={'longest_edge': 512}" \
     --data "$subset" --photos "$data/images" --max-length 24 \
     --cider-weight 1 --reward-fn "$root/examples/siglip_reward.py:siglip" \
-    --baseline loo --samples 5 --rl-steps 120 --lr 5e-4 --temperature 0.7 --eval-every 40 \
+    --baseline loo --samples 5 --rl-steps 75 --lr 5e-4 --temperature 0.7 --eval-every 25 \
     "$@"
