@@ -64,7 +64,9 @@ def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
         line = first_line + getattr(error, "lineno", 1) - 1
         raise InputError(f"{path}, line {line}: not valid JSON ({getattr(error, 'msg', error)})") from error
 
-    level = [value] if text.count("[") + text.count("{") > _DEEPEST else []
+    if text.count("[") + text.count("{") <= _DEEPEST:
+        return value
+    level = [value]
     for _ in range(_DEEPEST):
         children = (parent.values() if type(parent) is dict else parent for parent in level)
         level = [child for siblings in children for child in siblings if type(child) in (list, dict)]

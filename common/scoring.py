@@ -109,8 +109,17 @@ class Scored:
         """The mean over the vocabulary, which is what label smoothing rewards."""
         return self._reduce(lambda number: self._log_probs(number).mean(1))
 
-    def likeliest(self) -> Tensor:
-        return self._reduce(lambda number: self._log_probs(number).argmax(1))
+    def fit(self) -> tuple[Tensor, ...]:
+        """In one pass: each token's log-probability, and 1 where it is the likeliest token."""
+        chosen = self._tokens.flatten()[self._places].split(self._slice_size)
+
+        def of_slice(number: int) -> Tensor:
+            log_probs = self._log_probs(number)
+            log_prob = log_probs.gather(1, chosen[number][:, None])[:, 0]
+            is_likeliest = log_probs.argmax(1) == chosen[number]
+            return torch.stack([log_prob, is_likeliest], 1)
+
+        return self._reduce(of_slice).unbind(-1)
 
     def entropy(self) -> Tensor:
         def of_slice(number: int) -> Tensor:

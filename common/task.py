@@ -134,14 +134,12 @@ class Task:
             return split.measure(self.at_once // beam_size, write_batch)
 
     def score_batch(self, batch: Any, memory: Tensors, tokens: Tensor) -> Tensors:
-        scored = teacher_force(self.model, memory, batch.targets, forbid=False)
-        is_real = batch.targets != PAD
-        is_predicted = (scored.likeliest() == batch.targets) & is_real
+        log_prob, is_predicted = teacher_force(self.model, memory, batch.targets, forbid=False).fit()
         rewards = self.reward(batch, tokens) if self.reward else {}
         return {
-            "log_prob": scored.log_prob().sum((1, 2)),
+            "log_prob": log_prob.sum((1, 2)),
             "predicted": is_predicted.sum((1, 2)),
-            "targets": is_real.sum((1, 2)),
+            "targets": (batch.targets != PAD).sum((1, 2)),
             **{name: values[:, 0] for name, values in rewards.items()},
         }
 
