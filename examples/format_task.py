@@ -102,10 +102,12 @@ def reward(texts: list[str], examples: list[Example]) -> list[float]:
     """The share of the checks that each text passes. At first few samples succeed, and the steps lead there.
 
     Nothing counts without the right opening. Otherwise the model settles for the right word in a plain sentence.
+    Each word past the second costs a little, or it may settle for a whole sentence after "Answer:".
     """
     rewards = []
     for text, example in zip(texts, examples, strict=True):
         passed = checks(text, example)
         share = sum(passed.values()) / len(passed)
-        rewards.append(share if passed["right_opening"] else 0.0)
+        extra_words = len(text.split()[2:])
+        rewards.append(share - 0.01 * extra_words if passed["right_opening"] else 0.0)
     return rewards

@@ -96,7 +96,9 @@ def test_a_killed_run_resumes_to_identical_weights(flags):
 
 def test_two_processes_train_together(flags):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-    subprocess.run([*torchrun, ROOT / "examples/grpo.py", *command_line(flags | {"xe_steps": 2})], check=True)
+    subprocess.run([*torchrun, ROOT / "examples/grpo.py", *command_line(flags), "--xe-steps=2", "--track"], check=True)
+    [tracked] = Path("wandb").glob("offline-run-*")
+    assert any(tracked.rglob("rollouts*.table.json"))
     tested = [row["photo"] for row in read_jsonl(Path("run/predictions.jsonl"))]
     assert load("run/best.pt", "cpu").generate(tested) == texts("run")
 
