@@ -99,15 +99,13 @@ def checked(batch: Batch, tokens: Tensor) -> Tensors:
 
 
 def reward(texts: list[str], examples: list[Example]) -> list[float]:
-    """The share of the checks that each text passes. At first few samples succeed, and the steps lead there.
+    """The share of three steps that each text has taken: the opening, the whole format, and success.
 
-    Nothing counts without the right opening. Otherwise the model settles for the right word in a plain sentence.
-    Each word past the second costs a little, or it may settle for a whole sentence after "Answer:".
+    At first few samples succeed. The right word alone earns nothing, or the model settles for it in a sentence.
     """
     rewards = []
     for text, example in zip(texts, examples, strict=True):
         passed = checks(text, example)
-        share = sum(passed.values()) / len(passed)
-        extra_words = len(text.split()[2:])
-        rewards.append(share - 0.01 * extra_words if passed["right_opening"] else 0.0)
+        steps = passed["right_opening"] + passed["right_format"] + passed["success"]
+        rewards.append(steps / 3)
     return rewards

@@ -125,7 +125,7 @@ def test_grpos_gradient_is_the_headers(flags, baseline, micro_batch_size, monkey
 def test_only_the_right_word_in_the_right_format_succeeds():
     example = {"format": "json", "answer": "blue", "wrong": "red"}
     outputs = ['{"answer": "Blue"}', '{"answer": "red"}', "It is blue.", '{"answer": "blue red"}', "**blue**", ""]
-    assert format_task.reward(outputs, [example] * 6) == [1, 0.5, 0, 0.24, 0, 0]
+    assert format_task.reward(outputs, [example] * 6) == [1, 2 / 3, 0, 1 / 3, 0, 0]
     splits = format_task.toy_prompts()
     answers = [{example["answer"] for example in examples} for examples in splits.values()]
     assert len(set.union(*answers)) == sum(map(len, answers))
