@@ -54,9 +54,10 @@ from common.padding import FIRST_WORD, PAD, send, without_end
 from common.pairs.retriever import Retriever, reciprocal_rank
 from common.pairs.seq2seq import Seq2Seq
 from common.pairs.task import Batch, Split, TextToText, load_pairs
+from common.rewards import Reward, summed
 from common.run import Evaluation, Logger, Results, Run, Step
 from common.scoring import teacher_force
-from common.task import Reward, predict, summed
+from common.task import predict
 
 SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
 _GENERATOR_CLASS = Seq2Seq  # for a model of your own, define a subclass above this line and name it here

@@ -44,9 +44,10 @@ from common.metrics.bleu import bleu_counts, coco_bleu
 from common.metrics.ngrams import repeated_ngrams
 from common.models.generator import Generator, Tensors, frozen_copy, keep_rng
 from common.padding import PAD, without_end
+from common.rewards import Reward, summed
 from common.run import Logger, Results, Run, Step
 from common.scoring import Scored, teacher_force
-from common.task import Reward, predict, summed
+from common.task import predict
 
 SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
 _GENERATOR_CLASS: type[Generator] | None = None  # to replace --model, define a class above this line and name it here

@@ -54,9 +54,10 @@ from common.questions.audit import audit, joined, quality, with_false_questions
 from common.questions.discriminators import best_span, span_log_prob
 from common.questions.pointer import PointerGenerator
 from common.questions.task import Asking, Batch, load_questions
+from common.rewards import Reward
 from common.run import Logger, Results, Run, Step
 from common.scoring import teacher_force
-from common.task import Reward, predict
+from common.task import predict
 
 SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
 _GENERATOR_CLASS = PointerGenerator  # a copy can name its own subclass here

@@ -27,7 +27,7 @@ from common.data.text import RULES
 from common.errors import InputError
 from common.files import write_json
 from common.hub import from_pretrained, load_model
-from common.metrics.habits import habits
+from common.metrics.text_stats import text_stats
 from common.questions.audit import cloze
 from common.questions.data import Lexicon
 
@@ -109,7 +109,7 @@ def _judge_pairs(args: Args, rows: list[Any], texts: _Texts) -> _Judged:
         loss = torch.cat([losses(text) for text in texts[stage][:: args.every]]).mean()
         judged[stage] = {"scores": {"outside_perplexity": loss.exp().item()}}
     if "people" in texts:
-        judged["people"]["scores"] |= habits(texts["people"])
+        judged["people"]["scores"] |= text_stats(texts["people"])
     return judged
 
 

@@ -33,7 +33,7 @@ class Checkpoint:
     @classmethod
     def load(cls, path: Path, role: str = "checkpoint") -> "Checkpoint":
         """`role` is what an error calls the file: the flag that named it, say. Only the first rank reads it."""
-        model, states, progress = ranks.from_first(lambda: _read(path, role))
+        model, states, progress = ranks.broadcast(lambda: _read(path, role))
         upgrade_description(model)
         return cls(path, model, states, progress)
 

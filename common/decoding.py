@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from common.data.batches import Tensors
-from common.models.generator import NEVER, Generator, keep_rng, take_rows
+from common.models.generator import MASKED_LOGIT, Generator, keep_rng, take_rows
 from common.padding import END, PAD, START
 
 Progress = Iterator[tuple[Tensor, Tensor]]  # after each step: the tokens [N, max_length], and which rows have ended
@@ -75,7 +75,7 @@ def _sampling_loop(
         logits, state = model.step(memory, state, token, t)
         logits = model.sampling_logits(logits, temperature)
         if mask_repeats:
-            logits.scatter_(1, tokens[:, :t], NEVER)
+            logits.scatter_(1, tokens[:, :t], MASKED_LOGIT)
 
         token = _draw(logits) if samples else logits.max(-1).indices
         if samples and with_greedy:
@@ -101,7 +101,7 @@ def _beam_loop(model: Generator, memory: Tensors, max_length: int, k: int, mask_
         logits, state = model.step(memory, state, token, t)
         log_probs = model.sampling_logits(logits).log_softmax(-1)
         if mask_repeats:
-            log_probs.scatter_(1, tokens[:, :t], NEVER)
+            log_probs.scatter_(1, tokens[:, :t], MASKED_LOGIT)
 
         # The best continuations of each hypothesis. One that has ended has only one, PAD, which costs nothing.
         choices = min(k, log_probs.shape[-1])

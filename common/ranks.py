@@ -74,7 +74,7 @@ def average_gradients(network: nn.Module) -> None:
         weight.grad = mean.view_as(weight)
 
 
-def highest(number: int) -> int:
+def all_reduce_max(number: int) -> int:
     """The largest of the ranks' numbers. It goes over gloo, which also notices at once if one has died."""
     shared = torch.tensor(number)
     if count() > 1:
@@ -93,7 +93,7 @@ def from_bytes(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 
-def spread(function: Callable[[Any], _T], parts: Sequence[Any]) -> list[_T]:
+def distributed_map(function: Callable[[Any], _T], parts: Sequence[Any]) -> list[_T]:
     """`map`, with the parts dealt out among the ranks. All get every result, or any rank's InputError."""
     if count() == 1:
         return list(map(function, parts))
@@ -104,7 +104,7 @@ def spread(function: Callable[[Any], _T], parts: Sequence[Any]) -> list[_T]:
 
     shares = []
     for source in range(count()):
-        size = highest(len(ours) if rank() == source else 0)
+        size = all_reduce_max(len(ours) if rank() == source else 0)
         data = torch.frombuffer(bytearray(ours if rank() == source else size), dtype=torch.uint8)
         dist.broadcast(data, source)
         shares.append(from_bytes(data.numpy().tobytes()))
@@ -113,6 +113,6 @@ def spread(function: Callable[[Any], _T], parts: Sequence[Any]) -> list[_T]:
     return [shares[n % count()][n // count()] for n in range(len(parts))]
 
 
-def from_first(function: Callable[[], _T]) -> _T:
+def broadcast(function: Callable[[], _T]) -> _T:
     """Only the first rank calls it, and all get its result. So the others need not see the run folder."""
-    return spread(lambda _: function(), [0])[0]
+    return distributed_map(lambda _: function(), [0])[0]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from common.metrics.habits import worse_habits
+from common.metrics.text_stats import worsened_text_stats
 
 
 @dataclass
@@ -64,7 +64,7 @@ def cautions(results: Results, constant_metric: str | None = None) -> list[str]:
     after = results["after_rl"]
     sentences = []
     if results["best_rl_step"]:
-        sentences += [f"on validation, {sentence}" for sentence in worse_habits(before["valid"], after["valid"])]
+        sentences += [f"on validation, {sentence}" for sentence in worsened_text_stats(before["valid"], after["valid"])]
         metric = results["metric"]
         if "control" in results and results["control"]["valid"][metric] >= after["valid"][metric]:
             sentences.append(f"on validation, beam search alone reaches as high a {metric} as RL")

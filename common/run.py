@@ -29,8 +29,8 @@ from common.errors import InputError
 from common.files import json_lines, parse_json_lines, read_json, read_text, write_json, write_text, writing
 from common.log import Logger, Tracker, is_part, mean_over_ranks
 from common.migration import is_older
-from common.own_reward import OwnReward
 from common.report import Evaluation, Results, Stages, cautions, closing_report, one_line
+from common.rewards import OwnReward
 from common.task import DECODING_FLAGS, Task
 
 _UNTRAINED = -1e30  # the score of untrained weights, which any trained ones beat
@@ -94,15 +94,15 @@ class Run:
 
     @cached_property
     def dir(self) -> Path:
-        return Path(self.args.run_dir or ranks.from_first(lambda: run_folder.new_folder(self.args)))
+        return Path(self.args.run_dir or ranks.broadcast(lambda: run_folder.new_folder(self.args)))
 
     def _holds(self, name: str) -> bool:
-        return ranks.from_first((self.dir / name).exists)
+        return ranks.broadcast((self.dir / name).exists)
 
     def _read_config(self) -> run_folder.Config:
         if self._predicts or not self.args.run_dir:
             return {}
-        return ranks.from_first(partial(run_folder.read_config, self.dir, self._script))
+        return ranks.broadcast(partial(run_folder.read_config, self.dir, self._script))
 
     def _read_checkpoints(self, task_names: tuple[str, ...]) -> None:
         """Set `init`, which is the checkpoint of --init, and `resumed`, the description of a stopped run's networks.
@@ -111,7 +111,7 @@ class Run:
         """
         self._last = None  # last.pt, until its phase has taken it up
         if self._config:
-            ranks.from_first(partial(self._lock, self.dir))
+            ranks.broadcast(partial(self._lock, self.dir))
             if self._holds("last.pt"):
                 self._last = Checkpoint.load(self.dir / "last.pt", "--run-dir")
         self.resumed = self._last.model if self._last else None
@@ -171,11 +171,11 @@ class Run:
             "seconds": {},  # by phase
             "wall": 0.0,
         }
-        if ranks.from_first(lambda: task.fingerprint) != task.fingerprint:
+        if ranks.broadcast(lambda: task.fingerprint) != task.fingerprint:
             raise InputError(f"--data: rank {ranks.rank()} reads other data than rank 0. Give every machine the same")
         if not self._config:
             self._read_config()  # another run may have come since
-            ranks.from_first(partial(self._lock, self.dir))
+            ranks.broadcast(partial(self._lock, self.dir))
         if self._last:
             self._resume(self._last)
         self._progress["reward_fn"] = self.own_reward and self.own_reward.fingerprint
@@ -308,13 +308,13 @@ class Run:
     def _check_ranks_agree(self, stateful: dict[str, Any]) -> None:
         if ranks.count() > 1:
             ours = sum(weight.detach().nan_to_num().double().sum().item() for weight in _weights(stateful))
-            sums = ranks.spread(lambda _: ours, range(ranks.count()))
+            sums = ranks.distributed_map(lambda _: ours, range(ranks.count()))
             if len(set(sums)) > 1:
                 raise InputError("the processes' weights differ. Call ranks.average_gradients before every step")
 
     def _save_last(self, stateful: dict[str, Any], due: bool) -> None:
         """If it is due, or if any rank has had a signal. All then stop after the same update."""
-        stop = ranks.highest(self._signals[0] if self._signals else 0)
+        stop = ranks.all_reduce_max(self._signals[0] if self._signals else 0)
         if due or stop:
             self.logger.pending[:] = map(mean_over_ranks, self.logger.pending)
             self._progress["wall"] = time.monotonic() - self._started
@@ -447,7 +447,7 @@ class Run:
             if not self._task.is_trained:
                 keep_best = dict.fromkeys(keep_best, _UNTRAINED)
         phase = progress["phase"]
-        scores, keep_best = ranks.from_first(lambda: (evaluation.scores, keep_best))  # so that all ranks decide alike
+        scores, keep_best = ranks.broadcast(lambda: (evaluation.scores, keep_best))  # so that all ranks decide alike
         self._require_finite([f"validation's {name}" for name, score in scores.items() if math.isnan(score)])
 
         # Of equal scores the later one wins, as it has learned for longer. But RL must beat where it began.
@@ -486,7 +486,7 @@ class Run:
     def start_from(self, **scores: float) -> None:
         """RL's checkpoints of these names start as the model before RL, whose scores they have to beat."""
         if not self.rl_has_begun:
-            self._progress["best"] |= ranks.from_first(lambda: scores)
+            self._progress["best"] |= ranks.broadcast(lambda: scores)
             self._save_best(list(scores), self._task.networks, self._stages["before_rl"]["valid"].scores)
 
     def evaluate_best(self) -> dict[str, Evaluation]:
@@ -516,7 +516,7 @@ class Run:
             write_text(self.dir / f"{name}.jsonl", json_lines(evaluations["test"].predictions))
         if "final" in self._progress:
             results["final"] = self._progress["final"]
-        results |= ranks.from_first(self._rl_steps)
+        results |= ranks.broadcast(self._rl_steps)
 
         for name, text in self._task.closing_files(stages).items():
             write_text(self.dir / name, text)
@@ -554,4 +554,4 @@ class Run:
     @property
     def results(self) -> Results:
         """What the results.json of a finished run holds."""
-        return ranks.from_first(lambda: read_json(self.dir / "results.json"))
+        return ranks.broadcast(lambda: read_json(self.dir / "results.json"))

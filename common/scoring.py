@@ -109,7 +109,7 @@ class Scored:
         """The mean over the vocabulary, which is what label smoothing rewards."""
         return self._reduce(lambda number: self._log_probs(number).mean(1))
 
-    def fit(self) -> tuple[Tensor, ...]:
+    def log_prob_and_accuracy(self) -> tuple[Tensor, ...]:
         """In one pass: each token's log-probability, and 1 where it is the likeliest token."""
         chosen = self._tokens.flatten()[self._places].split(self._slice_size)
 

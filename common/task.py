@@ -19,16 +19,16 @@ from common.data.batches import Columns, Example, Split, Tensors, row_of
 from common.decoding import beam_search
 from common.errors import InputError
 from common.files import write_predictions
-from common.metrics.habits import habits
+from common.metrics.text_stats import text_stats
 from common.models.generator import Generator, frozen
 from common.padding import END, PAD
 from common.report import Evaluation, Stages, one_line
+from common.rewards import Reward
 from common.scoring import teacher_force
 
 if TYPE_CHECKING:
     from common.run import Run
 
-Reward = Callable[[Any, Tensor], Tensors]  # a batch and its samples [B, K, T] -> `reward` and its parts, each [B, K]
 
 # These flags come with a checkpoint.
 DECODING_FLAGS = ("max_length", "eval_beam_size", "mask_repeats", "message_length", "max_messages", "passage_length")
@@ -40,12 +40,6 @@ _MODULES = {
     "codraw": "codraw.task",
 }
 _SHOWN = 5  # examples that every evaluation shows
-
-
-def summed(**terms: Tensor) -> Tensors:
-    """A reward from its named terms, each of which is logged too. One that is NaN for a text is left out there."""
-    total = torch.stack(list(terms.values())).nansum(0)
-    return {"reward": total} | {f"reward_{name}": term for name, term in terms.items()}
 
 
 class Task:
@@ -134,7 +128,7 @@ class Task:
             return split.measure(self.at_once // beam_size, write_batch)
 
     def score_batch(self, batch: Any, memory: Tensors, tokens: Tensor) -> Tensors:
-        log_prob, is_predicted = teacher_force(self.model, memory, batch.targets, forbid=False).fit()
+        log_prob, is_predicted = teacher_force(self.model, memory, batch.targets, forbid=False).log_prob_and_accuracy()
         rewards = self.reward(batch, tokens) if self.reward else {}
         return {
             "log_prob": log_prob.sum((1, 2)),
@@ -154,7 +148,7 @@ class Task:
             "token_accuracy": sum(each.pop("predicted")) / targets,
         }
         evaluation = self.score(split, each, tokens, fit)
-        evaluation.scores |= habits(each["text"])
+        evaluation.scores |= text_stats(each["text"])
         evaluation.scores["truncated"] = fmean(END not in row for row in tokens)
         return evaluation
 
@@ -220,7 +214,7 @@ def predict(run: "Run", generator_class: Any = None) -> None:
     assert run.init
     files = _task_of(run.init, run.args, run.device, generator_class).predicted_files()
     folder = run.dir
-    ranks.from_first(lambda: write_predictions(folder, files, str(run.args.predict)))
+    ranks.broadcast(lambda: write_predictions(folder, files, str(run.args.predict)))
 
 
 def load(

@@ -26,12 +26,12 @@ from common.data.batches import Example
 from common.decoding import sample
 from common.metrics.cider import TextCiderD
 from common.models.generator import Generator, Tensors, frozen_copy
-from common.own_reward import OwnReward
 from common.padding import PAD
 from common.pairs.task import Batch, load_pairs
+from common.rewards import OwnReward, Reward, summed
 from common.run import Logger, Results, Run
 from common.scoring import teacher_force
-from common.task import Reward, predict, summed
+from common.task import predict
 from examples import format_task
 
 SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__

@@ -2,7 +2,7 @@
 
 import pytest
 
-from common.metrics.habits import habits, worse_habits
+from common.metrics.text_stats import text_stats, worsened_text_stats
 from common.report import cautions
 
 from helpers import read_jsonl, train
@@ -26,7 +26,7 @@ def test_the_control_is_the_supervised_model_with_beam_search(name, tmp_path, ca
 
 
 def test_the_vocabulary_counts_each_word_once():
-    assert habits(["a dog a", "a cat", ""])["vocabulary"] == 3
+    assert text_stats(["a dog a", "a cat", ""])["vocabulary"] == 3
 
 
 @pytest.mark.parametrize(
@@ -40,13 +40,13 @@ def test_the_vocabulary_counts_each_word_once():
     ],
 )
 def test_each_much_worse_habit_is_named(change, words):
-    (sentence,) = worse_habits(HEALTHY, HEALTHY | change)
+    (sentence,) = worsened_text_stats(HEALTHY, HEALTHY | change)
     assert words in sentence
-    assert worse_habits(HEALTHY | change, HEALTHY) == []
+    assert worsened_text_stats(HEALTHY | change, HEALTHY) == []
 
 
 def test_small_changes_bring_no_warning():
-    assert worse_habits(HEALTHY, HEALTHY | {"repetition": 0.08, "distinct": 0.8, "vocabulary": 320}) == []
+    assert worsened_text_stats(HEALTHY, HEALTHY | {"repetition": 0.08, "distinct": 0.8, "vocabulary": 320}) == []
 
 
 @pytest.mark.parametrize(("control", "warned"), [(61, True), (59, False)])

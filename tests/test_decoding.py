@@ -5,7 +5,7 @@ import torch
 
 from common import decoding
 from common.decoding import beam_search, mix_in_samples, sample
-from common.models.generator import NEVER, Generator
+from common.models.generator import MASKED_LOGIT, Generator
 from common.padding import END, FIRST_WORD, PAD, START, UNKNOWN
 from common.scoring import teacher_force
 
@@ -142,7 +142,7 @@ class NotOnCpu(torch.Tensor):
 @pytest.mark.parametrize("kind", [torch.Tensor, NotOnCpu])
 def test_each_devices_sampler_draws_by_the_softmax(kind, monkeypatch):
     monkeypatch.delattr(decoding, "_gumbel_max" if kind is torch.Tensor else "_invert_cdf")  # the other device's
-    logits, draws = torch.tensor([NEVER, 2.0, -1.0, NEVER, 0.5, -4.0, 1.0, NEVER]), 100_000
+    logits, draws = torch.tensor([MASKED_LOGIT, 2.0, -1.0, MASKED_LOGIT, 0.5, -4.0, 1.0, MASKED_LOGIT]), 100_000
     counts = decoding._draw(logits.repeat(draws, 1).as_subclass(kind)).bincount(minlength=len(logits))
     expected = draws * logits.softmax(0)
     assert ((counts - expected).abs() <= 4 * expected.sqrt()).all()

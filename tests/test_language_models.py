@@ -13,9 +13,9 @@ from common.errors import InputError
 from common.log import Logger
 from common.models.generator import frozen_copy
 from common.models.pretrained import DecoderOnly
-from common.own_reward import OwnReward
 from common.padding import PAD, pad_groups
 from common.pairs.files import PairReader
+from common.rewards import OwnReward
 from common.scoring import teacher_force
 from examples import format_task, grpo
 

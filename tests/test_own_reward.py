@@ -10,8 +10,8 @@ import torch
 
 from common.data.batches import Batch
 from common.errors import InputError
-from common.own_reward import OwnReward
 from common.padding import END
+from common.rewards import OwnReward
 
 from helpers import assert_same_run, before_update, metrics, read_jsonl, train
 from small_runs import DISCRIMINATORS, TEXT_SCRIPTS, small_run, without
@@ -195,7 +195,7 @@ def test_for_a_chat_trls_completions_are_messages():
 def test_a_part_that_is_none_is_left_out_for_that_text():
     def by_parity(texts, examples):
         parts = {"odd": [2 if example["own"][1] % 2 else None for example in examples]}
-        return parts | {"all": [1] * len(texts), "never": [None] * len(texts)}
+        return parts | {"all": [1] * len(texts), "logit_mask": [None] * len(texts)}
 
     script, flags = small_run("scst")
     scores = train(script, flags, reward_fn=by_parity)["after_rl"]["test"]

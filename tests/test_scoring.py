@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 from common import scoring
-from common.models.generator import NEVER, take_rows
+from common.models.generator import MASKED_LOGIT, take_rows
 from common.padding import END, PAD, START, UNKNOWN
 from common.pairs.seq2seq import Seq2Seq
 from common.scoring import teacher_force
@@ -33,7 +33,7 @@ def plain_log_probs(model, temperature):
     rows = TOKENS.flatten(0, 1)
     memory = take_rows(model.encode(SOURCES), torch.tensor([0, 0, 1, 1]))
     logits = model(memory, pad(rows, (1, -1), value=START)) / temperature
-    logits = logits.index_fill(2, torch.tensor([PAD, START, UNKNOWN]), NEVER)
+    logits = logits.index_fill(2, torch.tensor([PAD, START, UNKNOWN]), MASKED_LOGIT)
     return logits.log_softmax(2).unflatten(0, TOKENS.shape[:2])
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from common.codraw.scenes import BOY, DEPTH, DEPTHS, FLIP, GIRL, HEIGHT, PIECES, PRESENT, SUBTYPE, SUBTYPES, WIDTH, X, Y
 from common.data.batches import Example, Tensors
 from common.errors import InputError, require
-from common.models.generator import NEVER, frozen
+from common.models.generator import MASKED_LOGIT, frozen
 from common.models.layers import Encoder, Words
 from common.padding import FIRST_WORD, PAD, pad_rows, send
 
@@ -94,7 +94,7 @@ class Drawer(nn.Module):
         # Each word gives a score for every piece, and one set of outputs for whichever piece attends to it.
         by_word = self.per_word(self.dropout(states))
         scores, values = by_word.split([PIECES, _PER_PIECE], 2)
-        scores = scores.masked_fill(~real[..., None], NEVER).transpose(1, 2)  # [N, 58, S]
+        scores = scores.masked_fill(~real[..., None], MASKED_LOGIT).transpose(1, 2)  # [N, 58, S]
 
         # How strongly the message names a piece is added to its first output, the logit of adding it.
         named = scores.logsumexp(2, keepdim=True)

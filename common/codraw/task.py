@@ -26,7 +26,7 @@ from common.data.text import choose_splitting, default_min_count, frequent_words
 from common.decoding import beam_search, sample
 from common.errors import InputError, report_cut
 from common.files import json_lines
-from common.metrics.habits import habits
+from common.metrics.text_stats import text_stats
 from common.models.generator import frozen
 from common.padding import END, PAD
 from common.report import Evaluation, Stages
@@ -127,7 +127,7 @@ class CoDraw(Task):
         scores = similarity_parts(drawn, games.scenes)
         scores["perplexity"] = nll.exp().item()
         scores["messages"] = fmean(map(len, dialogues))
-        scores |= habits(list(chain(*dialogues)) or [""])  # a Teller with NaN weights says nothing
+        scores |= text_stats(list(chain(*dialogues)) or [""])  # a Teller with NaN weights says nothing
         scores["truncated"] = fmean(END not in row for row in told["tokens"])
         return each, scores
 

@@ -8,7 +8,7 @@ from common.codraw.data import BREAK
 from common.codraw.scenes import DEPTHS, HEIGHT, PIECES, SUBTYPES, WIDTH, present_first
 from common.data.batches import Tensors
 from common.data.text import Vocabulary
-from common.models.generator import NEVER, Generator
+from common.models.generator import MASKED_LOGIT, Generator
 from common.models.layers import lstm
 from common.padding import END, PAD, START
 
@@ -204,7 +204,11 @@ class Teller(Generator):
         vectors = self.drop_piece(torch.cat(parts, 2))
 
         present = present[:, None].float()  # [B, 1, P]
-        memory = {"present": present, "bias": NEVER * (1 - present[:, None])}  # no head attends to an absent piece
+        bias = MASKED_LOGIT * (1 - present[:, None])  # no head attends to an absent piece
+        memory = {"present": present, "bias": bias}
+            "present": present,
+            "bias": MASKED_LOGIT * (1 - present[:, None]),
+        }  # no head attends to an absent piece
         if self.checklist:
             vectors = vectors + self.refine(vectors)
             memory["index"] = index
@@ -290,7 +294,7 @@ class Teller(Generator):
         logits = self.output(read)
         if "no_end" in outputs:
             with torch.no_grad():  # a constant leaves the gradient as it is, so autograd need not copy the logits
-                logits[..., END].add_(outputs["no_end"], alpha=NEVER)
+                logits[..., END].add_(outputs["no_end"], alpha=MASKED_LOGIT)
         return logits
 
 

@@ -95,7 +95,7 @@ class Split:
             return {name: x.tolist() if isinstance(x, Tensor) else x for name, x in columns.items()}
 
         per_rank = math.ceil(len(self) / ranks.count())
-        parts = ranks.spread(on_host, chunks(self.refs, min(size, per_rank)))
+        parts = ranks.distributed_map(on_host, chunks(self.refs, min(size, per_rank)))
         return {name: [value for part in parts for value in part[name]] for name in parts[0]}
 
 

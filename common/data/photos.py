@@ -211,5 +211,5 @@ def encode_photos(photos: list[Path], name: str, device: torch.device, pooled: b
                 npy = io.BytesIO()
                 np.save(npy, features)
                 write_bytes(files[photo], npy.getvalue())
-        ranks.highest(0)  # wait for the others
+        ranks.all_reduce_max(0)  # wait for the others
     return files | problems

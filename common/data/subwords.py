@@ -20,7 +20,7 @@ from common.padding import END, FIRST_WORD, PAD, Groups, Rows
 
 Messages = list[dict[str, Any]]  # a chat: each has a "role" and a "content"
 
-SEEING = "AutoModelForImageTextToText"
+VLM_CLASS = "AutoModelForImageTextToText"
 
 _PHOTO = {"type": "image"}  # a part of a message
 _FIELD = re.compile(r"\{(\w+)\}")
@@ -111,7 +111,7 @@ class Subwords:
         if not self.ends:
             return "AutoModelForSeq2SeqLM"
         is_causal = type(self.config) in require("transformers").MODEL_FOR_CAUSAL_LM_MAPPING
-        return SEEING if self.processor or (_can_see(self.config) and not is_causal) else "AutoModelForCausalLM"
+        return VLM_CLASS if self.processor or (_can_see(self.config) and not is_causal) else "AutoModelForCausalLM"
 
     def prompt(self, **fields: str) -> str:
         """--prompt with these fields. Any other is empty."""

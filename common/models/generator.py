@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from common.data.batches import Tensors
 from common.padding import PAD, START, UNKNOWN
 
-NEVER = -1e9  # finite, so that probability times log-probability is 0 and not NaN
+MASKED_LOGIT = -1e9  # finite, so that probability times log-probability is 0 and not NaN
 
 _BUCKET = 16
 
@@ -82,17 +82,17 @@ class Generator(nn.Module, ABC):
     def sampling_logits(self, logits: Tensor, temperature: float = 1.0, forbid: bool = True) -> Tensor:
         """The logits that are sampled from and scored, in float32. Both come through here, so they cannot differ.
 
-        A model forbids more than the special tokens by having `never` [V], which is added to its logits.
+        A model forbids more than the special tokens by having `logit_mask` [V], which is added to its logits.
         """
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         if temperature != 1:
             logits = logits / temperature
         if forbid:
             with torch.no_grad():  # these tokens get no probability and so no gradient, so autograd need not copy
-                if hasattr(self, "never"):
-                    logits += self.get_buffer("never")
-                logits[..., PAD : START + 1].fill_(NEVER)
-                logits[..., UNKNOWN].fill_(NEVER)
+                if hasattr(self, "logit_mask"):
+                    logits += self.get_buffer("logit_mask")
+                logits[..., PAD : START + 1].fill_(MASKED_LOGIT)
+                logits[..., UNKNOWN].fill_(MASKED_LOGIT)
         return logits
 
     def set_speed(self, bf16: bool, graphs: bool) -> None:

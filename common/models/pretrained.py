@@ -14,11 +14,11 @@ from torch.nn.functional import pad
 from common import ranks
 from common.checkpoint import Checkpoint
 from common.data.batches import Tensors
-from common.data.subwords import SEEING, Subwords
+from common.data.subwords import VLM_CLASS, Subwords
 from common.errors import InputError, require
 from common.files import writing
 from common.hub import load_model, loading
-from common.models.generator import NEVER, Generator, frozen
+from common.models.generator import MASKED_LOGIT, Generator, frozen
 from common.padding import END, FIRST_WORD, PAD, START, trim, without_end
 
 _ADAPTER = "default"  # peft's name for a network's only adapter
@@ -89,7 +89,7 @@ class HeldCache:
 class Pretrained(Generator):
     """An encoder-decoder. With `init`, its weights are yet to be restored, and only LoRA's base model is downloaded."""
 
-    never: Tensor
+    logit_mask: Tensor
 
     def __init__(self, subwords: Subwords, init: Checkpoint | None, bf16: bool = False) -> None:
         super().__init__()
@@ -117,7 +117,7 @@ class Pretrained(Generator):
             forbidden = torch.arange(vocab_size) >= len(subwords.tokenizer)
             self._set_up_decoder(forbidden)
             forbidden[subwords.end] = True
-            self.register_buffer("never", NEVER * pad(forbidden, (FIRST_WORD, 0)), persistent=False)
+            self.register_buffer("logit_mask", MASKED_LOGIT * pad(forbidden, (FIRST_WORD, 0)), persistent=False)
 
         # The cache's name differs between models and versions, and a wrong one would be ignored without an error.
         self._arguments = set(inspect.signature(self.network.forward).parameters)
@@ -130,7 +130,7 @@ class Pretrained(Generator):
         lora = self.subwords.lora
         self.network = load_model(self.auto_class, lora["base"], dtype="auto" if bf16 else torch.float32)
         self._base_checksum = checksum(self.network.parameters())
-        part = self.network.get_decoder() if self.auto_class == SEEING else self.network
+        part = self.network.get_decoder() if self.auto_class == VLM_CLASS else self.network
         _add_adapters(self.network, part, lora["rank"])
         for weight in self.network.parameters():
             is_halved = bf16 and not weight.requires_grad
@@ -163,7 +163,7 @@ class Pretrained(Generator):
     def set_speed(self, bf16: bool, graphs: bool) -> None:
         """Decode with the cache only if that agrees with the plain pass, here on two inputs of unequal lengths."""
         self.bf16 = bf16
-        words = FIRST_WORD + (self.never[FIRST_WORD:] == 0).nonzero()[-100:, 0]
+        words = FIRST_WORD + (self.logit_mask[FIRST_WORD:] == 0).nonzero()[-100:, 0]
         ends = words.new_tensor(self.subwords.ends) + FIRST_WORD
         words = words[~torch.isin(words, ends)]
         previous = pad(words[:4].view(2, 2), (1, 0), value=START)
@@ -252,13 +252,13 @@ class Pretrained(Generator):
         """Our special tokens go in front. The end moves to END, and the other three are impossible."""
         place = self.subwords.end
         before, end, after = outputs["logits"].tensor_split([place, place + 1], -1)
-        never = torch.full_like(end, NEVER)
+        never = torch.full_like(end, MASKED_LOGIT)
         return torch.cat([never, never, end, never, before, never, after], -1)
 
     def _generation_config(self, beam_size: int, max_length: int, mask_repeats: bool) -> dict[str, Any]:
         """Our decoders' rules. The base model's own, such as a minimum length or an n-gram ban, are left out."""
         subwords = self.subwords
-        forbidden = self.never[FIRST_WORD:].nonzero()[:, 0].tolist()
+        forbidden = self.logit_mask[FIRST_WORD:].nonzero()[:, 0].tolist()
         forbidden.remove(subwords.end)
         options: dict[str, Any] = {"num_beams": beam_size, "max_new_tokens": max_length}
         if beam_size > 1:
@@ -427,7 +427,7 @@ class DecoderOnly(Pretrained):
         logits = super().to_logits(outputs)
         if len(self._other_ends):
             is_end = torch.arange(logits.shape[-1], device=logits.device) == END
-            logits = logits.masked_fill(outputs["has ended"][..., None] & ~is_end, NEVER)
+            logits = logits.masked_fill(outputs["has ended"][..., None] & ~is_end, MASKED_LOGIT)
         return logits
 
 

@@ -63,7 +63,7 @@ class VisionLanguage(DecoderOnly):
 
     def _encoded(self, processed: Prompt) -> Prompt:
         """The processor's output on the device, with the vision tower's in place of the pixels. That is cached."""
-        device = self.never.device
+        device = self.logit_mask.device
         prompt = {name: x.to(device) for name, x in processed.items()}
         tower = self.network.base_model.get_image_features
         names = [name for name in inspect.signature(tower).parameters if name in prompt]
@@ -98,7 +98,7 @@ class VisionLanguage(DecoderOnly):
 
     def encode(self, inputs: Any) -> Any:
         prompts = _Prompts(map(self._encoded, inputs))
-        lengths = self.never.new_tensor([prompt["input_ids"].shape[1] for prompt in prompts])
+        lengths = self.logit_mask.new_tensor([prompt["input_ids"].shape[1] for prompt in prompts])
         if self._switch or not (self._caches and self._shares):
             return {"lengths": lengths, "prompts": prompts}
 

@@ -93,7 +93,7 @@ class TextToText(Task):
 
     def build_critic(self) -> Seq2Seq:
         """It reads the inputs in words, and the outputs in the actor's tokens. Both then get their starting weights."""
-        output_tokens = len(self.model.never if self.subwords else self.target)
+        output_tokens = len(self.model.logit_mask if self.subwords else self.target)
         critic = self._seq2seq(Seq2Seq, output_tokens, "critic_width", critic=True)
         if not self.init:
             if not self.subwords:

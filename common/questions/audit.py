@@ -17,7 +17,7 @@ from common.padding import PAD, pad_groups, send
 from common.questions.data import Batch, Item, Passage, Split
 from common.questions.discriminators import best_span
 from common.report import Evaluation
-from common.task import Reward
+from common.rewards import Reward
 
 _CHEATS = ("mismatched", "shuffled", "repeated", "copied", "cloze")
 _BATCH_SIZE = 64
@@ -187,7 +187,7 @@ def audit(reward: Reward, split: Split) -> dict[str, Any]:
         rewards = reward(replace(batch, has_words=True), questions)
         return {name: values.cpu().double() for name, values in rewards.items()}
 
-    scores = joined(ranks.spread(measure, range(len(indices))))  # each [N, 1 + cheats]
+    scores = joined(ranks.distributed_map(measure, range(len(indices))))  # each [N, 1 + cheats]
 
     print("\nReward audit. Higher is better.")
     print(" " * 10 + "".join(f"{name:>15}" for name in scores))

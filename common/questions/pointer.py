@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from common.data.batches import Tensors
-from common.models.generator import NEVER, Generator
+from common.models.generator import MASKED_LOGIT, Generator
 from common.models.layers import Encoder, Words, gru_cell
 from common.padding import END, PAD, UNKNOWN, known
 from common.questions.data import CASES, POSITIONS, as_tokens, copyable
@@ -123,7 +123,7 @@ class PointerGenerator(Generator):
         return {
             "same": same.float(),
             "not_copyable": torch.where(is_word, 0.0, -torch.inf)[:, None],
-            "unused": torch.where(is_first, 0.0, NEVER)[:, None],
+            "unused": torch.where(is_first, 0.0, MASKED_LOGIT)[:, None],
             "column": torch.where(is_first, tokens, self.vocab_size + places)[:, None],
         }
 
@@ -200,7 +200,7 @@ class PointerGenerator(Generator):
             return logits
 
         columns = outputs["column"]
-        logits = pad(logits.float(), (0, columns.shape[-1]), value=NEVER)
+        logits = pad(logits.float(), (0, columns.shape[-1]), value=MASKED_LOGIT)
         log_probs = logits.log_softmax(-1)
         copied = self.gate(outputs["state"]) + outputs["pointer"]  # [..., S]
         mixed = log_probs.gather(-1, columns).logaddexp(copied)

@@ -13,8 +13,8 @@ from common.data.text import RULES, Vocabulary, caption_text, caption_words
 from common.metrics import ngrams
 from common.metrics.bleu import bleu_counts, coco_bleu
 from common.metrics.cider import CiderD
-from common.metrics.habits import habits
 from common.metrics.rouge import rouge_l, text_rouge_l
+from common.metrics.text_stats import text_stats
 from common.padding import FIRST_WORD, UNKNOWN, pad_groups, without_end
 
 from helpers import OneDevice
@@ -148,7 +148,7 @@ def test_an_unknown_word_earns_nothing():
 
 
 def test_habits():
-    assert habits(["a dog with a", "x y z x y z", "a cat", "a cat"]) == {
+    assert text_stats(["a dog with a", "x y z x y z", "a cat", "a cat"]) == {
         "length": 3.5, "repetition": 0.25, "distinct": 0.75, "dangling": 0.25, "vocabulary": 7,
     }  # fmt: skip
 

@@ -61,7 +61,7 @@ def plain_log_probs(model, plain, prompt, output, at_once):
     """Of the output's tokens, among those that we may write. They come from one pass, or from one for each token."""
     prompt = [i - FIRST_WORD for i in prompt.tolist() if i != PAD]
     ids = [model.subwords.end if i == END else i - FIRST_WORD for i in output.tolist() if i != PAD]
-    allowed = model.never[FIRST_WORD:] == 0
+    allowed = model.logit_mask[FIRST_WORD:] == 0
     allowed[model.subwords.end] = True
 
     def logits_before(written):

@@ -37,7 +37,7 @@ def generator(kind, lora_rank=0):
 def plain_log_probs(model, plain, processed, output):
     """Of the output's tokens, among those that we may write. To PaliGemma they are of type 1, the suffix."""
     ids = torch.tensor([[model.subwords.end if i == END else i - FIRST_WORD for i in output if i != PAD]])
-    allowed = model.never[FIRST_WORD:] == 0
+    allowed = model.logit_mask[FIRST_WORD:] == 0
     allowed[model.subwords.end] = True
     is_suffix = plain.config.model_type == "paligemma"
     more = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "mm_token_type_ids": torch.zeros_like(ids)}

@@ -18,9 +18,16 @@ from common.data.batches import Batch, Example, Tensors
 from common.errors import InputError
 from common.files import read_text
 from common.padding import END, send
-from common.task import summed
+
+Reward = Callable[[Any, Tensor], Tensors]  # a batch and its samples [B, K, T] -> `reward` and its parts, each [B, K]
 
 _TRL_ARGUMENTS = {"prompts", "completions", "completion_ids"}
+
+
+def summed(**terms: Tensor) -> Tensors:
+    """A reward from its named terms, each of which is logged too. One that is NaN for a text is left out there."""
+    total = torch.stack(list(terms.values())).nansum(0)
+    return {"reward": total} | {f"reward_{name}": term for name, term in terms.items()}
 
 
 def _load_functions(spec: str) -> tuple[dict[str, Any], Path, str]:

@@ -15,7 +15,7 @@ def _repeats(words: list[str]) -> bool:
     return len(set(trigrams)) < len(trigrams)
 
 
-def habits(texts: list[str]) -> dict[str, float]:
+def text_stats(texts: list[str]) -> dict[str, float]:
     """Mean words in a text, the number of different words, and then shares of the texts from 0 to 1."""
     outputs = [text.split() for text in texts]
     return {
@@ -27,7 +27,7 @@ def habits(texts: list[str]) -> dict[str, float]:
     }
 
 
-def worse_habits(before: dict[str, float], after: dict[str, float]) -> list[str]:
+def worsened_text_stats(before: dict[str, float], after: dict[str, float]) -> list[str]:
     """A sentence for each of the scores above that RL made much worse."""
     sentences = []
     for name, habit in _HABITS.items():
