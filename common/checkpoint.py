@@ -21,6 +21,7 @@ class Checkpoint:
     model: dict[str, Any]  # the description: what it takes to build the networks again
     states: dict[str, Any]  # state dicts by name: "generator", and in last.pt also "optimizer" and the like
     progress: dict[str, Any]  # how far the run had come
+    is_resumed: bool = False  # whether it is the last.pt of the run that is now resumed
 
     def save(self) -> None:
         if ranks.rank():
