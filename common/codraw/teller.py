@@ -206,9 +206,6 @@ class Teller(Generator):
         present = present[:, None].float()  # [B, 1, P]
         bias = MASKED_LOGIT * (1 - present[:, None])  # no head attends to an absent piece
         memory = {"present": present, "bias": bias}
-            "present": present,
-            "bias": MASKED_LOGIT * (1 - present[:, None]),
-        }  # no head attends to an absent piece
         if self.checklist:
             vectors = vectors + self.refine(vectors)
             memory["index"] = index
