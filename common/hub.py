@@ -10,6 +10,8 @@ import torch
 from common.errors import InputError, require
 from common.files import read_json
 
+Network = Any  # a model of transformers, which is an optional dependency
+
 
 @contextmanager
 def loading(role: str, name: str) -> Iterator[Any]:
@@ -34,20 +36,29 @@ def from_pretrained(kind: str, name: str, role: str = "--model", **options: Any)
         return getattr(module, kind).from_pretrained(name, trust_remote_code=False, **options)
 
 
-def base_model(name: str, role: str = "--model") -> str:
-    """The model that a peft adapter adapts. Any other model is its own."""
+def adapted_model(name: str, role: str = "--model") -> str | None:
+    """If `name` is a peft adapter, the model that it names as its base. That can be another adapter."""
     with loading(role, name) as transformers:
         adapter = transformers.utils.find_adapter_config_file(name)
-        return read_json(Path(adapter))["base_model_name_or_path"] if adapter else name
+        return read_json(Path(adapter))["base_model_name_or_path"] if adapter else None
 
 
-def load_model(kind: str, name: str, role: str = "--model", dtype: Any = torch.float32) -> Any:
+def base_model(name: str, role: str = "--model") -> str:
+    """The whole model beneath any adapters. A model that is no adapter is its own base."""
+    seen = [name]
+    while base := adapted_model(seen[-1], role):
+        if base in seen:
+            raise InputError(f"{role} {name}: the adapter {base} names itself as its base model")
+        seen.append(base)
+    return seen[-1]
+
+
+def load_model(kind: str, name: str, role: str = "--model", dtype: Any = torch.float32) -> Network:
     """A model of the class `kind`, with all of its weights. transformers would make up those that are missing.
 
     Only an encoder's pooler may be missing, as a classifier's is. A peft adapter is merged into its base model.
     """
-    base = base_model(name, role)
-    if base != name:
+    if base := adapted_model(name, role):
         with loading(role, name):
             return require("peft").PeftModel.from_pretrained(load_model(kind, base, role), name).merge_and_unload()
 
