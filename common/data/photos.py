@@ -3,10 +3,14 @@
 import base64
 import hashlib
 import io
+import json
 import os
 import re
+import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -18,11 +22,16 @@ from torch.nn.functional import adaptive_avg_pool2d
 
 from common import ranks
 from common.data.batches import Example
+from common.data.splits import PhotoId, split_named
 from common.errors import InputError, require
-from common.files import write_bytes
+from common.files import read_json, write_bytes
 from common.hub import from_pretrained, load_model
+from common.progress import progress
 
-PHOTO_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
+PHOTO_SUFFIXES = (
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".webp", ".avif", ".heic", ".heif", ".jxl", ".jp2",
+    ".bmp", ".gif", ".tif", ".tiff", ".tga", ".ppm", ".pgm", ".pbm", ".pnm",
+)  # fmt: skip
 _GRID = 2  # a photo becomes one global vector and _GRID x _GRID regions
 _BATCH = 16
 _STYLE = """body{font:16px system-ui,sans-serif;margin:24px;display:grid;gap:24px;
@@ -43,15 +52,30 @@ def photos_in(path: Path) -> dict[str, Path]:
     """The photos below a folder, by their names in it, or the one photo that the path names."""
     if path.is_file():
         return {path.name: path}
-    files = [file for file in walk(path) if file.suffix.lower() in PHOTO_SUFFIXES]
-    if not files:
+    files = list(walk(path))
+    photos = [file for file in files if file.suffix.lower() in PHOTO_SUFFIXES]
+    if not photos:
         raise InputError(f"{path}: found no photos there ({' '.join(PHOTO_SUFFIXES)})")
-    return {file.relative_to(path).as_posix(): file for file in files}
+    if len(photos) < len(files):
+        print(f"{path}: passed over {len(files) - len(photos)} files of other kinds")
+    return {file.relative_to(path).as_posix(): file for file in photos}
+
+
+def split_of_photo(name: str) -> str | None:
+    """The split that a folder in a photo's relative path names, as in test/1.jpg or images/val/cats/1.jpg."""
+    *folders, _ = name.replace("\\", "/").split("/")
+    return next(filter(None, map(split_named, reversed(folders))), None)
+
+
+def existing_spelling(path: Path) -> Path:
+    """The path as the disk spells it. macOS writes an accented letter as two characters, and most tables as one."""
+    spellings = [path, *(Path(unicodedata.normalize(form, str(path))) for form in ("NFC", "NFD"))]
+    return next(filter(os.path.exists, spellings), path)
 
 
 def _endings(name: str) -> list[str]:
     """What stays when a photo's name is given to its features, with fewer and fewer folders: a/01.jpg -> a/1, 1."""
-    name = name.replace("\\", "/").removeprefix("./")
+    name = unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./")
     if name.lower().endswith(PHOTO_SUFFIXES):
         name = name.rpartition(".")[0]
     name = re.sub(r"(?:^|(?<=/))0+(?=\d+$)", "", name)  # leading zeros
@@ -101,9 +125,14 @@ def open_photo(photo: Any) -> Any:
     pil = require("PIL.Image")
     try:
         image = photo if isinstance(photo, pil.Image) else pil.open(photo)
+        has_16_bits = image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
+        if image.mode in ("I", "F") and not has_16_bits:
+            raise ValueError("its pixels are 32-bit or signed numbers, with no fixed white. Save it with 8 or 16 bits")
         image = require("PIL.ImageOps").exif_transpose(image)
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+        if has_16_bits:  # `convert` would clip them to white
             image = pil.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if not image.has_transparency_data:
+            return image.convert("RGB")
         white = pil.new("RGBA", image.size, "white")
         return pil.alpha_composite(white, image.convert("RGBA")).convert("RGB")
     except (OSError, ValueError, SyntaxError, AttributeError, pil.DecompressionBombError) as error:
@@ -172,6 +201,52 @@ def cache_folder(name: str) -> Path:
     return Path(root, "seqrl", name)
 
 
+def _identify(path: Path) -> PhotoId | InputError:
+    try:
+        photo = open_photo(path)
+    except InputError as error:
+        return error
+    pixels = hashlib.sha256(f"{photo.size}".encode() + photo.tobytes())
+    return PhotoId(pixels.hexdigest(), hashlib.sha256(path.read_bytes()).hexdigest())
+
+
+def _version(path: Path) -> str:
+    """Changes when the file is edited or replaced."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: not a readable image ({error})") from error
+    return f"{path.name} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def identify_photos(paths: Iterable[Path], skip_unreadable: bool = False) -> dict[Path, PhotoId]:
+    """Checks that each photo opens, and hashes it. The hashes are cached, in one file for each folder of photos."""
+    versions = {path: _version(path) for path in paths}
+    cache_files = {}
+    caches: dict[Path, dict[str, Any]] = {}
+    for folder in {path.parent for path in versions}:
+        digest = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:32]
+        file = cache_files[folder] = cache_folder("photo_ids") / f"{digest}.json"
+        caches[folder] = read_json(file) if file.exists() else {}
+
+    new = [path for path, version in versions.items() if version not in caches[path.parent]]
+    threads = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
+    try:
+        for path, result in zip(progress(new, "Checking photos"), threads.map(_identify, new), strict=True):
+            if isinstance(result, PhotoId):
+                caches[path.parent][versions[path]] = result
+            elif not skip_unreadable:
+                raise result
+    finally:
+        threads.shutdown(cancel_futures=True)
+        for folder in {path.parent for path in new}:
+            with suppress(InputError):  # a cache that cannot be written only costs time
+                write_bytes(cache_files[folder], json.dumps(caches[folder]).encode())
+
+    entries = {path: caches[path.parent].get(version) for path, version in versions.items()}
+    return {path: PhotoId(*entry) for path, entry in entries.items() if entry}
+
+
 def _cache_file(photo: Path, encoder: str, pooled: bool) -> Path:
     """Named by the path, size and time of the photo and of a local encoder's weights, so that an edit is noticed."""
     key: list[object] = [encoder, _GRID]
@@ -195,9 +270,9 @@ def encode_photos(photos: list[Path], name: str, device: torch.device, pooled: b
     own_share = list(files)[ranks.rank() :: ranks.count()]
     for share in (own_share, files):
         missing = [photo for photo in share if not files[photo].exists() and photo not in problems]
-        for start in range(0, len(missing), _BATCH):
-            if start % (64 * _BATCH) == 0:
-                print(f"Encoding photos with {name}: {len(missing) - start:,} to go")
+        if missing:
+            print(f"Encoding photos with {name}: {len(missing):,} to go")
+        for start in progress(range(0, len(missing), _BATCH), "Encoding batches of photos"):
             opened = {}
             for photo in missing[start : start + _BATCH]:
                 try:

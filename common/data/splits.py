@@ -1,22 +1,25 @@
-"""The names of the splits, and which examples are held out. That follows from their inputs, and from --init.
+"""The names of the splits, and which examples are held out when the data does not say.
 
-A checkpoint records under "splits" the hashes of the inputs that it learned from, and of those that were held out
-automatically.
+An example's split follows from a hash of its input. A checkpoint records, under "splits", the hashes of the inputs
+that it was trained on and of those that were held out here. A run that starts from the checkpoint keeps to that record.
 """
 
 import re
 import unicodedata
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from common.checkpoint import Checkpoint
 from common.data.batches import Example, stable_hash
 from common.errors import InputError, warn
 from common.migration import is_older
 
+_E = TypeVar("_E")  # an example of any type
 Splits = dict[str, list[Example]]
-InputOf = Callable[[Example], object]
 Placement = dict[int, str]  # an input's hash -> its split
 
 SPLITS = ("train", "valid", "test")
@@ -25,8 +28,8 @@ _SPELLINGS = {
     "valid": ("valid", "validation", "val", "dev"),
     "test": ("test", "testing"),
 }
-_HASHES = 2**63
-_FEWEST = 2  # inputs in a split that is made here
+_HASH_RANGE = 2**63
+_FEWEST = 2  # groups in a split that is made here
 _MOST = 5000
 
 
@@ -45,72 +48,125 @@ def split_in_name(name: str) -> str | None:
     return splits.pop() if len(splits) == 1 else None
 
 
+class PhotoId(NamedTuple):
+    pixels: str  # a hash of the decoded photo
+    file: str  # a hash of the file's bytes
+
+
+@dataclass
+class Images:
+    """The input of an example that has images. Feature files have no `photos`, and are known by `name` alone."""
+
+    photos: Sequence[PhotoId]
+    name: str = ""
+
+
+@dataclass(slots=True)
+class _Hashes:
+    """The hashes of one example's input."""
+
+    identity: list[int]  # examples that share one of these have the same input, or a photo in common
+    recorded: list[int]  # what a checkpoint records of the input
+    looked_up: list[int]  # under which a checkpoint may have recorded it, the most exact first
+
+
 def _hash(content: object) -> int:
-    """Texts that differ only in case, spaces or the encoding of accents are one input."""
+    """Texts that differ only in case, spaces or the encoding of accents get the same hash."""
     words = unicodedata.normalize("NFC", str(content)).casefold().split()
     return stable_hash(" ".join(words))
 
 
-def _missing(found: Splits) -> list[str]:
+def _hashes(content: object) -> _Hashes:
+    if not isinstance(content, Images):
+        only = [_hash(content)]
+        return _Hashes(only, only, only)
+
+    # A name is compared only if one side has no pixels to compare: two datasets may both have a 1.jpg.
+    features_name = [_hash(content.name)] if content.name else []
+    photo_name = [_hash(f"photo {content.name}")] if content.name else []
+    if not content.photos:
+        return _Hashes(features_name, features_name, features_name + photo_name)
+
+    # The file's hash still finds a JPEG that another decoder gives slightly different pixels.
+    pixels = [_hash(photo.pixels) for photo in content.photos]
+    files = [_hash([photo.file]) for photo in content.photos]
+    all_files = _hash([photo.file for photo in content.photos])
+    return _Hashes(pixels, pixels + files + photo_name, [*pixels, all_files, *files, *features_name])
+
+
+def _missing(found: dict[str, list[_E]]) -> list[str]:
     return [name for name in ("test", "valid") if name not in found]
 
 
-def _moved(found: Splits, names: list[str]) -> Splits:
-    """Put each training example into the split that `names` has for it."""
-    splits: Splits = {name: [] for name in SPLITS}
+def _moved(found: dict[str, list[_E]], names: list[str]) -> dict[str, list[_E]]:
+    """Move training example i to the split `names[i]`."""
+    splits: dict[str, list[_E]] = {name: [] for name in SPLITS}
     splits |= found | {"train": []}
     for name, example in zip(names, found.get("train", []), strict=True):
         splits[name].append(example)
     return splits
 
 
-def _split_off(found: Splits, input_of: InputOf, group_of: InputOf, earlier: Placement) -> Splits:
-    """Take the missing splits out of the training data. An input that was placed `earlier` stays there."""
-    missing = _missing(found)
+def _groups(inputs: list[_Hashes], labels: list[int]) -> list[int]:
+    """Examples that share an input, a photo or a label form a group. Gives each example its group's lowest label."""
+    parent = {label: label for label in labels}
 
-    # A lot is the hash of a group. Equal inputs share one, even if they are in several groups.
-    keys = []
-    lot_of: dict[int, int] = {}
-    for example in found.get("train", []):
-        key = _hash(input_of(example))
-        lot = _hash(group_of(example))
-        keys.append(key)
-        lot_of[key] = min(lot, lot_of.get(key, lot))
-    lots = set(lot_of.values())
+    def root(label: int) -> int:
+        while parent[label] != label:
+            parent[label] = parent[parent[label]]
+            label = parent[label]
+        return label
 
-    # Training comes last, so it wins a lot whose inputs were in several splits.
+    first_label: dict[int, int] = {}
+    for hashes, label in zip(inputs, labels, strict=True):
+        for key in hashes.identity:
+            low, high = sorted([root(label), root(first_label.setdefault(key, label))])
+            parent[high] = low
+    return list(map(root, labels))
+
+
+def _choose_splits(inputs: list[_Hashes], labels: list[int], missing: list[str], earlier: Placement) -> list[str]:
+    """The split of each training example. A group that was placed `earlier` stays where it was."""
+    groups = _groups(inputs, labels)
+
+    # "train" comes last, so a group that was in several splits is never scored.
     places: Placement = {}
-    for name in [*missing, "train"]:
-        for key, lot in lot_of.items():
-            if earlier.get(key) == name:
-                places[lot] = name
+    for name in [*missing, "train"] if earlier else []:
+        for hashes, group in zip(inputs, groups, strict=True):
+            if name in map(earlier.get, hashes.looked_up):
+                places[group] = name
+    learned = list(places.values()).count("train")
 
-    # Test has the lowest tenth of all possible hashes, and validation the highest. A split's bounds count from the
-    # same end, so that a new lot can push another out of the split, and never into it.
+    # Test takes the lowest tenth of all possible hashes, and validation the highest. The limits on a split's size
+    # count from the same end, so adding data can push an example out of a split, and never into it.
     for name in missing:
-        end = 0 if name == "test" else _HASHES
-        free = sorted(lots - places.keys(), reverse=bool(end))
-        size = sum(abs(lot - end) < 0.1 * _HASHES for lot in free)
+        end = 0 if name == "test" else _HASH_RANGE
+        free = sorted(set(groups) - places.keys(), reverse=bool(end))
+        size = sum(abs(group - end) < 0.1 * _HASH_RANGE for group in free)
         taken = list(places.values()).count(name)
         size = max(size, _FEWEST - taken)
         size = min(size, max(0, _MOST - taken))
         places |= dict.fromkeys(free[:size], name)
 
-    names = [places.get(lot_of[key], "train") for key in keys]
-    if keys and set(names) != {"train", *missing}:
-        learned = sum(earlier.get(key) == "train" for key in keys)
+    names = [places.get(group, "train") for group in groups]
+    if set(names) != {"train", *missing}:
+        of_init = f", and --init was trained on {learned:,} of those" if learned else ""
         raise InputError(
-            f"--data: the {len(keys):,} examples have {len(lots):,} different inputs or ids, and "
-            f"--init has learned from {learned:,}. That is too few to fill train, valid and test"
+            f"--data: the {len(inputs):,} examples have {len(set(groups)):,} different inputs{of_init}. That is too "
+            "few to fill train, valid and test. Examples that share an input, a photo or an id count as one"
         )
-    for name in missing:
-        print(f"No {name} split: held out {names.count(name):,} of the training examples, chosen by their content")
-    return _moved(found, names)
+    return names
 
 
-def older_splits(found: Splits, field: str = "id") -> Splits:
-    """In earlier releases each missing split took a tenth of the values of `field`, in the order of their hashes."""
-    values = [str(example[field]) for example in found["train"]]
+def _recorded_split(hashes: _Hashes, missing: list[str], record: Placement) -> str:
+    """The split that a resumed run gave this training example when it began."""
+    places = [record[key] for key in hashes.looked_up if key in record]
+    return places[0] if places and places[0] in missing else "train"
+
+
+def older_splits(found: dict[str, list[_E]], key: Callable[[Any], object] = itemgetter("id")) -> dict[str, list[_E]]:
+    """The splits of a run that recorded none: each missing split took a tenth of the `key`s, in their hashes' order."""
+    values = [str(key(example)) for example in found.get("train", [])]
     free = sorted(set(values), key=stable_hash)
     size = min(max(_FEWEST, len(free) // 10), _MOST)
     places: dict[str, str] = {}
@@ -120,59 +176,111 @@ def older_splits(found: Splits, field: str = "id") -> Splits:
     return _moved(found, [places.get(value, "train") for value in values])
 
 
-def placement_of(splits: Splits, found: Splits, input_of: InputOf) -> Placement:
-    """The training inputs, and those of the splits that were not `found` in the data."""
-    placement = {}
+def placement_of(
+    splits: dict[str, list[_E]], found: dict[str, list[_E]], input_of: Callable[[_E], object]
+) -> Placement:
+    """Where the training inputs are, and the inputs of the splits that were not `found` in the data."""
+    placement: Placement = {}
     for name in [*_missing(found), "train"]:
         for example in splits[name]:
-            placement[_hash(input_of(example))] = name
+            placement |= dict.fromkeys(_hashes(input_of(example)).recorded, name)
     return placement
 
 
-def hold_out(
-    found: Splits,
-    input_of: InputOf,
-    run: Any,
-    group_of: InputOf | None = None,
-    older_field: str = "id",
-    older_placement: Placement | None = None,
-) -> tuple[Splits, dict[str, Any]]:
-    """train, valid, test and any other splits that were `found`, and what a checkpoint must record of them.
+def _without_learned(
+    splits: dict[str, list[_E]], hashes_of: Callable[[_E], _Hashes], learned: set[int]
+) -> dict[str, list[_E]]:
+    """Leave out what only --init has `learned`. Where the data's own splits overlap, that is the user's choice."""
+    trained = {key for example in splits["train"] for key in hashes_of(example).identity}
+    if learned:
+        learned = learned.difference(*(hashes_of(example).looked_up for example in splits["train"]))
 
-    Examples with the same `group_of` stay together, as do those with the same `input_of`.
-    Older runs split by `older_field`. An older --init is taken to have split this data, unless its placement is given.
-    """
-    if is_older(run.resumed):
-        return older_splits(found, older_field), {}
-    earlier: Placement = {}
-    if run.init and is_older(run.init.model):
-        earlier = older_placement or placement_of(older_splits(found, older_field), found, input_of)
-    elif run.init:
-        for name, hashes in run.init.model["splits"].items():
-            earlier |= dict.fromkeys(hashes.tolist(), name)
-    splits = _split_off(found, input_of, group_of or input_of, earlier)
-
-    # Where the data's own splits overlap, that is the user's choice. What only --init has learned is left out.
-    placement = placement_of(splits, found, input_of)
-    trained = {key for key in placement if placement[key] == "train"}
-    learned = {key for key in earlier if earlier[key] == "train"} - trained
+    kept = {"train": splits["train"]}
     for name, examples in splits.items():
-        kept = splits[name] = []
-        overlap = 0
-        for example in examples:
-            key = _hash(input_of(example))
-            overlap += key in trained
-            if key not in learned:
-                kept.append(example)
-        if overlap and name != "train":
+        if name == "train":
+            continue
+        kept[name] = [example for example in examples if learned.isdisjoint(hashes_of(example).looked_up)]
+        overlap = sum(not trained.isdisjoint(hashes_of(example).identity) for example in examples)
+        left_out = len(examples) - len(kept[name])
+        if overlap:
             warn(f"{overlap:,} {name} inputs also occur in the training split, which can raise the scores")
-        if len(kept) < len(examples):
-            warn(f"{len(examples) - len(kept):,} {name} examples are left out, as --init has learned from their inputs")
-        if not kept:
-            cause = "--init has learned from every input of it" if examples else "Add some"
-            raise InputError(f"--data: the {name} split has no usable examples. {cause}")
+        if left_out:
+            warn(f"{left_out:,} {name} examples are left out, as --init has learned from their inputs")
+        if not kept[name]:
+            cause = ", as --init has learned from every input of it" if examples else ""
+            raise InputError(f"--data: the {name} split has no usable examples{cause}")
+    return kept
 
-    placement = earlier | placement | dict.fromkeys(learned, "train")
+
+def _only_held_out(found: dict[str, list[_E]], will_train: bool) -> dict[str, list[_E]]:
+    """Data without a training split can only be scored. If it has just one of valid and test, that serves as both."""
+    scored = found.get("test") or found.get("valid")
+    if "train" in found or not scored:
+        raise InputError("--data: the train split has no usable examples")
+    if will_train:
+        raise InputError(
+            f"--data: it has no train split, only {' and '.join(found)}, which a run never trains on. "
+            "To score a trained model on it, set every phase's epochs or steps to 0"
+        )
+    for name in _missing(found):
+        print(f"No {name} split: the same {len(scored):,} examples are scored as valid and as test")
+    return {"train": [], "valid": list(scored), "test": list(scored)} | found
+
+
+def hold_out(
+    found: dict[str, list[_E]],
+    input_of: Callable[[_E], object],
+    start: Checkpoint | None,
+    group_of: Callable[[_E], object] | None = None,
+    *,
+    will_train: bool = True,
+    older_key: Callable[[Any], object] = itemgetter("id"),
+    older_placement: Placement | None = None,
+) -> tuple[dict[str, list[_E]], dict[str, Any]]:
+    """Returns train, valid, test and any other splits that were `found`, and the entries for a checkpoint's description.
+
+    `input_of` gives an example's text, or its `Images`. Examples with the same input, a photo in common or the same
+    `group_of` go to the same split. `start` is the last.pt of a stopped run, or else the checkpoint of --init.
+
+    A checkpoint that records no splits is assumed to have split this data by `older_key`, unless `older_placement`
+    says how it split its own.
+    """
+    is_resumed = bool(start and start.is_resumed)
+    earlier: Placement = {}
+    if start and is_older(start.model):
+        if is_resumed and found.get("train"):
+            return older_splits(found, older_key), {}
+        earlier = older_placement or placement_of(older_splits(found, older_key), found, input_of)
+    elif start:
+        for name, keys in start.model["splits"].items():
+            earlier |= dict.fromkeys(keys.tolist(), name)
+    if not found.get("train"):
+        found = _only_held_out(found, will_train)
+
+    hashes = {id(example): _hashes(input_of(example)) for examples in found.values() for example in examples}
+    inputs = [hashes[id(example)] for example in found["train"]]
+    missing = _missing(found)
+    if is_resumed or not missing:
+        names = [_recorded_split(one, missing, earlier) for one in inputs]
+    elif group_of:
+        names = _choose_splits(inputs, [_hash(group_of(example)) for example in found["train"]], missing, earlier)
+    else:
+        names = _choose_splits(inputs, [min(one.identity) for one in inputs], missing, earlier)
+    if is_resumed and not set(missing) <= set(names):
+        raise InputError("--data: the data has changed since the run in --run-dir began. Name a new folder")
+    for name in missing:
+        print(f"No {name} split: held out {names.count(name):,} of the training examples, chosen by their content")
+
+    learned = {key for key, name in earlier.items() if name == "train"}
+    splits = _without_learned(_moved(found, names), lambda example: hashes[id(example)], learned)
+
+    # The record goes on from the earlier one. An input that was ever trained on stays in "train".
+    placement = dict(earlier)
+    for one, name in zip(inputs, names, strict=True):
+        placement |= dict.fromkeys(one.recorded, name)
+        if name == "train":
+            learned.update(one.recorded)
+    placement |= dict.fromkeys(learned, "train")
     record = {}
     for name in SPLITS:
         keys = sorted(key for key in placement if placement[key] == name)

@@ -131,10 +131,12 @@ class CiderD:
 class TextCiderD:
     """CIDEr-D on strings, as a reward: (texts, examples) -> each text's score against its example's `refs`.
 
-    `references` has each training image's captions, which give the document frequencies.
+    `references` has each training image's captions, which give the document frequencies. With `end_token`, the end
+    of a text counts as a word, so a reward cannot be raised by stopping in mid-phrase. Reported scores leave it out.
     """
 
-    def __init__(self, references: list[list[str]]) -> None:
+    def __init__(self, references: list[list[str]], end_token: bool = False) -> None:
+        self._end_token = end_token
         self._splitting: dict[str, Any] = choose_splitting(chain(*references))
         groups = list(map(self._words, references))
         words = {word: None for group in groups for caption in group for word in caption}
@@ -145,12 +147,15 @@ class TextCiderD:
         return [caption_words(text, **self._splitting) for text in texts]
 
     def _ids(self, groups: list[list[list[str]]]) -> Groups:
-        """Without END."""
-        return [[row[:-1] for row in group] for group in self._vocabulary.ids(groups)]
+        ids = self._vocabulary.ids(groups)  # each ends with END
+        return ids if self._end_token else [[row[:-1] for row in group] for group in ids]
 
     def __call__(self, texts: list[str], examples: list[Example]) -> list[float]:
         pairs = zip(texts, examples, strict=True)
         groups = self._ids([self._words([text, *example["refs"]]) for text, example in pairs])
+        for group, example in zip(groups, examples, strict=True):
+            if self._end_token and example.get("truncated"):  # a text that was cut has no end
+                group[0] = group[0][:-1]
         scores = []
         for index in chunks(groups, 250):
             ids = pad_groups([groups[i] for i in index])
