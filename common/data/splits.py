@@ -237,7 +237,7 @@ def hold_out(
     older_key: Callable[[Any], object] = itemgetter("id"),
     older_placement: Placement | None = None,
 ) -> tuple[dict[str, list[_E]], dict[str, Any]]:
-    """Returns train, valid, test and any other splits that were `found`, and the entries for a checkpoint's description.
+    """Returns train, valid, test and any other splits that were `found`, and what a checkpoint records of them.
 
     `input_of` gives an example's text, or its `Images`. Examples with the same input, a photo in common or the same
     `group_of` go to the same split. `start` is the last.pt of a stopped run, or else the checkpoint of --init.
@@ -273,6 +273,8 @@ def hold_out(
 
     learned = {key for key, name in earlier.items() if name == "train"}
     splits = _without_learned(_moved(found, names), lambda example: hashes[id(example)], learned)
+    if start and is_resumed and "splits" in start.model:
+        return splits, {"splits": start.model["splits"]}
 
     # The record goes on from the earlier one. An input that was ever trained on stays in "train".
     placement = dict(earlier)
