@@ -18,7 +18,8 @@ from common.scoring import teacher_force
 
 from helpers import assert_same_run, before_update, read_jsonl, train, weights
 from models.test_generators import ALL, GENERATORS, OWN_GENERATORS, PRETRAINED
-from small_runs import SCRIPTS, small_run, tiny_hugging_face, without
+from small_runs import SCRIPTS, small_run, without
+from tiny_models import tiny_hugging_face
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 

@@ -1,12 +1,60 @@
 """Tiny random Hugging Face language models whose tokens are characters. models/tiny_vision.py has those that see."""
 
+from pathlib import Path
+from types import SimpleNamespace
+
 import torch
+
+from common.data.subwords import choose_subwords
+from common.models.pretrained import pretrained_generator
 
 CHAT_TEMPLATE = (
     "{% if messages[0].role != 'system' %}<turn>system:be kind</turn>{% endif %}"
     "{% for message in messages %}<turn>{{ message.role }}:{{ message.content }}</turn>{% endfor %}"
     "{% if add_generation_prompt %}<turn>assistant:{% endif %}"
 )
+
+# Families, each with the settings that its tiny model needs.
+EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
+DECODERS = {
+    "llama": {},
+    "qwen3": {"head_dim": 4},
+    "qwen3_5_text": {
+        "head_dim": 8,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 4,
+        "linear_value_head_dim": 4,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    },
+    "gemma2": {"head_dim": 4, "sliding_window": 6, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 1},
+    "phi3": {
+        "pad_token_id": 0,
+        "original_max_position_embeddings": 40,  # which the longest prompt passes, and the others' outputs
+        "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0, 1.0], "long_factor": [4.0, 8.0]},
+    },
+    "granite": {"logits_scaling": 2.0, "embedding_multiplier": 3.0},
+    "cohere": {"logit_scale": 0.5},
+    "gpt2": {},
+    "mistral": {},
+    "gpt_oss": {"head_dim": 4, "sliding_window": 6, **EXPERTS},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 6},
+    "bloom": {},
+    "mamba": {"state_size": 4},
+}
+ENCODER_DECODERS = ["t5", "bart"]
+SIDES = {f"{side}_{size}": 2 for side in ("encoder", "decoder") for size in ("layers", "attention_heads", "ffn_dim")}
+BERT = {"model_type": "bert", "vocab_size": 34, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+UNUSUAL = {
+    "marian": {"d_model": 8, "max_position_embeddings": 32, **SIDES},
+    "nllb-moe": {"d_model": 8, "num_experts": 2, "encoder_sparse_step": 2, "decoder_sparse_step": 2, **SIDES},
+    "switch_transformers": {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_heads": 2, "num_experts": 2}
+    | {"num_layers": 2, "num_decoder_layers": 2, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1},
+    "fsmt": {"d_model": 8, "src_vocab_size": 34, "tgt_vocab_size": 34, "langs": ["de", "en"], **SIDES},
+    "prophetnet": {"hidden_size": 8, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    | {f"num_{side}_{size}": 2 for side in ("encoder", "decoder") for size in ("layers", "attention_heads")},
+    "encoder-decoder": {"encoder": BERT, "decoder": BERT | {"is_decoder": True, "add_cross_attention": True}},
+}
 
 
 def _tiny_decoder_only(kind, folder, settings):
@@ -69,3 +117,28 @@ def tiny_hugging_face(kind, folder, **settings):
         model.final_logits_bias.normal_()[0, 2] = 3  # so that outputs end
     model.save_pretrained(folder)
     return str(folder)
+
+
+def unusual(kind):
+    """The folder of an encoder-decoder of UNUSUAL, with the tiny BART's tokeniser."""
+    import transformers
+
+    transformers.AutoTokenizer.from_pretrained(tiny_hugging_face("bart", "bart")).save_pretrained(kind)
+    ids = {"vocab_size": 34, "pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 0}
+    config = transformers.AutoConfig.for_model(kind, **ids, **UNUSUAL[kind])
+    transformers.AutoModelForSeq2SeqLM.from_config(config).save_pretrained(kind)
+    return kind
+
+
+def tiny_subwords(model, **flags):
+    """The tokeniser of a model's folder, as a run with these flags has it."""
+    args = SimpleNamespace(**{"model": model, "prompt": "{src}", "lora_rank": 0, "template_options": ()} | flags)
+    return choose_subwords(SimpleNamespace(args=args, earlier={}, init=None), "src")
+
+
+def tiny_pretrained(kind, bf16=False, **flags):
+    """The generator of `tiny_hugging_face`'s model of that kind, or of the model in that folder."""
+    subwords = tiny_subwords(kind if Path(kind).exists() else tiny_hugging_face(kind, kind), **flags)
+    model = pretrained_generator(subwords, None, bf16).eval()
+    model.set_speed(bf16, graphs=False)
+    return model

@@ -3,6 +3,7 @@
 All ids here are the model's own.
 """
 
+import inspect
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -40,15 +41,21 @@ class Weights:
         adapters = {name: weight for name, weight in state.items() if ".lora_" in name}
         return adapters | {_CHECKSUM: self.network.base_checksum}
 
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        if state.keys() != self.state_dict().keys():
+    def check(self, state: Mapping[str, Tensor]) -> None:
+        """Refuse a state of another network. Other names than the network's, such as a subclass adds, are ignored."""
+        expected = self.state_dict()
+        if {name for name in state if name.startswith((_PREFIX, _CHECKSUM))} != expected.keys():
             raise ValueError("it has other weights")
-        if _CHECKSUM in state and state[_CHECKSUM] != self.network.base_checksum:
+        if _CHECKSUM in state and state[_CHECKSUM] != expected[_CHECKSUM]:
             raise InputError(
                 f"--model {self.network.name_or_path}: its weights are not those that the checkpoint's LoRA adapters "
                 "were trained on"
             )
-        self.network.load_state_dict({name.removeprefix(_PREFIX): x for name, x in state.items()}, strict=False)
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self.check(state)
+        weights = {name.removeprefix(_PREFIX): x for name, x in state.items() if name.startswith(_PREFIX)}
+        self.network.load_state_dict(weights, strict=False)
 
 
 def load_network(subwords: Subwords, start: Checkpoint | None = None, bf16: bool = False) -> Network:
@@ -74,6 +81,8 @@ def load_network(subwords: Subwords, start: Checkpoint | None = None, bf16: bool
                 module.requires_grad_(False)
         for weight in vision_weights(network, subwords):
             weight.requires_grad_(False)
+    if subwords.processor and "mm_encoder_outputs" not in inspect.signature(network.forward).parameters:
+        raise InputError(f"--model {subwords.model}: its forward pass cannot take photos that are already encoded")
     if start and saved:
         start.restore(generator=Weights(network))
     return network.eval()
@@ -81,6 +90,7 @@ def load_network(subwords: Subwords, start: Checkpoint | None = None, bf16: bool
 
 def _load_with_lora(subwords: Subwords, bf16: bool) -> Network:
     network = load_model(subwords.auto_class, subwords.lora["base"], dtype="auto" if bf16 else torch.float32)
+    network.name_or_path = subwords.lora["base"]  # for an adapter, the library has the name of the model beneath it
     network.base_checksum = checksum(network.parameters())
     language_model = network.get_decoder() if subwords.auto_class == VLM_CLASS else network
     add_lora(network, subwords.lora["rank"], language_model)

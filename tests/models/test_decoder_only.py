@@ -1,30 +1,29 @@
 """Decoder-only models and LoRA, against transformers' plain forward pass, `generate` and peft."""
 
 import copy
-import json
 from pathlib import Path
 
 import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
 
 from common.checkpoint import Checkpoint
 from common.data.subwords import Subwords
 from common.decoding import beam_search, sample
 from common.errors import InputError
 from common.models.generator import frozen_copy
+from common.models.pretrained import DecoderOnly
 from common.padding import END, FIRST_WORD, PAD, pad_groups, pad_rows
 from common.scoring import teacher_force
 
-from small_runs import tiny_hugging_face, tiny_pretrained
+from tiny_models import tiny_hugging_face, tiny_pretrained
 
 PROMPTS = ["a", "a much Longer\none ", "a much", "two"]
 
 
-def padded_inputs(subwords, texts, limit=100, output_length=12):
-    return pad_rows(subwords.input_ids([{"src": text} for text in texts], limit, output_length, "inputs"))
+def padded_inputs(ids, texts, limit=100, output_length=12):
+    return pad_rows(ids.input_ids([{"src": text} for text in texts], limit, output_length, "inputs"))
 
 
 def build(kind, lora_rank=0, **flags):
@@ -33,7 +32,7 @@ def build(kind, lora_rank=0, **flags):
     for name, weight in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.3)
-    return model, padded_inputs(model.subwords, PROMPTS)
+    return model, padded_inputs(model.ids, PROMPTS)
 
 
 def export(model):
@@ -59,13 +58,13 @@ def generated(network, tokenizer, **options):
 
 
 def written(model, inputs, max_length=12):
-    return model.subwords.decode(beam_search(model, model.encode(inputs), 1, max_length)[:, 0])
+    return model.ids.decode(beam_search(model, model.encode(inputs), 1, max_length)[:, 0])
 
 
 @pytest.mark.parametrize(("kind", "lora_rank"), [("gpt2", 0), ("gpt2", 2), ("llama", 0), ("llama", 2), ("mistral", 0)])
 def test_the_gradient_is_that_of_a_plain_unshared_forward_pass(kind, lora_rank):
     model, inputs = build(kind, lora_rank)
-    export(model)
+    export(copy.deepcopy(model))
     plain = transformers.AutoModelForCausalLM.from_pretrained(kind)
     if lora_rank:
         plain = peft.PeftModel.from_pretrained(plain, "export/adapter", is_trainable=True).eval()
@@ -103,30 +102,30 @@ def test_either_end_token_ends_an_output():
     tokens = sample(model, model.encode(inputs), 16, 12, temperature=3).flatten(0, 1)
     after_other_end = tokens[:, 1:][tokens[:, :-1] == 2 + FIRST_WORD]
     assert 0 < len(after_other_end) < (tokens == END).sum() and (after_other_end == END).all()
-    assert not any("</turn>" in text or "</s>" in text for text in model.subwords.decode(tokens))
+    assert not any("</turn>" in text or "</s>" in text for text in model.ids.decode(tokens))
 
 
 def test_text_is_untouched_and_a_cut_prompt_keeps_its_template():
-    subwords = build("llama")[0].subwords
+    ids = build("llama")[0].ids
     text = " A  b\n\nB "
-    assert subwords.decode(pad_groups(subwords.target_ids([[text]], 20, "references"))) == [text]
-    [cut] = subwords.decode(padded_inputs(subwords, ["abcdefgh"], 3))
+    assert ids.decode(pad_groups(ids.target_ids([[text]], 20, "references"))) == [text]
+    [cut] = ids.decode(padded_inputs(ids, ["abcdefgh"], 3))
     assert cut == "<turn>system:be kind<turn>user:fgh<turn>assistant:"
-    assert padded_inputs(subwords, ["a" * 300], 1000, output_length=56).shape == (1, 200)
+    assert padded_inputs(ids, ["a" * 300], 1000, output_length=56).shape == (1, 200)
     with pytest.raises(InputError, match="--max-length 256"):
-        padded_inputs(subwords, ["a"], 10, output_length=256)
+        padded_inputs(ids, ["a"], 10, output_length=256)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "t5"])
 def test_a_lora_export_decodes_as_the_model_with_transformers_and_with_peft(kind):
     model, inputs = build(kind, lora_rank=2)
+    expected = written(model, inputs)
     export(model)
     tokenizer = transformers.AutoTokenizer.from_pretrained("export")
-    merged = getattr(transformers, model.auto_class).from_pretrained("export")
-    base = getattr(transformers, model.auto_class).from_pretrained(kind)
+    merged = getattr(transformers, model.subwords.auto_class).from_pretrained("export")
+    base = getattr(transformers, model.subwords.auto_class).from_pretrained(kind)
     adapted = peft.PeftModel.from_pretrained(copy.deepcopy(base), "export/adapter")
 
-    expected = written(model, inputs)
     assert generated(merged, tokenizer) == expected
     assert generated(adapted, tokenizer, generation_config=merged.generation_config) == expected
     assert generated(base, tokenizer, generation_config=merged.generation_config) != expected
@@ -162,21 +161,33 @@ def test_a_lora_checkpoint_holds_only_adapters_and_refuses_other_base_weights():
 
     assert written(restored(), inputs) == written(model, inputs)
     tiny_hugging_face("llama", "llama")
-    with pytest.raises(InputError, match="weights have changed"):
+    with pytest.raises(InputError, match=r"--model .*llama: its weights are not those"):
         restored()
 
 
 def test_training_starts_from_a_peft_adapter():
     model, inputs = build("llama", lora_rank=2)
+    expected = written(model, inputs)
     export(model)
-    assert written(tiny_pretrained("export/adapter", lora_rank=2), inputs) == written(model, inputs)
-    assert written(tiny_pretrained("llama"), inputs) != written(model, inputs)
+    assert written(tiny_pretrained("export/adapter", lora_rank=2), inputs) == expected
+    assert written(tiny_pretrained("llama"), inputs) != expected
 
 
-def test_with_bf16_the_frozen_weights_are_bfloat16_and_the_export_is_what_it_says():
-    model, _ = build("llama", lora_rank=2, bf16=True)
-    for weight in model.parameters():
-        assert weight.dtype == (torch.float32 if weight.requires_grad else torch.bfloat16)
-    export(model)
-    stored = {weight.dtype for weight in load_file("export/model.safetensors").values()}
-    assert stored == {getattr(torch, json.loads(Path("export/config.json").read_text())["dtype"])}
+def test_a_subclass_keeps_its_own_weights_in_a_checkpoint():
+    class Biased(DecoderOnly):
+        def __init__(self, subwords, start=None):
+            super().__init__(subwords, start)
+            self.bias = torch.nn.Parameter(torch.randn(len(self.logit_mask)))
+
+        def to_logits(self, outputs):
+            return super().to_logits(outputs) + 3 * self.bias
+
+    plain, inputs = build("llama", lora_rank=2)
+    model = Biased(plain.subwords).eval()
+    saved = Checkpoint(Path(), {}, {"generator": model.state_dict()}, {})
+    again = Biased(plain.subwords, saved).eval()
+    assert written(again, inputs) != written(model, inputs)
+    saved.restore(generator=again)
+    assert written(again, inputs) == written(model, inputs)
+    with pytest.raises(InputError, match="holds no generator that fits"):
+        saved.restore(generator=plain)

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-import transformers.generation.continuous_batching  # before CUDA is replaced, whose classes its annotations name
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from common.decoding import beam_search, sample
 from common.errors import InputError
@@ -15,45 +15,17 @@ from common.padding import END, FIRST_WORD, PAD, START, pad_rows
 from common.scoring import teacher_force
 
 from fake_graphs import record_graphs_on_cpu
-from small_runs import tiny_hugging_face, tiny_pretrained
+from tiny_models import DECODERS, ENCODER_DECODERS, UNUSUAL, tiny_hugging_face, tiny_pretrained, unusual
 
 PROMPTS = ["a", "a much longer one", "a much", "two"]
-EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
-DECODERS = {
-    "llama": {},
-    "qwen3": {"head_dim": 4},
-    "qwen3_5_text": {
-        "head_dim": 8,
-        "layer_types": ["linear_attention", "full_attention"],
-        "linear_key_head_dim": 4,
-        "linear_value_head_dim": 4,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 2,
-    },
-    "gemma2": {"head_dim": 4, "sliding_window": 6, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 1},
-    "phi3": {
-        "pad_token_id": 0,
-        "original_max_position_embeddings": 40,  # which the longest prompt passes, and the others' outputs
-        "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0, 1.0], "long_factor": [4.0, 8.0]},
-    },
-    "granite": {"logits_scaling": 2.0, "embedding_multiplier": 3.0},
-    "cohere": {"logit_scale": 0.5},
-    "gpt2": {},
-    "mistral": {},
-    "gpt_oss": {"head_dim": 4, "sliding_window": 6, **EXPERTS},
-    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 6},
-    "bloom": {},
-    "mamba": {"state_size": 4},
-}
-ENCODER_DECODERS = ["t5", "bart"]
 
 
 def family(kind, **flags):
     """Our generator, its inputs for PROMPTS, and the library's model as it loads by itself."""
     tiny_hugging_face(kind, kind, **DECODERS.get(kind, {}))
     model = tiny_pretrained(kind, **flags)
-    rows = model.subwords.input_ids([{"src": text} for text in PROMPTS], 100, 8, "inputs")
-    plain = getattr(transformers, model.auto_class).from_pretrained(kind).eval()
+    rows = model.ids.input_ids([{"src": text} for text in PROMPTS], 100, 8, "inputs")
+    plain = getattr(transformers, model.subwords.auto_class).from_pretrained(kind).eval()
     return model, pad_rows(rows), plain
 
 
@@ -118,72 +90,77 @@ def test_every_adapter_learns(kind):
     assert beam_search(model, memory, 2, 4).shape == (4, 2, 4)
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma2", "granite", "cohere", "gpt2"])
-def test_a_prompt_is_read_once_for_all_its_samples(kind):
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "qwen3_5_text", "gemma2", "granite", "cohere", "gpt2"])
+def test_sampling_reads_each_token_once(kind):
     model, inputs, _ = family(kind)
     read = []
     model.network.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].numel()))
-    memory = model.encode(inputs)
-    teacher_force(model, memory, sample(model, memory, 8, 4)).log_prob()
-    assert sum(read) <= inputs.numel() + 2 * len(inputs) * 8 * 4
+    sample(model, model.encode(inputs), 1, 4)
+    assert sum(read) == inputs.numel() + 3 * len(inputs)
 
 
-def record_library_graphs(monkeypatch):
-    replays = record_graphs_on_cpu(monkeypatch)
-    make_layer = transformers.StaticLayer.__init__
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_the_trial_of_the_cache_is_exact_under_tf32(kind, capsys):
+    """TF32 is emulated: unless the precision is the highest, each linear layer's output has some noise."""
 
-    def outside_the_graph(*arguments):
-        """A new layer makes a counter on the host. We replace it by one on the device."""
-        with _disable_current_modes():
-            make_layer(*arguments)
+    def with_noise(_, __, output):
+        is_exact = torch.get_float32_matmul_precision() == "highest"
+        return output if is_exact else output * (1 + 0.01 * torch.randn_like(output))
 
-    monkeypatch.setattr(transformers.StaticLayer, "__init__", outside_the_graph)
-    return replays
-
-
-@pytest.mark.parametrize(("kind", "lora_rank"), [("llama", 0), ("llama", 2), ("gemma2", 2), ("gpt2", 2)])
-def test_a_replayed_graph_follows_new_prompts_and_weights(kind, lora_rank, monkeypatch):
-    replays = record_library_graphs(monkeypatch)
-    eager, inputs, _ = family(kind, lora_rank=lora_rank)
-    captured = tiny_pretrained(kind, lora_rank=lora_rank)
-    captured.set_speed(bf16=False, graphs=True)
-    for prompts in (inputs, inputs.flip(0)):
-        with torch.no_grad():
-            for weight in eager.parameters():
-                weight += 0.2 * weight.requires_grad * torch.randn_like(weight)
-        captured.load_state_dict(eager.state_dict())
-        ours, expected = (beam_search(model, model.encode(prompts), 1, 8) for model in (captured, eager))
-        assert torch.equal(ours, expected)
-    assert len(replays) == 2 and replays[0] is replays[1]
+    model = tiny_pretrained(kind)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_hook(with_noise)
+    torch.set_float32_matmul_precision("high")
+    try:
+        model.set_speed(bf16=False, graphs=False)
+        assert torch.get_float32_matmul_precision() == "high"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert "cache" in model.start(model.encode(torch.tensor([[9, 10]])), 4)
+    assert "Warning" not in capsys.readouterr().out
 
 
-SIDES = {f"{side}_{size}": 2 for side in ("encoder", "decoder") for size in ("layers", "attention_heads", "ffn_dim")}
-BERT = {"model_type": "bert", "vocab_size": 34, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-UNUSUAL = {
-    "marian": {"d_model": 8, "max_position_embeddings": 32, **SIDES},
-    "nllb-moe": {"d_model": 8, "num_experts": 2, "encoder_sparse_step": 2, "decoder_sparse_step": 2, **SIDES},
-    "switch_transformers": {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_heads": 2, "num_experts": 2}
-    | {"num_layers": 2, "num_decoder_layers": 2, "num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1},
-    "fsmt": {"d_model": 8, "src_vocab_size": 34, "tgt_vocab_size": 34, "langs": ["de", "en"], **SIDES},
-    "prophetnet": {"hidden_size": 8, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
-    | {f"num_{side}_{size}": 2 for side in ("encoder", "decoder") for size in ("layers", "attention_heads")},
-    "encoder-decoder": {"encoder": BERT, "decoder": BERT | {"is_decoder": True, "add_cross_attention": True}},
-}
+@torch.no_grad()
+def test_a_wrong_cache_is_reported_and_not_used(monkeypatch, capsys):
+    model, inputs, _ = family("llama")
+    expected = beam_search(model, model.encode(inputs), 2, 6)
+    monkeypatch.setattr(transformers.DynamicCache, "update", lambda _, keys, values, *more: (keys, 0 * values))
+    model.set_speed(bf16=False, graphs=False)
+    assert "decoding reads the whole text again for each token" in capsys.readouterr().out
+    assert torch.equal(beam_search(model, model.encode(inputs), 2, 6), expected)
 
 
-def unusual(kind):
-    """With the tiny BART's tokeniser."""
-    transformers.AutoTokenizer.from_pretrained(tiny_hugging_face("bart", "bart")).save_pretrained(kind)
-    ids = {"vocab_size": 34, "pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 0}
-    config = transformers.AutoConfig.for_model(kind, **ids, **UNUSUAL[kind])
-    transformers.AutoModelForSeq2SeqLM.from_config(config).save_pretrained(kind)
-    return tiny_pretrained(kind)
+def test_scoring_builds_no_index_as_large_as_the_logits():
+    """On a GPU, the deterministic backward pass of such an index fails past 2^31 entries."""
+    sizes = []
+
+    class IndexSizes(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            sizes.extend(x.numel() for x in tree_leaves(args) if torch.is_tensor(x) and x.dtype == torch.long)
+            return function(*args, **(kwargs or {}))
+
+    model = tiny_pretrained(tiny_hugging_face("mamba", "mamba", vocab_size=5000, state_size=4))
+    memory = model.encode(torch.tensor([[9, 10, 11], [12, PAD, PAD]]))
+    tokens = sample(model, memory, 2, 4)
+    with IndexSizes():
+        teacher_force(model, memory, tokens).log_prob().sum().backward()
+    assert 0 < max(sizes) < 2 * 5000  # the logits are 16 x 5000
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_beam_search_runs_with_compile(kind, monkeypatch):
+    record_graphs_on_cpu(monkeypatch)
+    model, inputs, _ = family(kind, lora_rank=2)
+    expected = beam_search(model, model.encode(inputs), 3, 6)
+    model.set_speed(bf16=False, graphs=True)
+    assert torch.equal(beam_search(model, model.encode(inputs), 3, 6), expected)
 
 
 @pytest.mark.parametrize("kind", UNUSUAL)
 def test_an_unusual_encoder_decoder_trains(kind):
-    model = unusual(kind)
-    inputs = pad_rows(model.subwords.input_ids([{"src": text} for text in PROMPTS], 100, 4, "inputs"))
+    model = tiny_pretrained(unusual(kind))
+    inputs = pad_rows(model.ids.input_ids([{"src": text} for text in PROMPTS], 100, 4, "inputs"))
     memory = model.encode(inputs)
     tokens = sample(model, memory, 2, 4)
     log_prob = teacher_force(model, memory, tokens).log_prob()
@@ -195,4 +172,4 @@ def test_an_unusual_encoder_decoder_trains(kind):
 
 def test_outputs_past_a_models_positions_are_refused():
     with pytest.raises(InputError, match="--max-length 33: --model marian has only 32 positions"):
-        unusual("marian").subwords.input_ids([{"src": "a"}], 10, 33, "inputs")
+        tiny_pretrained(unusual("marian")).ids.input_ids([{"src": "a"}], 10, 33, "inputs")

@@ -15,7 +15,7 @@ from common.questions.pointer import PointerGenerator
 from common.scoring import teacher_force
 
 from helpers import MODELS, tiny_features, tiny_model
-from small_runs import tiny_pretrained
+from tiny_models import tiny_pretrained
 
 SOURCES = torch.tensor([[4, 5, END, PAD, PAD], [8, 7, 6, 5, END], [6, END, PAD, PAD, PAD]])
 
@@ -53,7 +53,7 @@ def teller():
 
 def pretrained(kind):
     model = tiny_pretrained(kind)
-    rows = model.subwords.input_ids([{"src": text} for text in ("a", "a long one", "two")], 20, 8, "inputs")
+    rows = model.ids.input_ids([{"src": text} for text in ("a", "a long one", "two")], 20, 8, "inputs")
     return model, pad_rows(rows).__getitem__
 
 
