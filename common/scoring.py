@@ -98,7 +98,12 @@ class Scored:
         """`reduction` maps a slice's number to its values [m]. The backward pass computes each slice again."""
         if self._slices == 1:
             return self._spread(reduction(0))
-        values = [checkpoint(reduction, n, use_reentrant=False) for n in range(self._slices)]
+
+        # `checkpoint` restores a GPU's random state, for dropout, only if an argument is a tensor on that GPU.
+        def of_slice(number: int, _on_device: Tensor) -> Tensor:
+            return reduction(number)
+
+        values = [checkpoint(of_slice, n, self._places, use_reentrant=False) for n in range(self._slices)]
         return self._spread(torch.cat(values))
 
     def log_prob(self) -> Tensor:

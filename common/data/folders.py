@@ -6,9 +6,10 @@ from pathlib import Path
 from common.data.splits import split_in_name, split_named
 from common.errors import InputError
 
-_DATA_FILE = r"\.(jsonl?|ndjson|csv|tsv|parquet|txt|token)(\.gz)?$"
+_DATA_FILE = r"\.(jsonl?|ndjson|csv|tsv|parquet|arrow|txt|token)(\.gz)?$"
 _VERSION_OR_YEAR = r"(?<![a-z])v\d|(?<!\d)(19|20)\d\d(?!\d)"
 _PARTNER_FILE = r"(?<![a-z])(tgt|target|ans)(?![a-z])"  # of parallel text
+_BOOKKEEPING = r"^((dataset_(infos?|dict)|state)\.json|cache-.*\.arrow)$"  # what `datasets` saves beside the data
 
 
 def _has(pattern: str, file: Path) -> bool:
@@ -16,7 +17,7 @@ def _has(pattern: str, file: Path) -> bool:
 
 
 def _series(file: Path) -> str:
-    """The name that a file shares with its fellow shards. Versions and years are different data, not shards."""
+    """The file's name without its shard number. A version or a year marks different data, not a shard."""
     name = file.name.lower().replace("restval", "train")
     name = re.sub(r"-\d+-of-\d+(-[0-9a-f]+)?", "", name)
     if re.search(_VERSION_OR_YEAR, name):
@@ -24,20 +25,30 @@ def _series(file: Path) -> str:
     return re.sub(r"[-_.]?(part|shard)?[-_]?\d+(?=\.)", "", name)
 
 
-def find_files(path: Path, usual: str, flag: str) -> dict[str | None, list[Path]]:
-    """The shards of each split, or under None those whose names give no split.
+def _split_of_stem(file: Path) -> str | None:
+    """The split of a file that is named after nothing else: train.csv, or train-00001-of-00002.parquet."""
+    return split_named(_series(file).removesuffix(".gz").rpartition(".")[0])
 
-    Folders often hold other files too. The pattern `usual` matches the names that the task's data mostly has.
+
+def _held_out_split(path: Path) -> str | None:
+    """The held-out split that the named file or folder itself is, as test.jsonl and test/ are."""
+    split = split_named(path.name) if path.is_dir() else _split_of_stem(path)
+    return None if split == "train" else split
+
+
+def find_files(path: Path, usual: str, flag: str) -> dict[str | None, list[Path]]:
+    """The files of each split. If their names give no split, they are all under None.
+
+    Folders often hold other files too. The pattern `usual` matches the usual names of the task's data files.
     """
     if not path.exists():
         raise InputError(f"{flag} {path}: no such file or folder")
     if not path.is_dir():
-        return {None: [path]}
+        return {_held_out_split(path): [path]}
 
     def is_named_plainly(file: Path) -> bool:
         """train.csv, train-00001-of-00002.parquet, or train/anything.jsonl."""
-        stem = _series(file).removesuffix(".gz").rpartition(".")[0]
-        return bool(split_named(stem)) or (file.parent != path and not _has(r"\.txt", file))
+        return bool(_split_of_stem(file)) or (file.parent != path and not _has(r"\.txt", file))
 
     def rank(file: Path) -> tuple[bool, ...]:
         return not is_named_plainly(file), file.parent != path, not _has(usual, file)
@@ -48,6 +59,7 @@ def find_files(path: Path, usual: str, flag: str) -> dict[str | None, list[Path]
         if split_named(folder.name):
             entries += sorted(folder.glob("[!.]*"))
     files = [file for file in entries if file.is_file() and _has(f"{usual}|{_DATA_FILE}", file)]
+    files = [file for file in files if not _has(_BOOKKEEPING, file)]
     likely = [file for file in files if _has(usual, file) or is_named_plainly(file) or not _has(r"\.txt", file)]
     for inner in (path / "data", path / "annotations"):
         if inner.is_dir() and not likely:
@@ -55,7 +67,7 @@ def find_files(path: Path, usual: str, flag: str) -> dict[str | None, list[Path]
     if not files:
         raise InputError(f"{flag} {path}: found no train.jsonl or its like in it. Name the file to read")
 
-    # Of the files that could be a split, take those that are named best.
+    # Of the files that could be a split, take the most plainly named.
     found: dict[str | None, list[Path]] = {}
     for file in sorted(likely or files, key=rank):
         split = split_in_name(file.relative_to(path).parts[0])
@@ -63,8 +75,9 @@ def find_files(path: Path, usual: str, flag: str) -> dict[str | None, list[Path]
         if not best or rank(file) == rank(best[0]):
             best.append(file)
     unnamed = found.pop(None, [])
-    if "train" not in found or (unnamed and rank(unnamed[0]) < rank(found["train"][0])):
-        found = {None: [file for file in files if _has(usual, file)] or likely or files}
+    named = found.get("train") or min(found.values(), key=lambda shards: rank(shards[0]), default=[])
+    if unnamed and (not named or rank(unnamed[0]) < rank(named[0])):
+        found = {_held_out_split(path): [file for file in files if _has(usual, file)] or likely or files}
 
     for first, *others in found.values():
         for other in others:

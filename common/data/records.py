@@ -1,4 +1,4 @@
-"""A file as records, whatever its format: JSON, a table, Parquet or parallel text."""
+"""A file as records, whatever its format: JSON, a table, Parquet, Arrow or parallel text."""
 
 import ast
 import csv
@@ -171,12 +171,19 @@ def json_records(text: str, path: Path, unpack: Callable[[Row, Path], list[Recor
     return records
 
 
-def parquet_records(path: Path) -> list[Record]:
-    parquet = require("pyarrow.parquet", "parquet")
+def is_columnar(path: Path) -> bool:
+    return path.suffix.lower() in (".parquet", ".arrow")
+
+
+def columnar_records(path: Path) -> list[Record]:
+    """A Parquet file, or an Arrow stream as `save_to_disk` of `datasets` writes it."""
+    is_arrow = path.suffix.lower() == ".arrow"
+    library = require("pyarrow.ipc" if is_arrow else "pyarrow.parquet", "parquet")
     try:
-        rows = parquet.ParquetFile(path).read().to_pylist()
+        table = library.open_stream(path.read_bytes()).read_all() if is_arrow else library.ParquetFile(path).read()
+        rows = table.to_pylist()
     except Exception as error:  # a damaged file can raise nearly anything
-        raise InputError(f"{path}: cannot read it as Parquet ({error})") from error
+        raise InputError(f"{path}: cannot read it as {'Arrow' if is_arrow else 'Parquet'} ({error})") from error
     return as_records(rows, path, "row")
 
 

@@ -219,8 +219,8 @@ def _only_held_out(found: dict[str, list[_E]], will_train: bool) -> dict[str, li
         raise InputError("--data: the train split has no usable examples")
     if will_train:
         raise InputError(
-            f"--data: it has no train split, only {' and '.join(found)}, which a run never trains on. "
-            "To score a trained model on it, set every phase's epochs or steps to 0"
+            f"--data: a file, folder or column marks all of it as {' or '.join(found)}, so there is no train split. "
+            "To only score a trained model on it, set every phase's epochs or steps to 0"
         )
     for name in _missing(found):
         print(f"No {name} split: the same {len(scored):,} examples are scored as valid and as test")
