@@ -13,7 +13,8 @@ Shapes: B images, K captions for each, T tokens. "xe" is the supervised phase, a
 `memory` is what the encoder makes of the input, a dict of tensors. `ranks` are the processes under torchrun.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -22,36 +23,46 @@ import torch
 from torch import Tensor, nn, optim
 
 from common import ranks
-from common.captions.networks import top_words_loss
-from common.captions.task import Batch, Captioning, load_captions
+from common.captions.data import Batch, CaptionData, Split, load_captions
+from common.captions.evaluate import best_constant_caption, coco_results, evaluate_captions, training_cider_d
+from common.captions.networks import Fusion, Meshed, ReviewNet, ShowTell, Transformer, top_words_loss
+from common.captions.predict import Captioner, Decoding
+from common.captions.retriever import PhotoRetriever
 from common.cli import (
     Auto,
     BelowOne,
     Epochs,
     InputError,
     LearningRate,
+    MayChange,
+    MayMove,
     NonNegative,
     Positive,
     RewardFn,
     build_optimizer,
     fill_in,
+    inherit,
     launch,
 )
+from common.data.batches import Phase, Step, Tensors, stable_hash
 from common.decoding import mix_in_samples, sample
+from common.evaluation import Evaluation, once_per_weights
+from common.log import Logger
 from common.metrics.bleu import bleu_counts, coco_bleu
+from common.metrics.cider import CiderD
 from common.metrics.ngrams import repeated_ngrams
-from common.models.generator import Generator, Tensors, frozen_copy, keep_rng
+from common.models.generator import Generator, describe_class, frozen_copy, keep_rng, restore_generator
 from common.padding import PAD, without_end
-from common.rewards import Reward, summed
-from common.run import Logger, Results, Run, Step
+from common.report import Report, Results
+from common.rewards import OwnReward, Reward, summed
+from common.run import Run
 from common.scoring import Scored, teacher_force
-from common.task import predict
 
 SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
-_GENERATOR_CLASS: type[Generator] | None = None  # to replace --model, define a class above this line and name it here
 
 
-# Plain types work too. Positive[...] and its like check a range, and Auto[...] is None until a default is filled in.
+# A flag of your own can have a plain type. Positive[...] and its like check a range. Auto[...] is None until `fill_in`
+# gives it a default. A resumed run keeps its flags, but for those marked MayChange[...] or, for paths, MayMove[...].
 @dataclass
 class Args:
     exp_name: str = SCRIPT
@@ -60,9 +71,9 @@ class Args:
     """seeds the weights, the batch order and the samples"""
 
     # The usual flags
-    data: str | None = None
+    data: MayMove[str | None] = None
     """a caption file or folder; without it, a generated toy task"""
-    features: tuple[str, ...] = ()
+    features: MayMove[tuple[str, ...]] = ()
     """one or more sources: a file or folder of features, or a folder of photos"""
     fields: tuple[str, ...] = ()
     """which column holds what, as NAME=COLUMN, such as id=photo refs=report; dots reach into nested fields"""
@@ -84,7 +95,7 @@ class Args:
     """the learning rate in RL (default: LSTMs 7e-4, transformer 2e-4, meshed 5e-5)"""
     batch_size: Positive[int] = 32
     """images in an update"""
-    micro_batch_size: Positive[int | None] = None
+    micro_batch_size: MayChange[Positive[int | None]] = None
     """accumulate an update's gradient over this many images at a time, to save memory"""
 
     # RL
@@ -135,7 +146,7 @@ class Args:
 
     # The model
     model: Literal["show_tell", "transformer", "review_net", "fusion", "meshed"] = "show_tell"
-    """the captioner"""
+    """the captioner; for a pretrained vision-language model, use examples/grpo.py"""
     width: Positive[int] = 160
     """the size of embeddings and hidden states"""
     center_features: bool = False
@@ -164,17 +175,17 @@ class Args:
     """the closing table also shows the model before RL with a beam this wide; 0 leaves that out"""
     patience: NonNegative[int] = 0
     """end a phase after this many validations without a new best; 0 never does"""
-    keep_checkpoints: bool = False
+    keep_checkpoints: MayChange[bool] = False
     """also keep the weights of every validation"""
 
     # Device and tracking
-    cuda: bool = True
+    cuda: MayChange[bool] = True
     """use a GPU if there is one"""
     torch_deterministic: bool = True
     """on a GPU, use only kernels that give the same result every time; they are slower"""
     bf16: bool = False
     """train the generator in bfloat16; weights, log-probabilities and rewards stay float32"""
-    compile: bool = False
+    compile: MayChange[bool] = False
     """on a GPU, replay decoding as CUDA graphs, which saves the time of launching its kernels"""
     track: bool = False
     """mirror the run to Weights & Biases"""
@@ -210,20 +221,47 @@ class Args:
     """review_net, fusion: the weight of that loss, in both phases"""
 
 
+# The model
+
+
+def choose_model(args: Args) -> tuple[Callable[..., Generator], dict[str, int]]:
+    """The captioner's class, and its sizes under the names of their flags. To use your own, return it here.
+
+    It is built as `Class(vocab_size, feature_widths, dropout, **sizes)`. A subclass of `Generator` has three methods:
+        encode(sources) -> memory. For each source it gets features [B, regions, width], and a mask of the real regions
+        start(memory, max_length) -> the state before the first word
+        step(memory, state, previous tokens [N], position) -> the next token's logits [N, vocab_size], and the new state
+    The memory and the state are dicts of tensors, batch first.
+    """
+    sizes = {"width": args.width}
+    if args.model == "transformer":
+        return Transformer, sizes | {"layers": args.layers, "heads": args.heads}
+    if args.model == "meshed":
+        return Meshed, sizes | {"layers": args.layers, "heads": args.heads, "memory_slots": args.memory_slots}
+    if args.model == "review_net":
+        return ReviewNet, sizes | {"review_steps": args.review_steps, "top_words": args.top_words}
+    if args.model == "fusion":
+        steps = {"fusion_steps": args.fusion_steps, "review_steps": args.review_steps}
+        return Fusion, sizes | steps | {"top_words": args.top_words}
+    return ShowTell, sizes | {"center_features": args.center_features}
+
+
 # The reward, the baseline and the loss
 
 
-def reward_terms(args: Args, task: Captioning, batch: Batch, tokens: Tensor) -> Tensors:
+def reward_terms(
+    args: Args, cider_d: CiderD, retriever: PhotoRetriever | None, batch: Batch, tokens: Tensor
+) -> Tensors:
     """Captions [B, K, T] -> their `reward` and its terms, each [B, K]. A caption is its words, then END, then PAD."""
-    refs = batch.refs  # whole, and with their rare words. The model imitates `batch.targets`, which lack both
+    refs = batch.refs  # unlike `batch.targets`, these are not cut to --max-length, and keep their rare words
     if not args.reward_end_token:
         tokens = without_end(tokens)
         refs = without_end(refs)
-    terms = {"cider_d": args.cider_weight * task.cider_d(tokens, batch.images, refs)}
+    terms = {"cider_d": args.cider_weight * cider_d(tokens, batch.images, refs)}
     if args.bleu_weight:
         terms["bleu"] = args.bleu_weight * coco_bleu(bleu_counts(tokens, refs))[..., 3]
-    if args.discriminability_weight:
-        terms["discriminability"] = args.discriminability_weight * task.retriever.log_prob(batch, tokens)
+    if retriever:
+        terms["discriminability"] = args.discriminability_weight * retriever.log_prob(batch, tokens)
     if args.repeat_penalty:
         terms["repeats"] = -args.repeat_penalty * repeated_ngrams(tokens)
     return summed(**terms)
@@ -359,7 +397,7 @@ def encode(args: Args, model: Generator, batch: Batch) -> Tensors:
 
 
 def auxiliary_loss(args: Args, logger: Logger, memory: Tensors, batch: Batch, whole_batch: Batch) -> Tensor | float:
-    """That of --model review_net and fusion, in both phases. Other models have none."""
+    """--model review_net and fusion also learn to predict which frequent words the references hold, in both phases."""
     if "top_words" not in memory:
         return 0.0
     loss = top_words_loss(memory["top_words"], batch.targets)
@@ -394,64 +432,161 @@ def xe_lr_factor(args: Args, step: Step) -> float:
     return step.warm_up_and_decay
 
 
-def main(args: Args) -> Results | None:
-    """Train, and return what results.json holds."""
-    run = Run(args, SCRIPT, "captioning")
-    args = run.args
-    if run.finished:
-        return run.results
-    if args.predict:
-        predict(run, _GENERATOR_CLASS)
-        return None
+# The run
+
+
+def check_flags(args: Args) -> None:
     if not (args.cider_weight or args.bleu_weight or args.discriminability_weight or args.reward_fn):
         raise InputError("--cider-weight 0 leaves no reward. Give another term a weight, or use --reward-fn")
     if args.baseline in ("loo", "group") and args.samples < 2:
         raise InputError(f"--baseline {args.baseline} compares samples, so --samples must be 2 or more")
     if args.ppo_epochs > 1 and args.encoder_dropout:
         raise InputError("--encoder-dropout would give each of the --ppo-epochs another policy. Use one of the two")
+    if args.model in ("transformer", "meshed") and args.width % args.heads:
+        raise InputError(f"--width {args.width} must be a multiple of --heads {args.heads}")
 
-    # Load the data, build the model, and fill in the defaults that depend on them.
-    task = load_captions(run, _GENERATOR_CLASS)
-    model = task.model
-    train = task.train
+
+def fill_in_defaults(args: Args, data: CaptionData) -> None:
+    """Set the flags whose defaults depend on the model and the data, unless they were given."""
     if args.model == "transformer":
         fill_in(args, xe_lr=2e-3, lr=2e-4)
     if args.model == "meshed":
         fill_in(args, xe_lr=2e-3, lr=5e-5)
     fill_in(args, xe_lr=8e-3, lr=7e-4, weight_decay=0.1 if args.optimizer == "adam" else 0)
-    fill_in(args, xe_epochs=0 if args.init else train.enough_epochs(7, 300, args.batch_size))
-    # The retriever does not see word order. Without a KL penalty, RL drops articles and lists nouns to please it.
+    fill_in(args, xe_epochs=0 if args.init else data.train.enough_epochs(7, 300, args.batch_size))
+    fill_in(args, min_count=data.min_count)
+
+    # The retriever does not see word order. Without a KL penalty, RL would drop articles and list nouns to please it.
     fill_in(args, kl_coef=0.005 if args.discriminability_weight and not args.reward_fn else 0.0)
+
+
+def main(args: Args) -> Results | None:
+    """Train, and return what results.json holds."""
+    run = Run(args, SCRIPT, args.data, predict_only=bool(args.predict))
+    args = run.args  # in a resumed run, the flags that were left out have that run's values
+    if run.finished:
+        return run.results
+    device = ranks.choose_device(args.cuda, args.torch_deterministic)
+
+    # The checkpoint of --init brings its model, its sizes and its way of decoding.
+    init = run.load_init(args.init, "captioning")
+    saved_decoding = Decoding(**init.model["decoding"]) if init else Decoding()
+    fill_in(args, max_length=saved_decoding.max_length, eval_beam_size=saved_decoding.eval_beam_size)
+    if init:
+        inherit(args, init.model["architecture"])
+    if init and init.model["image_encoder"]:  # it was trained on photos
+        inherit(args, {"image_encoder": tuple(init.model["image_encoder"])})
+    decoding = Decoding(args.max_length, args.eval_beam_size, args.image_encoder)
+    model_class, sizes = choose_model(args)
+
+    if init and args.predict:
+        captioner = Captioner(init, decoding, device, model_class)
+        captioner.model.set_speed(args.bf16, args.compile)
+        run.save_predictions(captioner.predict(args.predict, args.skip_missing), args.predict[0])
+        return None
+
+    # Load the reward and the data.
+    check_flags(args)
+    own_reward = OwnReward(args.reward_fn) if args.reward_fn else None
+    has_rl = bool(args.rl_epochs if args.rl_steps is None else args.rl_steps)
+    data = load_captions(
+        args.data,
+        args.features,
+        fields=args.fields,
+        image_encoders=args.image_encoder,
+        skip_missing=args.skip_missing,
+        min_count=args.min_count,
+        max_length=args.max_length,
+        eval_limit=args.eval_limit,
+        device=device,
+        start=run.last or init,
+        will_train=bool(not init or args.xe_epochs or has_rl),
+        reward_reads_columns=bool(own_reward),
+    )
+    train = data.train
+    fill_in_defaults(args, data)
+
+    # Build the model.
+    torch.manual_seed(stable_hash(args.seed))
+    model = model_class(len(data.vocabulary), data.feature_widths, args.dropout, **sizes).to(device)
+    model.set_speed(args.bf16, args.compile)
+    if init:
+        restore_generator(init, model)
+    elif isinstance(model, ShowTell) and args.center_features:
+        model.center_on(train.mean_features())
     optimizer = make_optimizer(args, model)
-    run.open(task, metric="cider_d")
 
-    def validate(checkpoint: str, metric: str) -> None:
-        evaluation = task.evaluate("valid")
-        run.validate(evaluation, keep_best={checkpoint: evaluation.scores[metric]})
+    # Plan the phases, and start the run. Every checkpoint stores the description, from which `load` builds the model.
+    xe = Phase("xe", len(train), args.batch_size, args.xe_epochs, eval_every=args.eval_every)
+    rl = Phase("rl", len(train), args.batch_size, args.rl_epochs, args.rl_steps, eval_every=args.eval_every)
+    description = data.description | describe_class(model)
+    description |= {"architecture": {"model": args.model, **sizes}, "decoding": asdict(decoding)}
+    run.watch_reward(own_reward, rl)
+    run.start(description, data.fingerprint)
 
-    # Phase 1: imitate the references. `run.steps` counts and seeds the updates, and saves what it is given to resume.
-    if run.is_new:
-        validate("xe", "cider_d")
-    for step in run.steps("xe", len(train), args.xe_epochs, generator=model, optimizer=optimizer):
+    # Evaluation. `scores` is a dict of numbers by name, and `predictions` has each image's `id`, `text` and scores.
+    constant = best_constant_caption(train)
+    retriever = None
+    if args.discriminability_weight and train:
+        retriever = PhotoRetriever(train, args.seed)
+    metric = "reward" if own_reward else "cider_d"  # this score picks best.pt in RL. Higher is better
+
+    @once_per_weights(model)
+    def evaluate(split: Split, beam_size: int) -> Evaluation:
+        return evaluate_captions(model, split, beam_size, constant, own_reward, retriever)
+
+    def evaluate_held_out(beam_size: int) -> dict[str, Evaluation]:
+        return {"valid": evaluate(data.valid, beam_size), "test": evaluate(data.test, beam_size)}
+
+    def validate(phase: Phase) -> None:
+        valid = evaluate(data.valid, args.eval_beam_size)
+        if phase is xe:  # of equal scores the later wins, as it has learned for longer
+            score = valid.scores["cider_d"]
+            is_best = run.save_if_best("xe.pt", score, valid, or_equal=True, also="best.pt", generator=model)
+        else:
+            is_best = run.save_if_best("best.pt", valid.scores[metric], valid, generator=model)
+        run.logger.validation(phase, valid, metric, is_best)
+        if args.keep_checkpoints:
+            run.save(f"step_{run.state.global_step}.pt", valid, generator=model)
+        if 0 < args.patience <= run.state.stale:
+            run.end_phase(f"after {args.patience} validations without a new best")
+
+    # Phase 1: imitate the references. If training never beats the weights of --init, they are kept.
+    # `run.steps` counts and seeds the updates. It saves the model and the optimiser, and restores them on a resume.
+    if (init or not xe.total) and not run.has_begun(xe):
+        validate(xe)
+    for step in run.steps(xe, generator=model, optimizer=optimizer):
         optimizer.param_groups[0]["lr"] = args.xe_lr * xe_lr_factor(args, step)
         batch = train.batch(step.index(), upcoming=step.index(ahead=1))
         xe_update(args, run.logger, model, optimizer, batch, step.progress)
         if step.validation_due:
-            validate("xe", "cider_d")
-    before = run.evaluate_start()
+            validate(xe)
 
-    # Phase 2: RL, from xe.pt. Dropout is off, so the model that scores a caption is the one that sampled it.
-    run.start_from(best=before["valid"].scores[run.metric])
+    # RL starts from xe.pt, and has to beat it to become best.pt. Beam search on xe.pt is the control.
+    run.load("xe.pt", generator=model)
+    before = evaluate_held_out(args.eval_beam_size)
+    control = evaluate_held_out(args.control_beam_size) if args.control_beam_size > args.eval_beam_size else None
+    if not run.has_begun(rl):
+        run.reset_best("best.pt", before["valid"].scores[metric], before["valid"], generator=model)
+
+    # Phase 2: RL. Dropout is off, so the model that scores a caption is the one that sampled it.
+    model.eval()
     start_model = frozen_copy(model) if args.kl_coef else None
-    reward = run.own_reward or partial(reward_terms, args, task)
+    reward = own_reward or partial(reward_terms, args, training_cider_d(train, args.reward_end_token), retriever)
     optimizer = make_optimizer(args, model)
-    for step in run.steps("rl", len(train), args.rl_epochs, args.rl_steps, generator=model, optimizer=optimizer):
+    for step in run.steps(rl, generator=model, optimizer=optimizer):
         optimizer.param_groups[0]["lr"] = args.lr * (1 - step.progress) if args.anneal_lr else args.lr
         batch = train.batch(step.index(), upcoming=step.index(ahead=1))
         rl_update(args, run.logger, model, start_model, optimizer, batch, reward)
         if step.validation_due:
-            validate("best", run.metric)
-    return run.finish()
+            validate(rl)
+
+    # Test the last weights, and then those of best.pt.
+    final = evaluate_held_out(args.eval_beam_size)
+    best_step = run.load("best.pt", generator=model)
+    after = evaluate_held_out(args.eval_beam_size)
+    report = Report(metric, before, after, final, run.updates_of(rl), best_step, control, constant_metric="cider_d")
+    return run.finish(report, coco_results(after["test"].predictions))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 """A script's flags: their types and ranges, the checks on them, and the command line that sets them."""
 
 import ast
+import copy
 import dataclasses
+import inspect
 import math
 import os
-import re
 import sys
 import typing
 from collections.abc import Callable
@@ -39,7 +40,11 @@ LearningRate = Annotated[Positive[_T], tyro.conf.arg(aliases=["--learning-rate"]
 if TYPE_CHECKING:
     Auto = Annotated[_T | Any, None]
 else:
-    Auto = Annotated[_T | None, tyro.conf.arg(help_behavior_hint="")]
+    Auto = Annotated[_T | None, None]
+
+# A resumed run keeps its flags, but for those of these two types. The data may move, as its hash is compared.
+MayChange = Annotated[_T, "may change"]
+MayMove = Annotated[_T, "may move"]
 
 # On the command line a reward is FILE.py:FUNCTION. From Python it can also be the function itself.
 RewardFn = Annotated[Any, tyro.conf.arg(metavar="FILE.py:FUNCTION", constructor_factory=lambda: str | None)]
@@ -50,10 +55,41 @@ def flag(name: str) -> str:
 
 
 def fill_in(args: Any, **defaults: Any) -> None:
-    """Put these values into the flags that are still None. So the first value that a flag gets stands."""
+    """Give these values to the flags that are still None. A flag that already has a value keeps it."""
     for name, value in defaults.items():
         if getattr(args, name, None) is None:
             setattr(args, name, value)
+
+
+def given_flags(args: Any) -> set[str]:
+    """The flags that were typed on the command line, or that do not have their default value."""
+    given = {name for name in getattr(args, "typed", ()) if getattr(args, name, None) is not None}
+    return given | {field.name for field in dataclasses.fields(args) if getattr(args, field.name) != field.default}
+
+
+def inherit(args: Any, values: dict[str, Any]) -> None:
+    """Give the flags of these names the values that the model of --init has. A flag that was given must agree."""
+    given = given_flags(args)
+    for name, value in values.items():
+        if name in given and getattr(args, name) != value:
+            raise InputError(f"{flag(name)} {getattr(args, name)}: the model of --init has {value}. Leave the flag out")
+        setattr(args, name, value)
+    if values:
+        print(f"From --init: {', '.join(f'{name} {value}' for name, value in values.items())}")
+
+
+def may_differ_on_resume(args: Any, finished: bool) -> set[str]:
+    """The flags whose type is MayChange, and until the run is finished those whose type is MayMove."""
+    marks = ["may change"] if finished else ["may change", "may move"]
+    hints = typing.get_type_hints(type(args), include_extras=True)
+    return {name for name, hint in hints.items() if any(mark in _parts(hint) for mark in marks)}
+
+
+def checked_copy(args: _T) -> _T:
+    """A run fills in its flags, and the caller's `Args` stays as it is."""
+    args = copy.copy(args)
+    check_args(args)
+    return args
 
 
 def check_args(args: Any) -> None:
@@ -103,8 +139,22 @@ def build_optimizer(name: str, network: nn.Module, options: tuple[str, ...], **d
         raise InputError(f"--optimizer-options {' '.join(options)}: {error}") from error
 
 
+def _print_help(args_type: Any) -> None:
+    """Print the help and exit. An empty default is not shown, and nor is None as a choice."""
+    hints = typing.get_type_hints(args_type, include_extras=True)
+    no_default = tyro.conf.arg(help_behavior_hint="")
+    fields = []
+    for field in dataclasses.fields(args_type):
+        if field.default in (None, ()):
+            fields.append((field.name, Annotated[hints[field.name], no_default], field.default))
+    shown = dataclasses.make_dataclass("Args", fields, bases=(args_type,))
+    description = inspect.getdoc(sys.modules.get(args_type.__module__)) or ""
+    summary = description.partition("\n\n")[0]
+    tyro.cli(shown, args=["--help"], description=summary, config=(tyro.conf.DisallowNone,))
+
+
 def _parse(args_type: Any) -> Any:
-    """The command line as `Args`. Its attribute `typed` has the flags that were named, also with their default."""
+    """The command line as `Args`. Its attribute `typed` has the names of all flags that were typed."""
     words = []
     typed = set()
     for word in sys.argv[1:]:
@@ -124,9 +174,8 @@ def _parse(args_type: Any) -> Any:
         else:
             words.append(word)
 
-    # The captioning scripts have only their own models.
-    if hasattr(args_type, "features") and re.search(r"--model[ =]\S+/", " ".join(words)):
-        raise InputError("--model: for a pretrained vision-language model, use examples/grpo.py")
+    if {"-h", "--help"} & set(words):
+        _print_help(args_type)
     args = tyro.cli(args_type, args=words)
     check_args(args)
     args.typed = typed

@@ -4,7 +4,11 @@ What should worry the user, and need not stop the run, goes through `warn`.
 """
 
 import importlib
+import os
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+from common.interrupts import print_line
 
 warnings: list[str] = []  # those of the current run, for its results.json
 
@@ -18,7 +22,7 @@ class NoOutputs(InputError):
 
 
 def warn(sentence: str) -> None:
-    print(f"Warning: {sentence}")
+    print_line(f"Warning: {sentence}")
     warnings.append(sentence)
 
 
@@ -28,6 +32,13 @@ def report_cut(name: str, lengths: list[int], limit: int) -> None:
     if cut:
         report = warn if cut > len(lengths) / 20 else print
         report(f"{cut:,} of the {len(lengths):,} {name} are cut to {limit:,} tokens")
+
+
+def input_list(inputs: Iterable[Any]) -> list[Any]:
+    """The argument of a loaded model's `generate`. A lone text or record would be taken apart, so it is refused."""
+    if isinstance(inputs, str | os.PathLike | Mapping) or not isinstance(inputs, Iterable):
+        raise InputError("generate takes a list of inputs. Put a single one in brackets")
+    return list(inputs)
 
 
 def require(module: str, extra: str = "pretrained") -> Any:

@@ -1,21 +1,28 @@
 """What runs and checkpoints of earlier releases lack. Nothing here changes a newer one."""
 
 import unicodedata
+from collections.abc import Callable
 from typing import Any
 
 # A run that does not record these flags ran without the terms that they weigh.
 _NEWER_TERMS = ("kl_coef", "nll_weight", "repeat_penalty", "bleu_weight", "copy_penalty")
+# Before checkpoints had an entry "decoding", they decoded by the flags of these names.
+_DECODING_FLAGS = ("max_length", "eval_beam_size", "mask_repeats", "message_length", "max_messages", "passage_length")
 
 
 def upgrade_description(description: dict[str, Any]) -> None:
     """A missing key means version 1 of the text rules, no pooled output of the photo encoder, and LSTM retrievers."""
-    description.setdefault("settings", {})
+    settings = description.setdefault("settings", {})
+    decoding = {name: settings[name] for name in _DECODING_FLAGS if settings.get(name) is not None}
     match description.get("task"):
         case "captioning":
             words = description["words"]
             characters = sum(len(word) == 1 and not word.isascii() for word in words) > len(words) / 2
             description.setdefault("splitting", {"rules": 1, "characters": characters})
             description.setdefault("pooled_output", False)
+            decoding = {name: decoding[name] for name in decoding.keys() & {"max_length", "eval_beam_size"}}
+            if encoders := description["image_encoder"] or settings.get("image_encoder"):
+                decoding["image_encoder"] = tuple(encoders)
         case "text to text":
             description.get("architecture", {}).setdefault("retriever_model", "lstm")
             for side in (description["source"], description["target"]):
@@ -26,6 +33,7 @@ def upgrade_description(description: dict[str, Any]) -> None:
             _compose(description["lexicon"]["words"])
         case "codraw":
             description.setdefault("splitting", {"rules": 1, "characters": True})
+    description.setdefault("decoding", decoding)
 
 
 def _compose(words: list[str]) -> None:
@@ -43,6 +51,40 @@ def upgrade_config(config: dict[str, Any]) -> None:
     if flags.get("critic_epochs", 0) is None:
         flags["critic_epochs"] = 0.0 if flags["init"] else 0.1
     config.setdefault("flags", flags)
+
+    # These have a default for each network, and earlier releases recorded only the largest.
+    for name in config["flags"].keys() & {"drawer_epochs", "search_epochs"}:
+        config["args"][name] = config["flags"][name]
+
+
+def upgrade_progress(
+    progress: dict[str, Any],
+    description: dict[str, Any],
+    logged_rows: Callable[[], list[dict[str, Any]]],
+    saved_scores: Callable[[str], dict[str, float]],
+) -> None:
+    """Make last.pt's `progress` a `RunState`. The two functions read metrics.jsonl, and a checkpoint's validation."""
+    if "first_steps" in progress:
+        return
+    progress["file_sizes"] = {f"{name}.jsonl": progress.pop(f"{name}_bytes", 0) for name in ("metrics", "rollouts")}
+    progress["notes"] = {"final": progress.pop("final")} if "final" in progress else {}
+
+    # A phase began where the last row of the one before it was logged.
+    first_steps = progress["first_steps"] = {}
+    previous_step = 0
+    for row in logged_rows():
+        if row["phase"] == progress["phase"]:
+            break
+        first_steps.setdefault(row["phase"], previous_step)
+        previous_step = row["global_step"]
+    first_steps[progress["phase"]] = progress["global_step"] - progress["step"]
+
+    # Pairs' models were picked by corpus BLEU, and are now picked by sentence BLEU.
+    if is_older(description) and "source" in description:
+        for name in progress["best"].keys() & {"xe", "best"}:
+            scores = saved_scores(name)
+            if progress["best"][name] == scores.get("bleu") and "mrr" not in scores:
+                progress["best"][name] = scores["sentence_bleu"]
 
 
 def is_older(description: dict[str, Any] | None) -> bool:

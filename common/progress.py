@@ -8,6 +8,8 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
+from common.interrupts import print_line
+
 _T = TypeVar("_T")
 
 _SECONDS_BEFORE_BAR = 1
@@ -22,7 +24,9 @@ def progress(items: Sequence[_T], label: str, done: int = 0, status: Callable[[]
 
 
 def _with_bar(items: Sequence[_T], label: str, done: int, status: Callable[[], str]) -> Iterator[_T]:
-    with tqdm(desc=label, total=len(items), initial=done, leave=False, delay=_SECONDS_BEFORE_BAR) as bar:
+    with tqdm(
+        desc=label, total=len(items), initial=done, file=sys.stdout, leave=False, delay=_SECONDS_BEFORE_BAR
+    ) as bar:
         for item in items[done:]:
             yield item
             bar.set_postfix_str(status(), refresh=False)
@@ -38,4 +42,4 @@ def _with_lines(items: Sequence[_T], label: str, done: int, status: Callable[[],
             last_line = now
             seconds_per_item = (now - started) / (count - done)
             left = timedelta(seconds=round(seconds_per_item * (len(items) - count)))
-            print(f"{label} {count:,}/{len(items):,}, {left} left  {status()}".rstrip(), flush=True)
+            print_line(f"{label} {count:,}/{len(items):,}, {left} left  {status()}".rstrip())

@@ -3,7 +3,8 @@
 import io
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from common.errors import InputError
+from common.progress import progress
 
 _T = TypeVar("_T")
 
@@ -41,6 +43,7 @@ def leave() -> None:
 def choose_device(cuda: bool, deterministic: bool) -> torch.device:
     """This process's device, set up for training."""
     if not (cuda and torch.cuda.is_available()):
+        print("Running on cpu")
         return torch.device("cpu")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     if device.index != torch.cuda.current_device():
@@ -50,11 +53,23 @@ def choose_device(cuda: bool, deterministic: bool) -> torch.device:
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.set_float32_matmul_precision("high")  # TF32
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every shape, and ours change with every batch
+    print(f"Running on {device}")
     return device
 
 
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Exact float32 products, for rewards and checks. TF32, which `choose_device` turns on, keeps only 3 digits."""
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(precision)
+
+
 def average(x: Tensor) -> Tensor:
-    """The mean over the ranks. A sum divided by the average count is, once gradients are averaged, a global mean."""
+    """The mean over the ranks. Divide a rank's summed loss by the average count, and its gradient is a global mean."""
     if count() == 1:
         return x
     share = x.detach() / count()
@@ -72,6 +87,14 @@ def average_gradients(network: nn.Module) -> None:
     means = joined.split([weight.numel() for weight in weights])
     for weight, mean in zip(weights, means, strict=True):
         weight.grad = mean.view_as(weight)
+
+
+def require_equal_weights(weights: list[nn.Parameter]) -> None:
+    """Ranks that do not average their gradients drift apart, and nothing else would show it."""
+    if count() > 1:
+        ours = sum(weight.detach().nan_to_num().double().sum().item() for weight in weights)
+        if len(set(distributed_map(lambda _: ours, range(count())))) > 1:
+            raise InputError("the processes' weights differ. Call ranks.average_gradients before every step")
 
 
 def all_reduce_max(number: int) -> int:
@@ -93,12 +116,17 @@ def from_bytes(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 
-def distributed_map(function: Callable[[Any], _T], parts: Sequence[Any]) -> list[_T]:
-    """`map`, with the parts dealt out among the ranks. All get every result, or any rank's InputError."""
+def distributed_map(function: Callable[[Any], _T], parts: Sequence[Any], label: str = "") -> list[_T]:
+    """`map`, with the parts dealt out among the ranks. All get every result, or any rank's InputError.
+
+    With a `label`, it shows its progress.
+    """
+    own_parts = parts[rank() :: count()]
+    results = map(function, progress(own_parts, label) if label else own_parts)
     if count() == 1:
-        return list(map(function, parts))
+        return list(results)
     try:
-        ours = to_bytes(list(map(function, parts[rank() :: count()])))
+        ours = to_bytes(list(results))
     except InputError as error:
         ours = to_bytes(str(error))
 

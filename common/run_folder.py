@@ -1,44 +1,85 @@
-"""A run folder's name and its config.json, which has the flags and the code that the run was made with."""
+"""A run folder's name, its lock, and its config.json, which has the flags and the code that the run was made with."""
 
+import dataclasses
 import hashlib
 import itertools
 import json
+import os
 import platform
 import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+import filelock
 import numpy as np
 import torch
 
-from common.cli import flag
-from common.errors import InputError
-from common.files import read_json, read_text, write_text, writing
+from common import ranks
+from common.checkpoint import FORMAT
+from common.cli import check_args, flag, given_flags, may_differ_on_resume
+from common.errors import InputError, warn
+from common.files import read_json, read_text, write_json, write_text, writing
 from common.migration import upgrade_config
 
 Config = dict[str, Any]
 
-# A resume may change these. The files may move until the run is finished, since their fingerprints are compared.
-FREE_FLAGS = {"run_dir", "cuda", "compile", "micro_batch_size", "slice_size", "chunk_size", "keep_checkpoints"}
-FREE_FLAGS |= {"track", "wandb_project_name", "wandb_entity"}
-FILE_FLAGS = {"data", "features", "photos", "eval_files"}
-
 _RUN_FILES = ("*.pt", "*.json*", "*.html", "predictions*", "model")  # a new run needs these names free
-_PER_NETWORK = ("drawer_epochs", "search_epochs")  # their defaults depend on --init in a way that no number records
 _COMMON = Path(__file__).parent
 
 
-def new_folder(args: Any) -> str:
-    """Make runs/DATA__EXPERIMENT__SEED__TIME. Another agent of a sweep may have taken the same second."""
-    data_name = Path(args.data or "toy").absolute().name.partition(".")[0]
-    stamps = itertools.count(int(time.time()))
-    while True:
-        folder = Path(f"runs/{data_name}__{args.exp_name}__{args.seed}__{next(stamps)}")
-        with writing(folder), suppress(FileExistsError):
-            folder.mkdir(parents=True)
-            return str(folder)
+class RecordFlags(Protocol):
+    """The only flags that `Run` reads. Every script has them."""
+
+    exp_name: str
+    seed: int
+    run_dir: str | None
+    track: bool
+    wandb_project_name: str
+    wandb_entity: str | None
+
+
+def new_folder(data: str | None, exp_name: str, seed: int) -> str:
+    """Make runs/DATA__EXPERIMENT__SEED__TIME. If another run has taken this second, take the next."""
+    data_name = Path(data or "toy").absolute().name.partition(".")[0]
+
+    def make() -> str:
+        stamps = itertools.count(int(time.time()))
+        while True:
+            folder = Path(f"runs/{data_name}__{exp_name}__{seed}__{next(stamps)}")
+            with writing(folder), suppress(FileExistsError):
+                folder.mkdir(parents=True)
+                return str(folder)
+
+    return ranks.broadcast(make)
+
+
+def holds(folder: Path, name: str) -> bool:
+    return ranks.broadcast((folder / name).exists)
+
+
+class Lock:
+    """Keeps other processes out of a folder. The system frees it when this process ends, however that comes."""
+
+    def acquire(self, folder: Path) -> None:
+        ranks.broadcast(lambda: self._acquire(folder))
+
+    def _acquire(self, folder: Path) -> None:
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            # As a singleton, the lock lets a process resume its own run.
+            self._file = filelock.FileLock(folder.resolve() / ".lock", thread_local=False, is_singleton=True)
+            try:
+                self._file.acquire(blocking=False)
+            except filelock.Timeout as error:
+                raise InputError(f"--run-dir {folder}: another process is using it. Name a new folder") from error
+            except NotImplementedError:
+                warn(f"{folder} cannot be locked, so start no second process on it")
+
+    def release(self) -> None:
+        if not ranks.rank():
+            self._file.release(force=True)
 
 
 def as_json(args: Any) -> dict[str, Any]:
@@ -49,11 +90,16 @@ def as_json(args: Any) -> dict[str, Any]:
             return f"the function {getattr(value, '__name__', type(value).__name__)}"
         return value.item() if isinstance(value, np.generic) else str(value)
 
-    return json.loads(json.dumps(vars(args), default=describe))
+    flags = {field.name: getattr(args, field.name) for field in dataclasses.fields(args)}
+    return json.loads(json.dumps(flags, default=describe))
 
 
 def read_config(folder: Path, script: str) -> Config:
     """The folder's config.json. It is empty if the folder is free for a new run."""
+    return ranks.broadcast(lambda: _read_config(folder, script))
+
+
+def _read_config(folder: Path, script: str) -> Config:
     if folder.is_file():
         raise InputError(f"--run-dir {folder}: it is a file. Name a folder")
     if not (folder / "config.json").exists():
@@ -67,9 +113,10 @@ def read_config(folder: Path, script: str) -> Config:
     return config
 
 
-def take_up_flags(args: Any, given: set[str], config: Config, finished: bool) -> None:
-    """A flag that is left out gets the run's own value, and one that is given must have it."""
-    free = FREE_FLAGS if finished else FREE_FLAGS | FILE_FLAGS
+def restore_flags(args: Any, config: Config, finished: bool) -> None:
+    """For a resume: a flag that is left out gets the run's own value, and one that is given must have that value."""
+    given = given_flags(args)
+    free = {"run_dir", "track", "wandb_project_name", "wandb_entity"} | may_differ_on_resume(args, finished)
     for name, new in as_json(args).items():
         old = config["flags"].get(name)
         filled_in = config["args"].get(name, old)
@@ -79,7 +126,17 @@ def take_up_flags(args: Any, given: set[str], config: Config, finished: bool) ->
                 "Give --run-dir alone to resume it, or name a new folder"
             )
         if name not in given and name in config["flags"]:
-            setattr(args, name, filled_in if old is None and name not in _PER_NETWORK else old)
+            setattr(args, name, filled_in if old is None else old)
+    check_args(args)
+
+
+def check_resume(folder: Path, config: Config, fingerprint: str) -> None:
+    """A run goes on only with the data and the number of processes that it began with."""
+    processes = config.get("ranks", 1)
+    if processes != ranks.count():
+        raise InputError(f"--run-dir {folder}: that run has {processes} processes, not {ranks.count()}. Start as many")
+    if config["data_fingerprint"] != fingerprint:
+        raise InputError(f"--run-dir {folder}: the data has changed since that run began. Name a new folder")
 
 
 def _git(*words: str) -> str | None:
@@ -90,23 +147,33 @@ def _git(*words: str) -> str | None:
     return None
 
 
-def record_code(folder: Path, sources: dict[str, str], step: int) -> Config:
-    """Copy the script and the reward into code/, and return what config.json says of the code.
+def write_config(folder: Path, entries: Config, sources: dict[str, str], step: int) -> Config:
+    """Write config.json with these entries and the code's version, and return it.
 
-    `sources` are their texts by name. One that has changed since the run began is kept beside the first.
+    `sources` are the texts of the script and the reward, by name. They are copied into code/. One that has changed
+    since the run began is kept beside its first version.
     """
     for name, text in sources.items():
         copy = folder / f"code/{name}.py"
         if step and copy.exists() and read_text(copy) != text:
-            print(f"Warning: {name} has changed since the run began. The run goes on, and keeps both in {copy.parent}")
+            warn(f"{name} has changed since the run began. The run goes on, and keeps both in {copy.parent}")
             copy = copy.with_stem(f"{name}_from_{step}")
         write_text(copy, text)
 
     texts = [*sources.values(), *map(read_text, sorted(_COMMON.rglob("*.py")))]
     commit = _git("rev-parse", "HEAD")
-    return {
+    config = {
+        "format": FORMAT,
+        **entries,
+        "ranks": ranks.count(),
+        "cwd": os.getcwd(),
         "commit": commit,
         "dirty": commit and bool(_git("diff", "--name-only", "HEAD", "--", "*.py", "*.sh")),
         "code": hashlib.sha256("".join(texts).encode()).hexdigest(),
         "versions": {"python": platform.python_version(), "torch": str(torch.__version__), "numpy": np.__version__},
     }
+    write_json(folder / "config.json", config)
+    if not ranks.rank():  # another rank would delete a file that the first is just writing
+        for file in folder.glob(".*.partial"):  # left by a kill while saving
+            file.unlink(missing_ok=True)
+    return config

@@ -18,6 +18,7 @@ from common.data.batches import Example
 from common.data.photos import PHOTO_SUFFIXES, encode_photos, image_name, match, walk
 from common.errors import InputError, require
 from common.files import MOST_UNPACKED
+from common.progress import progress
 
 Index = dict[str, Any]  # an image's name -> the path of its photo, or a function that reads its array
 Entries = Iterable[tuple[str, Any]]  # the same as pairs, in which a name may come twice
@@ -182,7 +183,7 @@ class Source:
         self._readers = readers
         self._held: dict[int, np.ndarray] = {}
         self.problems = {i: reader for i, reader in enumerate(readers) if isinstance(reader, InputError)}
-        for i in range(len(readers)):
+        for i in progress(range(len(readers)), "Reading features"):
             if i in self.problems:
                 continue
             try:
@@ -239,7 +240,12 @@ def _are_parts(first: list[Any], second: list[Any]) -> bool:
 
 
 def open_sources(
-    indexes: list[tuple[str, Index]], examples: list[Example], args: Any, device: torch.device, pooled: bool
+    indexes: list[tuple[str, Index]],
+    examples: list[Example],
+    image_encoders: tuple[str, ...],
+    skip_missing: bool,
+    device: torch.device,
+    pooled: bool,
 ) -> tuple[list[Source], list[int]]:
     """A source for each path's index, or for photos one for each --image-encoder, and the examples that all have.
 
@@ -268,20 +274,20 @@ def open_sources(
             elif isinstance(entry, Path):
                 examples[i] = examples[i] | {"photo": entry}
                 photos.append(entry)
-        _refuse(missing, len(names), args.skip_missing)
+        _refuse(missing, len(names), skip_missing)
 
         if not photos:
-            sources.append(Source(names, entries, args.skip_missing))
+            sources.append(Source(names, entries, skip_missing))
             continue
-        for encoder in args.image_encoder:
+        for encoder in image_encoders:
             cached = encode_photos(photos, encoder, device, pooled)
             readers = [cached.get(entry, entry) for entry in entries]
-            sources.append(Source(names, readers, args.skip_missing))
+            sources.append(Source(names, readers, skip_missing))
 
     problems: dict[int, InputError] = {}
     for source in sources:
         problems |= source.problems
-    _refuse(list(problems.values()), len(names), args.skip_missing)
+    _refuse(list(problems.values()), len(names), skip_missing)
     if problems:
         print(f"Left out {len(problems)} images. The first: {problems[min(problems)]}")
     return sources, [i for i in range(len(names)) if i not in problems]

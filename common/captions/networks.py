@@ -96,6 +96,10 @@ class ShowTell(Generator):
         self.norm = nn.LayerNorm(width)
         self.dropout = nn.Dropout(dropout)
 
+    def center_on(self, mean_features: Tensor) -> None:
+        """With `center_features`, this mean is subtracted from every image's pooled features."""
+        self.summary.get_buffer("center").copy_(mean_features)
+
     def encode(self, inputs: Sequence[Regions]) -> Tensors:
         """The image's share of the gates is halved, to be small at first beside the word's."""
         image = self.summary(inputs)

@@ -1,15 +1,15 @@
 """A small retriever that finds photos by their captions, for the discriminability reward and for `finds_photo`."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, dropout, normalize
 
+from common.captions.data import Batch, Split
 from common.captions.networks import pool
 from common.data.batches import stable_hash
 from common.models.layers import BagOfWords
 from common.padding import PAD, Rows, pad_groups, pad_rows
+from common.progress import progress
 
 _WIDTH = 256
 _SCALE = 15  # logits are cosines times this
@@ -31,13 +31,13 @@ class PhotoRetriever(nn.Module):
     most 20,000 photos, and no checkpoint holds it.
     """
 
-    def __init__(self, words: list[str], train: Any, max_length: int, seed: int) -> None:
+    def __init__(self, train: Split, seed: int) -> None:
         super().__init__()
         index = _even_sample(len(train), 20_000)
         summaries = train.pooled(index)
         device = summaries.device
         torch.manual_seed(stable_hash(seed, "retriever"))
-        self.caption = BagOfWords(words, _WIDTH, _DROPOUT).to(device)
+        self.caption = BagOfWords(train.vocabulary.words, _WIDTH, _DROPOUT).to(device)
         self.project = nn.Linear(summaries.shape[1], _WIDTH).to(device)
 
         # Each reference should pick its own photo out of the batch.
@@ -45,9 +45,9 @@ class PhotoRetriever(nn.Module):
         batches: list[Tensor] = []
         for _ in range(_EPOCHS):
             batches += torch.randperm(len(index)).split(_BATCH_SIZE)
-        for step, batch in enumerate(batches):
+        for step, batch in enumerate(progress(batches, "Fitting the retriever")):
             groups = [train.refs[i][:5] for i in index[batch]]
-            refs = pad_groups(groups)[..., :max_length].to(device)
+            refs = pad_groups(groups)[..., : train.max_length].to(device)
             captions = self.caption(refs.flatten(0, 1))
             logits = _SCALE * captions @ self.photo(summaries[batch]).T  # [B * refs, B]
             labels = torch.arange(len(refs), device=device)
@@ -66,7 +66,7 @@ class PhotoRetriever(nn.Module):
     def photo(self, summaries: Tensor) -> Tensor:
         return normalize(self.project(dropout(summaries, _DROPOUT, self.training)))
 
-    def log_prob(self, batch: Any, tokens: Tensor) -> Tensor:
+    def log_prob(self, batch: Batch, tokens: Tensor) -> Tensor:
         """log p(photo | caption) for a training batch's captions [B, K, T], among the photo and its rivals: [B, K]."""
         captions = self.caption(tokens.flatten(0, 1))
         captions = captions.unflatten(0, tokens.shape[:2])  # [B, K, width]
@@ -78,7 +78,7 @@ class PhotoRetriever(nn.Module):
         logits = _SCALE * torch.cat([own, others], 2)
         return logits.log_softmax(2)[..., 0]
 
-    def finds_photo(self, split: Any, tokens: Rows) -> Tensor:
+    def finds_photo(self, split: Split, tokens: Rows) -> Tensor:
         """1 for each caption that is nearer to its own photo than to every other of the split, and else 0."""
         photos = self.photo(split.pooled(torch.arange(len(split))))
         captions = self.caption(pad_rows(tokens).to(photos.device))

@@ -87,15 +87,18 @@ class Split:
         """A phase's default length: `epochs`, or on small data as many as make `updates`."""
         return max(epochs, updates / updates_per_epoch(len(self), batch_size))
 
-    def measure(self, size: int, function: Callable[[Any], dict[str, Any]]) -> Columns:
-        """`function` maps a batch of up to `size` examples to named values for each. The ranks share the work."""
+    def map_batches(self, function: Callable[[Any], dict[str, Any]], size: int, label: str) -> Columns:
+        """Join what `function` gives for batches of up to `size` examples: named lists or tensors, with a row for each.
+
+        The ranks share the work, and its progress is shown under the `label`.
+        """
 
         def on_host(index: list[int]) -> Columns:
             columns = function(self.batch(index))
             return {name: x.tolist() if isinstance(x, Tensor) else x for name, x in columns.items()}
 
         per_rank = math.ceil(len(self) / ranks.count())
-        parts = ranks.distributed_map(on_host, chunks(self.refs, min(size, per_rank)))
+        parts = ranks.distributed_map(on_host, chunks(self.refs, min(size, per_rank)), label)
         return {name: [value for part in parts for value in part[name]] for name in parts[0]}
 
 
@@ -124,6 +127,7 @@ class Step:
 
     @property
     def progress(self) -> float:
+        """The share of the phase that is done, from 0 to 1."""
         return self.number / self.total
 
     @property
@@ -142,3 +146,36 @@ class Step:
         share = math.ceil(len(joined) / ranks.count())
         places = ranks.rank() * share + torch.arange(share)
         return joined[places % len(joined)].tolist()
+
+
+@dataclass
+class Phase:
+    """A stretch of training on so many examples. It lasts so many `epochs`, or else exactly so many `updates`."""
+
+    name: str  # labels its rows in the log, and seeds its updates
+    examples: int
+    batch_size: int  # on each rank
+    epochs: float = 0.0
+    updates: int | None = None
+    eval_every: int | None = None  # updates between validations. The last update always has one
+
+    @property
+    def per_epoch(self) -> int:
+        return updates_per_epoch(self.examples, self.batch_size)
+
+    @property
+    def total(self) -> int:
+        """The number of updates."""
+        if self.updates is not None:
+            return self.updates
+        return max(round(self.epochs * self.per_epoch), 1) if self.epochs else 0
+
+    @property
+    def log_every(self) -> int:
+        return min(max(self.total // 30, 1), 10)
+
+    def step(self, number: int, seed: int) -> Step:
+        # On small data an epoch is a few updates, and a long phase would do little but validate.
+        eval_every = self.eval_every or max(self.per_epoch, min(25, self.total // 20))
+        validation_due = number + 1 == self.total or (number + 1) % eval_every == 0
+        return Step(number, self.total, self.per_epoch, self.examples, (seed, self.name), validation_due)

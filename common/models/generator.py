@@ -4,14 +4,15 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from common.checkpoint import Checkpoint
 from common.data.batches import Tensors
+from common.errors import InputError
 from common.padding import PAD, START, UNKNOWN
 
 MASKED_LOGIT = -1e9  # finite, so that probability times log-probability is 0 and not NaN
@@ -105,12 +106,31 @@ class Generator(nn.Module, ABC):
         device = "cuda" if next(self.parameters()).is_cuda else "cpu"
         return torch.autocast(device, torch.bfloat16, self.bf16 if bf16 is None else bf16, cache_enabled=False)
 
-    def export(self, folder: Path, beam_size: int, max_length: int, mask_repeats: bool) -> None:
-        """A pretrained model saves itself for its own library."""
-
     def bucketed(self, x: Tensor) -> Tensor:
         """An input [B, S, ...], padded with zeros to one of a few lengths if each length would get a CUDA graph."""
         if not self.captured:
             return x
         trailing = [0, 0] * (x.ndim - 2)
         return pad(x, [*trailing, 0, -x.shape[1] % _BUCKET])
+
+
+def describe_class(model: Generator) -> dict[str, str]:
+    """For a checkpoint's description: the name of the model's class, if a script has defined it."""
+    if type(model).__module__.startswith("common."):
+        return {}
+    return {"generator_class": type(model).__name__}
+
+
+def require_class(checkpoint: Checkpoint, model_class: type) -> None:
+    """Another class than the one that the weights were trained in may have their shapes, and compute other things."""
+    trained_in = checkpoint.model.get("generator_class", "Generator")
+    if trained_in not in [base.__name__ for base in model_class.__mro__]:
+        raise InputError(
+            f"{checkpoint.path}: its generator is a {trained_in}. Use the script that defines that class, "
+            f"or load(..., generator_class={trained_in})"
+        )
+
+
+def restore_generator(checkpoint: Checkpoint, model: Generator) -> None:
+    require_class(checkpoint, type(model))
+    checkpoint.restore(generator=model)
