@@ -96,10 +96,10 @@ def before_update(monkeypatch, phase, number, action):
     steps = Run.steps
     calls = itertools.count(1)
 
-    def watched(run, its_phase, *arguments, **stateful):
-        with closing(steps(run, its_phase, *arguments, **stateful)) as updates:
+    def watched(run, its_phase, **stateful):
+        with closing(steps(run, its_phase, **stateful)) as updates:
             for step in updates:
-                if its_phase == phase and next(calls) == number:
+                if its_phase.name == phase and next(calls) == number:
                     action(stateful)
                 yield step
 
