@@ -1,8 +1,8 @@
 """Sampling, greedy and beam search.
 
 All take the memory of B inputs, encoded once, and work on K sequences for each: tokens [B, K, max_length].
-Their loops have fixed shapes, and read nothing on the host. So a GPU can replay one as CUDA graphs, without waiting
-for Python. The weights may change between replays, but only in place.
+The loops have fixed shapes and copy nothing to the host, so a GPU can replay them as CUDA graphs. The weights may
+change between replays, but only in place.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ from common.padding import END, PAD, START
 
 Progress = Iterator[tuple[Tensor, Tensor]]  # after each step: the tokens [N, max_length], and which rows have ended
 
-_CHECK_EVERY = 4  # steps between two waits for the device, outside a graph
+_CHECK_EVERY = 4  # steps between checks that all rows have ended, each of which waits for the GPU
 _PIECE = 32  # steps in one graph. A graph cannot stop early, so a long loop is captured in pieces
 
 
@@ -39,8 +39,8 @@ def _gumbel_max(logits: Tensor) -> Tensor:
 def _draw(logits: Tensor) -> Tensor:
     """Sample one token for each row.
 
-    A CPU is slow at random numbers, so it takes one for a row. A GPU takes one for each logit: its cumulative sums
-    are not monotone, and could give a forbidden token.
+    Inverting the CDF needs only one random number for each row, which is much faster on a CPU. CUDA's cumulative sums
+    are not monotone and could select a forbidden token, so a GPU uses the Gumbel-max trick.
     """
     if logits.is_cpu:
         return _invert_cdf(logits)
@@ -48,7 +48,7 @@ def _draw(logits: Tensor) -> Tensor:
 
 
 def _begin(model: Generator, memory: Tensors, k: int, max_length: int) -> tuple[Tensors, Tensors, Tensor]:
-    """The memory, the state and the first input [B * K] of K rows for each input."""
+    """Repeat each input K times. Returns the memory, the first state and the start tokens [B * K]."""
     memory = {name: x.repeat_interleave(k, 0) for name, x in memory.items()}
     any_tensor = next(iter(memory.values()))
     start = torch.full((len(any_tensor),), START, device=any_tensor.device)
@@ -64,7 +64,7 @@ def _sampling_loop(
     temperature: float,
     mask_repeats: bool,
 ) -> Progress:
-    """For each input the samples, and then perhaps the greedy sequence."""
+    """Each input has a row for each sample, and with `with_greedy` a last row for the greedy sequence."""
     k = samples + with_greedy
     memory, state, token = _begin(model, memory, k, max_length)
     tokens = token.new_full((len(token), max_length), PAD)
@@ -92,7 +92,7 @@ def _beam_loop(model: Generator, memory: Tensors, max_length: int, k: int, mask_
     ended = torch.zeros_like(token, dtype=torch.bool)
     first_row = torch.arange(0, len(token), k, device=token.device)[:, None]  # of each input
 
-    # As log-probabilities, these allow only the first of several. So each input starts with one hypothesis.
+    # The log-probabilities [0, -inf, -inf, ...] make each input start with a single hypothesis.
     only_first = torch.full((k,), -torch.inf, device=token.device)
     only_first[:1].zero_()
     scores = only_first.repeat(len(first_row))
@@ -103,13 +103,13 @@ def _beam_loop(model: Generator, memory: Tensors, max_length: int, k: int, mask_
         if mask_repeats:
             log_probs.scatter_(1, tokens[:, :t], MASKED_LOGIT)
 
-        # The best continuations of each hypothesis. One that has ended has only one, PAD, which costs nothing.
+        # The best continuations of each hypothesis. An ended hypothesis can only add PAD, at log-probability 0.
         choices = min(k, log_probs.shape[-1])
         gains, words = log_probs.topk(choices)  # [B * K, choices]
         gains = torch.where(ended[:, None], only_first[:choices], gains)
         words.masked_fill_(ended[:, None], PAD)
 
-        # Of all these, each input keeps its best.
+        # Each input keeps its K best continuations.
         candidates = (scores.view(-1, 1) + gains).view(len(first_row), -1)
         scores, best = candidates.topk(k)  # [B, K]
         token = words.view_as(candidates).gather(1, best).flatten()
@@ -132,8 +132,8 @@ class _Captured:
         self._memory = {name: x.clone() for name, x in memory.items()}
         self._pieces = []
 
-        # Libraries set themselves up in a first pass, on a stream of its own. That must use up no random numbers, or a
-        # resumed run, which captures at another update, would draw other samples.
+        # Capturing needs a warm-up pass on a side stream. The random state is restored afterwards, because a resumed
+        # run captures at a different update and must still draw the same samples.
         with keep_rng():
             stream = torch.cuda.Stream()
             stream.wait_stream(torch.cuda.current_stream())
@@ -177,7 +177,7 @@ def _run(loop: Callable[..., Progress], model: Generator, memory: Tensors, steps
     graphs = _graphs.setdefault(model, {})
     if key not in graphs:
         pool = next((captured.pool for captured in graphs.values()), None)
-        graphs[key] = _Captured(lambda held: loop(model, held, steps, *settings), memory, steps, pool)
+        graphs[key] = _Captured(lambda static: loop(model, static, steps, *settings), memory, steps, pool)
     return graphs[key].replay(memory)
 
 

@@ -37,23 +37,23 @@ def pad_groups(groups: Groups) -> Tensor:
 
 
 def chunks(groups: Groups, most: int) -> list[list[int]]:
-    """The groups' numbers in order, in runs of at most `most`.
+    """Divide the groups' indices, in order, into chunks of at most `most`.
 
-    A run ends before it would be mostly padding, so that one huge example costs only itself.
+    A chunk ends before it would be mostly padding, so one huge example does not make the others as large.
     """
-    runs: Rows = []
-    rows = columns = ids = 0  # of the last run
+    result: Rows = []
+    rows = columns = ids = 0  # of the last chunk
     for number, group in enumerate(groups):
         lengths = list(map(len, group))
         rows = max(rows, len(group))
         columns = max(columns, *lengths)
         ids += sum(lengths)
-        size = len(runs[-1]) + 1 if runs else 1
-        if not runs or size > most or size * rows * columns > 8 * ids:
-            runs.append([])
+        size = len(result[-1]) + 1 if result else 1
+        if not result or size > most or size * rows * columns > 8 * ids:
+            result.append([])
             rows, columns, ids = len(group), max(lengths), sum(lengths)
-        runs[-1].append(number)
-    return runs
+        result[-1].append(number)
+    return result
 
 
 def send(x: Tensor, device: torch.device) -> Tensor:

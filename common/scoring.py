@@ -1,4 +1,4 @@
-"""Teacher forcing: one batched pass along tokens [B, K, T], given the memory of their B inputs."""
+"""Teacher forcing: one batched pass that scores tokens [B, K, T], given the encoder's memory of their B inputs."""
 
 import math
 from collections.abc import Callable
@@ -14,11 +14,11 @@ from common.data.batches import Tensors
 from common.models.generator import Generator, take_rows
 from common.padding import PAD, START, send
 
-_MOST_LOGITS = 2**25  # in one slice
+_MOST_LOGITS = 2**25  # the most logits that are computed at once
 
 
 def _short_and_long(rows: Tensor, lengths: Tensor) -> list[Tensor]:
-    """The rows in two groups, divided so that the least padding is left."""
+    """Divide the rows into short and long ones, at the length that saves the most padding."""
     ascending, order = lengths[rows].sort(stable=True)
     saved = torch.arange(1, len(rows) + 1) * (ascending[-1] - ascending)
     if not saved.any():
@@ -29,11 +29,11 @@ def _short_and_long(rows: Tensor, lengths: Tensor) -> list[Tensor]:
 
 @lru_cache(maxsize=1)
 def _groups(tokens: Tensor, version: int) -> list[tuple[Tensor, int, Tensor, Tensor]]:
-    """The sequences that the model reads together. A CPU pays for each padded position, and a GPU for each pass.
+    """The groups of rows that the model reads together: two on a CPU, where padding is slow, and one on a GPU.
 
-    A group has its N rows among the B * K, the steps of the longest, and where its M real tokens are: among the
-    N * steps positions that the model reads, and among all B * K * T tokens.
-    This is an update's one wait for the device. It is cached for the next network that scores these very tokens.
+    Each is (its N rows among the B * K, the longest row's length, the positions of its real tokens among the
+    N * length that the model reads, and their positions among all B * K * T).
+    Reading the lengths waits for the GPU, so the result is cached for other networks that score the same tensor.
     """
     lengths = padding.lengths_on_host(tokens).flatten()
     lengths[0].clamp_(min=1)  # so that there is something to read
@@ -51,9 +51,9 @@ def _groups(tokens: Tensor, version: int) -> list[tuple[Tensor, int, Tensor, Ten
 
 
 def _expectation(log_probs: Tensor, values: Tensor) -> Tensor:
-    """The mean under p [m] of values [m, V] that are log p plus something without a gradient.
+    """E_p[values], [m, V] -> [m], where `values` is log p plus a term without a gradient.
 
-    Its gradient is the mean of value * grad(log p), as the mean of grad(log p) is 0. That takes fewer copies of [m, V].
+    The gradient is E_p[values * grad(log p)], because E_p[grad(log p)] is 0. That form stores fewer [m, V] tensors.
     """
     terms = log_probs.detach().exp().mul_(values.detach())
     surrogate = (terms * log_probs).sum(1)
@@ -71,7 +71,7 @@ class Scored:
         log_softmax: Callable[[Tensors], Tensor],
         slice_size: int,
     ) -> None:
-        """The `outputs` [M, ...] are those at the M real tokens' `places`. `log_softmax` takes a slice of them."""
+        """`outputs` [M, ...] are the model's at the M real tokens, whose positions in `tokens` are `places`."""
         self._tokens = tokens
         self._places = places
         self._outputs = outputs
@@ -81,30 +81,30 @@ class Scored:
 
         @lru_cache(1 if self._slices == 1 else 0)
         def log_probs(number: int) -> Tensor:
-            """[m, V] for that slice. They are kept only if there is just one."""
+            """The log-probabilities [m, V] of one slice of the tokens. They are cached if there is only one slice."""
             return log_softmax({name: piece[number] for name, piece in pieces.items()})
 
         self._log_probs = log_probs
 
-    def _spread(self, values: Tensor) -> Tensor:
+    def _scatter(self, values: Tensor) -> Tensor:
         """[M, ...] -> [B, K, T, ...]"""
         zeros = values.new_zeros(self._tokens.numel(), *values.shape[1:])
-        spread = zeros.index_copy(0, self._places, values)
+        scattered = zeros.index_copy(0, self._places, values)
         is_real = (self._tokens != PAD).flatten()
-        masked = spread.movedim(0, -1) * is_real
+        masked = scattered.movedim(0, -1) * is_real
         return masked.movedim(-1, 0).unflatten(0, self._tokens.shape)
 
     def _reduce(self, reduction: Callable[[int], Tensor]) -> Tensor:
         """`reduction` maps a slice's number to its values [m]. The backward pass computes each slice again."""
         if self._slices == 1:
-            return self._spread(reduction(0))
+            return self._scatter(reduction(0))
 
         # `checkpoint` restores a GPU's random state, for dropout, only if an argument is a tensor on that GPU.
         def of_slice(number: int, _on_device: Tensor) -> Tensor:
             return reduction(number)
 
         values = [checkpoint(of_slice, n, self._places, use_reentrant=False) for n in range(self._slices)]
-        return self._spread(torch.cat(values))
+        return self._scatter(torch.cat(values))
 
     def log_prob(self) -> Tensor:
         chosen = self._tokens.flatten()[self._places, None].split(self._slice_size)
@@ -146,7 +146,7 @@ class Scored:
 
     def output(self, name: str) -> Tensor:
         """One of the model's `outputs`, such as its attention: [B, K, T, ...]."""
-        return self._spread(self._outputs[name].float())
+        return self._scatter(self._outputs[name].float())
 
 
 def teacher_force(
@@ -166,12 +166,12 @@ def teacher_force(
     At most `slice_size` tokens are projected onto the vocabulary at once. `outputs_of` replaces `model.outputs`.
     """
     to_logits: Callable[[Tensors], Tensor] = model.to_logits
-    if outputs_of is None and type(model).forward is not Generator.forward:  # a `forward` of one's own is whole
+    if outputs_of is None and type(model).forward is not Generator.forward:  # a subclass's own `forward`
         outputs_of = lambda memory, previous: {"logits": model(memory, previous)}  # noqa: E731
         to_logits = partial(Generator.to_logits, model)
 
     # Run the model, and keep its outputs before each real token.
-    version = 0 if tokens.is_inference() else tokens._version  # it changes with the values
+    version = 0 if tokens.is_inference() else tokens._version  # an edit in place changes it
     groups = _groups(tokens, version)
     inputs = tokens if inputs is None else inputs
     previous = pad(inputs.flatten(0, 1), (1, 0), value=START)
@@ -185,7 +185,7 @@ def teacher_force(
     outputs = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     places = torch.cat([places for *_, places in groups])
 
-    # The logits are computed when they are asked for, and in the precision of this call.
+    # The logits are computed later, when a method asks for them, but under the autocast setting of this call.
     bf16 = torch.is_autocast_enabled("cuda" if tokens.is_cuda else "cpu")
 
     def log_softmax(some: Tensors) -> Tensor:

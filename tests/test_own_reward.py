@@ -1,5 +1,6 @@
 """--reward-fn, in the four scripts that write text."""
 
+import asyncio
 import sys
 from itertools import groupby
 from operator import itemgetter
@@ -185,6 +186,74 @@ def test_functions_in_trls_form_get_its_keywords():
         call(names_total, ["5"], {"id": 1, "src": "2 + 3"})
 
 
+def score(reward, count=4):
+    rewards = reward.score(["a"] * count, [{"id": 1, "src": "b"}] * count, [[5]] * count)
+    return {name: values.tolist() for name, values in rewards.items()}
+
+
+def test_an_async_judge_keeps_its_semaphore_between_calls_and_works_in_a_notebook():
+    slots = asyncio.Semaphore(1)
+
+    async def ask(text):
+        async with slots:
+            await asyncio.sleep(0)
+            return 1.0
+
+    async def judge(completions, **kwargs):
+        return await asyncio.gather(*map(ask, completions))
+
+    async def cell():
+        return score(OwnReward(judge))
+
+    for rewards in (score(OwnReward(judge)), score(OwnReward(judge)), asyncio.run(cell())):
+        assert rewards["reward"] == [1] * 4
+
+
+def test_functions_and_parts_with_one_name_are_all_counted():
+    def pays(amount):
+        def pay(completions, **kwargs):
+            return [amount] * len(completions)
+
+        return pay
+
+    rewards = score(OwnReward([pays(1), pays(10), lambda texts, examples: {"pay": [100]}]), 1)
+    assert rewards == {"reward": [111], "reward_pay": [1], "reward_pay_2": [10], "reward_pay_3": [100]}
+
+
+def logging_reward(completions, log_metric, log_extra, **kwargs):
+    log_metric("parsed", 0)
+    log_metric("parsed", torch.tensor(0.5))
+    log_extra("letters", torch.tensor(list(map(len, completions))))
+    return list(map(len, completions))
+
+
+def test_what_a_reward_logs_is_kept_for_its_latest_call():
+    reward = OwnReward(logging_reward)
+    score(reward, 4)
+    score(reward, 2)
+    assert (reward.metrics, reward.extras) == ({"parsed": 0.25}, {"letters": [1, 1]})
+    with pytest.raises(InputError, match="log_extra got 1 values of short for 4 texts"):
+        score(OwnReward(lambda completions, log_extra, **_: log_extra("short", [0]) or [0] * 4))
+
+
+@pytest.mark.parametrize(
+    ("files", "line"),
+    [
+        ("common/inner/limits.py", "from .limits import MOST"),
+        ("common/__init__.py common/inner/__init__.py common/limits.py", "from ..limits import MOST"),
+        ("common/inner/__init__.py", "from . import MOST"),
+        ("common/inner/own_limits.py", "from own_limits import MOST"),
+    ],
+)
+def test_a_reward_file_imports_its_neighbours_even_in_a_package_named_like_ours(files, line, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    Path("common/inner").mkdir(parents=True)
+    for file in files.split():
+        Path(file).write_text("MOST = 5\n")
+    Path("common/inner/mine.py").write_text(f"{line}\ndef f(texts, examples):\n    return [MOST]\n")
+    assert score(OwnReward("common/inner/mine.py:f"), 1) == {"reward": [5]}
+
+
 def test_for_a_chat_trls_completions_are_messages():
     chat = [{"role": "user", "content": "hi"}]
     seen = {}
@@ -195,7 +264,7 @@ def test_for_a_chat_trls_completions_are_messages():
 def test_a_part_that_is_none_is_left_out_for_that_text():
     def by_parity(texts, examples):
         parts = {"odd": [2 if example["own"][1] % 2 else None for example in examples]}
-        return parts | {"all": [1] * len(texts), "logit_mask": [None] * len(texts)}
+        return parts | {"all": [1] * len(texts), "never": [None] * len(texts)}
 
     script, flags = small_run("scst")
     scores = train(script, flags, reward_fn=by_parity)["after_rl"]["test"]

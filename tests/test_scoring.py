@@ -96,6 +96,19 @@ def test_no_slice_of_logits_is_kept_for_the_backward_pass(model):
     assert kept and (5, 8) not in kept
 
 
+def test_a_slice_is_recomputed_with_the_random_state_of_its_device(model, monkeypatch):
+    """torch saves the state of each device that it finds among a checkpoint's arguments."""
+    devices = []
+
+    def infer_device_type(*arguments):
+        devices.append([x.device for x in arguments if isinstance(x, torch.Tensor)])
+        return "cpu"
+
+    monkeypatch.setattr(torch.utils.checkpoint, "_infer_device_type", infer_device_type)
+    score(model, slice_size=5).log_prob()
+    assert devices == [[TOKENS.device]] * 3
+
+
 def test_tokens_that_change_in_place_are_scored_anew(model):
     tokens = TOKENS.clone()
     teacher_force(model, model.encode(SOURCES), tokens)

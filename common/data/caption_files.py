@@ -1,4 +1,4 @@
-"""What caption files mean. An example is a dict with the image's `id` and its captions, `refs`."""
+"""Reads the formats of caption files. An example is a dict with the image's `id` and its captions, `refs`."""
 
 import re
 from pathlib import Path
@@ -137,7 +137,7 @@ def _in_flickr_lists(images: dict[str, Record], folder: Path) -> list[Record]:
 
 
 def _without_captions(record: Record) -> Row:
-    """The record's example, with no `refs` yet. Its other columns are kept."""
+    """The record as an example with its `id`, an empty `refs`, and its other columns."""
     id_column = record.columns["id"][0]
     name = record.get(id_column)
     if isinstance(name, dict):  # an image column of Hugging Face

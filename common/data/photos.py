@@ -74,7 +74,7 @@ def existing_spelling(path: Path) -> Path:
 
 
 def _endings(name: str) -> list[str]:
-    """What stays when a photo's name is given to its features, with fewer and fewer folders: a/01.jpg -> a/1, 1."""
+    """The name without its extension and leading zeros, with fewer and fewer folders: a/01.jpg -> a/1, 1."""
     name = unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./")
     if name.lower().endswith(PHOTO_SUFFIXES):
         name = name.rpartition(".")[0]
@@ -88,7 +88,7 @@ def image_name(example: Example) -> str:
 
 
 def match(examples: list[Example], index: dict[str, Any]) -> list[Any]:
-    """Each example's entry, or None. A source may name its images by id or by file name: whichever finds more."""
+    """Each example's entry in `index`, or None. Matches by file name, or by id if that finds more."""
     by_bare_name = defaultdict(list)
     by_ending = defaultdict(list)
     for key in index:
@@ -98,7 +98,7 @@ def match(examples: list[Example], index: dict[str, Any]) -> list[Any]:
             by_ending[ending].append(key)
 
     def find(name: str) -> Any:
-        """One side may give more of the folders than the other, but those that both give must agree."""
+        """The one key that matches. Either may leave out leading folders, but the folders in both must agree."""
         if name in index:
             return name
         whole, *shorter = _endings(name)
@@ -185,7 +185,7 @@ def photo_encoder(name: str, device: torch.device, pooled: bool) -> Callable[[li
 
     @torch.no_grad()
     def encode(photos: list[Any]) -> Any:
-        # Squeeze to the model's input size: its usual centre crop would hide things that captions mention.
+        # Resize to the model's input size without the usual centre crop, which hides things that captions mention.
         height, width = processor(photos[0], return_tensors="pt").pixel_values.shape[2:]
         photos = [photo.resize((width, height)) for photo in photos]
         pixels = processor(photos, do_resize=False, do_center_crop=False, return_tensors="pt").pixel_values

@@ -23,7 +23,7 @@ _LONGEST_OUTPUT = 10**4  # characters
 
 # A whole object on the first line, and then more.
 _JSON_LINES = re.compile(r"\s*\{.*\}[^\S\n]*\n\s*[^\s,}\]]")
-# In what NumPy prints: the wrapping of an array, or else a value and the colon that may follow it.
+# In NumPy's printed form, matches `array(` and `dtype=...)`, or else one value and the colon that may follow it.
 _PRINTED = re.compile(
     r"""array\(|(?:dtype=[^)]*)?\)[\s,]*|(b?'(?:[^'\\]|\\.)*'|b?"(?:[^"\\]|\\.)*"|[\]}]|[\w.+-]+)\s*(:)?[\s,]*"""
 )
@@ -36,9 +36,9 @@ class Record:
     values: Row
     where: str  # the file and line, for messages
     number: int  # its id, if it has no other
-    split: Any = None  # as the file itself marks it
+    split: Any = None  # the split that the file gives this row, if any
     in_table: bool = False  # then all values are text, even lists and objects
-    file: Path = Path()  # below the folder that the user named
+    file: Path = Path()  # relative to the folder that the user named
     columns: dict[str, list[str]] = field(default_factory=dict)  # the columns that hold each field
 
     def get(self, column: str) -> Any:
@@ -95,7 +95,7 @@ def _inside(value: Any, key: str) -> Any:
 
 
 def parse_cell(cell: Any) -> Any:
-    """The list or object that a cell spells, or else the cell. `datasets` and pandas write them as NumPy prints."""
+    """Parse a cell that holds a list or an object, as JSON or as `datasets` and pandas print it. Others stay."""
     if re.match(r"""\[\s*(['"{\]]|array)|\{\s*['"]""", cell or ""):
         with suppress(ValueError, RecursionError):
             return json.loads(cell)
@@ -129,7 +129,7 @@ def check_width(columns: int, path: Path) -> None:
 
 
 def as_records(rows: Iterable[Any], path: Path, unit: str = "line", numbered: bool = False) -> list[Record]:
-    """The rows count from 1, unless they come `numbered`, as pairs."""
+    """Rows are numbered from 1. With `numbered`, each is already a pair (number, row)."""
     records = []
     for number, row in rows if numbered else enumerate(rows, 1):
         where = f"{path}, {unit} {number}"
@@ -188,7 +188,7 @@ def columnar_records(path: Path) -> list[Record]:
 
 
 def parallel_records(files: dict[str, Path]) -> list[Record]:
-    """Line n of all the files is record n. Only blank lines may be left over."""
+    """Line n of every file makes record n. A file may have extra lines only if they are blank."""
     sides = {path: read_text(path).removesuffix("\n").split("\n") for path in files.values()}
     rows = [dict(zip(files, lines, strict=True)) for lines in zip(*sides.values(), strict=False)]
     counts = " and ".join(f"{path} has {len(lines):,} lines" for path, lines in sides.items())
@@ -205,7 +205,7 @@ def plain_name(column: str) -> str:
 
 
 class Header(NamedTuple):
-    line: int  # 0 for a table without one
+    line: int  # 0 for a table without a header
     delimiter: str
     names: list[str]
 
@@ -225,7 +225,7 @@ def possible_headers(text: str, path: Path) -> Iterable[Header]:
 
 
 def numbered_header(text: str) -> Header:
-    """For a table without one: its columns are called 1, 2 and so on."""
+    """For a table without a header: its columns are called 1, 2 and so on."""
     text = text.strip("\n")
     first = text.partition("\n")[0]
     delimiter = "\t" if "\t" in first else max(",;|", key=first.count)
@@ -281,13 +281,13 @@ def table_records(text: str, path: Path, header: Header, keep_blanks: bool = Fal
 
 
 def _line_of_stray_quote(body: str, header: Header) -> int | None:
-    """Many tab-separated files quote nothing. If each line is a whole row, an opening quote must not join lines."""
+    """The first line with an unclosed quote, if each line is a whole row. Such a file uses no quoting."""
     lines = body.split("\n")
     delimiters = len(header.names) - 1
     if any(line.count(header.delimiter) != delimiters for line in lines if line.strip()):
         return None
     for number, (line, following) in enumerate(pairwise([*lines, ""]), header.line + 1):
-        # A text of two lines may hold a comma in just the right place, but hardly a tab.
+        # A quoted text of two lines can by chance have a row's number of commas in each, but hardly of tabs.
         goes_on = header.delimiter != "\t" and line.count('"') % 2 and following.count('"') % 2
         cells = map(str.strip, line.split(header.delimiter))
         is_open = any(cell.startswith('"') and not re.fullmatch(r'("[^"]*")+', cell) for cell in cells)

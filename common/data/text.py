@@ -1,7 +1,7 @@
 """Text to words to ids, and back.
 
 A checkpoint must split text as it did in training, so the rules have a version, which it stores:
-1 knows the punctuation of Latin scripts and a little more, and 2 that of every script.
+version 1 splits at Latin punctuation and a few other signs, and version 2 at the punctuation of every script.
 """
 
 import re
@@ -86,7 +86,7 @@ _compiled = cache(_Patterns)
 
 
 def _patterns(text: str, rules: int) -> _Patterns:
-    """The versions agree on ASCII, where the first is faster."""
+    """Both versions split ASCII text alike, and version 1 is faster."""
     return _compiled(1 if text.isascii() else rules)
 
 
@@ -109,7 +109,7 @@ def space_characters(text: str, rules: int, characters: bool) -> str:
 
 
 def mostly_unspaced(texts: list[str]) -> bool:
-    """Whether a word for each character of a script without spaces would more than double most texts' words."""
+    """Whether most texts are in a script without spaces: splitting it into characters more than doubles the words."""
     doubled = sum(len(space_characters(text, RULES, True).split()) > 2 * len(text.split()) for text in texts)
     return doubled > len(texts) / 2
 
@@ -129,7 +129,7 @@ def _is_segmented(texts: list[str]) -> bool:
 
 
 def choose_splitting(texts: Iterable[str]) -> dict[str, int | bool]:
-    """The `rules`, and `characters` if most texts lack spaces, and nobody has separated their words."""
+    """Arguments for `caption_words`. `characters` is set for a script without spaces that is not yet segmented."""
     sample = list(islice(texts, 1000))
     characters = mostly_unspaced(sample) and not _is_segmented(sample)
     if characters:
@@ -168,7 +168,7 @@ def caption_text(words: list[str], rules: int, characters: bool) -> str:
 
 
 def is_tokenized(texts: Iterable[str], given: str = "auto") -> bool:
-    """Whether punctuation, and the words of a script without spaces, mostly stand between spaces, unless `given`."""
+    """Whether the texts mostly have spaces around their punctuation. `given` ("yes" or "no") overrides the guess."""
     sample = "\n".join(islice(texts, 5000))
     patterns = _patterns(sample, RULES)
     looks_so = len(patterns.apart.findall(sample)) > len(patterns.attached.findall(sample))
@@ -197,7 +197,7 @@ def split_words(text: str, tokenized: bool, rules: int) -> list[str]:
 
 
 def join_words(words: list[str], tokenized: bool) -> str:
-    """The inverse of `split_words`, but for the kind and number of spaces."""
+    """The inverse of `split_words`, except that any whitespace becomes one space."""
     text = " ".join(words)
     if tokenized:
         return text
@@ -205,7 +205,7 @@ def join_words(words: list[str], tokenized: bool) -> str:
 
 
 def detokenize(text: str) -> str:
-    """English whose tokens stand between spaces, as a person would have typed it."""
+    """Undo the tokenisation of English text: remove the spaces that a person would not have typed."""
     for sign, name in [*_BRACKETS.items(), ('"', "`` "), ('"', " ''")]:
         text = re.sub(name, sign, text, flags=re.IGNORECASE)
     before_closing = rf" (?=[.,?!;:%)\]}}]|{_compiled(1).clitic})"
@@ -214,12 +214,12 @@ def detokenize(text: str) -> str:
 
 
 def default_min_count(texts: int, most: int) -> int:
-    """Among few texts, most words are rare."""
+    """Lower on small data, where most words are rare."""
     return min(1 + texts // 2000, most)
 
 
 def frequent_words(sentences: Iterable[Iterable[str]], min_count: int) -> list[str]:
-    """The most frequent come first."""
+    """The words that occur at least `min_count` times, most frequent first."""
     counts = Counter(chain.from_iterable(sentences))
     del counts["<unk>"]
     frequent = [word for word in counts if counts[word] >= min_count]

@@ -23,11 +23,11 @@ _ENTITIES = {"&quot;": '"', "&amp;": "&", "&lt;": "<", "&gt;": ">"}
 def bleu_counts(candidates: Tensor, references: Tensor, shortest: bool = False) -> Tensor:
     """candidates [B, K, T], references [B, R, L] -> [B, K, 9]: 4 match counts, 4 totals, the reference length.
 
-    That length is the one closest to the candidate's, or else the `shortest`.
+    That length is the one closest to the candidate's. With `shortest`, it is the shortest reference's.
     """
     own, theirs = match_ngrams(candidates, references)
     clipped = torch.minimum(own, theirs.amax(2, keepdim=True))
-    # The sum runs over positions, so it meets an n-gram as often as the candidate has it.
+    # The sum runs over positions, so an n-gram that occurs `own` times is divided by `own`.
     shares = clipped / own.clamp(min=1)
     matches = shares.sum((1, 2)).round()  # [ORDERS, B * K]
     matches = matches.T.unflatten(0, candidates.shape[:2])
@@ -90,7 +90,7 @@ def sentence_bleu(counts: Tensor, length_offset: int = 0) -> Tensor:
 
 
 def _split_at_ascii_signs(text: str) -> list[str]:
-    """Apostrophes stay in their words, a hyphen unless it follows a digit, and . and , between digits."""
+    """Split at punctuation, except apostrophes, hyphens that follow no digit, and . and , between digits."""
     text = re.sub(r"[!-&(-+/:-@\[-`{-~]|(?<=[0-9])-", r" \g<0> ", text)
     text = re.sub(r"([^0-9])([.,])", r"\1 \2 ", text)
     text = re.sub(r"([.,])([^0-9])", r" \1 \2", text)

@@ -91,7 +91,7 @@ class CiderD:
         return self._norms[:, rows].mT[..., None]
 
     def _new_norms(self, references: Tensor) -> Tensor:
-        """The same for references that it was not built from."""
+        """Like `_reference_norms`, for references that the scorer was not built from."""
         counts, _ = match_ngrams(references, references[:, :1])
         weights = self._weights(references.flatten(0, 1))
         norms = (weights**2 * counts[:, :, 0]).sum(1).sqrt()  # [ORDERS, B * R]
@@ -105,7 +105,7 @@ class CiderD:
         shape = candidates.shape[:2]
 
         # The cosine of tf-idf vectors, with the candidate's counts clipped to the reference's.
-        # The sums run over positions, so they meet an n-gram `own` times.
+        # The sums run over positions, so an n-gram that occurs `own` times is divided by `own`.
         own, theirs = match_ngrams(candidates, references)
         weights = self._weights(candidates.flatten(0, 1))
         squares = weights[:, :, None] ** 2  # [ORDERS, T, 1, B * K]

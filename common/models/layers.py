@@ -1,4 +1,4 @@
-"""Layers that several tasks use: LSTMs and GRUs on a model's own weights, a text encoder, and a bag of words.
+"""Layers that several tasks use: LSTM and GRU functions, a text encoder, and a bag of words.
 
 An LSTM's gates are stored as input, forget, output, new; a GRU's as reset, keep, new.
 """
@@ -27,7 +27,7 @@ def lstm_cell(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def gru_cell(from_input: Tensor, from_hidden: Tensor, h: Tensor) -> Tensor:
-    """The input's and the state's shares of the gates [..., 3H] -> the new state [..., H]."""
+    """The input's and the state's contributions to the gates [..., 3H] -> the new state [..., H]."""
     gate_width = 2 * h.shape[-1]
     input_gates, input_new = from_input.split(gate_width, -1)
     hidden_gates, hidden_new = from_hidden.split(gate_width, -1)
@@ -79,9 +79,9 @@ def whole_sequence(
     h = h.to(bias.dtype).contiguous()
     train = torch.is_grad_enabled()  # cuDNN has no backward pass without it, whatever the model's mode
     bidirectional = len(bias) == 2
-    options = True, 1, 0.0, train, bidirectional, False  # first biases, layers and dropout, and last batch_first
+    options = True, 1, 0.0, train, bidirectional, False  # has_biases, num_layers, dropout, ..., batch_first
 
-    # These keep their weights' precision. Autocast would run cuDNN's in float16, even for bfloat16.
+    # Run in the weights' precision. Autocast would run cuDNN's RNNs in float16, even when asked for bfloat16.
     with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         if c is None:
             states, h = torch.gru(x, h, _in_one_buffer(from_input, from_hidden, bias), *options)
@@ -143,8 +143,8 @@ class _Layer(nn.Module):
     def forward(self, x: Tensor, real: Tensor) -> tuple[Sequence[Tensor], ...]:
         """Inputs [S, B, E] -> for each direction: its states [S, B, units], and its final h and c [B, units].
 
-        It is one call over texts and padding alike, which needs no lengths on the host. One more input, 1 where `real`
-        [S, B] is not, saturates the gates there so that an LSTM's c or a GRU's h passes unchanged. A GRU's c is its h.
+        Packed sequences would need the lengths on the host. Instead, an extra input feature is 1 on padding, where
+        `real` [S, B] is False. It saturates the gates, so an LSTM's c or a GRU's h passes over padding unchanged.
         """
         hold = torch.zeros_like(self.bias)
         first_gate, second_gate = hold.split(self.units, 2)[:2]
@@ -172,7 +172,7 @@ class Encoder(nn.Module):
     """An LSTM or GRU whose results do not depend on padding.
 
     With `shortcut`, each state also gets its own word's vector, and is normalised.
-    `extra` is the number of features that stand beside each word.
+    `extra` is the number of features that are appended to each word's vector.
     """
 
     def __init__(
@@ -209,7 +209,7 @@ class Encoder(nn.Module):
         return torch.cat(list(directions), -1)
 
     def forward(self, tokens: Tensor, features: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """tokens [B, S] -> states [B, S, H], which are real [B, S], and each layer's final h and c [B, layers, H]."""
+        """tokens [B, S] -> states [B, S, H], the padding mask [B, S], and each layer's final h and c [B, layers, H]."""
         real = tokens != PAD
         real[:, :1].fill_(True)  # an empty text reads as one PAD
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 import scst
 from common.data import photos
-from common.data.photos import open_photo, photo_page
+from common.data.photos import existing_spelling, identify_photos, match, open_photo, photo_page, photos_in
 from common.errors import InputError
 
 from helpers import read_jsonl
@@ -60,12 +60,60 @@ def test_odd_photos_look_as_they_do_in_a_viewer():
     clear.save("alpha.png")
     clear.save("palette.gif")
     Image.fromarray(np.asarray(upright).astype(np.uint16) * 257).save("deep.png")
+    Image.fromarray(np.asarray(upright).astype(np.uint16) * 257).save("deep.tif")
+    Image.fromarray(np.asarray(upright).astype(np.uint16) * 257).save("deep.pgm")
     upright.rotate(90, expand=True).save("turned.jpg", exif=exif, quality=98)
     for path in Path().iterdir():
         shown = np.asarray(open_photo(path), float)
         np.testing.assert_allclose(shown, upright.convert("RGB"), atol=3, err_msg=path.name)
         with Image.open(path) as image:
             assert np.array_equal(open_photo(image), shown)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_a_tiff_without_a_fixed_white_is_refused(dtype):
+    Image.fromarray(np.full((4, 4), 200, dtype)).save("deep.tif")
+    with pytest.raises(InputError, match=r"deep\.tif: .*32-bit"):
+        open_photo("deep.tif")
+
+
+def test_rarer_formats_are_photos_and_other_files_are_counted(capsys):
+    names = ["a.jfif", "b.avif", "c.ppm", "d.JPG"]
+    for name in names:
+        Image.new("RGB", (8, 8), "red").save(name)
+    Path("notes.txt").touch()
+    found = photos_in(Path())
+    assert list(found) == names and "passed over 1 files" in capsys.readouterr().out
+    for path in found.values():
+        np.testing.assert_allclose(open_photo(path).getpixel((4, 4)), (255, 0, 0), atol=4)
+
+
+def test_a_name_matches_whichever_way_its_accents_are_encoded():
+    composed, decomposed = "café.png", "cafe\u0301.png"
+    assert match([{"id": composed}], {decomposed: 1}) == match([{"id": decomposed}], {composed: 1}) == [1]
+    Path(decomposed).write_text("found")
+    assert existing_spelling(Path(composed)).read_text() == "found"
+
+
+def test_a_photo_is_known_by_its_pixels_and_is_decoded_only_until_it_is_cached(monkeypatch):
+    red = Image.new("RGB", (4, 6), "red")
+    red.save("a.png")
+    red.convert("RGBA").save("a.tif")
+    Image.new("RGB", (6, 4), "red").save("wide.png")
+    paths = [Path("a.png"), Path("a.tif"), Path("wide.png")]
+    png, tiff, wide = identify_photos(paths).values()
+    assert png.pixels == tiff.pixels != wide.pixels and png.file != tiff.file
+
+    opened = []
+    monkeypatch.setattr(photos, "open_photo", lambda path: opened.append(path) or open_photo(path))
+    red.save("wide.png", dpi=(72, 72))
+    assert [one.pixels for one in identify_photos(paths).values()] == [png.pixels] * 3
+    assert opened == [Path("wide.png")]
+
+    Path("a.tif").write_bytes(b"")
+    with pytest.raises(InputError, match=r"a\.tif: not a readable image"):
+        identify_photos(paths)
+    assert list(identify_photos(paths, skip_unreadable=True)) == [Path("a.png"), Path("wide.png")]
 
 
 def test_each_photo_is_encoded_once_and_a_stopped_encoding_resumes(encoders, monkeypatch):

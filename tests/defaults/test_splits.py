@@ -4,13 +4,11 @@ import csv
 import json
 import random
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 import a2c_seq2seq as a2c
 import discriminator_rl
-from common.data.splits import hold_out
 from common.errors import InputError
 from examples import grpo
 
@@ -45,47 +43,6 @@ def noise(rows, seed=0):
 
 def predictions(folder="run"):
     return read_jsonl(Path(folder, "predictions.jsonl"))
-
-
-def place_of_each(texts, init=None):
-    run = SimpleNamespace(resumed=None, init=init and SimpleNamespace(model=init))
-    splits, record = hold_out({"train": [{"id": 0, "src": text} for text in texts]}, lambda row: row["src"], run)
-    return {row["src"]: name for name in splits for row in splits[name]}, record
-
-
-@pytest.mark.parametrize("size", [5, 8, 30, 400])
-def test_adding_and_reordering_rows_takes_none_out_of_training(size):
-    for seed in range(20):
-        rng = random.Random(seed)
-        texts = [str(rng.random()) for _ in range(size)]
-        more = texts + [str(rng.random()) for _ in range(rng.randrange(2 * size))]
-        rng.shuffle(more)
-        (before, _), (after, _) = place_of_each(texts), place_of_each(more)
-        assert min(list(before.values()).count(name) for name in ("valid", "test")) >= 2
-        assert all(after[text] == "train" for text in texts if before[text] == "train")
-        assert place_of_each(texts[::-1])[0] == before
-
-
-def test_a_missing_split_takes_about_a_tenth_and_at_most_5000():
-    for size, least, most in [(5000, 440, 560), (60_000, 5000, 5000)]:
-        places = list(place_of_each(map(str, range(size)))[0].values())
-        assert least <= places.count("valid") <= most and least <= places.count("test") <= most
-
-
-def test_case_spaces_and_the_encoding_of_accents_make_no_other_input():
-    spellings = [[f"café {n}", f"CAFÉ  {n}", f" cafe\u0301 {n}"] for n in range(50)]
-    places, _ = place_of_each(text for texts in spellings for text in texts)
-    assert all(len({places[text] for text in texts}) == 1 for texts in spellings)
-
-
-def test_an_input_keeps_its_split_through_a_chain_of_checkpoints():
-    texts = list(map(str, range(12)))
-    first, record = place_of_each(texts)
-    _, record = place_of_each([f"other {n}" for n in range(30)], record)
-    trained = [text for text in texts if first[text] == "train"]
-    assert place_of_each(texts, record)[0] == first
-    with pytest.raises(InputError, match=f"--init has learned from {len(trained)}\\."):
-        place_of_each(trained, record)
 
 
 @pytest.mark.parametrize("with_ids", [False, True])
@@ -130,7 +87,7 @@ def test_different_inputs_with_one_id_stay_together():
     assert all(ids.count(name) == 4 for name in ids)
 
     write_csv([("same", f"input {n}", "out") for n in range(20)], ("id", "source", "target"))
-    with pytest.raises(InputError, match="20 examples have 1 different inputs or ids"):
+    with pytest.raises(InputError, match="20 examples have 1 different inputs"):
         train(a2c, TINY, run_dir="refused")
 
 

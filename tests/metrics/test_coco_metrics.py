@@ -12,7 +12,7 @@ from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 from common.data.text import RULES, Vocabulary, caption_text, caption_words
 from common.metrics import ngrams
 from common.metrics.bleu import bleu_counts, coco_bleu
-from common.metrics.cider import CiderD
+from common.metrics.cider import CiderD, TextCiderD
 from common.metrics.rouge import rouge_l, text_rouge_l
 from common.metrics.text_stats import text_stats
 from common.padding import FIRST_WORD, UNKNOWN, pad_groups, without_end
@@ -69,6 +69,20 @@ def test_random_corpora_score_as_in_pycocoevalcap(seed):
     torch.testing.assert_close(text_rouge_l(texts, list(gts.values()), str.split) / 100, ours["rouge"])
     assert ours["corpus_bleu"].tolist() == pytest.approx(corpus_bleu, abs=1e-5)
     torch.testing.assert_close(ours["bleu"], torch.tensor(bleu).T, atol=1e-5, rtol=0)
+
+
+def test_as_a_reward_on_texts_it_counts_the_end_as_a_word_unless_the_text_was_cut():
+    refs = [["a dog runs in a park", "a dog runs"], ["a cat sits in a box"], ["two birds fly"]]
+    texts = ["a dog runs in a", "a cat sits in a box", "two birds fly"]
+    examples = [{"refs": group, "truncated": n == 2} for n, group in enumerate(refs)]
+    gts = {n: [f"{ref} END" for ref in group] for n, group in enumerate(refs)}
+    res = {0: [f"{texts[0]} END"], 1: [f"{texts[1]} END"], 2: [texts[2]]}
+    rewards = TextCiderD(refs, end_token=True)(texts, examples)
+    assert rewards == pytest.approx(Cider().compute_score(gts, res)[1].tolist(), abs=1e-5)
+
+    plain = Cider().compute_score(dict(enumerate(refs)), {n: [text] for n, text in enumerate(texts)})[1]
+    assert TextCiderD(refs)(texts, examples) == pytest.approx(plain.tolist(), abs=1e-5)
+    assert rewards[0] < plain[0]
 
 
 def test_the_end_token_lowers_a_fragment_and_raises_a_sentence():
