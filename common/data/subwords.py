@@ -1,4 +1,4 @@
-"""A Hugging Face model's own tokeniser and chat template. Its ids stand after our four special ones."""
+"""A Hugging Face model's own tokeniser or processor: chats and references to the model's ids, and ids to text."""
 
 import ast
 import os
@@ -6,26 +6,29 @@ import re
 import tempfile
 import time
 import unicodedata
-from contextlib import suppress
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from common.data.batches import Example
+from common.checkpoint import Checkpoint
+from common.data.chats import PHOTO_PROMPT, Chat, Message, is_photo_part, parts_of, text_of, user_message
+from common.data.templates import TEXT_MARK, ChatTemplate, place_photos
 from common.errors import InputError, report_cut, require, warn
 from common.hub import base_model, from_pretrained, loading
-from common.padding import END, FIRST_WORD, PAD, Groups, Rows
-
-Messages = list[dict[str, Any]]  # a chat: each has a "role" and a "content"
+from common.padding import Groups, Rows
+from common.progress import progress
 
 VLM_CLASS = "AutoModelForImageTextToText"
 
-_PHOTO = {"type": "image"}  # a part of a message
-_FIELD = re.compile(r"\{(\w+)\}")
+_FIELD = re.compile(r"\{(\w+)\}")  # in --prompt
 _TODAY = re.compile(r"""strftime_now\(["'](.*?)["']\)""")  # how a chat template prints the date
-_MARK = "\ue000"  # stands for a message's text, to find what a template puts around it
+_MOST_CHARACTERS_PER_TOKEN = 20  # on average over a text. Only speed depends on it
 
 
 def _language_tags(tokenizer: Any) -> dict[str, int]:
@@ -41,12 +44,8 @@ def _characters(text: str) -> set[str]:
     return set("".join(unicodedata.normalize("NFC", text).split()))
 
 
-def _from_user(text: str) -> Messages:
-    return [{"role": "user", "content": text}]
-
-
-def _user_turns(chat: Messages) -> list[int]:
-    return [n for n, message in enumerate(chat) if message["role"] == "user"]
+def _user_turns(messages: list[Message]) -> list[int]:
+    return [n for n, message in enumerate(messages) if message["role"] == "user"]
 
 
 def _can_see(config: Any) -> bool:
@@ -54,31 +53,35 @@ def _can_see(config: Any) -> bool:
     return type(config) in mapping and not config.is_encoder_decoder
 
 
-def _with_placeholders(chat: Messages, photos: int, name: object) -> Messages:
-    """Each message as a list of parts. If none stands for a photo, the photos open the user's first message."""
-    messages = []
-    placed = 0
-    for message in chat:
-        parts = message["content"]
-        if not isinstance(parts, list):
-            parts = [{"type": "text", "text": parts}]
-        parts = [_PHOTO if "image" in str(part.get("type")) else part for part in parts]
-        placed += parts.count(_PHOTO)
-        messages.append(message | {"content": parts})
-    if placed not in (0, photos):
-        raise InputError(f"example {name}: its chat has {placed} image parts, for {photos} photos")
-    first = messages[min(_user_turns(chat), default=0)]
-    first["content"] = [_PHOTO] * (photos - placed) + first["content"]
-    return messages
+@contextmanager
+def _folder_with(files: dict[str, bytes]) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files.items():
+            Path(folder, Path(name).name).write_bytes(content)
+        yield folder
+
+
+def _files_of(*savable: Any) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        for thing in savable:
+            thing.save_pretrained(folder)
+        return {file.name: file.read_bytes() for file in Path(folder).glob("*.*")}
+
+
+def _with_content(chat: Chat, position: int, content: object) -> Chat:
+    messages = list(chat.messages)
+    messages[position] = messages[position] | {"content": content}
+    return replace(chat, messages=messages)
 
 
 class Subwords:
-    """From a checkpoint's `pretrained` entry, which has these keys:
+    """All ids are the model's own. `description` is a checkpoint's `pretrained` entry, which has these keys:
 
-    model, prompt: the flags. files: the configuration and the tokeniser, so that a checkpoint needs no download.
+    model, prompt, system: the values of those flags.
+    files: the configuration and the tokeniser, so that a checkpoint needs no download.
     languages: a multilingual model's codes for the inputs and for the outputs.
     lora: the `rank` of the model's adapters, and the name or absolute folder of their `base`.
-    ends: the ids of a decoder-only model's end tokens. END stands for the first.
+    ends: the ids of a decoder-only model's end tokens. A reference is closed by the first.
     sees: true if the model is given photos. The files then hold its processor too.
     template: the options of `apply_chat_template`. Among them is the template, with the run's first day as its date.
     """
@@ -86,17 +89,19 @@ class Subwords:
     def __init__(self, description: dict[str, Any]) -> None:
         self.description = description
         self.model: str = description["model"]
+        self.system: str | None = description.get("system")
         self.lora: dict[str, Any] = description.get("lora", {})
         self.ends: list[int] = description.get("ends", [])
-        with tempfile.TemporaryDirectory() as folder:
-            for name, content in description["files"].items():
-                Path(folder, Path(name).name).write_bytes(content)
+        with _folder_with(description["files"]) as folder:
             self.config = from_pretrained("AutoConfig", folder, f"--model {self.model}, stored in")
             self.tokenizer = from_pretrained("AutoTokenizer", folder, f"--model {self.model}, stored in")
             self.processor: Any = from_pretrained("AutoProcessor", folder) if description.get("sees") else None
         self.end: int = self.ends[0] if self.ends else self.tokenizer.eos_token_id
         self.positions: int = getattr(self.config.get_text_config(), "max_position_embeddings", 2**20)
         self.input_limit = min(self.positions, self.tokenizer.model_max_length)  # T5 has no table of positions
+        self.template = None
+        if self.ends and self.tokenizer.chat_template:
+            self.template = ChatTemplate(self.tokenizer, description.get("template", {}), self.model)
 
         # The outputs' language tag is given to the decoder, so it is no part of a target.
         self.language_tags = _language_tags(self.tokenizer)
@@ -123,95 +128,174 @@ class Subwords:
         room = self.positions // 2 if self.ends else self.input_limit
         return min(max(2 * longest, 64), room)
 
+    def save(self, folder: Path) -> None:
+        """Write the tokeniser or processor. In its chat template, --template-options have become the defaults."""
+        saved = self.processor or self.tokenizer
+        template = saved.chat_template
+        if isinstance(template, str):
+            for name, value in self.description.get("template", {}).items():
+                if name != "chat_template":
+                    default = f"{{%- if {name} is not defined %}}{{%- set {name} = {value!r} %}}{{%- endif %}}\n"
+                    saved.chat_template = default + saved.chat_template
+        try:
+            saved.save_pretrained(folder)
+        finally:
+            saved.chat_template = template
+
     # Inputs
 
-    def _chat_text(self, chat: Messages, example: Example) -> str:
-        """The chat in its template, ready for the assistant's turn. If that has begun, it is continued."""
-        options = self.description.get("template", {}) | (example.get("chat_template_kwargs") or {})
-        has_begun = chat[-1]["role"] == "assistant"
-        try:
-            return self.tokenizer.apply_chat_template(
-                chat,
-                example.get("tools"),
-                add_generation_prompt=not has_begun,
-                continue_final_message=has_begun,
-                tokenize=False,
-                **options,
+    def _wrapped(self, chat: Chat) -> Chat:
+        """Put the text of the user's last message into --prompt. A --prompt without {src} replaces PHOTO_PROMPT."""
+        if self.description["prompt"] == "{src}":
+            return chat
+        position = max(_user_turns(chat.messages), default=-1)
+        message = chat.messages[position]
+        before, has_field, after = self.description["prompt"].partition("{src}")
+        if not has_field:
+            return _with_content(chat, position, before) if message["content"] == PHOTO_PROMPT else chat
+        if not isinstance(message["content"], list):
+            return _with_content(chat, position, self.prompt(src=text_of([message])))
+
+        # What stands before {src} joins the first text part, and what follows it joins the last.
+        parts = [dict(part) for part in message["content"]]
+        if all(map(is_photo_part, parts)):
+            parts.append({"type": "text", "text": ""})
+        texts = [part for part in parts if not is_photo_part(part)]
+        whole = "\n".join(part["text"] for part in texts)
+        texts[0]["text"] = before + texts[0]["text"]
+        texts[-1]["text"] += after.replace("{src}", whole)
+        return _with_content(chat, position, parts)
+
+    def _needs_template(self, chat: Chat) -> bool:
+        if not chat.is_text:
+            return True
+        return self.template is not None and not self.template.is_in(text_of(chat.messages))
+
+    def render(self, chat: Chat) -> str:
+        """The text that the model reads for a chat. --prompt is not applied."""
+        if not self._needs_template(chat):
+            return text_of(chat.messages)
+        if not self.template:
+            raise InputError(
+                f"{chat.name}: it is a chat, or has a system message or a history, and "
+                f"--model {self.model} has no chat template"
             )
-        except Exception as error:  # the template is the model's, and can raise anything
-            raise InputError(f"--model {self.model}: its chat template refuses an input ({error})") from error
+        return self.template.render(chat)
 
-    def _is_rendered(self, text: str) -> bool:
-        """Whether the text holds what the chat template closes a user's message with."""
-        rendered = self._chat_text(_from_user(_MARK), {})
-        closing = rendered.partition(_MARK)[2].split()
-        return bool(closing) and closing[0] in text
+    def _lacks_start(self, text: str) -> bool:
+        return not text.startswith(self.tokenizer.bos_token or TEXT_MARK)
 
-    def _wrapped(self, chat: Messages, wrap: bool) -> tuple[Messages, Any]:
-        """The chat, and the user's last message. With `wrap`, that goes into --prompt as its {src}."""
-        chat = list(map(dict, chat))
-        last = chat[max(_user_turns(chat), default=-1)]
-        if wrap and isinstance(last["content"], str):
-            last["content"] = self.prompt(src=last["content"])
-        return chat, last["content"]
+    def render_with_photos(self, chat: Chat, photo_count: int) -> str:
+        """The text that the processor gets, in which each photo is still one placeholder."""
+        chat = self._wrapped(chat)
+        if self._needs_template(chat):
+            chat = replace(place_photos(chat, photo_count), is_text=False)
+        return self.render(chat)
 
-    def process(self, example: Example, photos: list[Any]) -> dict[str, Tensor]:
-        """What the model's processor makes of an input and its photos, as a batch of one."""
-        chat, text = self._wrapped(example.get("src_messages") or _from_user(example["src"]), wrap=True)
-        if self.tokenizer.chat_template or "src_messages" in example:
-            text = self._chat_text(_with_placeholders(chat, len(photos), example.get("id")), example)
-        has_start = text.startswith(self.tokenizer.bos_token or _MARK)
-        images = [photos] if photos else None
-        processed = self.processor(text=[text], images=images, add_special_tokens=not has_start, return_tensors="pt")
-        return {name: x for name, x in processed.items() if name != "labels"}
+    def process(self, chat: Chat, photos: list[Any]) -> dict[str, Tensor]:
+        """What the model's processor makes of a chat and its opened photos, as a batch of one."""
+        text = self.render_with_photos(chat, len(photos))
+        try:
+            processed = self.processor(
+                text=[text],
+                images=[photos] if photos else None,
+                add_special_tokens=self._lacks_start(text),
+                return_tensors="pt",
+            )
+        except Exception as error:  # the processor is the model's, and can raise anything
+            raise InputError(f"{chat.name}: the processor of --model {self.model} refuses it ({error!r})") from error
+        placeholder = getattr(self.config, "image_token_id", None)
+        if placeholder is not None and bool(photos) != (placeholder in processed["input_ids"]):
+            raise InputError(f"{chat.name}: its {len(photos)} photos do not match the placeholders in {text!r:.200}")
+        return {name: tensor for name, tensor in processed.items() if name != "labels"}
 
-    def _ids(self, chat: Messages, example: Example, wrap: bool) -> list[int]:
-        chat, text = self._wrapped(chat, wrap)
-        if self.ends and self.tokenizer.chat_template:
-            if "src_messages" in example or not self._is_rendered(text):
-                text = self._chat_text(chat, example)
-            return self.tokenizer(text, add_special_tokens=False).input_ids
-        if "src_messages" in example:
-            raise InputError(f"--model {self.model} has no chat template. Name one that has, or give inputs as text")
-        return self.tokenizer(text, split_special_tokens=True).input_ids or [self.end]  # something to continue from
+    def _ids(self, chat: Chat, wrap: bool) -> list[int]:
+        text = self.render(self._wrapped(chat) if wrap else chat)
+        if not self.template:
+            return self.tokenizer(text, split_special_tokens=True).input_ids or [self.end]  # never an empty input
+        # A text model's template brings the start token. One that is made for a processor leaves it to that.
+        add_start = self.template.needs_parts and self._lacks_start(text)
+        return self.tokenizer(text, add_special_tokens=add_start).input_ids
 
-    def _shorten(self, chat: Messages, excess: int, name: str) -> Messages:
-        """Drop the oldest exchange, or else the start of the longest message. So no text changes its speaker."""
-        turns = _user_turns(chat)
+    def _cut(self, chat: Chat, limit: int, ids_of: Callable[[Chat], list[int]]) -> list[int]:
+        """The ids of a chat that is too long for a decoder-only model. Every text keeps its role.
+
+        The oldest exchanges go first. Then the longest message loses its start. A plain text loses its end instead.
+        """
+        turns = _user_turns(chat.messages)
+
+        def without_exchanges(count: int) -> Chat:
+            return replace(chat, messages=chat.messages[: turns[0]] + chat.messages[turns[count] :])
+
         if len(turns) > 1:
-            return chat[: turns[0]] + chat[turns[1] :]
-        chat = list(map(dict, chat))
-        longest = max(chat, key=lambda message: len(message["content"]))
-        text = longest["content"]
-        if not text or not isinstance(text, str) or (self.tokenizer.chat_template and self._is_rendered(text)):
-            raise InputError(f"one of the {name} is {excess:,} tokens too long, and to cut it would break its template")
-        ids = self.tokenizer(text, add_special_tokens=False).input_ids
-        kept = self.tokenizer.decode(ids[excess:])
-        longest["content"] = kept[: len(text) - 1]
-        return chat
+            counts = range(len(turns) - 1)
+            chat = without_exchanges(
+                bisect_left(counts, True, key=lambda n: len(ids_of(without_exchanges(n))) <= limit)
+            )
 
-    def input_ids(self, examples: list[Example], limit: int, output_length: int, name: str, wrap: bool = True) -> Rows:
-        """The ids of each `src`, or `src_messages`. They are cut to `limit`, and to the room beside an output."""
+        while len(row := ids_of(chat)) > limit:
+            excess = len(row) - limit
+            texts = [message["content"] for message in chat.messages]
+            text = max(texts, key=len)
+            if not text or (self.template and self.template.is_in(text)):
+                raise InputError(
+                    f"{chat.name}: it is over {limit:,} tokens long, and to cut it would break its template"
+                )
+            ids = self.tokenizer(text, add_special_tokens=False).input_ids
+            kept = self.tokenizer.decode(ids[:-excess] if chat.is_text else ids[excess:])
+            chat = _with_content(chat, texts.index(text), kept[: len(text) - 1])  # always shorter, so the loop ends
+        return row
+
+    def _without_excess(self, chat: Chat, limit: int) -> Chat:
+        """Each content as one text. Megabytes take long to tokenise, so what is sure to be cut is dropped unread."""
+        most = _MOST_CHARACTERS_PER_TOKEN * limit
+        messages = []
+        for message in chat.messages:
+            if any(map(is_photo_part, parts_of(message))):
+                raise InputError(f"{chat.name}: it has an image part, and this run gives its model no photos")
+            text = text_of([message])
+            if len(text) > most and not (self.template and self.template.is_in(text)):
+                kept = text[:most] if chat.is_text else text[-most:]
+                if len(self.tokenizer(kept).input_ids) > limit:
+                    text = kept
+            messages.append(message | {"content": text})
+        return replace(chat, messages=messages)
+
+    def check_room(self, output_length: int) -> int:
+        """How many positions an input may take, beside an output of this length."""
         if output_length + bool(self.ends) > self.positions:
             raise InputError(f"--max-length {output_length}: --model {self.model} has only {self.positions} positions")
-        limit += len(self._ids(_from_user(""), {}, wrap))
-        room = self.positions - output_length if self.ends else self.positions
-        limit = min(limit, room)
+        return self.positions - output_length if self.ends else self.positions
+
+    def input_ids(self, chats: list[Chat], limit: int, output_length: int, name: str, wrap: bool = True) -> Rows:
+        """The ids of each chat, cut to `limit` tokens beyond the template's own, and to the room beside an output.
+
+        With `wrap`, --prompt is applied. `name` is what the count of cut inputs calls them.
+        """
+
+        def ids_of(chat: Chat) -> list[int]:
+            return self._ids(chat, wrap)
+
+        overhead = len(ids_of(Chat([user_message("")], is_text=True)))
+        limit = min(limit + overhead, self.check_room(output_length))
         rows = []
         lengths = []
-        for example in examples:
-            chat = example.get("src_messages") or _from_user(example["src"])
-            row = self._ids(chat, example, wrap)
+        for chat in progress(chats, f"Tokenising the {name}"):
+            chat = self._without_excess(chat, limit)
+            row = ids_of(chat)
             lengths.append(len(row))
-            if len(row) > limit and not self.ends:  # it keeps the mark of its end, and a language tag after that
+            if len(row) > limit and self.ends:
+                row = self._cut(chat, limit, ids_of)
+            elif len(row) > limit:  # an encoder's input keeps its end token, and any language tag after that
                 closing = 2 if row[-1] in self.language_tags.values() else 1
                 row = row[: limit - closing] + row[-closing:]
-            while len(row) > limit:
-                chat = self._shorten(chat, len(row) - limit, name)
-                row = self._ids(chat, example, wrap)
-            rows.append([i + FIRST_WORD for i in row])
+            rows.append(row)
         report_cut(name, lengths, limit)
         return rows
+
+    def as_read(self, ids: Sequence[int]) -> str:
+        """An input's ids as text, with all special tokens."""
+        return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
     # Outputs
 
@@ -222,12 +306,12 @@ class Subwords:
         return [[i for i in row if i not in left_out] + [self.end] for row in rows]
 
     def target_ids(self, groups: list[list[str]], limit: int, name: str) -> Groups:
-        """Groups of references as ids, each closed by END unless it is cut."""
+        """Groups of references as ids. Each is closed by the end token, unless it is cut to `limit`."""
         texts = [text for group in groups for text in group]
-        rows = self._targets(texts)
+        rows = self._targets(texts) if texts else []
         report_cut(name, list(map(len, rows)), limit)
 
-        # Name the characters that do not come back from the tokeniser, each tried in one text that has it.
+        # Find the characters that the tokeniser loses, by decoding one reference for each character.
         row_with: dict[str, list[int]] = {}
         for text, row in zip(texts, rows, strict=True):
             row_with |= dict.fromkeys(_characters(text), row)
@@ -236,31 +320,18 @@ class Subwords:
         if lost:
             warn(f"--model {self.model} can never write these characters of the {name}: {' '.join(lost[:30])!r}")
 
-        ours = ([END if i == self.end else i + FIRST_WORD for i in row[:limit]] for row in rows)
-        return [list(islice(ours, len(group))) for group in groups]
+        cut_rows = (row[:limit] for row in rows)
+        return [list(islice(cut_rows, len(group))) for group in groups]
 
-    def model_ids(self, tokens: Tensor) -> Rows:
-        """Samples [..., T] in the model's own ids, with their end token."""
-        rows = []
-        for ours in tokens.flatten(0, -2).tolist():
-            row = [self.end if i == END else i - FIRST_WORD for i in ours if i != PAD]
-            if len(row) > 1 and row[-2] in self.ends:  # another end token, after which END is certain
-                row.pop()
-            rows.append(row)
-        return rows
-
-    def decode(self, tokens: Tensor) -> list[str]:
-        """A decoder-only model's texts keep their spaces and line ends."""
-        texts = []
-        for row in self.model_ids(tokens):
-            ids = [i for i in row if i not in self.ends]
-            text = self.tokenizer.decode(ids, skip_special_tokens=not self.ends, clean_up_tokenization_spaces=False)
-            texts.append(text if self.ends else " ".join(text.split()))
-        return texts
+    def decode(self, ids: Sequence[int]) -> str:
+        """An output's text, without end tokens. A decoder-only model's keeps its spaces and line breaks."""
+        kept = [i for i in ids if i not in self.ends]
+        text = self.tokenizer.decode(kept, skip_special_tokens=not self.ends, clean_up_tokenization_spaces=False)
+        return text if self.ends else " ".join(text.split())
 
 
 def _end_tokens(model: str, config: Any, tokenizer: Any) -> list[int]:
-    """All that end a decoder-only model's output. That which closes a turn in its chat template comes first."""
+    """Every token that ends a decoder-only model's output. The one that closes a turn in its template comes first."""
     named = getattr(config.get_text_config(), "eos_token_id", None)
     with suppress(InputError):  # not every model has a generation config
         named = from_pretrained("GenerationConfig", model).eos_token_id
@@ -268,9 +339,9 @@ def _end_tokens(model: str, config: Any, tokenizer: Any) -> list[int]:
         named = [named]
     ends = [tokenizer.eos_token_id, *named]
     with suppress(Exception):  # nor a chat template that takes plain text
-        chat = [*_from_user("?"), {"role": "assistant", "content": _MARK}]
+        chat = [user_message("?"), {"role": "assistant", "content": TEXT_MARK}]
         rendered = tokenizer.apply_chat_template(chat, tokenize=False)
-        closing = rendered.partition(_MARK)[2].strip()
+        closing = rendered.partition(TEXT_MARK)[2].strip()
         first = tokenizer(closing, add_special_tokens=False).input_ids[0]
         if first in tokenizer.added_tokens_decoder:
             ends.insert(0, first)
@@ -280,66 +351,128 @@ def _end_tokens(model: str, config: Any, tokenizer: Any) -> list[int]:
     return ends
 
 
-def _literals(flag: str, given: tuple[str, ...]) -> dict[str, Any]:
-    """Options such as size=3, with their values."""
+def _parse_options(flag: str, given: tuple[str, ...]) -> dict[str, Any]:
+    """("size=3",) -> {"size": 3}."""
     options = {}
     for option in given:
-        with loading(flag, option):
-            name, value = option.split("=", 1)
+        name, _, value = option.partition("=")
+        try:
             options[name] = ast.literal_eval(value)
+        except (ValueError, SyntaxError) as error:
+            raise InputError(
+                f"{flag} {option}: write NAME=VALUE, with a Python value such as False or 'low'"
+            ) from error
     return options
 
 
-def _template_options(template: Any, given: tuple[str, ...]) -> dict[str, Any]:
-    options = {}
-    if isinstance(template, str):
-        options["chat_template"] = _TODAY.sub(lambda match: repr(time.strftime(match[1])), template)
-    return options | _literals("--template-options", given)
+def _lora_base(model: str) -> str:
+    return os.path.abspath(model) if os.path.isdir(model) else model
 
 
-def _describe(args: Any, fields: set[str], sees: bool) -> dict[str, Any]:
-    used = set(_FIELD.findall(args.prompt))
-    if not (used or sees) or not used <= fields:
-        raise InputError(f"--prompt {args.prompt}: it needs one or more of the fields {sorted(fields)}, and no other")
-    base = base_model(args.model)
+def _describe(model: str, languages: tuple[str, ...], lora_rank: int, sees: bool) -> dict[str, Any]:
+    """The description of a model as it comes. A peft adapter's own tokeniser or processor wins over its base's."""
+    base = base_model(model)
     config = from_pretrained("AutoConfig", base)
-    has_tokenizer = base == args.model or Path(args.model, "tokenizer_config.json").exists()
-    reader = tokenizer = from_pretrained("AutoTokenizer", args.model if has_tokenizer else base)
-    description = {"model": args.model, "prompt": args.prompt}
+    description: dict[str, Any] = {"model": model}
     if sees:
         if not _can_see(config):
-            raise InputError(f"--model {args.model}: the data has photos, so name a decoder-only vision-language model")
-        reader = from_pretrained("AutoProcessor", base, **_literals("--processor-options", args.processor_options))
-        tokenizer = reader.tokenizer
-        tokenizer.chat_template = reader.chat_template
-        description["sees"] = True
-    with tempfile.TemporaryDirectory() as folder:
-        config.save_pretrained(folder)
-        reader.save_pretrained(folder)
-        description["files"] = {file.name: file.read_bytes() for file in Path(folder).glob("*.*")}
+            raise InputError(
+                f"--model {model}: the data has photos, and this is no decoder-only vision-language model. "
+                "To train without the photos, give --fields photos="
+            )
+        has_own = any(Path(model).glob("*processor_config.json"))
+        processor = from_pretrained("AutoProcessor", model if has_own else base)
+        tokenizer = processor.tokenizer
+        tokenizer.chat_template = processor.chat_template
+        description |= {"sees": True, "files": _files_of(config, processor)}
+    else:
+        has_own = Path(model, "tokenizer_config.json").exists()
+        tokenizer = from_pretrained("AutoTokenizer", model if has_own else base)
+        if _can_see(config) and not tokenizer.chat_template:
+            with suppress(InputError):  # older models keep the template with their processor, if they have one
+                tokenizer.chat_template = getattr(from_pretrained("AutoProcessor", base), "chat_template", None)
+        description["files"] = _files_of(config, tokenizer)
 
     codes = _language_tags(tokenizer)
     if codes:
-        languages = description["languages"] = list(getattr(args, "languages", ()))
         if len(languages) != 2 or not set(languages) <= codes.keys():
-            raise InputError(f"--model {args.model} needs --languages INPUT OUTPUT, of these: {' '.join(codes)}")
+            raise InputError(f"--model {model} needs --languages INPUT OUTPUT, of these: {' '.join(codes)}")
+        description["languages"] = list(languages)
     if not config.is_encoder_decoder:
         description["ends"] = _end_tokens(base, config, tokenizer)
-        description["template"] = _template_options(tokenizer.chat_template, args.template_options)
-    if args.lora_rank:
-        place = os.path.abspath(args.model) if os.path.isdir(args.model) else args.model
-        description["lora"] = {"rank": args.lora_rank, "base": place}
+        description["template"] = {}
+        if isinstance(tokenizer.chat_template, str):
+            with_date = _TODAY.sub(lambda match: repr(time.strftime(match[1])), tokenizer.chat_template)
+            description["template"]["chat_template"] = with_date
+    if lora_rank:
+        description["lora"] = {"rank": lora_rank, "base": _lora_base(model)}
     return description
 
 
-def choose_subwords(run: Any, *fields: str, sees: bool = False) -> Subwords | None:
-    """Those of --model, or of the checkpoint, if the generator is pretrained. `fields` may stand in --prompt."""
-    if not run.earlier:
-        return Subwords(_describe(run.args, set(fields), sees)) if run.args.model else None
-    saved = run.earlier.get("pretrained", {})
-    if run.init:
-        settings = {"model": saved.get("model"), "lora_rank": saved.get("lora", {}).get("rank", 0)}
-        if saved:
-            settings |= {"prompt": saved["prompt"], "languages": tuple(saved.get("languages", ()))}
-        run.inherit(settings)
-    return Subwords(saved) if saved else None
+def _check_prompt(prompt: str, fields: tuple[str, ...], has_text: bool) -> None:
+    used = set(_FIELD.findall(prompt))
+    if (has_text and not used) or not used <= set(fields):
+        names = " ".join(f"{{{name}}}" for name in fields)
+        raise InputError(f"--prompt {prompt}: it needs one or more of the fields {names} for the input, and no other")
+
+
+def model_flags(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The flags that a checkpoint's model fixes, for `inherit`. LoRA's base may have moved, so it fixes no --model."""
+    saved = checkpoint.model.get("pretrained", {})
+    flags = {"lora_rank": saved.get("lora", {}).get("rank", 0)}
+    if "lora" not in saved:
+        flags["model"] = saved.get("model")
+    flags |= {name: saved[name] for name in ("prompt", "system") if name in saved}
+    if saved.get("languages"):
+        flags["languages"] = tuple(saved["languages"])
+    return flags
+
+
+def choose_subwords(
+    model: str | None,
+    start: Checkpoint | None,
+    *,
+    prompt: str = "{src}",
+    fields: tuple[str, ...] = ("src",),
+    system: str | None = None,
+    languages: tuple[str, ...] = (),
+    lora_rank: int = 0,
+    template_options: tuple[str, ...] = (),
+    processor_options: tuple[str, ...] = (),
+    sees: bool = False,
+    has_text: bool = True,
+) -> Subwords | None:
+    """The subwords of the checkpoint `start`, or else of `model`. None if the generator is not pretrained.
+
+    `fields` are those that may stand in `prompt`. `sees` says that the data has photos, and `has_text` that it has
+    prompts of its own. The options and `system` also apply to a checkpoint, and `model` relocates its LoRA base.
+    """
+    if start and "pretrained" in start.model:
+        description = dict(start.model["pretrained"])
+        if model and "lora" in description and model != description["model"]:
+            description |= {"model": model, "lora": description["lora"] | {"base": _lora_base(model)}}
+        if sees and not description.get("sees"):
+            raise InputError(f"the data has photos, and {start.path} was trained without. Start from a --model")
+    elif model and not start:
+        _check_prompt(prompt, fields, has_text)
+        description = _describe(model, languages, lora_rank, sees) | {"prompt": prompt}
+    else:
+        return None
+
+    if system:
+        description["system"] = system
+    if template_options:
+        given = _parse_options("--template-options", template_options)
+        description["template"] = description.get("template", {}) | given
+    if processor_options and description.get("sees"):
+        options = _parse_options("--processor-options", processor_options)
+        with _folder_with(description["files"]) as folder:
+            processor = from_pretrained("AutoProcessor", folder, "--processor-options, for the copy in", **options)
+        description["files"] = description["files"] | _files_of(processor)
+
+    subwords = Subwords(description)
+    if template_options and not subwords.template:
+        raise InputError(f"--template-options: --model {subwords.model} has no chat template")
+    if _can_see(subwords.config) and not sees:
+        warn(f"--model {subwords.model} can read photos, and gets none from this data")
+    return subwords
