@@ -30,10 +30,8 @@ def loading(role: str, name: str) -> Iterator[Any]:
 
 def from_pretrained(kind: str, name: str, role: str = "--model", **options: Any) -> Any:
     """What the class `kind` of transformers, such as "AutoTokenizer", loads. No code that comes with a model is run."""
-    with loading(role, name) as module:
-        if kind == "AutoImageProcessor":  # at the top level of transformers 5.17, it needlessly asks for torchvision
-            module = require("transformers.models.auto.image_processing_auto")
-        return getattr(module, kind).from_pretrained(name, trust_remote_code=False, **options)
+    with loading(role, name) as transformers:
+        return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
 
 
 def adapted_model(name: str, role: str = "--model") -> str | None:

@@ -1,7 +1,6 @@
 """Tiny random Hugging Face language models whose tokens are characters. models/tiny_vision.py has those that see."""
 
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 
@@ -132,8 +131,7 @@ def unusual(kind):
 
 def tiny_subwords(model, **flags):
     """The tokeniser of a model's folder, as a run with these flags has it."""
-    args = SimpleNamespace(**{"model": model, "prompt": "{src}", "lora_rank": 0, "template_options": ()} | flags)
-    return choose_subwords(SimpleNamespace(args=args, earlier={}, init=None), "src")
+    return choose_subwords(model, None, **flags)
 
 
 def tiny_pretrained(kind, bf16=False, **flags):

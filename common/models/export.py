@@ -34,14 +34,13 @@ def export(
     network.zero_grad()
     network.cpu()
     generation_config = _generation_config(network, subwords, max_length, beam_size, mask_repeats)
-    reader = subwords.processor or subwords.tokenizer
 
     with _writing(folder):
         if subwords.lora:
             adapter = folder / "adapter"
             if save_lora(network, subwords.lora["base"], adapter):
                 generation_config.save_pretrained(adapter)
-                reader.save_pretrained(adapter)
+                subwords.save(adapter)
                 if not merged:
                     return
             else:
@@ -51,7 +50,7 @@ def export(
         network.generation_config = generation_config
         network._keys_to_ignore_on_save = None  # Marian's position tables, which older checkpoints have trained
         network.save_pretrained(folder)
-        reader.save_pretrained(folder)
+        subwords.save(folder)
 
 
 @contextmanager

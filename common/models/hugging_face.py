@@ -5,6 +5,8 @@ All ids here are the model's own.
 
 import inspect
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,34 +30,29 @@ def checksum(weights: Iterable[Tensor]) -> Tensor:
     return total
 
 
-class Weights:
-    """What a checkpoint holds of a network. With LoRA, that is the adapters and a checksum of the frozen weights."""
+class Weights(nn.Module):
+    """A network as checkpoints hold it. With LoRA, a checksum stands in for the frozen weights."""
 
     def __init__(self, network: Network) -> None:
+        super().__init__()
         self.network = network
 
-    def state_dict(self) -> dict[str, Tensor]:
-        state = self.network.state_dict(prefix=_PREFIX)
+    def state_dict(self, *arguments: Any, **options: Any) -> Any:
+        state = super().state_dict(*arguments, **options)
         if not hasattr(self.network, _CHECKSUM):
             return state
-        adapters = {name: weight for name, weight in state.items() if ".lora_" in name}
-        return adapters | {_CHECKSUM: self.network.base_checksum}
+        trained = {name: x for name, x in state.items() if ".lora_" in name or not name.startswith(_PREFIX)}
+        return trained | {_CHECKSUM: self.network.base_checksum}
 
-    def check(self, state: Mapping[str, Tensor]) -> None:
-        """Refuse a state of another network. Other names than the network's, such as a subclass adds, are ignored."""
-        expected = self.state_dict()
-        if {name for name in state if name.startswith((_PREFIX, _CHECKSUM))} != expected.keys():
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        if state_dict.keys() != self.state_dict().keys():
             raise ValueError("it has other weights")
-        if _CHECKSUM in state and state[_CHECKSUM] != expected[_CHECKSUM]:
+        if _CHECKSUM in state_dict and state_dict[_CHECKSUM] != self.network.base_checksum:
             raise InputError(
                 f"--model {self.network.name_or_path}: its weights are not those that the checkpoint's LoRA adapters "
                 "were trained on"
             )
-
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self.check(state)
-        weights = {name.removeprefix(_PREFIX): x for name, x in state.items() if name.startswith(_PREFIX)}
-        self.network.load_state_dict(weights, strict=False)
+        return super().load_state_dict(state_dict, strict=False)
 
 
 def load_network(subwords: Subwords, start: Checkpoint | None = None, bf16: bool = False) -> Network:
@@ -83,8 +80,9 @@ def load_network(subwords: Subwords, start: Checkpoint | None = None, bf16: bool
             weight.requires_grad_(False)
     if subwords.processor and "mm_encoder_outputs" not in inspect.signature(network.forward).parameters:
         raise InputError(f"--model {subwords.model}: its forward pass cannot take photos that are already encoded")
-    if start and saved:
-        start.restore(generator=Weights(network))
+    if start and saved:  # a generator's class may have added weights, which are not the network's
+        saved = {name: x for name, x in saved.items() if name.startswith((_PREFIX, _CHECKSUM))}
+        replace(start, states={"generator": saved}).restore(generator=Weights(network))
     return network.eval()
 
 

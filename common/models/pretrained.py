@@ -4,7 +4,6 @@ A generator's tokens are our ids, which shifted_ids.py explains. What goes into 
 """
 
 import inspect
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from common import ranks
 from common.checkpoint import Checkpoint
 from common.data.batches import Tensors
 from common.data.subwords import Subwords
@@ -34,16 +34,15 @@ class _Cache:
         return self
 
 
-class Pretrained(Generator):
+class Pretrained(Weights, Generator):
     """An encoder-decoder, and the base class of `DecoderOnly`. `network` is the library's model."""
 
     logit_mask: Tensor
 
     def __init__(self, subwords: Subwords, start: Checkpoint | None = None, bf16: bool = False) -> None:
-        super().__init__()
+        super().__init__(load_network(subwords, start, bf16).train())
         self.subwords = subwords
         self.ids = ShiftedIds(subwords)
-        self.network = load_network(subwords, start, bf16).train()
         with loading("--model", subwords.model):
             forbidden = forbidden_tokens(self.network, subwords)
             self._opening = decoder_opening(self.network, subwords) if subwords.config.is_encoder_decoder else []
@@ -58,13 +57,8 @@ class Pretrained(Generator):
     def set_speed(self, bf16: bool, graphs: bool) -> None:
         """Decode with the cache if that agrees with the plain pass. There are no CUDA graphs."""
         self.bf16 = bf16
-        precision = torch.get_float32_matmul_precision()
-        torch.set_float32_matmul_precision("highest")  # TF32's rounding would look like a disagreement
-        try:
-            with loading("--model", self.subwords.model), frozen(self), torch.backends.cudnn.flags(allow_tf32=False):
-                self._uses_cache = self._cache_agrees()
-        finally:
-            torch.set_float32_matmul_precision(precision)
+        with loading("--model", self.subwords.model), frozen(self), ranks.without_tf32():
+            self._uses_cache = self._cache_agrees()
         if not self._uses_cache:
             warn(
                 f"--model {self.subwords.model}: in a trial, its cache did not give the logits of its plain pass. "
@@ -89,18 +83,6 @@ class Pretrained(Generator):
         is_halved = any(weight.dtype == torch.bfloat16 for weight in self.parameters())
         tolerance = 0.1 if is_halved else 1e-3
         return bool((stepped - plain).abs().max() < tolerance * plain.abs().max())
-
-    def state_dict(self, *arguments: Any, **options: Any) -> Any:
-        """What `Weights` keeps of the network, and any weights that a subclass adds."""
-        state = super().state_dict(*arguments, **options)
-        added = {name: x for name, x in state.items() if not name.startswith("network.")}
-        return Weights(self.network).state_dict() | added
-
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
-        if state_dict.keys() != self.state_dict().keys():
-            raise ValueError("it has other weights")
-        Weights(self.network).check(state_dict)
-        return super().load_state_dict(state_dict, strict=False)
 
     def export(self, folder: Path, beam_size: int, max_length: int, mask_repeats: bool, merged: bool = True) -> None:
         """Save the network for its own library. It then stays on the host, with any adapters merged in."""

@@ -10,18 +10,17 @@ import transformers
 from torch.nn.functional import cross_entropy
 from transformers.models.mbart.tokenization_mbart import FAIRSEQ_LANGUAGE_CODES as MBART_CODES
 
-import a2c_seq2seq as a2c
 from common.checkpoint import Checkpoint
-from common.data.subwords import Subwords, choose_subwords
+from common.data.subwords import Subwords, choose_subwords, model_flags
 from common.decoding import beam_search
 from common.errors import InputError
 from common.hub import load_model
 from common.models.pretrained import Pretrained
+from common.models.shifted_ids import ShiftedIds
 from common.padding import END, FIRST_WORD, pad_groups, pad_rows
-from common.run import Run
 from common.scoring import teacher_force
 
-from small_runs import tiny_hugging_face
+from tiny_models import tiny_hugging_face
 
 LANGUAGES = {
     "m2m_100": ("de", "fr"),
@@ -95,13 +94,12 @@ def save_model(family):
     return family
 
 
-def open_subwords(folder, languages=(), init=None):
-    args = a2c.Args(model=folder, languages=languages, init=init)
-    return choose_subwords(Run(args, "a2c_seq2seq", "text to text"), "src")
+def open_subwords(folder, languages=()):
+    return choose_subwords(folder, None, languages=languages)
 
 
 def input_ids(subwords, texts, limit):
-    return subwords.input_ids([{"src": text} for text in texts], limit, 0, "inputs")
+    return ShiftedIds(subwords).input_ids([{"src": text} for text in texts], limit, 0, "inputs")
 
 
 def own_log_prob(network, subwords, text, target):
@@ -118,8 +116,8 @@ def test_a_family_scores_decodes_and_exports_as_transformers_does(family):
     subwords = open_subwords(save_model(family), LANGUAGES.get(family, ()))
     model = Pretrained(subwords, None).eval()
     inputs = pad_rows(input_ids(subwords, TEXTS, 20))
-    targets = pad_groups(subwords.target_ids([[text] for text in TARGETS], 20, "targets"))
-    assert subwords.decode(targets[:, 0]) == TARGETS
+    targets = pad_groups(model.ids.target_ids([[text] for text in TARGETS], 20, "targets"))
+    assert model.ids.decode(targets[:, 0]) == TARGETS
     assert ((targets == END).sum(2) == 1).all()
 
     original = transformers.AutoModelForSeq2SeqLM.from_pretrained(family)
@@ -137,7 +135,7 @@ def test_a_family_scores_decodes_and_exports_as_transformers_does(family):
         ids = exported.generate(**tokenizer(TEXTS, padding=True, split_special_tokens=True, return_tensors="pt"))
         opening = 2 if family in ("m2m_100", "nllb", "mbart50") else 1
         assert subwords.target_tag is None or (ids[:, opening - 1] == subwords.target_tag).all()
-        written.append(subwords.decode(ids[:, opening:] + FIRST_WORD))
+        written.append(model.ids.decode(ids[:, opening:] + FIRST_WORD))
 
     # So does the model of a checkpoint.
     saved = Checkpoint(Path(), {}, {"generator": model.state_dict()}, {})
@@ -147,7 +145,7 @@ def test_a_family_scores_decodes_and_exports_as_transformers_does(family):
         memory = generator.encode(inputs)
         log_probs = teacher_force(generator, memory, targets, forbid=False).log_prob()
         assert log_probs.sum((1, 2)).tolist() == pytest.approx(expected, rel=1e-5)
-        assert [subwords.decode(beam_search(generator, memory, *search)[:, 0]) for search in searches] == written
+        assert [model.ids.decode(beam_search(generator, memory, *search)[:, 0]) for search in searches] == written
 
 
 def test_marians_position_tables_are_constant_and_exported(capsys):
@@ -180,11 +178,9 @@ def test_languages_must_be_named_and_tag_the_inputs(family):
         assert {"</s>", source} <= {token.strip("_") for token in tokens}
     assert len(cut) == 4 < len(whole)
 
-    description = {"task": "text to text", "pretrained": subwords.description, "source": {"words": []}}
-    Checkpoint(Path("init.pt"), description | {"target": {"words": []}}, {}, {}).save()
-    assert open_subwords(None, init="init.pt").target_tag == subwords.target_tag
-    with pytest.raises(InputError, match=r"--languages .*the model of --init has"):
-        open_subwords(None, (target, source), "init.pt")
+    saved = Checkpoint(Path(), {"pretrained": subwords.description}, {}, {})
+    assert choose_subwords(None, saved).target_tag == subwords.target_tag
+    assert model_flags(saved)["languages"] == (source, target)
 
 
 def test_languages_are_ignored_where_they_do_nothing():

@@ -110,7 +110,7 @@ def test_text_is_untouched_and_a_cut_prompt_keeps_its_template():
     text = " A  b\n\nB "
     assert ids.decode(pad_groups(ids.target_ids([[text]], 20, "references"))) == [text]
     [cut] = ids.decode(padded_inputs(ids, ["abcdefgh"], 3))
-    assert cut == "<turn>system:be kind<turn>user:fgh<turn>assistant:"
+    assert cut == "<turn>system:be kind<turn>user:abc<turn>assistant:"
     assert padded_inputs(ids, ["a" * 300], 1000, output_length=56).shape == (1, 200)
     with pytest.raises(InputError, match="--max-length 256"):
         padded_inputs(ids, ["a"], 10, output_length=256)
