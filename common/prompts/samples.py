@@ -7,7 +7,9 @@ from typing import Any, Self
 from torch import Tensor
 
 from common.data.batches import Example
+from common.data.chats import Chat, user_message
 from common.data.subwords import Subwords
+from common.data.templates import TEXT_MARK
 from common.hub import Network
 
 Inputs = dict[str, Any]  # keyword arguments for the model's `forward`
@@ -20,11 +22,12 @@ class Decoding:
     subwords: Subwords
     max_length: int  # the most tokens that one call of `sample` or `extend` adds to an output
     temperature: float  # 0 is greedy
+    ends: list[int]  # the ids that end an output
     forbidden: Tensor  # the ids that are never written
     decoder_opening: list[int]  # what an encoder-decoder's decoder reads first. Other models have none
-    use_cache: bool
-    cuda_graphs: bool
-    longest_packed_row: int  # outputs can be scored side by side in a row of at most so many tokens
+    use_cache: bool = False
+    cuda_graphs: bool = False
+    longest_packed_row: int = 0  # outputs can be scored side by side in a row of at most so many tokens
 
 
 @dataclass(frozen=True)
@@ -47,17 +50,22 @@ class Sample:
             log_probs=self.log_probs + (log_probs or [0.0] * len(ids)),
         )
 
+    def with_reply(self, text: str, decoding: Decoding, role: str = "user") -> Self:
+        """End the model's turn, add a message in the chat template, and open the model's next turn. None of it counts."""
+        turns = [user_message("?"), {"role": "assistant", "content": TEXT_MARK}, {"role": role, "content": text}]
+        _, _, rendered = decoding.subwords.render(Chat(turns)).partition(TEXT_MARK)
+        ids = decoding.subwords.tokenizer(rendered, add_special_tokens=False).input_ids
+        if ids[0] in decoding.ends and not self.is_truncated(decoding):  # the model has written that itself
+            ids = ids[1:]
+        return self.followed_by(ids, in_loss=False)
+
     def is_truncated(self, decoding: Decoding) -> bool:
-        return self.ids[-1] not in end_tokens(decoding)
+        return self.ids[-1] not in decoding.ends
 
     def text(self, decoding: Decoding) -> str:
         """All that follows the prompt, without end tokens. A caption is stripped of the spaces around it."""
         text = decoding.subwords.decode(self.ids)
         return text.strip() if decoding.subwords.processor else text
-
-
-def end_tokens(decoding: Decoding) -> list[int]:
-    return decoding.subwords.ends or [decoding.subwords.end]
 
 
 def accepted(model: Network, **inputs: Any) -> Inputs:
