@@ -36,7 +36,7 @@ def _gumbel_max(logits: Tensor) -> Tensor:
     return (logits - noise).argmax(-1)
 
 
-def _draw(logits: Tensor) -> Tensor:
+def draw(logits: Tensor) -> Tensor:
     """Sample one token for each row.
 
     Inverting the CDF needs only one random number for each row, which is much faster on a CPU. CUDA's cumulative sums
@@ -77,7 +77,7 @@ def _sampling_loop(
         if mask_repeats:
             logits.scatter_(1, tokens[:, :t], MASKED_LOGIT)
 
-        token = _draw(logits) if samples else logits.max(-1).indices
+        token = draw(logits) if samples else logits.max(-1).indices
         if samples and with_greedy:
             token = torch.where(is_greedy, logits.max(-1).indices, token)
         token = token.masked_fill(ended, PAD)
@@ -218,7 +218,7 @@ def mix_in_samples(model: Generator, memory: Tensors, tokens: Tensor, probabilit
     mixed = tokens.flatten(0, 1).clone()
     for t in range(length - 1):
         logits, state = model.step(memory, state, token, t)
-        drawn = _draw(model.sampling_logits(logits))
+        drawn = draw(model.sampling_logits(logits))
         token = torch.where(replaced[t], drawn, mixed[:, t])
         mixed[:, t] = token
     return mixed.view_as(tokens)

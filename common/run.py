@@ -35,7 +35,7 @@ Args = TypeVar("Args")
 
 
 def _weights(stateful: dict[str, Any]) -> list[nn.Parameter]:
-    return [weight for part in stateful.values() if isinstance(part, nn.Module) for weight in part.parameters()]
+    return [weight for part in stateful.values() if hasattr(part, "parameters") for weight in part.parameters()]
 
 
 class Run(Generic[Args]):

@@ -33,7 +33,7 @@ def export(
         return
     network.zero_grad()
     network.cpu()
-    generation_config = _generation_config(network, subwords, max_length, beam_size, mask_repeats)
+    generation_config = generation_rules(network, subwords, max_length, beam_size, mask_repeats)
 
     with _writing(folder):
         if subwords.lora:
@@ -66,9 +66,7 @@ def _writing(folder: Path) -> Iterator[None]:
         raise InputError(f"{folder}: cannot write the model ({first_line})") from error
 
 
-def _generation_config(
-    network: Network, subwords: Subwords, max_length: int, beam_size: int, mask_repeats: bool
-) -> Any:
+def generation_rules(network: Network, subwords: Subwords, max_length: int, beam_size: int, mask_repeats: bool) -> Any:
     """The rules of our decoding. The base model's own, such as a minimum length or an n-gram ban, are left out."""
     config = require("transformers").GenerationConfig(num_beams=beam_size, max_new_tokens=max_length)
     forbidden = forbidden_tokens(network, subwords).nonzero()[:, 0].tolist()
