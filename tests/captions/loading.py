@@ -1,11 +1,11 @@
 """Reading and loading data as the scripts do, without training."""
 
 import scst
-from common.captions.task import load_captions
 from common.data.caption_files import CaptionReader
 from common.pairs.files import PairReader
 from common.questions.files import QuestionReader
-from common.run import Run
+
+from small_runs import main_locals
 
 
 def read_captions(path, fields=()):
@@ -20,9 +20,8 @@ def read_questions(path, fields=()):
     return QuestionReader(fields).read_splits(path)
 
 
-def caption_task(**flags):
-    run = Run(scst.Args(**{"cuda": False, "width": 8} | flags), "scst", "captioning")
-    return load_captions(run)
+def caption_data(**flags):
+    return main_locals(scst, {"cuda": False, "width": 8} | flags).data
 
 
 def whole(split):

@@ -13,18 +13,17 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from captions.loading import caption_task, read_captions, whole
+from captions.loading import caption_data, read_captions, whole
 
 import scst
 from common.captions import features
-from common.captions.task import load_captions
+from common.checkpoint import Checkpoint
 from common.data.batches import Step
 from common.errors import InputError
 from common.files import write_bytes
 from common.padding import END, UNKNOWN
-from common.run import Run
 
-from helpers import write_jsonl
+from helpers import train, write_jsonl
 
 SPLITS = {"train": [3, 14, 15, 92], "valid": [65, 35], "test": [89, 79]}
 IDS = [i for ids in SPLITS.values() for i in ids]
@@ -98,11 +97,11 @@ FEATURE_LAYOUTS = ["npz", "compressed", "npy", "grids", "hdf5", "hdf5_m2", "tsv"
 
 
 def load(data, source, **flags):
-    return caption_task(**{"data": str(data), "features": (str(source),), "min_count": 2} | flags)
+    return caption_data(**{"data": str(data), "features": (str(source),), "min_count": 2} | flags)
 
 
-def batches(task):
-    found = map(whole, [task.train, *task.held_out.values()])
+def batches(data):
+    found = map(whole, [data.train, data.valid, data.test])
     return [(batch.inputs, batch.targets, batch.refs, batch.images) for batch in found]
 
 
@@ -121,8 +120,8 @@ def test_every_layout_gives_identical_batches(lazy, monkeypatch):
 @pytest.mark.parametrize("layout", FEATURE_LAYOUTS)
 def test_features_may_be_named_by_integer_ids(layout):
     data = load(write_captions("karpathy"), write_features(layout, {i: i for i in IDS}))
-    assert [example["id"] for example in data.held_out["test"].examples] == [89, 79]
-    assert np.array_equal(data.held_out["test"].batch([1]).inputs[0][0][0], ARRAYS[79])
+    assert [example["id"] for example in data.test.examples] == [89, 79]
+    assert np.array_equal(data.test.batch([1]).inputs[0][0][0], ARRAYS[79])
 
 
 @pytest.mark.parametrize("layout", ["npz", "npy", "hdf5", "tsv"])
@@ -130,7 +129,7 @@ def test_a_large_source_is_read_only_when_a_batch_needs_it(layout, monkeypatch):
     monkeypatch.setattr(features, "_ROOM", 0)
     data = load(write_captions("csv"), write_features(layout, arrays=ARRAYS | {79: ARRAYS[79] * np.nan}))
     with pytest.raises(InputError, match=f"{NAME[79]}: .*NaN"):
-        data.held_out["test"].batch([1])
+        data.test.batch([1])
 
 
 def test_vocabulary_references_and_targets(capsys):
@@ -149,20 +148,25 @@ def test_an_odd_example_pads_only_its_own_batch():
     rows[2]["refs"] *= 200
     rows[3]["refs"] = ["dog " * 900]
     write_jsonl(folder / "train.jsonl", rows)
-    train = load(folder, write_features("npz")).train
-    shapes = [tuple(train.batch(index).refs.shape) for index in ([0, 1], [0, 2], [3])]
+    split = load(folder, write_features("npz")).train
+    shapes = [tuple(split.batch(index).refs.shape) for index in ([0, 1], [0, 2], [3])]
     assert shapes == [(2, 1, 3), (2, 200, 3), (1, 1, 901)]
-    assert train.batch([3]).targets.shape == (1, 1, 20)
-    assert sum(len(row) for group in train.refs for row in group) == 202 * 3 + 901
+    assert split.batch([3]).targets.shape == (1, 1, 20)
+    assert sum(len(row) for group in split.refs for row in group) == 202 * 3 + 901
 
 
-def test_a_stopped_run_keeps_its_way_of_splitting_words():
-    folder = write_captions("jsonl")
+def test_a_checkpoint_keeps_its_way_of_splitting_words():
+    folder, source = write_captions("jsonl"), write_features("npz")
     write_jsonl(folder / "train.jsonl", [{"id": NAME[i], "refs": ["كلب، قط"]} for i in SPLITS["train"]])
-    run = Run(scst.Args(data=str(folder), features=(str(write_features("npz")),), min_count=1), "scst", "captioning")
-    assert set(load_captions(run).vocabulary.words) == {"كلب", "،", "قط"}
-    run.earlier = {"splitting": {"rules": 1, "characters": False}}
-    assert set(load_captions(run).vocabulary.words) == {"كلب،", "قط"}
+    flags = {"data": str(folder), "features": (str(source),), "min_count": 1, "width": 8}
+    train(scst, flags, run_dir="run", xe_epochs=0, rl_epochs=0)
+    first = load(folder, source, init="run/xe.pt").train.batch([0])
+    assert first.texts(first.targets) == ["كلب ، قط"]
+
+    checkpoint = Checkpoint.load(Path("run/xe.pt"))
+    checkpoint.model |= {"splitting": {"rules": 1, "characters": False}, "words": ["كلب،", "قط", "other"]}
+    checkpoint.save()
+    assert load(folder, source, init="run/xe.pt").train.batch([0]).targets.tolist() == [[[4, 5, END]]]
 
 
 def test_captions_without_a_word_are_counted_or_refused(capsys):
@@ -231,9 +235,9 @@ def test_missing_and_damaged_features_are_named_or_skipped(capsys):
     source.write_text(source.read_text() + tsv_row(NAME[14], ARRAYS[14])[:-5])
     with pytest.raises(InputError, match=f"image {NAME[14]}: .*line 8"):
         load(data, source)
-    train = load(data, source, skip_missing=True).train
-    assert [example["id"] for example in train.examples] == [3, 15, 92]
-    assert np.array_equal(train.batch([1]).inputs[0][0][0], ARRAYS[15])
+    split = load(data, source, skip_missing=True).train
+    assert [example["id"] for example in split.examples] == [3, 15, 92]
+    assert np.array_equal(split.batch([1]).inputs[0][0][0], ARRAYS[15])
     assert "Left out 1 images" in capsys.readouterr().out
 
 

@@ -4,24 +4,26 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from captions.loading import caption_task, whole
+from captions.loading import caption_data, whole
 
 import beam_baseline
 import scst
 from common.captions import retriever
+from common.captions.evaluate import evaluate_captions
 from common.captions.retriever import PhotoRetriever
 from common.padding import END, FIRST_WORD, PAD, START
 
 from helpers import read_jsonl, train
+from small_runs import main_locals
 
 
 @pytest.fixture
 def data(flags):
-    return caption_task(**flags)
+    return caption_data(**flags)
 
 
-def fit_retriever(task):
-    return PhotoRetriever(task.vocabulary.words, task.train, 6, seed=1)
+def fit_retriever(data):
+    return PhotoRetriever(data.train, seed=1)
 
 
 def as_tokens(data, *captions):
@@ -44,9 +46,9 @@ def test_a_captions_probabilities_add_up_to_one_over_the_photos(data):
 
 
 def test_only_captions_that_tell_photos_apart_find_them(flags):
-    data = caption_task(**flags, eval_limit=4)  # a dog, a cat, a fox and a pig
+    data = caption_data(**flags, eval_limit=4)  # a dog, a cat, a fox and a pig
     tokens = as_tokens(data, "a dog runs", "a cat sits", "a pig runs", "")
-    assert fit_retriever(data).finds_photo(data.held_out["valid"], tokens.tolist()).tolist() == [
+    assert fit_retriever(data).finds_photo(data.valid, tokens.tolist()).tolist() == [
         True,
         True,
         False,
@@ -62,10 +64,9 @@ def test_a_large_split_is_sampled_evenly():
 @pytest.mark.parametrize("script", [scst, beam_baseline])
 def test_the_reward_is_the_weighted_sum_of_its_terms(script, data):
     tokens = as_tokens(data, "a dog runs", "a dog a dog a dog")[None]
-    data.retriever = SimpleNamespace(log_prob=lambda *_: torch.tensor([[-1.0, -4.0]]))
-    data.cider_d = lambda *_: torch.ones(1, 2)
+    finder = SimpleNamespace(log_prob=lambda *_: torch.tensor([[-1.0, -4.0]]))
     args = script.Args(cider_weight=2, discriminability_weight=0.5, repeat_penalty=0.1)
-    rewards = script.reward_terms(args, data, data.train.batch([0]), tokens)["reward"]
+    rewards = script.reward_terms(args, lambda *_: torch.ones(1, 2), finder, data.train.batch([0]), tokens)["reward"]
     assert rewards[0].tolist() == pytest.approx([2 - 0.5, 2 - 2 - 3 * 0.1])
 
 
@@ -82,9 +83,9 @@ def test_the_reward_brings_out_the_colour_that_references_mostly_omit(script, fl
     assert sum(found) / len(found) == pytest.approx(results["after_rl"]["test"]["finds_photo"])
 
 
-def test_the_validation_loss_is_the_cross_entropy_of_the_references(data):
-    model = data.model.eval()
-    valid = data.held_out["valid"]
+def test_the_validation_loss_is_the_cross_entropy_of_the_references(data, flags):
+    model = main_locals(scst, flags).model.eval()
+    valid = data.valid
     losses = []
     for image in range(len(valid)):
         batch = valid.batch([image])
@@ -96,13 +97,13 @@ def test_the_validation_loss_is_the_cross_entropy_of_the_references(data):
                 logits, state = model.step(memory, state, previous, t)
                 losses.append(-logits[0].log_softmax(0)[token].item())
                 previous = token[None]
-    loss = data.evaluate("valid").scores["xe_loss"]
+    loss = evaluate_captions(model, valid, 1, []).scores["xe_loss"]
     assert loss == pytest.approx(sum(losses) / len(losses), rel=1e-5)
 
 
 @pytest.mark.parametrize("script", [scst, beam_baseline])
-def test_encoder_dropout_varies_the_memory_and_leaves_the_decoder_alone(script, data):
-    model = data.model
+def test_encoder_dropout_varies_the_memory_and_leaves_the_decoder_alone(script, data, flags):
+    model = main_locals(script, flags).model
     batch = whole(data.train)
     for dropout in (True, False):
         first, second = (script.encode(script.Args(encoder_dropout=dropout), model, batch) for _ in range(2))

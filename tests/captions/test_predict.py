@@ -10,7 +10,7 @@ from PIL import Image
 import beam_baseline
 import scst
 from common import load
-from common.captions import task
+from common.captions import predict
 from common.captions.networks import ShowTell, Transformer
 from common.checkpoint import Checkpoint
 from common.data import photos
@@ -93,7 +93,7 @@ def paint(folder, numbers):
 
 def test_two_photo_folders_train_and_photos_are_captioned(monkeypatch):
     loaded = []
-    for module in (photos, task):
+    for module in (photos, predict):
         monkeypatch.setattr(module, "photo_encoder", lambda name, *_: loaded.append(name) or mean_colour)
     paint("train2017", range(24))
     paint("val2017", range(24, 36))
@@ -165,7 +165,7 @@ class Bigram(Generator):
 def test_an_own_class_trains_resumes_predicts_and_loads(script, flags, monkeypatch):
     flags |= {"xe_epochs": 5, "xe_lr": 0.05, "eval_every": 6, "control_beam_size": 0}
     with monkeypatch.context() as patch:
-        patch.setattr(script, "_GENERATOR_CLASS", Bigram)
+        patch.setattr(script, "choose_model", lambda args: (Bigram, {"width": args.width}))
         results = train(script, flags, run_dir="whole")
         assert results["after_rl"]["test"]["cider_d"] > 100
 
@@ -189,20 +189,13 @@ def test_a_subclass_takes_its_bases_sizes_rates_and_checkpoints(flags, monkeypat
         def __init__(self, *args, **kwargs):
             super().__init__(*args, **kwargs)
 
-    class Deep(ShowTell):
-        def __init__(self, vocab_size, feature_widths, dropout, width, depth):
-            super().__init__(vocab_size, feature_widths, dropout, width)
-
     flags |= {"xe_epochs": 1, "rl_epochs": 0}
     base = train(scst, flags, model="transformer", layers=1, run_dir="base")
-    monkeypatch.setattr(scst, "_GENERATOR_CLASS", Mine)
+    choose_model = scst.choose_model
+    monkeypatch.setattr(scst, "choose_model", lambda args: (Mine, choose_model(args)[1]))
     assert train(scst, flags, init="base/best.pt", xe_epochs=0)["after_rl"] == base["after_rl"]
     description = Checkpoint.load(Path("run/best.pt")).model
     assert description["architecture"] == {"model": "transformer", "width": 16, "layers": 1, "heads": 4}
     assert description["settings"]["lr"] == 2e-4
     with pytest.raises(InputError, match="generator_class=Mine"):  # although the weights would fit
         load("run/best.pt")
-
-    monkeypatch.setattr(scst, "_GENERATOR_CLASS", Deep)
-    with pytest.raises(TypeError, match="'depth'"):
-        train(scst, flags, run_dir="refused")

@@ -21,8 +21,9 @@ import beam_baseline
 import scst
 from common.checkpoint import Checkpoint
 from common.cli import launch
+from common.data.batches import Phase
 from common.errors import InputError
-from common.report import Evaluation
+from common.evaluation import Evaluation
 from common.run import Run
 
 from helpers import (
@@ -50,7 +51,7 @@ def test_every_model_learns_in_both_phases(script, model, flags):
     results = train(script, flags, model=model, xe_epochs=8, rl_epochs=6, lr=3e-3, **FEW_EVALUATIONS)
     rows = metrics("run")
     rewards = [row["charts/episodic_return"] for row in rows if "charts/episodic_return" in row]
-    assert results["before_rl"]["test"]["cider_d"] > rows[0]["valid/cider_d"] + 100
+    assert results["before_rl"]["test"]["cider_d"] > results["before_rl"]["test"]["constant_cider_d"] + 20
     assert sum(rewards[-6:]) > 1.1 * sum(rewards[:6])  # the last epoch, and the first
 
 
@@ -71,7 +72,7 @@ def test_the_run_folder(flags, capsys):
     results = train(scst, flags, keep_checkpoints=True, eval_every=4, eval_limit=10, xe_epochs=1, rl_epochs=1)
     assert list(results["seconds"]) == ["xe", "rl", "other"] and results["metric"] == "cider_d"
     files = files_of("run")
-    checkpoints = {"xe.pt", "best.pt", "last.pt", *(f"step_{step}.pt" for step in (0, 4, 6, 10, 12))}
+    checkpoints = {"xe.pt", "best.pt", "last.pt", *(f"step_{step}.pt" for step in (4, 6, 10, 12))}
     outputs = {
         "predictions.jsonl",
         "before_rl.jsonl",
@@ -86,7 +87,7 @@ def test_the_run_folder(flags, capsys):
     assert np.mean([row["cider_d"] for row in predictions]) == pytest.approx(results["after_rl"]["test"]["cider_d"])
     assert json.loads(files["coco_results.json"]) == [{"image_id": p["id"], "caption": p["text"]} for p in predictions]
     scores = [row["valid/cider_d"] for row in metrics("run") if "valid/cider_d" in row]
-    assert [results[stage]["valid"]["cider_d"] for stage in ("before_rl", "after_rl")] == [max(scores[:3]), max(scores)]
+    assert [results[stage]["valid"]["cider_d"] for stage in ("before_rl", "after_rl")] == [max(scores[:2]), max(scores)]
     assert f"after RL:  {predictions[0]['text']}" in capsys.readouterr().out
     train(scst, flags, keep_checkpoints=True, eval_every=4, eval_limit=10, xe_epochs=1, rl_epochs=1)
     assert files == files_of("run")
@@ -224,8 +225,8 @@ def test_a_nan_stops_the_run_and_leaves_good_checkpoints(phase, flags, monkeypat
 
 
 def opened_run():
-    run = Run(scst.Args(run_dir="run"), "scst", "captioning")
-    run.open(SimpleNamespace(description={}, fingerprint="", is_trained=True), "score")
+    run = Run(scst.Args(run_dir="run"), "scst", None)
+    run.start({}, "")
     return run
 
 
@@ -233,7 +234,7 @@ def test_a_worse_validation_leaves_the_best_file_alone():
     run, model = opened_run(), torch.nn.Linear(1, 1)
     for score in (1.0, 3.0, 2.0):
         model.bias.data.fill_(score)
-        run.validate(Evaluation({"score": score}, [], [{"output": ""}], {}), {"best": score}, generator=model)
+        run.save_if_best("best.pt", score, Evaluation({"score": score}), generator=model)
     assert weights("run/best.pt")["bias"] == 3
 
 
@@ -250,9 +251,7 @@ def test_a_worse_validation_leaves_the_best_file_alone():
 def test_a_validation_prints_one_short_line_and_stores_the_whole_sample(output, shown, capsys):
     run = opened_run()
     capsys.readouterr()
-    run.validate(
-        Evaluation({"score": 1.0}, [], [{"output": output}], {}), {"best": 1.0}, generator=torch.nn.Linear(1, 1)
-    )
+    run.logger.validation(Phase("xe", 1, 1), Evaluation({"score": 1.0}, [], [{"output": output}]), "score", True)
     (line,) = capsys.readouterr().out.splitlines()
     assert line.endswith(f"*  {shown}")
     assert metrics("run")[-1]["samples"] == [{"output": output}]
@@ -261,7 +260,7 @@ def test_a_validation_prints_one_short_line_and_stores_the_whole_sample(output, 
 def test_early_stopping_counts_each_phase_apart(flags):
     train(scst, flags, patience=2, xe_epochs=9, rl_epochs=9, xe_lr=1e-12, lr=1e-12)
     validations = [(row["phase"], row["global_step"]) for row in metrics("run") if "valid/cider_d" in row]
-    assert validations == [("xe", 0), ("xe", 6), ("xe", 12), ("xe", 18), ("rl", 24), ("rl", 30)]
+    assert validations == [("xe", 6), ("xe", 12), ("xe", 18), ("rl", 24), ("rl", 30)]
 
 
 @pytest.mark.parametrize(("first", "second"), [(scst, beam_baseline), (beam_baseline, scst)])
@@ -385,7 +384,7 @@ def test_an_offline_wandb_run_holds_what_was_logged(flags):
     subprocess.run([sys.executable, str(ROOT / "scst.py"), *command_line(flags), "--track"], check=True)
     [folder] = Path("wandb").glob("offline-run-*")
     history, rows = list(wandb_history(next(folder.glob("*.wandb")))), read_jsonl(Path("run/metrics.jsonl"))
-    assert len(history) - 1 == len(rows) == 29  # a last entry brings the summary
+    assert len(history) - 1 == len(rows) == 28  # a last entry brings the summary
     for theirs, ours in zip(history[:-1], rows, strict=True):
         if samples := ours.pop("samples", None):
             table = json.loads((folder / "files" / theirs["samples.path"]).read_text())

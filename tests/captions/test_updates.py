@@ -11,16 +11,17 @@ from torch.nn.functional import cross_entropy, pad
 
 import beam_baseline
 import scst
+from common.captions.data import Batch
 from common.captions.networks import top_words_loss
-from common.captions.task import Batch
 from common.decoding import beam_search, sample
 from common.log import Logger
 from common.metrics.cider import CiderD
 from common.padding import END, PAD, START, UNKNOWN
+from common.run_state import RunState
 from common.scoring import teacher_force
 
 from helpers import MODELS, OneDevice, Recorder, gradient, tiny_features, tiny_model
-from small_runs import small_task
+from small_runs import main_locals, small_run
 
 both_scripts = pytest.mark.parametrize("script", [scst, beam_baseline])
 REFS = torch.tensor([[[4, END, PAD], [4, 5, END]], [[5, 5, END], [PAD] * 3], [[5, END, PAD], [5, 4, END]]])
@@ -29,7 +30,7 @@ UNCLIPPED = {"max_grad_norm": 1e9}
 
 def reward_of(script, args, refs, device=None):
     groups = [[[i for i in row if i] for row in group if any(row)] for group in refs.tolist()]
-    return partial(script.reward_terms, args, SimpleNamespace(cider_d=CiderD(groups, device)))
+    return partial(script.reward_terms, args, CiderD(groups, device), None)
 
 
 reward_terms = reward_of(scst, scst.Args(), REFS)
@@ -291,8 +292,7 @@ def test_micro_batches_give_the_gradient_of_the_joined_batch(script, phase, flag
     ],
 )
 def test_the_optimizer_and_its_weight_decay(script, flags, kind, weight_decay):
-    _, args, task = small_task(script.__name__, **flags)
-    optimizer = script.make_optimizer(args, task.model)
+    optimizer = main_locals(script, small_run(script.__name__)[1] | flags).optimizer
     assert type(optimizer) is kind and optimizer.param_groups[0]["weight_decay"] == weight_decay
 
 
@@ -343,13 +343,14 @@ def test_updates_never_read_the_device_or_mix_devices(script, name, reads):
         flags |= {"ppo_epochs": 2, "micro_batch_size": 2}
     args = script.Args(**flags)
     meta_reward = reward_of(script, args, REFS, torch.device("meta"))
-    logger = Logger()
+    state = RunState()
+    logger = Logger(state)
     with OneDevice():
         script.xe_update(args, logger, model.train(), Recorder(model), batch, 0.5)
         script.rl_update(args, logger, model.eval(), model, Recorder(model), batch, meta_reward)
         with pytest.raises(AssertionError, match="mixes"):
             batch.refs[torch.tensor([0])]
-    assert all(value.is_meta for log in logger.pending for name, value in log.items() if "learning" not in name)
+    assert all(value.is_meta for log in state.pending for name, value in log.items() if "learning" not in name)
 
     reads.clear()
     whole_batch = script.Args(**flags | {"micro_batch_size": None} | ({"ppo_epochs": 1} if script is scst else {}))
