@@ -155,6 +155,7 @@ def _print_help(args_type: Any) -> None:
 
 def _parse(args_type: Any) -> Any:
     """The command line as `Args`. Its attribute `typed` has the names of all flags that were typed."""
+    hints = typing.get_type_hints(args_type)
     words = []
     typed = set()
     for word in sys.argv[1:]:
@@ -164,7 +165,7 @@ def _parse(args_type: Any) -> Any:
 
         # A wandb agent writes --track=True and --features=['a', 'b'], which tyro would refuse.
         default = getattr(args_type, name, None)
-        if isinstance(default, bool) and value.lower() in ("true", "false"):
+        if bool in _parts(hints.get(name)) and value.lower() in ("true", "false"):
             words.append(flag(name if value.lower() == "true" else f"no_{name}"))
         elif isinstance(default, tuple) and value.startswith("["):
             try:

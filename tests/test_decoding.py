@@ -143,6 +143,6 @@ class NotOnCpu(torch.Tensor):
 def test_each_devices_sampler_draws_by_the_softmax(kind, monkeypatch):
     monkeypatch.delattr(decoding, "_gumbel_max" if kind is torch.Tensor else "_invert_cdf")  # the other device's
     logits, draws = torch.tensor([MASKED_LOGIT, 2.0, -1.0, MASKED_LOGIT, 0.5, -4.0, 1.0, MASKED_LOGIT]), 100_000
-    counts = decoding._draw(logits.repeat(draws, 1).as_subclass(kind)).bincount(minlength=len(logits))
+    counts = decoding.draw(logits.repeat(draws, 1).as_subclass(kind)).bincount(minlength=len(logits))
     expected = draws * logits.softmax(0)
     assert ((counts - expected).abs() <= 4 * expected.sqrt()).all()
