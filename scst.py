@@ -10,7 +10,8 @@ counts in the reward, dropout is off in RL, and further epochs on a batch use PP
 
 The method is `reward_terms`, `subtract_baseline` and `rl_loss`, which `rl_update` calls.
 Shapes: B images, K captions for each, T tokens. "xe" is the supervised phase, after its cross-entropy loss.
-`memory` is what the encoder makes of the input, a dict of tensors. `ranks` are the processes under torchrun.
+`memory` is the encoder's output, a dict of tensors. `ranks` are the processes under torchrun.
+A `source` is one set of features for the images. A model may read several.
 """
 
 from collections.abc import Callable
@@ -74,25 +75,25 @@ class Args:
     data: MayMove[str | None] = None
     """a caption file or folder; without it, a generated toy task"""
     features: MayMove[tuple[str, ...]] = ()
-    """one or more sources: a file or folder of features, or a folder of photos"""
+    """the images: a folder of photos, or a file or folder of their features; several paths give several sources"""
     fields: tuple[str, ...] = ()
     """which column holds what, as NAME=COLUMN, such as id=photo refs=report; dots reach into nested fields"""
     run_dir: str | None = None
-    """the run's folder, or else a new one under runs/; a run that it holds is resumed"""
+    """the run's folder (default: a new one under runs/); if it holds a stopped run, that is resumed"""
     init: str | None = None
     """a checkpoint to start from; it brings the vocabulary and architecture"""
     predict: tuple[str, ...] = ()
     """with --init: caption these photos or features, and do not train"""
     reward_fn: RewardFn = None
-    """your own reward in place of the built-in: function(texts, examples) -> a number for each text"""
+    """your own reward in place of the built-in one: a function(texts, examples) that gives a number for each text"""
     xe_epochs: Epochs[Auto[float]] = None
-    """supervised epochs (default: 7, more on small data, or 0 with --init)"""
+    """supervised epochs before RL (default: 7, more on small data, or 0 with --init)"""
     rl_epochs: Epochs[float] = 12.0
     """RL epochs"""
     rl_steps: NonNegative[int | None] = None
     """RL updates, in place of --rl-epochs"""
     lr: LearningRate[Auto[float]] = None
-    """the learning rate in RL (default: LSTMs 7e-4, transformer 2e-4, meshed 5e-5)"""
+    """the learning rate in RL (default: 2e-4 for transformer, 5e-5 for meshed, else 7e-4)"""
     batch_size: Positive[int] = 32
     """images in an update"""
     micro_batch_size: MayChange[Positive[int | None]] = None
@@ -104,13 +105,15 @@ class Args:
     temperature: Positive[float] = 1.0
     """the logits are divided by this in RL, both to sample and to score the samples"""
     baseline: Literal["greedy", "loo", "group", "none"] = "loo"
-    """greedy: the greedy caption's reward; loo: the other samples' mean; group: standardise over the samples (GRPO)"""
+    """what is subtracted from a sample's reward. greedy: the reward of the greedy caption (SCST). loo: the mean reward
+    of the image's other samples (RLOO). group: the mean of all its samples, and the result is divided by their standard
+    deviation (GRPO). none: nothing (REINFORCE)"""
     kl_coef: NonNegative[Auto[float]] = None
     """the weight of the KL penalty to the model before RL (default: 0, or 0.005 with --discriminability-weight)"""
     ent_coef: NonNegative[float] = 0.004
     """the weight of the entropy bonus"""
     encoder_dropout: bool = False
-    """keep --dropout on in the image's encoder in RL, against overfitting; the decoder's is always off"""
+    """in RL, keep dropout on in the image encoder, to reduce overfitting; the decoder has no dropout in RL"""
     anneal_lr: bool = True
     """decay the RL learning rate linearly to 0"""
     ppo_epochs: Positive[int] = 1
@@ -124,23 +127,23 @@ class Args:
     bleu_weight: NonNegative[float] = 0.0
     """the weight of sentence BLEU-4 (0 to 1) in the reward"""
     discriminability_weight: NonNegative[float] = 0.0
-    """the weight of log p(photo | caption) under a small retriever (Luo et al., 2018)"""
+    """the weight of a reward for captions by which a small retriever finds their photo (Luo et al., 2018)"""
     repeat_penalty: NonNegative[float] = 0.0
-    """the cost of each pair of words that the caption has already used"""
+    """subtracted from the reward for each bigram that a caption repeats"""
 
     # The supervised phase
     xe_lr: Positive[Auto[float]] = None
-    """the peak supervised learning rate (default: LSTMs 8e-3, else 2e-3)"""
+    """the peak supervised learning rate (default: 2e-3 for transformer and meshed, else 8e-3)"""
     dropout: BelowOne[float] = 0.2
     """dropout in the supervised phase"""
     label_smoothing: BelowOne[float] = 0.05
-    """the share of each target that is spread over the vocabulary"""
+    """label smoothing in the supervised loss"""
 
     # The optimiser
     optimizer: Literal["adam", "rmsprop", "sgd", "adagrad", "adadelta"] = "adam"
     """the optimiser of both phases; the default learning rates suit adam"""
     weight_decay: NonNegative[Auto[float]] = None
-    """decoupled for adam (AdamW), an L2 penalty for the others (default: 0.1 for adam, else 0)"""
+    """weight decay: as in AdamW for adam, and an L2 penalty for the others (default: 0.1 for adam, else 0)"""
     max_grad_norm: Positive[float] = 5.0
     """the gradient's norm is clipped to this"""
 
@@ -150,33 +153,33 @@ class Args:
     width: Positive[int] = 160
     """the size of embeddings and hidden states"""
     center_features: bool = False
-    """show_tell: subtract the training images' mean features, so that what sets an image apart stands out"""
+    """for show_tell: subtract the training images' mean features, so that what sets an image apart stands out"""
     layers: Positive[int] = 2
-    """transformer, meshed: layers in the encoder, and in the decoder"""
+    """for transformer and meshed: layers in the encoder, and in the decoder"""
     heads: Positive[int] = 4
-    """transformer, meshed: attention heads"""
+    """for transformer and meshed: attention heads"""
 
     # Data and evaluation
     image_encoder: tuple[str, ...] = ("facebook/dinov2-small",)
-    """the Hugging Face models that encode a folder of photos; each gives one source"""
+    """the Hugging Face models that turn photos into features; each gives one source"""
     skip_missing: bool = False
     """leave out images whose photo or features are missing or damaged, instead of stopping"""
     min_count: Positive[Auto[int]] = None
-    """words that occur less often in training are unknown (default: 5, or less on small data)"""
+    """a word must occur this often in training to be in the vocabulary (default: 5, or less on small data)"""
     max_length: Positive[Auto[int]] = None
     """the most tokens in a caption, its end included (default: 20, or that of --init)"""
     eval_every: Positive[int | None] = None
-    """updates between validations, each of which also saves; without it, an epoch, or up to 25 on small data"""
+    """updates between validations, at which the run is also saved (default: an epoch, or more on small data)"""
     eval_limit: Positive[int | None] = None
     """evaluate only this many images from the start of a split"""
     eval_beam_size: Positive[Auto[int]] = None
     """the beam width in evaluation and prediction (default: 1, which is greedy, or that of --init)"""
     control_beam_size: NonNegative[int] = 5
-    """the closing table also shows the model before RL with a beam this wide; 0 leaves that out"""
+    """as a control, also test the model before RL with a beam this wide; 0 turns that off"""
     patience: NonNegative[int] = 0
-    """end a phase after this many validations without a new best; 0 never does"""
+    """end a phase after this many validations without a new best score; 0 turns that off"""
     keep_checkpoints: MayChange[bool] = False
-    """also keep the weights of every validation"""
+    """also save the weights at every validation, as step_N.pt"""
 
     # Device and tracking
     cuda: MayChange[bool] = True
@@ -188,7 +191,7 @@ class Args:
     compile: MayChange[bool] = False
     """on a GPU, replay decoding as CUDA graphs, which saves the time of launching its kernels"""
     track: bool = False
-    """mirror the run to Weights & Biases"""
+    """also log to Weights & Biases"""
     wandb_project_name: str = "seqrl"
     """the wandb project"""
     wandb_entity: str | None = None
@@ -198,27 +201,28 @@ class Args:
     reward_end_token: bool = True
     """count the end token as a word in the reward; without it, captions learn to stop in mid-sentence"""
     xe_schedule: Literal["linear", "step", "noam"] = "linear"
-    """linear: a warm-up, then down to 0; step: times 0.8 now and then; noam: a warm-up, then 1 / sqrt(update)"""
+    """the supervised learning rate's schedule. linear: it warms up, and then falls to 0. step: it is multiplied by 0.8
+    every --decay-epochs. noam: it warms up for --warmup-steps, and then falls as 1 / sqrt(update)"""
     decay_epochs: Positive[float] = 3.0
-    """step: the epochs between two decays"""
+    """for --xe-schedule step: the epochs between two decays"""
     warmup_steps: Positive[int] = 10_000
-    """noam: the updates until the peak"""
+    """for --xe-schedule noam: the updates until the learning rate peaks"""
     scheduled_sampling: BelowOne[float] = 0.0
-    """the final probability of feeding the model its own word instead of the reference's; it rises from 0"""
+    """in supervised training, feed the model its own word with a probability that rises from 0 to this"""
     max_grad_value: Positive[float | None] = None
     """clip each entry of the gradient to plus or minus this, in place of clipping its norm"""
     optimizer_options: tuple[str, ...] = ()
-    """settings of torch's optimiser, such as betas=0.9,0.999; with decoupled_weight_decay=False, Adam's decay is L2"""
+    """more arguments for torch's optimiser, such as betas=0.9,0.999 or decoupled_weight_decay=False"""
     memory_slots: NonNegative[int] = 40
-    """meshed: learned keys and values in each encoder layer"""
+    """for meshed: learned keys and values in each encoder layer"""
     review_steps: Positive[int] = 4
-    """review_net, fusion: thought vectors that the decoder attends to"""
+    """for review_net and fusion: thought vectors that the decoder attends to"""
     fusion_steps: Positive[int] = 4
-    """fusion: steps in which each source is reviewed before the sources are joined"""
+    """for fusion: steps in which each source is reviewed before the sources are joined"""
     top_words: Positive[int] = 1000
-    """review_net, fusion: how many frequent words the thought vectors learn to predict"""
+    """for review_net and fusion: how many frequent words the thought vectors learn to predict"""
     top_words_weight: NonNegative[float] = 1.0
-    """review_net, fusion: the weight of that loss, in both phases"""
+    """for review_net and fusion: the weight of the loss on --top-words, in both phases"""
 
 
 # The model
@@ -272,8 +276,8 @@ def subtract_baseline(baseline: str, rewards: Tensor) -> Tensor:
     if baseline == "greedy":
         return rewards[:, :-1] - rewards[:, -1:]
     if baseline == "loo":  # leave one out
-        leads = rewards[:, :, None] - rewards[:, None]  # [B, K, K]. As differences, equal rewards give exactly 0
-        return leads.sum(2) / (rewards.shape[1] - 1)
+        differences = rewards[:, :, None] - rewards[:, None]  # [B, K, K]. This way, equal rewards give exactly 0
+        return differences.sum(2) / (rewards.shape[1] - 1)
     if baseline == "group":
         std, mean = torch.std_mean(rewards, 1, keepdim=True)
         return (rewards - mean) / (std + 1e-4)
@@ -288,9 +292,9 @@ class Rollout:
 
 
 def rl_loss(
-    args: Args, model: Generator, memory: Tensors, batch: Batch, rollout: Rollout, start: Scored | None
+    args: Args, model: Generator, memory: Tensors, batch: Batch, rollout: Rollout, start_scores: Scored | None
 ) -> tuple[Tensor, Tensors]:
-    """The loss in the module's docstring, and what to log. `start` has the samples' scores under the model before RL.
+    """The loss in the module's docstring, and what to log. `start_scores` come from the model before RL.
 
     It is a sum over tokens and a mean over captions. Dividing by the number of sampled tokens would bias it.
     """
@@ -317,8 +321,8 @@ def rl_loss(
     if args.ent_coef:
         entropy = scored.entropy().sum(2).mean()
         loss = loss - args.ent_coef * entropy
-    if start:
-        kl = scored.kl(start)
+    if start_scores:
+        kl = scored.kl(start_scores)
         loss = loss + args.kl_coef * kl.sum(2).mean()
         log["losses/kl_to_start"] = kl.sum() / mask.sum()
     return loss, log
@@ -340,7 +344,7 @@ def rl_update(
     rollouts = []
     for epoch in range(args.ppo_epochs):
         for i, batch in enumerate(whole_batch.split(args.micro_batch_size)):
-            with torch.no_grad(), keep_rng():  # so the policy next draws the same dropout mask
+            with torch.no_grad(), keep_rng():  # so that both models get the same dropout mask
                 start_memory = encode(args, start_model, batch) if start_model else {}
             memory = encode(args, model, batch)
 
@@ -354,10 +358,10 @@ def rl_update(
                 logger.add_samples(batch, tokens, rewards, advantages)
 
             with model.autocast():
-                start = None
+                start_scores = None
                 if start_model:
-                    start = teacher_force(start_model, start_memory, rollouts[i].tokens, args.temperature)
-                loss, log = rl_loss(args, model, memory, batch, rollouts[i], start)
+                    start_scores = teacher_force(start_model, start_memory, rollouts[i].tokens, args.temperature)
+                loss, log = rl_loss(args, model, memory, batch, rollouts[i], start_scores)
             share = len(batch) / len(whole_batch)
             loss = share * loss + auxiliary_loss(args, logger, memory, batch, whole_batch)
             loss.backward()
@@ -389,7 +393,7 @@ def xe_update(
 
 
 def encode(args: Args, model: Generator, batch: Batch) -> Tensors:
-    """Sampling and scoring share this memory, and so its dropout mask. They still see one and the same policy."""
+    """Encode the images once, for both sampling and scoring. So with --encoder-dropout, both use the same mask."""
     with model.autocast():
         memory = model.train(args.encoder_dropout).encode(batch.inputs)
     model.eval()

@@ -33,6 +33,8 @@ from common.tracking import Tracker
 
 Args = TypeVar("Args")
 
+_PREDICT_FLAGS = "--predict needs --init, a trained model, and goes without --data and --track"
+
 
 def _weights(stateful: dict[str, Any]) -> list[nn.Parameter]:
     return [weight for part in stateful.values() if hasattr(part, "parameters") for weight in part.parameters()]
@@ -55,7 +57,7 @@ class Run(Generic[Args]):
         self._data = data
         self._predict_only = predict_only
         if predict_only and (data or self._record.track):
-            raise InputError("--predict does not train, so it goes without --data and --track")
+            raise InputError(_PREDICT_FLAGS)
 
         self._config = {}
         if self._record.run_dir and not predict_only:
@@ -92,8 +94,7 @@ class Run(Generic[Args]):
 
     @cached_property
     def dir(self) -> Path:
-        record = self._record
-        return Path(record.run_dir or run_folder.new_folder(self._data, record.exp_name, record.seed))
+        return Path(self._record.run_dir or run_folder.new_folder(self._data, self._record.exp_name, self._record.seed))
 
     @property
     def results(self) -> Results:
@@ -108,7 +109,7 @@ class Run(Generic[Args]):
         The folder keeps a copy of it until the run ends, so a resume works even if the file has changed.
         """
         if not path and self._predict_only:
-            raise InputError("--predict needs --init, a trained model")
+            raise InputError(_PREDICT_FLAGS)
         if path:
             is_copied = self._config and run_folder.holds(self.dir, "init.pt")
             self._init = load_task_checkpoint(self.dir / "init.pt" if is_copied else Path(path), tasks)

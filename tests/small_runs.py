@@ -1,6 +1,7 @@
 """Flags and data for a run of any script that takes a second or so."""
 
 import importlib
+import inspect
 import json
 import sys
 from contextlib import suppress
@@ -18,9 +19,12 @@ from common.questions.toy import toy_questions
 from common.run import Run
 
 from helpers import write_jsonl
+from tiny_models import tiny_hugging_face
 
 TEXT_SCRIPTS = ["scst", "beam_baseline", "a2c_seq2seq", "discriminator_rl"]
 SCRIPTS = [*TEXT_SCRIPTS, "codraw_teller_rl"]
+ALL_SCRIPTS = [*SCRIPTS, "grpo"]
+RECORD_FLAGS = {"exp_name", "seed", "run_dir", "track", "wandb_project_name", "wandb_entity"}  # which `Run` reads
 DISCRIMINATORS = {f"{name}_epochs": 1 for name in ("fluency", "relevance", "answerability")} | {
     "discriminator_width": 4
 }
@@ -47,10 +51,25 @@ def as_codraw(game):
     return {"abs_t": format_scene(game["target"]), "dialog": dialog}
 
 
+def longer_is_better(texts, examples):
+    return [len(text) for text in texts]
+
+
+def _grpo_run(folder):
+    for split, size in {"train": 16, "valid": 4, "test": 4}.items():
+        write_jsonl(folder / f"{split}.jsonl", [{"prompt": split + "a" * n} for n in range(size)])
+    Path("length.py").write_text(inspect.getsource(longer_is_better))
+    flags = {"data": str(folder), "run_dir": "run", "cuda": False, "model": tiny_hugging_face("llama", "llama")}
+    flags |= {"reward_fn": "length.py:longer_is_better", "max_length": 6, "samples": 3, "rl_steps": 3, "lora_rank": 2}
+    return importlib.import_module("examples.grpo"), flags
+
+
 def small_run(name, folder="."):
     """The script, and its `Args` fields. There are 16 training examples, and each has the extra field `own`."""
     folder = Path(folder, name.partition("_")[0])
     folder.mkdir(exist_ok=True)
+    if name == "grpo":
+        return _grpo_run(folder)
     flags = {"data": str(folder), "run_dir": "run", "cuda": False, "width": 8, "batch_size": 4, "max_length": 8}
     flags |= {"xe_epochs": 1, "rl_epochs": 1, "xe_lr": 0.03, "min_count": 1}
     if name == "codraw_teller_rl":

@@ -101,7 +101,9 @@ def test_help_starts_with_the_usual_flags_and_gives_each_default_once(name, monk
     with pytest.raises(SystemExit, match="0"):
         launch(script.main, script.Args)
     entries = re.split(r"^. (?=--)", capsys.readouterr().out, flags=re.MULTILINE)[1:]
-    assert [entry.count("default:") for entry in entries] == [1] * len(vars(script.Args()))
+    for entry, default in zip(entries, vars(script.Args()).values(), strict=True):
+        assert entry.count("default:") in ((0, 1) if default in (None, ()) else (1,)), entry
+        assert not re.search(r"default: (\[?'?None|\))|\{None", entry), entry
     assert {"--data", "--run-dir", "--init", "--rl-epochs"} <= {entry.split()[0] for entry in entries[:14]}
 
 
