@@ -85,7 +85,7 @@ class Args:
     init: str | None = None
     """a checkpoint to start from; it brings the vocabulary and architecture"""
     predict: tuple[str, ...] = ()
-    """with --init: caption these photos or features, and do not train"""
+    """with --init: caption these photos or features, and do not train. With --features, a file that lists the ids"""
     reward_fn: RewardFn = None
     """your own reward in place of the built-in one: a function(texts, examples) that gives a number for each text"""
     xe_epochs: Epochs[Auto[float]] = None
@@ -447,7 +447,8 @@ def main(args: Args) -> Results | None:
     if init and args.predict:
         captioner = Captioner(init, decoding, device, model_class)
         captioner.model.set_speed(args.bf16, args.compile)
-        run.save_predictions(captioner.predict(args.predict, args.skip_missing), args.predict[0])
+        files = captioner.predict(args.predict, args.features, args.fields, args.skip_missing)
+        run.save_predictions(files, args.predict[0])
         return None
 
     # Load the reward and the data.

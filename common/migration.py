@@ -20,6 +20,7 @@ def upgrade_description(description: dict[str, Any]) -> None:
             characters = sum(len(word) == 1 and not word.isascii() for word in words) > len(words) / 2
             description.setdefault("splitting", {"rules": 1, "characters": characters})
             description.setdefault("pooled_output", False)
+            description.setdefault("split_by_folders", False)
             decoding = {name: decoding[name] for name in decoding.keys() & {"max_length", "eval_beam_size"}}
             if encoders := description["image_encoder"] or settings.get("image_encoder"):
                 decoding["image_encoder"] = tuple(encoders)

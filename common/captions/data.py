@@ -11,16 +11,16 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from common import ranks
-from common.captions.features import Source, open_index, open_sources
+from common.captions.features import Index, Source, open_index, open_sources
 from common.captions.networks import Regions, pool
 from common.captions.toy import toy_captions
 from common.checkpoint import Checkpoint
 from common.data import batches
 from common.data.batches import Example, stable_hash
 from common.data.caption_files import CaptionReader
-from common.data.photos import image_name
+from common.data.photos import identify_photos, image_name, match, split_of_photo
 from common.data.preview import print_first_input
-from common.data.splits import Splits, hold_out
+from common.data.splits import Images, Splits, hold_out, older_splits, placement_of
 from common.data.text import (
     Vocabulary,
     caption_text,
@@ -30,6 +30,7 @@ from common.data.text import (
     frequent_words,
 )
 from common.errors import InputError, report_cut
+from common.migration import is_older
 from common.padding import END, PAD, known, pad_groups, send
 from common.progress import progress
 
@@ -142,6 +143,47 @@ def check_widths(sources: list[Source], expected: list[int]) -> None:
         raise InputError(f"the features are {widths} wide, and the model reads {expected}")
 
 
+def _split_by_folders(examples: list[Example], indexes: list[tuple[str, Index]]) -> Splits:
+    """An image is in the split that its folder names, as in test/1.jpg. All others are training images."""
+    names = [split_of_photo(image_name(example)) for example in examples]
+    for path, index in indexes:
+        folder = Path(path).name if Path(path).is_dir() else ""
+        named = {key: split_of_photo(f"{folder}/{key}") for key in index}
+        if any(named.values()):
+            names = [split or name for split, name in zip(match(examples, named), names, strict=True)]
+    splits: Splits = {}
+    for example, name in zip(examples, names, strict=True):
+        splits.setdefault(name or "train", []).append(example)
+    return splits
+
+
+def _hold_out_images(
+    found: Splits, indexes: list[tuple[str, Index]], start: Checkpoint | None, will_train: bool
+) -> tuple[Splits, dict[str, Any]]:
+    """`hold_out` for images. A photo is known by its pixels, and an image that has only features by its name."""
+    examples = [example for split in found.values() for example in split]
+    paths: dict[int, Path] = {}  # by the example's `id()`
+    for _, index in reversed(indexes):
+        if not any(map(callable, index.values())):
+            paths |= {id(example): path for example, path in zip(examples, match(examples, index), strict=True) if path}
+    photo_ids = identify_photos(paths.values(), skip_unreadable=True)  # `open_sources` reports the unreadable
+
+    def input_of(example: Example) -> Images:
+        path = paths.get(id(example))
+        return Images([photo_ids[path]] if path in photo_ids else [], image_name(example))
+
+    older_placement = None
+    if start and is_older(start.model):
+        older_placement = placement_of(older_splits(found), found, input_of)
+
+    # Folders give the splits if the captions do not. A resumed run splits as it did when it began.
+    by_folders = start.model["split_by_folders"] if start and start.is_resumed else True
+    if by_folders and list(found) == ["train"]:
+        found = _split_by_folders(examples, indexes)
+    splits, record = hold_out(found, input_of, start, will_train=will_train, older_placement=older_placement)
+    return splits, record | {"split_by_folders": by_folders}
+
+
 def _with_words(splits: Splits, splitting: dict[str, Any]) -> tuple[list[Example], list[Any]]:
     """The examples that have a caption with a word, and for each its split, its id and those captions' words."""
     examples = []
@@ -209,7 +251,7 @@ def load_captions(
         raise InputError("--data (the captions) and --features (their images or features) go together. Give both")
 
     # Split the data, and the captions into words.
-    splits, record = hold_out(found, image_name, start, will_train=will_train)
+    splits, record = _hold_out_images(found, indexes, start, will_train)
     texts = (text for example in splits["train"] for text in example["refs"])
     splitting = saved.get("splitting") or choose_splitting(texts)
     examples, images = _with_words(splits, splitting)

@@ -23,7 +23,7 @@ from common.progress import progress
 Index = dict[str, Any]  # an image's name -> the path of its photo, or a function that reads its array
 Entries = Iterable[tuple[str, Any]]  # the same as pairs, in which a name may come twice
 _ARRAY_KEYS = ("feat", "features", "z", "x", "arr_0")
-_ROOM = 2**29  # a source of up to so many bytes is held in memory
+_ROOM = 2**29  # a source of up to this many bytes is cached in memory
 
 
 @contextmanager
@@ -153,7 +153,7 @@ def _entries(path: Path) -> Entries:
 
 
 def open_index(path: Path) -> Index:
-    """Of a repeated image, the copy that can be read is kept, as the official TSVs need."""
+    """The images that a path holds. The official TSVs repeat some images: the copy that can be read is kept."""
     with _reading(path):
         entries = list(_entries(path))
     if not entries:
@@ -171,9 +171,9 @@ def open_index(path: Path) -> Index:
 
 
 class Source:
-    """One source's features, by the images' numbers. A reader is a function, a `.npy`, or the reason for having none.
+    """One source's features, by image number. Each reader is a function, a `.npy` file, or the error of its image.
 
-    If they fit, they are held in memory. Otherwise only the first is checked now, unless `check_all` is set.
+    Features that fit are cached in memory. Of larger ones only the first is checked now, unless `check_all` is set.
     """
 
     def __init__(self, names: list[str], readers: list[Any], check_all: bool = True) -> None:
@@ -181,7 +181,7 @@ class Source:
         self.checksum = 0
         self._names = names
         self._readers = readers
-        self._held: dict[int, np.ndarray] = {}
+        self._cache: dict[int, np.ndarray] = {}
         self.problems = {i: reader for i, reader in enumerate(readers) if isinstance(reader, InputError)}
         for i in progress(range(len(readers)), "Reading features"):
             if i in self.problems:
@@ -193,21 +193,21 @@ class Source:
                 continue
             self.checksum = zlib.crc32(regions.tobytes(), self.checksum)
 
-            # The first image gives the width, and an estimate of the size. That may be far too low.
+            # The first image gives the width, and an estimate of the size. That may be low, so the cache has a cap.
             if not self.width:
                 self.width = regions.shape[1]
                 fits = regions.nbytes * len(readers) <= _ROOM
                 room = 4 * _ROOM
             room -= regions.nbytes
             if fits and room > 0:
-                self._held[i] = regions
+                self._cache[i] = regions
             if not fits and not check_all:
                 break
 
     def __getitem__(self, i: int) -> np.ndarray:
         """A vector, regions or a grid as [R, D], without the rows of zeros that pad its end."""
-        if i in self._held:
-            return self._held[i]
+        if i in self._cache:
+            return self._cache[i]
         reader = self._readers[i]
         with _reading(f"image {self._names[i]}"), np.errstate(over="ignore"):
             array = np.asarray(reader() if callable(reader) else np.load(reader))
@@ -233,7 +233,7 @@ def _refuse(problems: list[InputError], total: int, skip_missing: bool) -> None:
 
 
 def _are_parts(first: list[Any], second: list[Any]) -> bool:
-    """Whether two paths' entries are of different images, and are all photos or all arrays."""
+    """Whether two paths are parts of one source: they hold different images, all as photos or all as arrays."""
     kinds = {callable(entry) for entry in first + second if entry}
     overlap = any(map(all, zip(first, second, strict=True)))
     return any(first) and any(second) and not overlap and len(kinds) == 1
@@ -247,7 +247,7 @@ def open_sources(
     device: torch.device,
     pooled: bool,
 ) -> tuple[list[Source], list[int]]:
-    """A source for each path's index, or for photos one for each --image-encoder, and the examples that all have.
+    """Returns a source for each path (for photos, one for each encoder), and the numbers of the usable examples.
 
     Paths that hold different images, such as train2017 and val2017, are one source. Examples get their `photo`'s path.
     """

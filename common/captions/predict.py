@@ -12,10 +12,11 @@ from torch import Tensor
 
 from common.captions.data import CaptionVocabulary, Split, check_widths
 from common.captions.evaluate import coco_results
-from common.captions.features import Source, open_index, open_sources
+from common.captions.features import Index, Source, open_index, open_sources
 from common.captions.networks import MODELS
 from common.checkpoint import Checkpoint, decoding_from
 from common.data.batches import Example
+from common.data.caption_files import CaptionReader
 from common.data.photos import open_photo, photo_encoder, photo_page
 from common.errors import InputError, input_list
 from common.evaluation import decode
@@ -103,24 +104,33 @@ class Captioner:
                 raise problem
         return self._captions([{"id": name} for name in names], sources, list(range(len(names))))
 
-    def predict(self, paths: tuple[str, ...], skip_missing: bool) -> dict[str, str]:
-        """What --predict writes, as the files' texts by name.
-
-        If one path gives the model all of its sources, the images of every path are captioned. Otherwise each path is
-        one source, and the first lists the images.
-        """
-        decoding = self.args
-        indexes = [(path, open_index(Path(path))) for path in paths]
+    def _every_image(self, indexes: list[tuple[str, Index]]) -> list[Example]:
+        """If one path gives the model all of its sources, the images of every path. Otherwise those of the first."""
         _, first = indexes[0]
         has_photos = not any(map(callable, first.values()))
-        sources_in_path = len(decoding.image_encoder) if has_photos else 1
+        sources_in_path = len(self.args.image_encoder) if has_photos else 1
         names = dict(first)
         if sources_in_path == len(self._feature_widths):
             for path, index in indexes[1:]:
                 for name in names.keys() & index:
                     raise InputError(f"--predict {path}: an earlier path also holds {name}")
                 names |= index
-        examples = [{"id": name} for name in names]
+        return [{"id": name} for name in names]
+
+    def predict(
+        self, paths: tuple[str, ...], features: tuple[str, ...], fields: tuple[str, ...], skip_missing: bool
+    ) -> dict[str, str]:
+        """What --predict writes, as the files' texts by name.
+
+        The `paths` hold photos or features. If `features` holds those instead, the `paths` are files of images' ids.
+        """
+        decoding = self.args
+        indexes = [(path, open_index(Path(path))) for path in features or paths]
+        if features:
+            reader = CaptionReader(fields, need_output=False)
+            examples = [example for path in paths for example in reader.read_examples(path)]
+        else:
+            examples = self._every_image(indexes)
         sources, usable = open_sources(
             indexes, examples, decoding.image_encoder, skip_missing, self.device, self._pooled_output
         )
@@ -128,7 +138,7 @@ class Captioner:
         texts = self._captions(examples, sources, usable)
         rows = [{"id": examples[i]["id"], "text": text} for i, text in zip(usable, texts, strict=True)]
         files = {"predictions.jsonl": json_lines(rows)} | coco_results(rows)
-        if has_photos:
+        if isinstance(examples[usable[0]].get("photo"), Path):
             files["captions.html"] = photo_page([examples[i]["photo"] for i in usable], rows)
         return files
 

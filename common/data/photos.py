@@ -214,8 +214,8 @@ def _version(path: Path) -> str:
     """Changes when the file is edited or replaced."""
     try:
         status = path.stat()
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path}: not a readable image ({error})") from error
+    except (OSError, ValueError):
+        return ""  # opening it will say what is wrong
     return f"{path.name} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
@@ -225,7 +225,7 @@ def identify_photos(paths: Iterable[Path], skip_unreadable: bool = False) -> dic
     cache_files = {}
     caches: dict[Path, dict[str, Any]] = {}
     for folder in {path.parent for path in versions}:
-        digest = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:32]
+        digest = hashlib.sha256(os.fsencode(os.path.abspath(folder))).hexdigest()[:32]
         file = cache_files[folder] = cache_folder("photo_ids") / f"{digest}.json"
         caches[folder] = read_json(file) if file.exists() else {}
 
@@ -252,7 +252,7 @@ def _cache_file(photo: Path, encoder: str, pooled: bool) -> Path:
     key: list[object] = [encoder, _GRID]
     if pooled:
         key.append("pooled")
-    for file in [photo, *sorted(Path(encoder).glob("*.safetensors"))]:
+    for file in filter(Path.exists, [photo, *sorted(Path(encoder).glob("*.safetensors"))]):
         status = file.stat()
         key.append((str(file.resolve()), status.st_size, status.st_mtime_ns))
     digest = hashlib.sha256(repr(key).encode()).hexdigest()[:32]

@@ -26,13 +26,13 @@ class CiderD:
     """
 
     def __init__(self, references: Groups, device: torch.device | None = None) -> None:
-        counts = torch.tensor(list(map(len, references)))
+        counts = torch.tensor(list(map(len, references)), dtype=torch.long)
         rows = list(chain(*references))
-        lengths = torch.tensor(list(map(len, rows)))
+        lengths = torch.tensor(list(map(len, rows)), dtype=torch.long)
         ids = torch.from_numpy(np.fromiter(chain(*rows), np.int64))
         image_of_row = torch.repeat_interleave(counts)
         row_ends = lengths.cumsum(0)
-        unseen_idf = math.log(len(references))
+        unseen_idf = math.log(max(1, len(references)))  # a run that only evaluates has no training references
 
         # For each occurrence of an n-gram: its reference, where it starts, and its rank among the n-grams.
         row = torch.repeat_interleave(lengths)

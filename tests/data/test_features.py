@@ -5,7 +5,6 @@ import cProfile
 import pstats
 import random
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -53,11 +52,11 @@ def test_features_are_held_without_padding_and_equal_those_on_disk(monkeypatch):
     rng = np.random.default_rng(0)
     arrays = [rng.random((count, 3), np.float32) + 1 for count in [2, 1, 500, *rng.integers(1, 5, 50)]]
     in_memory = source_of(arrays)
-    assert sum(x.nbytes for x in in_memory._held.values()) == sum(array.nbytes for array in arrays)
+    assert sum(x.nbytes for x in in_memory._cache.values()) == sum(array.nbytes for array in arrays)
 
     monkeypatch.setattr(features, "_ROOM", 0)
     on_disk = source_of(arrays)
-    assert not on_disk._held
+    assert not on_disk._cache
     for i, array in enumerate(arrays):
         assert np.array_equal(in_memory[i], array) and np.array_equal(on_disk[i], array)
 
@@ -65,7 +64,7 @@ def test_features_are_held_without_padding_and_equal_those_on_disk(monkeypatch):
 def test_features_far_larger_than_the_first_stay_on_disk(monkeypatch):
     monkeypatch.setattr(features, "_ROOM", 100)
     source = source_of([np.ones((1, 1), np.float32)] + [np.ones((50, 1), np.float32)] * 9)
-    assert list(source._held) == [0, 1]
+    assert list(source._cache) == [0, 1]
     assert [len(source[0]), len(source[9])] == [1, 50]
 
 
@@ -91,7 +90,7 @@ def test_parts_of_a_source_are_joined_and_whole_sources_are_not():
 
     def values(*indexes):
         examples = [{"id": name} for name in "abcd"]
-        sources, usable = open_sources(list(indexes), examples, SimpleNamespace(skip_missing=False), None, True)
+        sources, usable = open_sources(list(indexes), examples, (), False, None, True)
         return [[source[i].item() for i in usable] for source in sources]
 
     train, valid, whole = stored(1, "abc"), stored(2, "d"), stored(3, "abcd")

@@ -17,7 +17,7 @@ from common.data import photos
 from common.data.photos import existing_spelling, identify_photos, match, open_photo, photo_page, photos_in
 from common.errors import InputError
 
-from helpers import read_jsonl
+from helpers import read_jsonl, train, write_jsonl
 
 CPU = torch.device("cpu")
 
@@ -189,6 +189,74 @@ def test_photos_and_a_csv_become_captions_for_new_photos(encoders):
     with pytest.raises(InputError, match="--run-dir run"):
         scst.main(scst.Args(init="run/best.pt", predict=("new",), run_dir="run", skip_missing=True))
     assert Path("run/predictions.jsonl").read_bytes() == before
+
+
+QUICK = {"image_encoder": ("vit",), "width": 8, "xe_epochs": 1, "rl_epochs": 0, "control_beam_size": 0}
+
+
+def noise_photos(folder, names_of, **options):
+    """30 photos, each saved under all `names_of(n)`, and their captions in FOLDER.csv. Returns the run's flags."""
+    rows = ["image,caption"]
+    for n in range(30):
+        for name in names_of(n):
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            pixels = np.random.RandomState(n).randint(0, 256, (8, 8, 3), np.uint8)
+            Image.fromarray(pixels).save(Path(folder, name), **options)
+            rows.append(f"{Path(name).name},photo number {n}")
+    Path(f"{folder}.csv").write_text("\n".join(rows))
+    return QUICK | {"data": f"{folder}.csv", "features": (folder,), "run_dir": f"{folder}_run"}
+
+
+def numbers_in_test(flags):
+    return sorted(
+        int(Path(row["id"]).stem.split()[0]) for row in read_jsonl(Path(flags["run_dir"], "predictions.jsonl"))
+    )
+
+
+@pytest.mark.usefixtures("encoders")
+def test_copies_of_a_photo_stay_together_and_init_knows_them_renamed_or_as_features():
+    twice = noise_photos("twice", lambda n: [f"{n}.png", f"{n} copy.png"])
+    train(scst, twice)
+    held_out = sorted(set(numbers_in_test(twice)))
+    assert numbers_in_test(twice) == sorted(held_out * 2)
+
+    # As the user's own test split, all of them are offered. Those that were learned are left out.
+    renamed = noise_photos("renamed", lambda n: [f"test/{n} trip.png"], dpi=(72, 72))
+    np.savez("features.npz", ids=[f"{n}.png" for n in range(30)], features=np.ones((30, 5, 16)))
+    write_jsonl(Path("test.jsonl"), [{"id": f"{n}.png", "refs": ["a photo"]} for n in range(30)])
+    as_features = QUICK | {"data": "test.jsonl", "features": ("features.npz",), "run_dir": "features_run"}
+    for flags in (renamed, as_features):
+        train(scst, flags, init="twice_run/best.pt", xe_epochs=0)
+        assert set(held_out) <= set(numbers_in_test(flags)) and len(numbers_in_test(flags)) < 15
+    assert numbers_in_test(renamed) == numbers_in_test(as_features)
+
+
+@pytest.mark.usefixtures("encoders")
+@pytest.mark.parametrize("features", [("photos",), ("photos/train", "photos/val", "photos/test")])
+def test_photos_are_in_the_splits_that_their_folders_name_unless_the_captions_name_others(features, capsys):
+    flags = noise_photos("photos", lambda n: [f"{['test', 'val', 'train'][min(n // 5, 2)]}/{n}.png"])
+    train(scst, flags, features=features)
+    assert numbers_in_test(flags) == [0, 1, 2, 3, 4]
+    assert "train 20, valid 5, test 5" in capsys.readouterr().out
+
+    rows = [{"id": f"{n}.png", "refs": ["a photo"], "split": "test" if n > 26 else "train"} for n in range(30)]
+    write_jsonl(Path("marked.jsonl"), rows)
+    flags |= {"data": "marked.jsonl", "features": features, "run_dir": "marked_run"}
+    train(scst, flags)
+    assert numbers_in_test(flags) == [27, 28, 29]
+
+
+@pytest.mark.usefixtures("encoders")
+def test_predict_with_a_file_of_ids_writes_those_ids():
+    train(scst, noise_photos("photos", lambda n: [f"{n}.png"]))
+    images = [{"id": 700 + n, "file_name": f"{n}.png"} for n in (9, 2, 5)]
+    Path("image_info.json").write_text(json.dumps({"images": images}))
+    init = "photos_run/best.pt"
+    scst.main(scst.Args(init=init, predict=("photos",), run_dir="all"))
+    scst.main(scst.Args(init=init, predict=("image_info.json",), features=("photos",), run_dir="ids"))
+    texts = {row["id"]: row["text"] for row in read_jsonl(Path("all/predictions.jsonl"))}
+    expected = [{"image_id": image["id"], "caption": texts[image["file_name"]]} for image in images]
+    assert json.loads(Path("ids/coco_results.json").read_text()) == expected
 
 
 def test_markup_stays_text_on_the_page():

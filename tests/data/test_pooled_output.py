@@ -11,7 +11,7 @@ from PIL import Image
 
 import scst
 from common import load
-from common.captions import task
+from common.captions import predict
 from common.data import photos
 
 from helpers import train, write_jsonl
@@ -53,7 +53,7 @@ def test_a_pooler_that_was_never_trained_is_not_used():
 def test_an_older_checkpoint_goes_on_seeing_what_it_was_trained_on(monkeypatch):
     Path("photos").mkdir()
     for n in range(8):
-        PHOTO.save(f"photos/{n}.png")
+        PHOTO.resize((32, 32 + n)).save(f"photos/{n}.png")
     write_jsonl(Path("captions.jsonl"), [{"id": f"{n}.png", "refs": ["a red photo"]} for n in range(8)])
     asked = []
     photo_encoder = photos.photo_encoder
@@ -63,7 +63,7 @@ def test_an_older_checkpoint_goes_on_seeing_what_it_was_trained_on(monkeypatch):
         return photo_encoder(name, device, pooled)
 
     monkeypatch.setattr(photos, "photo_encoder", watched)
-    monkeypatch.setattr(task, "photo_encoder", watched)
+    monkeypatch.setattr(predict, "photo_encoder", watched)
     flags = {"data": "captions.jsonl", "features": ("photos",), "rl_epochs": 0, "cuda": False}
     train(scst, flags, image_encoder=("encoder",), min_count=1, width=8, xe_epochs=1, run_dir="new")
     load("new/best.pt").generate([PHOTO])
