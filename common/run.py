@@ -37,7 +37,7 @@ _PREDICT_FLAGS = "--predict needs --init, a trained model, and goes without --da
 
 
 def _weights(stateful: dict[str, Any]) -> list[nn.Parameter]:
-    return [weight for part in stateful.values() if hasattr(part, "parameters") for weight in part.parameters()]
+    return [weight for part in stateful.values() if isinstance(part, nn.Module) for weight in part.parameters()]
 
 
 class Run(Generic[Args]):

@@ -37,10 +37,6 @@ class Weights(nn.Module):
         super().__init__()
         self.network = network
 
-    def parameters(self) -> Iterable[nn.Parameter]:
-        """The trained weights, which a run checks before it saves."""
-        return [weight for weight in self.network.parameters() if weight.requires_grad]
-
     def state_dict(self, *arguments: Any, **options: Any) -> Any:
         state = super().state_dict(*arguments, **options)
         if not hasattr(self.network, _CHECKSUM):
