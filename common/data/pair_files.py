@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from common.data.batches import Example
 from common.data.reader import Reader
 from common.data.records import Header, Record, as_records, is_json, parallel_records, table_records
 from common.errors import InputError, NoOutputs
@@ -22,6 +23,24 @@ def usual_pair_files(reader: Reader) -> str:
     given = map(re.escape, reader.given.get("src", []))
     suffixes = "|".join(["src|source|jsonl", *given]).lower()
     return rf"\.({suffixes})(\.gz)?$|\.src\.txt$|^src\b.*\.txt$"
+
+
+def example_of(reader: Reader, record: Record, sides: Example) -> Example:
+    """The record's id, its columns, and the `sides`, such as `src`. Fingerprints depend on the order of these keys."""
+    values = record.values
+    example: Example = {"id": record.number}
+    if "code_tokens" in values:  # CodeSearchNet
+        example["id"] = values.get("url", record.number)
+        if "partition" in values:
+            example["split"] = values["partition"]
+    example |= values | sides
+
+    if record.columns.get("src") == ["snippet"] and "question_id" in values:  # CoNaLa
+        example["id"] = values["question_id"]  # so that a question's snippets stay in one split
+        reader.other_columns.add("id")
+    if "id" in record.columns:
+        example["id"] = record.text("id")
+    return example
 
 
 def read_pair_format(reader: Reader, text: str, path: Path) -> list[Record] | None:

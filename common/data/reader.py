@@ -1,4 +1,4 @@
-"""The one reader of data: it reads the files' records, matches columns to fields and sorts the splits."""
+"""What all tasks' readers share: reading the files, matching columns to fields, and sorting rows into splits."""
 
 import re
 import shlex
@@ -26,13 +26,39 @@ def _is_among(columns: Iterable[str], names: Container[str]) -> bool:
     return any(column in names or column.partition(".")[0] in names for column in columns)
 
 
-class Reader:
-    """Each task's files.py says in a subclass what its fields are called, and what they mean.
+def columns_of(records: list[Record], path: Path) -> list[str]:
+    """All columns, and after them the keys inside the first record's objects, as `column.key`."""
+    columns = list(dict.fromkeys(column for record in records for column in record.values))
+    formats.check_width(len(columns), path)
+    for column in columns.copy():
+        value = first_item(records[0].get(column))
+        if isinstance(value, dict):
+            columns += [f"{column}.{key}" for key in value]
+    return columns
 
-    `fields` is --fields. Without `need_output` the files are inputs to write for. With `keep_blanks`, empty rows stay.
+
+def first_value(records: list[Record], column: str) -> object:
+    """The column's first value that is not empty, or None."""
+    for record in records:
+        value = record.get(column)
+        if first_item(value) not in (None, "", []):
+            return value
+    return None
+
+
+def list_columns(records: list[Record], path: Path) -> str:
+    """For an error: each column, with the start of its first value."""
+    lines = [f"\n  {column}: {first_value(records, column)!r:.60}" for column in columns_of(records, path)[:40]]
+    return "Its columns are:" + "".join(lines)
+
+
+class Reader:
+    """A subclass names a task's fields and their usual columns, and turns records into examples.
+
+    `fields` is --fields. Without `need_output`, a file may hold inputs alone. With `keep_blanks`, empty rows stay.
     """
 
-    # Each field's usual columns as patterns, best first. Two columns that match one pattern are a question to the user.
+    # For each field, patterns of its usual columns, best first. If two columns match one pattern, the user must choose.
     usual_columns: ClassVar[dict[str, tuple[str, ...]]]
     usual_files: str  # a pattern for the names of the task's data files
     input_field: str
@@ -64,38 +90,49 @@ class Reader:
         return any(example[self.output_field])
 
     def identity(self, example: Example) -> str:
-        """Examples that share it differ only in their output: they have one input, and no column tells them apart."""
+        """Equal for examples that differ only in their output, and in no other column."""
         names = self.other_columns | self.usual_columns.keys() - {self.output_field, "id", "split"}
         return repr([example.get(name) for name in sorted(names)])
 
-    def read_splits(self, path: str | Path) -> Splits:
-        """The splits that a file or folder holds, which need not be all three."""
-        splits: Splits = {}
-        for named, files in find_files(Path(path), self.usual_files, "--data").items():
-            # A test set's outputs are often withheld, so only training data must have every column.
-            for_training = named in (None, "train")
-            records = self._read(files, Path(path), for_training and self.need_output, strict=for_training)
+    def read_records(self, path: str | Path) -> dict[str, list[Record]]:
+        """The records of each split that a file or folder holds. Their `split` is None if nothing names one."""
+        splits: dict[str, list[Record]] = {}
+        files_by_split = find_files(Path(path), self.usual_files, "--data")
+        has_training_files = bool(files_by_split.keys() & {None, "train"})
+        for named, files in files_by_split.items():
+            # A test set's outputs are often withheld, so beside training data it need not have every column.
+            is_held_out = named in ("valid", "test")
+            strict = not (is_held_out and has_training_files)
+            records = self._read(files, Path(path), strict and self.need_output, strict)
             marks = [split_named(record.split) for record in records]
-            if named and not for_training and len(set(marks)) == 1:  # a test file whose rows all say "train"
+            if is_held_out and len(set(marks)) == 1:  # a test file whose rows all say "train"
                 marks = [named] * len(marks)
             must_be_marked = named is None and any(record.split for record in records)
             for record, mark in zip(records, marks, strict=True):
                 if must_be_marked and not mark:
                     raise InputError(f"{record.where} has the split {record.split!r}. Use train, valid or test")
-                splits.setdefault(mark or named or "train", []).append(record.values)
+                record.split = mark or named
+                splits.setdefault(record.split or "train", []).append(record)
 
         for name in ("valid", "test"):
-            if self.need_output and name in splits and not any(map(self.has_output, splits[name])):
+            if self.need_output and name in splits and not any(self.has_output(row.values) for row in splits[name]):
                 print(f'Passed over the {name} split, as none of its examples has "{self.output_field}"')
                 del splits[name]
         return splits
 
-    def read_examples(self, path: str | Path, flag: str = "--predict") -> list[Example]:
-        """All the examples of a file, or of a folder of shards."""
+    def read_splits(self, path: str | Path) -> Splits:
+        """The examples of each split that a file or folder holds, which need not be all three."""
+        return {name: [record.values for record in records] for name, records in self.read_records(path).items()}
+
+    def read_one_split(self, path: str | Path, flag: str) -> list[Record]:
+        """All the records of a file, or of a folder of shards. Errors name the `flag`."""
         files, *others = find_files(Path(path), self.usual_files, flag).values()
         if others:
             raise InputError(f"{flag} {path}: it holds several splits. Name the file or folder of one")
-        return [record.values for record in self._read(files, Path(path), self.need_output, strict=False)]
+        return self._read(files, Path(path), self.need_output, strict=False)
+
+    def read_examples(self, path: str | Path, flag: str = "--predict") -> list[Example]:
+        return [record.values for record in self.read_one_split(path, flag)]
 
     def _read(self, files: list[Path], root: Path, need_output: bool, strict: bool) -> list[Record]:
         required = [self.input_field]
@@ -103,7 +140,7 @@ class Reader:
             required.append(self.output_field)
         records: list[Record] = []
         for path in files:
-            shard = self._records(path)
+            shard = self.raw_records(path)
             if not shard:
                 raise InputError(f"{path}: it holds no examples")
             fields = self.match(shard, path, required, strict)
@@ -123,18 +160,19 @@ class Reader:
                 record.file = file
                 record.number += first_number
                 for name in required:
-                    if not _is_among(fields[name], record.values):
+                    if name in fields and not _is_among(fields[name], record.values):
                         raise InputError(f"{record.where}: it lacks {fields[name][0]!r}")
-                if record.split in (None, "train"):  # its own column can take it out of training, but not put it in
+                if record.split in (None, "train"):  # a column can hold a row out, but cannot undo that
                     marks = map(record.values.get, _OTHER_SPLIT_COLUMNS)
                     other_mark = next(filter(split_named, marks), record.split)
                     record.split = record.text("split") or other_mark
             records += shard
         return self.convert(records)
 
-    def _records(self, path: Path) -> list[Record]:
-        if path.suffix.lower() == ".parquet":
-            return formats.parquet_records(path)
+    def raw_records(self, path: Path) -> list[Record]:
+        """One file's rows, with the columns as they are."""
+        if formats.is_columnar(path):
+            return formats.columnar_records(path)
         text = read_text(path)
         if not text.strip():
             return []
@@ -163,7 +201,7 @@ class Reader:
         return formats.table_records(text, path, header, self.keep_blanks)
 
     def _header_score(self, header: Header) -> tuple[int, int]:
-        """The header names the input and the output. Failing that, it is the widest row of short texts."""
+        """The best header names the input and the output. Among equals, it has the most names, all of them short."""
         named = 0
         for name in (self.input_field, self.output_field):
             given = map(plain_name, self.given.get(name, []))
@@ -190,35 +228,26 @@ class Reader:
         unnumbered = {plain_name(column).rstrip("_0123456789") for column in matches}
         return matches if len(unnumbered) == 1 else []
 
-    def match(self, records: list[Record], path: Path, required: list[str], strict: bool) -> Fields:
-        """Each field's columns. Unless `strict`, the file may lack a column that --fields names for another file."""
-        columns = list(dict.fromkeys(column for record in records for column in record.values))
-        formats.check_width(len(columns), path)
-        for column in columns.copy():
-            value = first_item(records[0].get(column))
-            if isinstance(value, dict):
-                columns += [f"{column}.{key}" for key in value]
+    def given_columns(self, records: list[Record], path: Path, required: list[str], strict: bool) -> Fields:
+        """The columns that --fields names. Unless `strict`, the file may lack one that is meant for another file."""
+        columns = columns_of(records, path)
         spellings = {plain_name(column): column for column in columns}
-
-        def first_value(column: str) -> object:
-            for record in records:
-                value = record.get(column)
-                if first_item(value) not in (None, "", []):
-                    return value
-            return None
-
-        def listing() -> str:
-            lines = [f"\n  {column}: {first_value(column)!r:.60}" for column in columns[:40]]
-            return "Its columns are:" + "".join(lines)
-
         chosen: Fields = {}
         for name, given in self.given.items():
             wanted = [column if column in columns else spellings.get(plain_name(column), column) for column in given]
-            absent = [column for column in wanted if column not in columns and first_value(column) is None]
+            absent = [column for column in wanted if column not in columns and first_value(records, column) is None]
             if not absent:
                 chosen[name] = wanted
             elif strict or (name in required and name not in columns):
-                raise InputError(f"--fields {name}={absent[0]}: {path} has no such column. {listing()}")
+                raise InputError(
+                    f"--fields {name}={absent[0]}: {path} has no such column. {list_columns(records, path)}"
+                )
+        return chosen
+
+    def match(self, records: list[Record], path: Path, required: list[str], strict: bool) -> Fields:
+        """Each field's columns: those that --fields names, or else the usual ones."""
+        columns = columns_of(records, path)
+        chosen = self.given_columns(records, path, required, strict)
         for name in self.usual_columns:
             taken = set(chain(*chosen.values()))
             unused = [column for column in columns if column not in taken]
@@ -231,6 +260,6 @@ class Reader:
             kind = NoOutputs if has_none else InputError
             raise kind(
                 f"{path}: cannot tell which column holds {' and '.join(unclear)}. Say which with --fields {form}. "
-                f"In a table with no header they are 1, 2 and so on. {listing()}"
+                f"In a table with no header they are 1, 2 and so on. {list_columns(records, path)}"
             )
         return {name: chosen[name] for name in self.usual_columns if chosen[name]}

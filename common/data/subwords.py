@@ -20,7 +20,7 @@ from common.checkpoint import Checkpoint
 from common.data.chats import PHOTO_PROMPT, Chat, Message, is_photo_part, parts_of, text_of, user_message
 from common.data.templates import TEXT_MARK, ChatTemplate, place_photos
 from common.errors import InputError, report_cut, require, warn
-from common.hub import base_model, from_pretrained, loading
+from common.hub import base_model, from_pretrained
 from common.padding import Groups, Rows
 from common.progress import progress
 

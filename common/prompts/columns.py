@@ -1,0 +1,218 @@
+"""Which columns of a file hold the prompt, the photos and the references. A doubt is an error that lists them all."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from common.data.chats import as_input, input_and_reply, is_chat
+from common.data.reader import Fields, columns_of, first_value, list_columns
+from common.data.records import Record, plain_name
+from common.errors import InputError
+from common.prompts.photo_values import find_file, has_photo_name, is_embedded_photo, is_web_address, sources_in
+
+_CHAT = "messages|conversations?|chat"
+# Columns that may be the prompt. Of several that hold the same text, the first is taken.
+PROMPT_NAMES = (
+    "(func_)?code_tokens",  # CodeSearchNet
+    "src",
+    "prompt",
+    "instruction|question|(source|input)(_text|_sentence|s)?|article|document|dialogue|context|snippet|mr"
+    "|meaning_representation",
+    _CHAT,
+    "problem|query|text",
+)
+REFERENCE_NAMES = (
+    "refs",
+    "(target|output)(_text|_sentence|s)?|tgt|ref|references?|summary|highlights|completion|response|answer|solution"
+    "|captions?",
+)
+_PROMPT_PARTS = "choices|options|passage|hint"  # never the whole prompt, but the model would need them
+_CAPTIONS = "text|description|sentences?"  # beside a photo that has no prompt
+_PHOTO_NAMES = r"(image|img|photo|picture)s?(_?\d+|_path|_url|_file|_name)?|file_name"
+_OTHER_MEDIA = "videos?|audios?"
+
+
+def named(pattern: str, columns: Iterable[str]) -> list[str]:
+    return [column for column in columns if re.fullmatch(pattern, plain_name(column))]
+
+
+def _text(record: Record, column: str) -> str:
+    """What the column would give the model, with single spaces. Empty for a value that is no text."""
+    value = record.get(column)
+    if is_chat(value):
+        messages = value[:-1] if input_and_reply(_as_prompt(record, column))[1] else value
+        value = as_input(messages, record.where)["src"]
+    elif isinstance(value, list):
+        value = " ".join(map(str, value))
+    return " ".join(value.split()) if isinstance(value, str) else ""
+
+
+def _as_prompt(record: Record, column: str) -> Record:
+    return Record(record.values, record.where, record.number, in_table=record.in_table, columns={"src": [column]})
+
+
+def _holds(records: list[Record], outer: list[str], inner: str) -> bool:
+    """Whether the text of the columns `outer` contains that of `inner`, in every record."""
+    for record in records:
+        whole = " ".join(_text(record, column) for column in outer)
+        value = record.get(inner)
+        is_list = isinstance(value, list) and not is_chat(value)
+        pieces = [" ".join(str(item).split()) for item in value] if is_list else [_text(record, inner)]
+        if not all(piece in whole for piece in pieces):
+            return False
+    return True
+
+
+def _has_longer_text(records: list[Record], column: str, columns: list[str]) -> bool:
+    """Whether another column, which is not one of references, has more words or characters in the first records."""
+
+    def size(name: str) -> tuple[int, int]:
+        values = [record.get(name) for record in records[:100]]
+        text = " ".join(str(value) for value in values if isinstance(value, str) or is_chat(value))
+        return len(text.split()), len(text)
+
+    others = set(columns) - set(named("|".join([*REFERENCE_NAMES, "id"]), columns))
+    return max(map(size, others)) > size(column)
+
+
+def _says_origin(records: list[Record], column: str, columns: list[str]) -> bool:
+    """Whether a column `source` or `src` says where each row came from: with labels, or with addresses."""
+    if plain_name(column) not in ("source", "src"):
+        return False
+    texts = [_text(record, column) for record in records]
+    are_labels = len(set(texts)) <= len(texts) / 2 or not any(" " in text for text in texts if text.isascii())
+    return are_labels and any(map(str.isascii, texts)) and _has_longer_text(records, column, columns)
+
+
+def prompt_candidates(records: list[Record], columns: list[str]) -> list[str]:
+    candidates = [column for pattern in PROMPT_NAMES for column in named(pattern, columns)]
+    candidates = [column for column in candidates if first_value(records, column) is not None] or candidates[:1]
+    return [column for column in candidates if not _says_origin(records, column, columns)]
+
+
+def _prompt_columns(records: list[Record], columns: list[str], path: Path) -> list[str]:
+    """The first candidate, provided that no other column holds a part of the prompt which it lacks."""
+    candidates = prompt_candidates(records, columns)
+    if not candidates:
+        return []
+    chosen = candidates[:1]
+    if "instruction" in candidates and "input" in columns and chosen[0] not in ("src", "prompt"):  # Alpaca
+        chosen = ["instruction", "input"]
+
+    rivals = []
+    for column in candidates + named(_PROMPT_PARTS, columns):
+        # Data sets often add the whole exchange, as `text` or as a chat, beside the prompt that it began with.
+        is_exchange = named("text", [column]) or (named(_CHAT, [column]) and named("src|prompt", chosen))
+        is_copy = is_exchange and _holds(records, [column], chosen[0])
+        if column not in chosen and not is_copy and not _holds(records, chosen, column):
+            rivals.append(column)
+    if rivals or (named("source", chosen) and _has_longer_text(records, chosen[0], columns)):
+        raise InputError(
+            f"{path}: cannot tell whether the prompt is {' or '.join(chosen + (rivals or ['another column']))}. Say "
+            f"which with --fields src=COLUMN, or join several: --fields src=A src=B. {list_columns(records, path)}"
+        )
+    return chosen
+
+
+def _photo_columns(records: list[Record], columns: list[str], folders: list[Path], path: Path) -> list[str]:
+    """The columns whose values are photos: one, or a numbered series such as image_1 and image_2."""
+    at_hand = []
+    elsewhere = []  # web addresses, or names of files that are not in the folders
+    for column in columns:
+        if column not in records[0].values and column.partition(".")[0] in at_hand + elsewhere:
+            continue
+        sources = [source for record in records for source in sources_in(record.get(column))]
+        is_usual = bool(named(_PHOTO_NAMES, [column]))
+        names = (source for source in sources if isinstance(source, str) and (is_usual or has_photo_name(source)))
+        if any(map(is_embedded_photo, sources)) or any(find_file(name, folders) for name in names):
+            at_hand.append(column)
+        elif (sources and all(map(has_photo_name, sources))) or (
+            is_usual and any(has_photo_name(source) or is_web_address(source) for source in sources)
+        ):
+            elsewhere.append(column)
+
+    found = at_hand or named(_PHOTO_NAMES, elsewhere) or elsewhere
+    distinct = []
+    for column in found:
+        if not any(all(record.get(column) == record.get(other) for record in records) for other in distinct):
+            distinct.append(column)
+    if len({plain_name(column).rstrip("_0123456789") for column in found}) == 1:
+        return sorted(found, key=lambda column: (len(column), column))
+    if len(distinct) > 1:
+        raise InputError(
+            f"{path}: {' and '.join(distinct)} all hold photos. Name each that the model is to see, in order: "
+            f"--fields photos=A photos=B. {list_columns(records, path)}"
+        )
+    return distinct
+
+
+def _is_text_column(records: list[Record], column: str) -> bool:
+    for record in records:
+        value = record.get(column)
+        items = value if isinstance(value, list) and not is_chat(value) else [value]
+        if not all(item is None or type(item) in (str, int, float) or is_chat(item) for item in items):
+            return False
+        if isinstance(value, list) and not is_chat(value) and not all(isinstance(item, str) for item in value):
+            return False
+    return True
+
+
+def _reference_columns(records: list[Record], columns: list[str], patterns: Iterable[str]) -> list[str]:
+    """One column or a numbered series. If there are two candidates, such as answer and solution, there are none."""
+    for pattern in patterns:
+        found = named(rf"({pattern})(_?\d+)?", columns)
+        if found:
+            is_one_series = len({plain_name(column).rstrip("_0123456789") for column in found}) == 1
+            return found if is_one_series and all(_is_text_column(records, column) for column in found) else []
+    return []
+
+
+def is_caption_column(candidates: list[str], columns: list[str]) -> bool:
+    """Beside photos, a lone column `text` holds their captions, unless another column holds the references."""
+    return candidates == named("text", candidates) and not named("|".join(REFERENCE_NAMES), columns)
+
+
+def choose_columns(records: list[Record], path: Path, given: Fields, folders: list[Path], for_training: bool) -> Fields:
+    """Each field's columns. `given` are those of --fields, where an empty list says that the field has none.
+
+    Names of photos start at one of the `folders`.
+    """
+    fields = dict(given)
+    taken = {column for columns in given.values() for column in columns}
+    columns = [column for column in columns_of(records, path) if column not in taken]
+    for name, pattern in {"system": "system(_prompt)?", "history": "history", "split": "split"}.items():
+        fields.setdefault(name, named(pattern, columns)[:1])
+    columns = [column for column in columns if column not in fields["system"] + fields["history"]]
+
+    for column in named(_OTHER_MEDIA, columns):
+        if first_value(records, column) is not None and "photos" not in given:
+            raise InputError(
+                f'{path}: the column "{column}" cannot reach the model, which gets only text and photos. '
+                "To go on without it, give --fields photos=COLUMN, or photos= if there are none"
+            )
+    if "photos" not in fields:
+        texts = named("|".join(PROMPT_NAMES + REFERENCE_NAMES), columns)
+        others = [column for column in columns if column.partition(".")[0] not in {*texts, *taken}]
+        fields["photos"] = _photo_columns(records, others, folders, path)
+    columns = [column for column in columns if column.partition(".")[0] not in fields["photos"]]
+
+    if "src" not in fields:
+        has_captions = for_training and "refs" not in given and fields["photos"]
+        if has_captions and is_caption_column(prompt_candidates(records, columns), columns):
+            fields["src"] = []
+        else:
+            fields["src"] = _prompt_columns(records, columns, path)
+
+    # A photo needs no prompt, but a text beside it that has no field may be one.
+    columns = [column for column in columns if column not in fields["src"]]
+    patterns = REFERENCE_NAMES if fields["src"] else (*REFERENCE_NAMES, _CAPTIONS)
+    fields.setdefault("refs", _reference_columns(records, columns, patterns))
+    unused = [column for column in columns if column not in fields["refs"]]
+    has_sentences = any(" " in _text(records[0], column) for column in unused)
+    if not fields["src"] and (not fields["photos"] or (has_sentences and "src" not in given)):
+        no_prompt = ", or give src= if the photos have no prompts" if fields["photos"] else ""
+        raise InputError(
+            f"{path}: cannot tell which column holds the prompt. Say which with --fields src=COLUMN{no_prompt}. "
+            f"In a table with no header they are 1, 2 and so on. {list_columns(records, path)}"
+        )
+    return {name: chosen for name, chosen in fields.items() if chosen}

@@ -1,0 +1,265 @@
+"""Reads files of prompts, caption files, folders of photos and Python values as examples."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from common.data.batches import Example
+from common.data.caption_files import CaptionReader
+from common.data.chats import PHOTO_PROMPT, add_context, as_input, input_and_reply, is_chat, is_photo_part, parts_of
+from common.data.folders import find_files
+from common.data.pair_files import example_of, read_pair_format, usual_pair_files
+from common.data.photos import image_name, match, photos_in, split_of_photo, walk
+from common.data.reader import Fields, Reader, columns_of, list_columns
+from common.data.records import Record
+from common.errors import InputError
+from common.prompts.columns import (
+    PROMPT_NAMES,
+    REFERENCE_NAMES,
+    choose_columns,
+    is_caption_column,
+    named,
+    prompt_candidates,
+)
+from common.prompts.examples import PromptExample, make_example, name_photos
+from common.prompts.photo_values import Source, file_of, has_photo_name, sources_in
+
+
+@dataclass
+class Found:
+    """An example as its file gives it."""
+
+    example: PromptExample
+    split: str | None  # that a column, a file's name or a photo's folder names
+    has_own_id: bool = False
+
+
+class _PromptReader(Reader):
+    """Finds the files' records and columns. An entry NAME= in `fields` says that no column holds that field."""
+
+    usual_columns: ClassVar = {
+        "src": PROMPT_NAMES,
+        "refs": REFERENCE_NAMES,
+        **dict.fromkeys(["photos", "system", "history", "id", "split"], ()),
+    }
+    input_field = "src"
+    output_field = "refs"
+
+    def __init__(self, fields: tuple[str, ...], folder: Path, for_training: bool) -> None:
+        self.absent: Fields = {name: [] for name in self.usual_columns if f"{name}=" in fields}
+        with_column = tuple(entry for entry in fields if entry.removesuffix("=") not in self.absent)
+        super().__init__(with_column, need_output=False, keep_blanks=not for_training)
+        self.usual_files = usual_pair_files(self)
+        self.folder = folder
+        self.for_training = for_training
+
+    def read_own_format(self, text: str, path: Path) -> list[Record] | None:
+        return read_pair_format(self, text, path)
+
+    def match(self, records: list[Record], path: Path, required: list[str], strict: bool) -> Fields:
+        given = self.absent | self.given_columns(records, path, required, strict)
+        return choose_columns(records, path, given, [self.folder, path.parent], self.for_training)
+
+    def convert(self, records: list[Record]) -> list[Record]:
+        return records
+
+
+def _references(record: Record) -> list[str]:
+    value = record.get(record.columns["refs"][0])
+    if not is_chat(value):
+        return record.texts("refs")
+    return [as_input(value[-1:], record.where)["src"]]  # a completion, as TRL writes it
+
+
+def _prompt_and_reply(record: Record) -> tuple[Example, list[str]]:
+    columns = record.columns.get("src", [])
+    if len(columns) > 1 and not record.in_table:  # a list, such as that of the choices, gives a line for each item
+        return {"src": "\n".join(filter(None, record.texts("src")))}, []
+    return input_and_reply(record) if columns else ({"src": ""}, [])
+
+
+def _photo_sources(row: Example, in_columns: list[Source]) -> list[Source]:
+    """An image part names its photo, or else takes the columns' next one."""
+    sources: list[Source] = []
+    waiting = list(in_columns)
+    for message in row.get("src_messages", []):
+        for part in filter(is_photo_part, parts_of(message)):
+            source = sources_in(part)[:1] or waiting[:1]
+            sources += source
+            if source and source[0] in waiting:
+                waiting.remove(source[0])
+    return sources + waiting
+
+
+def _from_record(reader: _PromptReader, record: Record, system: str | None) -> tuple[PromptExample, list[Source]]:
+    """The record's example, and the photos that are still to be looked up for it."""
+
+    def value_of(field: str) -> Any:
+        columns = record.columns.get(field)
+        return record.values.get(columns[0], record.get(columns[0])) if columns else None
+
+    sides, refs = _prompt_and_reply(record)
+    if "refs" in record.columns and (not refs or "refs" in reader.given or record.columns["refs"] == ["refs"]):
+        refs = _references(record)
+    if "refs" in reader.given:
+        sides["refs"] = refs
+
+    in_columns = [source for column in record.columns.get("photos", []) for source in sources_in(record.get(column))]
+    sources = _photo_sources(sides, in_columns)
+    if sources and "src_messages" not in sides and not sides["src"].strip():
+        sides["src"] = PHOTO_PROMPT
+
+    row = add_context(example_of(reader, record, sides), value_of("system"), value_of("history"), record.where)
+    example = make_example(row, system, record.where)
+    example.refs = list(filter(str.strip, refs))
+    return example, sources
+
+
+def _from_records(
+    reader: _PromptReader, records: list[Record], path: str, photos: str | None, system: str | None
+) -> list[Found]:
+    root = Path(path) if os.path.isdir(path) else Path(path).parent
+    found = []
+    unmatched = []  # photos that are not at their path: the example, the position among its photos, and the name
+    for record in records:
+        example, sources = _from_record(reader, record, system)
+        for position, source in enumerate(sources):
+            file = file_of(source, [reader.folder, root / record.file.parent], record.where)
+            example.photos.append(file)
+            if not file:
+                unmatched.append((example, position, source))
+        by_folder = [split_of_photo(source) for source in sources if _is_relative_name(source)]
+        split = record.split or max(filter(None, by_folder), key=["train", "valid", "test"].index, default=None)
+        found.append(Found(example, split, "id" in reader.other_columns))
+
+    # Below --photos, a photo is also found by its id, or with fewer or more of its folders.
+    index = photos_in(Path(photos)) if photos and unmatched else {}
+    names = {file: name for name, file in index.items()}
+    owners = {id(one.example): one for one in found}
+    for (example, position, name), file in zip(unmatched, match([{"id": x[2]} for x in unmatched], index), strict=True):
+        if not file:
+            raise InputError(
+                f"{example.chat.name}: found no photo {name!r:.80} in {reader.folder}. Paths start at --photos, or "
+                "else at the data's folder. If the model is to get no photos, give --fields photos="
+            )
+        example.photos[position] = file
+        owner = owners[id(example)]
+        owner.split = owner.split or split_of_photo(names[file])
+    if photos and not any(one.example.photos for one in found):
+        raise InputError(
+            f"--photos {photos}: cannot tell which column of {path} names the photos. "
+            f"Say which with --fields photos=COLUMN. {list_columns(records, Path(path))}"
+        )
+    return found
+
+
+def _is_relative_name(source: Source) -> bool:
+    return isinstance(source, str) and has_photo_name(source) and not os.path.isabs(source) and "://" not in source
+
+
+def _photo_example(row: Example, photo: Path, system: str | None) -> PromptExample:
+    example = make_example(row, system, str(photo))
+    example.photos = [photo]
+    example.refs = row.get("refs", [])
+    return example
+
+
+def read_photos(path: str, system: str | None) -> list[Found]:
+    """A folder of photos, or one photo."""
+    found = []
+    for name, photo in photos_in(Path(path)).items():
+        example = _photo_example({"id": name, "src": PHOTO_PROMPT}, photo, system)
+        found.append(Found(example, split_of_photo(name)))
+    return found
+
+
+def _from_captions(records: list[Record], photos: str, system: str | None, need_captions: bool) -> list[Found]:
+    index = photos_in(Path(photos))
+    names = {file: name for name, file in index.items()}
+    found = []
+    for record, photo in zip(records, match([record.values for record in records], index), strict=True):
+        refs = list(filter(str.strip, record.values["refs"]))
+        if need_captions and not refs:
+            continue
+        if not photo:
+            raise InputError(f"--photos {photos}: found no photo, or several, for {image_name(record.values)}")
+        example = _photo_example(record.values | {"src": PHOTO_PROMPT, "refs": refs}, photo, system)
+        found.append(Found(example, record.split or split_of_photo(names[photo])))
+    if len(found) < len(records):
+        print(f"Left out {len(records) - len(found):,} photos without a caption")
+    return found
+
+
+def _is_caption_file(path: str, fields: tuple[str, ...], flag: str) -> bool:
+    """Whether the data that comes with --photos has no prompts."""
+    given = {entry.partition("=")[0] for entry in fields}
+    if given & {"src", "photos"}:
+        return False
+    reader = CaptionReader(tuple(entry for entry in fields if entry.partition("=")[0] in CaptionReader.usual_columns))
+    [file, *_], *_ = find_files(Path(path), reader.usual_files, flag).values()
+    records = reader.raw_records(file)
+    if not records:
+        return True
+    columns = columns_of(records, file)
+    candidates = prompt_candidates(records, columns)
+    has_caption_as_text = candidates == named("text", candidates) and not named("answer|response", columns)
+    return is_caption_column(candidates, columns) or has_caption_as_text
+
+
+def read_file(path: str, photos: str | None, fields: tuple[str, ...], system: str | None, flag: str) -> list[Found]:
+    """The examples of the file or folder that `flag` names. Only --data may hold several splits."""
+
+    def records_of(reader: Reader) -> list[list[Record]]:
+        return list(reader.read_records(path).values()) if flag == "--data" else [reader.read_one_split(path, flag)]
+
+    for_training = flag != "--predict"
+    if photos and _is_caption_file(path, fields, flag):
+        splits = records_of(CaptionReader(fields, need_output=for_training))
+        return [one for records in splits for one in _from_captions(records, photos, system, for_training)]
+
+    data_folder = Path(path) if os.path.isdir(path) else Path(path).parent
+    reader = _PromptReader(fields, Path(photos) if photos else data_folder, for_training)
+    records = [record for split in records_of(reader) for record in split]
+    return _from_records(reader, records, path, photos, system)
+
+
+def read_inputs(
+    path: str, fields: tuple[str, ...], system: str | None, photos: str | None = None
+) -> list[PromptExample]:
+    """For --predict: a file of prompts, a photo, or a folder of photos. Blank rows are kept."""
+    files = walk(Path(path)) if os.path.isdir(path) else [Path(path)]
+    if os.path.exists(path) and any(has_photo_name(file.name) for file in files):
+        found = read_photos(path, system)
+    else:
+        found = read_file(path, photos, fields, system, "--predict")
+    examples = [one.example for one in found]
+    if any(example.photos for example in examples):
+        name_photos(examples)
+    return examples
+
+
+def as_examples(inputs: list[Any], system: str | None, sees: bool) -> list[PromptExample]:
+    """For `generate`: texts and chats. If the model `sees`: chats, photos, and pairs of a photo and its prompt."""
+    examples = []
+    for n, value in enumerate(inputs):
+        where = f"inputs[{n}]"
+        photos = []
+        if sees and not isinstance(value, list):
+            photo, value = value if isinstance(value, tuple) else (value, PHOTO_PROMPT)
+            photos = [photo]
+        example = make_example({"id": where} | as_input(value, where), system, where)
+        for source in photos + _photos_in_parts(example):
+            is_opened = not isinstance(source, Source)
+            example.photos.append(source if is_opened else file_of(source, [Path()], where) or source)
+        examples.append(example)
+    return examples
+
+
+def _photos_in_parts(example: PromptExample) -> list[Any]:
+    """From Python, an image part may also hold a Path or a PIL image."""
+    photos = []
+    for message in example.chat.messages:
+        for part in filter(is_photo_part, parts_of(message)):
+            photos += sources_in(part)[:1] or list(filter(None, [part.get("image") or part.get("path")]))
+    return photos
