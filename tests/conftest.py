@@ -16,6 +16,19 @@ os.environ.update({f"WANDB_X_DISABLE_{part}": "true" for part in ("STATS", "META
 torch.set_num_threads(1)
 
 
+QUICK_FILES = {
+    "test_updates.py", "test_decoding.py", "test_scoring.py", "test_coco_metrics.py", "test_text_metrics.py",
+    "test_cli.py", "test_layout.py", "test_progress.py",
+}  # fmt: skip
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.name in QUICK_FILES and "real_data" not in item.fixturenames:
+            item.add_marker(pytest.mark.quick)
+
+
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)

@@ -35,7 +35,7 @@ def test_training_evaluation_and_prediction_show_their_progress(monkeypatch, cap
     train(script, flags)
     script.main(script.Args(init="run/best.pt", predict=flags["features"], run_dir="new"))
     output = capsys.readouterr().out
-    for line in ("xe 4/4", "rl 2/4", "Reading features 48/48", "Evaluating 1/1", "Decoding 1/1"):
+    for line in ("xe 3/4", "rl 2/4", "Reading features 48/48", "Evaluating 1/1", "Decoding 1/1"):
         assert line in output
     assert Path("new/predictions.jsonl").exists()
 

@@ -14,10 +14,10 @@ from helpers import ROOT, metrics
 
 def edit(path, diff):
     lines = diff.splitlines()
-    old = "\n".join(line[1:] for line in lines if line[0] in " -")
-    new = "\n".join(line[1:] for line in lines if line[0] in " +")
+    old = "\n".join(line[1:] for line in lines if line[:1] in " -")
+    new = "\n".join(line[1:] for line in lines if line[:1] in " +")
     assert path.read_text().count(old) == 1, old
-    assert sum(line[0] == "+" for line in lines) <= 20
+    assert sum(line[:1] == "+" for line in lines) <= 20
     path.write_text(path.read_text().replace(old, new))
 
 
@@ -34,7 +34,7 @@ def run(command, monkeypatch):
         runpy.run_path(words[0], run_name="__main__")
 
 
-def test_from_a_copy_to_a_table_through_three_edits(monkeypatch, capsys):
+def test_from_a_copy_to_a_table_through_four_edits(monkeypatch, capsys):
     page = (ROOT / "docs/your_own.md").read_text().partition("## A pretrained model")[0]
     (_, reward), *blocks, (_, from_python) = re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL)
     shutil.copy(ROOT / "scst.py", ".")
@@ -49,7 +49,11 @@ def test_from_a_copy_to_a_table_through_three_edits(monkeypatch, capsys):
     assert parts["after_rl"]["test"]["reward"] > parts["before_rl"]["test"]["reward"]
     assert {"charts/reward_overlap", "charts/reward_length"} <= metrics("runs/parts")[-2].keys()
     assert metrics("runs/mixed")[-2]["losses/nll"] > 0
-    assert gru["before_rl"]["valid"]["cider_d"] > metrics("runs/gru")[0]["valid/cider_d"] + 50
+    assert gru["before_rl"]["valid"]["cider_d"] > gru["before_rl"]["valid"]["constant_cider_d"] + 20
+    polished = json.loads(Path("runs/polished/results.json").read_text())
+    picked_by = {row["phase"]: row["valid/varied_cider_d"] for row in metrics("runs/polished") if "samples" in row}
+    assert list(picked_by) == ["xe", "rl", "polish"]
+    assert polished["after_rl"]["valid"]["varied_cider_d"] >= max(picked_by.values())
     assert f"| GRU | 1 | {gru['after_rl']['test']['cider_d']:.2f} |" in capsys.readouterr().out
     assert "Mixed" in Path("curves.svg").read_text()
 

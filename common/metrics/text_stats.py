@@ -28,16 +28,16 @@ def text_stats(texts: list[str]) -> dict[str, float]:
 
 
 def worsened_text_stats(before: dict[str, float], after: dict[str, float]) -> list[str]:
-    """A sentence for each of the scores above that RL made much worse."""
+    """A sentence for each of the scores above that RL made much worse. An evaluation need not have them."""
     sentences = []
     for name, habit in _HABITS.items():
-        old = before[name]
-        new = after[name]
+        old = before.get(name, 0)
+        new = after.get(name, 0)
         if new - old > max(_MUCH_MORE, old / 2):
             sentences.append(f"after RL, {new:.0%} of the outputs {habit}, and before it {old:.0%}")
     for name, measure in _VARIETY.items():
-        old = before[name]
-        new = after[name]
+        old = before.get(name, 0)
+        new = after.get(name, 0)
         if new < _MUCH_LESS * old:
             sentences.append(f"RL lowered {measure} from {round(old, 2):,} to {round(new, 2):,}")
     return sentences
