@@ -31,7 +31,9 @@ def upgrade_description(description: dict[str, Any]) -> None:
                 _compose(side["words"])
         case "questions":
             description.setdefault("rules", 1)
+            description["reading"].setdefault("answer", description["architecture"].get("answer"))
             _compose(description["lexicon"]["words"])
+            decoding.pop("mask_repeats", None)
         case "codraw":
             description.setdefault("splitting", {"rules": 1, "characters": True})
     description.setdefault("decoding", decoding)
