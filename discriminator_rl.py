@@ -8,20 +8,22 @@ where the reward is a weighted sum of three terms, minus penalties for repeating
     fluency:       minus the log of a language model's perplexity;
     relevance:     from a classifier's probability that this is a real question on the passage;
     answerability: from the probability that a reader, a question-answering model, gives to the real answer.
-The paper calls the terms' weights gamma. They are no discounts.
-Departures from the paper, whose rewards all have cheap exploits: the generator is shown the answer and the reader must
-find it; fluency takes the log; the classifier learns to reject copied spans and clozes; and the other samples are the
-baseline.
+The paper calls the terms' weights gamma. They are not discount factors.
+Departures from the paper, whose rewards are easy to exploit: the generator is shown the answer and the reader must find
+that answer; the fluency term uses the log of the perplexity; the classifier also learns to reject text that is copied
+from the passage; and the baseline is the mean reward of the other samples.
 
     python discriminator_rl.py
 
-Shapes: B passages, K questions for each, T tokens in a question, S in what the generator reads. "xe" is the supervised
-phase, after its cross-entropy loss.
+The method is `learned_reward`, `subtract_baseline` and `rl_loss`, which `rl_update` calls.
+Shapes: B passages, K questions for each, T tokens in a question, S tokens in the generator's input.
+"xe" is the supervised phase, named after its cross-entropy loss.
 `memory` is what the encoder makes of the input, a dict of tensors. `ranks` are the processes under torchrun.
 """
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -30,6 +32,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from common import ranks
+from common.checkpoint import Checkpoint
 from common.cli import (
     AtMostOne,
     Auto,
@@ -37,34 +40,63 @@ from common.cli import (
     Epochs,
     InputError,
     LearningRate,
+    MayChange,
+    MayMove,
     NonNegative,
     Positive,
     RewardFn,
     build_optimizer,
     fill_in,
+    inherit,
     launch,
 )
+from common.data.batches import Phase, Step, Tensors, stable_hash
+from common.data.subwords import choose_subwords, model_flags
 from common.decoding import sample
+from common.evaluation import OUTPUTS_AT_ONCE, Evaluation, once_per_weights
 from common.files import write_json
+from common.log import Logger
 from common.metrics.bleu import bleu_counts, sentence_bleu
 from common.metrics.ngrams import repeated_ngrams
-from common.models.generator import Generator, Tensors, frozen_copy
+from common.models.generator import Generator, describe_class, frozen_copy, restore_generator
+from common.models.pretrained import Pretrained, pretrained_generator
 from common.padding import END, PAD, without_end
-from common.questions.audit import audit, joined, quality, with_false_questions
-from common.questions.discriminators import best_span, span_log_prob
+from common.questions.audit import audit
+from common.questions.data import Batch, QuestionData, Split, load_questions
+from common.questions.discriminators import (
+    Classifier,
+    Discriminators,
+    LanguageModel,
+    PretrainedClassifier,
+    PretrainedLanguageModel,
+    PretrainedReader,
+    Reader,
+    best_span,
+    span_log_prob,
+)
+from common.questions.evaluate import (
+    best_constant_question,
+    evaluate_classifier,
+    evaluate_language_model,
+    evaluate_questions,
+    evaluate_reader,
+)
+from common.questions.negatives import with_false_questions
 from common.questions.pointer import PointerGenerator
-from common.questions.task import Asking, Batch, load_questions
-from common.rewards import Reward
-from common.run import Logger, Results, Run, Step
+from common.questions.predict import Decoding, QuestionWriter
+from common.report import Report, Results
+from common.rewards import OwnReward, Reward
+from common.run import Run
 from common.scoring import teacher_force
-from common.task import predict
 
 SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
-_GENERATOR_CLASS = PointerGenerator  # a copy can name its own subclass here
-NEGATIVES = ("mismatched", "outside_entity", "inside_entity", "copied", "cloze")  # the classifier's false questions
+
+# The kinds of false question that the relevance classifier learns to reject (see common/questions/negatives.py).
+NEGATIVES = ("mismatched", "outside_entity", "inside_entity", "copied", "cloze")
 
 
-# Plain types work too. Positive[...] and its like check a range, and Auto[...] is None until a default is filled in.
+# A flag of your own can have a plain type. Positive[...] and its like check a range. Auto[...] is None until `fill_in`
+# gives it a default. A resumed run keeps its flags, but for those marked MayChange[...] or, for paths, MayMove[...].
 @dataclass
 class Args:
     exp_name: str = SCRIPT
@@ -73,14 +105,14 @@ class Args:
     """seeds the weights, the batch order and the samples"""
 
     # The usual flags
-    data: str | None = None
+    data: MayMove[str | None] = None
     """a file or folder of passages, answers and questions; without it, a generated toy task"""
     fields: tuple[str, ...] = ()
     """which column holds what, as NAME=COLUMN, such as context=article; dots reach into nested fields (docs/data.md)"""
     run_dir: str | None = None
     """the run's folder, or else a new one under runs/; a run that it holds is resumed"""
     init: str | None = None
-    """a checkpoint to start from; the phases whose networks it holds are skipped, unless their epochs are given"""
+    """a checkpoint to start from; the supervised phase and the discriminators that it includes default to 0 epochs"""
     predict: str | None = None
     """with --init: write a question for each passage in this file, and do not train"""
     reward_fn: RewardFn = None
@@ -95,7 +127,7 @@ class Args:
     """the peak learning rate in RL (default: 5e-4; with --model 1e-4, with LoRA 7e-4)"""
     batch_size: Positive[int] = 32
     """passages in an update"""
-    micro_batch_size: Positive[int | None] = None
+    micro_batch_size: MayChange[Positive[int | None]] = None
     """accumulate an update's gradient over this many passages at a time, to save memory"""
 
     # RL
@@ -104,55 +136,58 @@ class Args:
     temperature: Positive[float] = 1.0
     """the logits are divided by this in RL, both to sample and to score the samples"""
     baseline: Literal["loo", "group", "none"] = "loo"
-    """loo: the other samples' mean reward; group: standardise over the samples (GRPO); none: as in the paper"""
+    """what is subtracted from each reward. loo: the mean reward of the passage's other samples. group: the mean of all
+    its samples, and the result is divided by their standard deviation, as in GRPO. none: nothing, as in the paper"""
     kl_coef: NonNegative[float] = 0.0
     """the weight of the KL penalty to the model before RL"""
     nll_weight: NonNegative[float] = 0.2
-    """the weight in RL of the supervised loss, which includes the coverage loss"""
+    """during RL, the supervised loss (with its coverage loss) is added with this weight"""
 
     # The built-in reward
     fluency_gamma: NonNegative[float] = 0.1
-    """the weight of the fluency term; with 0, its discriminator is neither trained nor loaded"""
+    """the weight of the fluency term in the reward; with 0, no language model is trained or loaded"""
     relevance_gamma: NonNegative[float] = 1.5
-    """the weight of the relevance term; with 0, its discriminator is neither trained nor loaded"""
+    """the weight of the relevance term in the reward; with 0, no classifier is trained or loaded"""
     answerability_gamma: NonNegative[float] = 3.0
-    """the weight of the answerability term; with 0, its discriminator is neither trained nor loaded"""
+    """the weight of the answerability term in the reward; with 0, no reader is trained or loaded"""
     repeat_penalty: NonNegative[float] = 0.5
-    """the cost of each pair of words that the question has already used"""
+    """subtracted from the reward for each bigram that repeats an earlier one in the question"""
     truncation_penalty: NonNegative[float] = 1.0
-    """the cost of reaching --max-length without an end"""
+    """subtracted from the reward if the question reaches --max-length without ending"""
     copy_penalty: NonNegative[float] = 0.5
-    """this times the share of the question's words that are in the window is taken off; a reader pays for copying"""
+    """the weight of a penalty on the share of the question's words that are copied from the passage"""
     bleu_weight: NonNegative[float] = 0.0
-    """this times sentence BLEU (0 to 1) against the real question is added"""
+    """the weight in the reward of sentence BLEU (0 to 1) against the real question"""
 
     # The discriminators
     fluency_model: str | None = None
     """a Hugging Face language model, such as distilbert/distilgpt2, in place of training a small one"""
     relevance_model: str | None = None
-    """a Hugging Face classifier, such as cross-encoder/ms-marco-MiniLM-L6-v2, in place of a small one"""
+    """a Hugging Face classifier, such as cross-encoder/ms-marco-MiniLM-L6-v2, in place of training a small one"""
     answerability_model: str | None = None
-    """a Hugging Face reader, such as distilbert/distilbert-base-cased-distilled-squad, in place of a small one"""
-    discriminator_device: str | None = None
-    """where pretrained discriminators run, such as cpu or cuda:1; without it, beside the generator"""
-    chunk_size: Positive[int] = 16
-    """the texts that pretrained discriminators read at once"""
+    """a Hugging Face question-answering model, such as distilbert/distilbert-base-cased-distilled-squad, in place of
+    training a small reader"""
+    discriminator_device: MayChange[str | None] = None
+    """the device of Hugging Face discriminators, such as cpu or cuda:1 (default: the generator's device)"""
+    chunk_size: MayChange[Positive[int]] = 16
+    """how many texts a Hugging Face discriminator reads at once"""
     discriminator_width: Positive[int] = 96
     """the size of the small discriminators' hidden states"""
     discriminator_lr: Positive[float] = 5e-3
     """the small discriminators' peak learning rate"""
     fluency_epochs: Epochs[Auto[float]] = None
-    """epochs for the small language model (default: 4, more on small data, or 0 if --init holds one)"""
+    """epochs for the small language model (default: 4, more on small data, or 0 if --init includes that model)"""
     relevance_epochs: Epochs[Auto[float]] = None
-    """epochs for the small relevance classifier (default: 2, more on small data, or 0 if --init holds one)"""
+    """epochs for the small classifier (default: 2, more on small data, or 0 if --init includes that model)"""
     answerability_epochs: Epochs[Auto[float]] = None
-    """epochs for the small reader (default: 5, more on small data, or 0 if --init holds one)"""
+    """epochs for the small reader (default: 5, more on small data, or 0 if --init includes that model)"""
 
     # The supervised phase
     xe_lr: Positive[Auto[float]] = None
     """the peak supervised learning rate (default: 3e-3; with --model 3e-4, with LoRA 1e-3)"""
     dropout: BelowOne[float] = 0.2
-    """dropout in the supervised loss and in the discriminators' training; source words are hidden at half this rate"""
+    """dropout in the supervised loss and in training the discriminators; the small generator's input words are also
+    replaced by the unknown word at half this rate"""
     coverage_weight: NonNegative[float] = 0.1
     """the weight of the coverage loss, which penalises attending to the same words again"""
 
@@ -163,36 +198,42 @@ class Args:
     """in each phase, warm the learning rate up and then decay it linearly to 0"""
 
     # The model
-    model: str | None = None
+    model: MayMove[str | None] = None
     """a Hugging Face encoder-decoder or decoder-only model, by name or folder, in place of the small generator"""
     lora_rank: NonNegative[int] = 0
-    """train only LoRA adapters of this rank in --model; 0 trains every weight"""
+    """train only LoRA adapters of this rank, and freeze the rest of --model; 0 trains every weight"""
+    export_merged: MayChange[bool] = True
+    """with LoRA, also export the whole model with the adapters merged in, in float32"""
     prompt: str = "Ask a question whose answer is {answer}: {marked}"
-    """what --model reads; {context} is the window, and {marked} the same with asterisks around the answer"""
+    """the input of --model. {answer} is the answer, {context} is the passage cut to --window, and {marked} is the same
+    text with asterisks around the answer"""
     template_options: tuple[str, ...] = ()
-    """what --model's chat template is given, such as enable_thinking=False"""
+    """options for the chat template of --model, such as enable_thinking=False"""
     languages: tuple[str, ...] = ()
-    """for a multilingual --model such as M2M100, NLLB or mBART-50: its codes for the input's and output's language"""
+    """for a multilingual --model such as M2M100, NLLB or mBART-50: the language codes of the input and the output"""
     width: Positive[int] = 192
     """the size of the small generator's hidden states"""
     embed_width: Positive[int] = 128
     """the size of the small generator's word vectors"""
     answer: Literal["sep", "enc", "none"] = "sep"
-    """sep: it reads the answer after the passage; enc: its decoder starts from the answer's words; none: no answer"""
+    """how the small generator gets the answer. sep: its encoder reads the answer after the passage. enc: its decoder's
+    first state is made from the answer's word vectors. none: the answer is hidden, also from --model"""
 
     # Data and evaluation
     tokenized: Literal["auto", "yes", "no"] = "auto"
-    """whether spaces already separate the tokens; auto looks at the punctuation"""
+    """yes: split text only at spaces. no: also split off punctuation. auto: decide from the training data"""
     vocab_size: Positive[int] = 2000
-    """the most words that the networks know; the generator can still copy any other"""
+    """the size of the small networks' vocabulary; the generator can still copy other words from the passage"""
     min_count: Positive[Auto[int]] = None
-    """a known word is in at least this many training passages or their questions (default: 3, less on small data)"""
+    """a word enters the vocabulary only if it occurs in this many training passages, counting their questions too
+    (default: 3, less on small data)"""
     window: Positive[Auto[int]] = None
-    """the tokens that the generator reads (default: 40 around the answer, or with --answer none the first 256)"""
+    """how many words of the passage the generator reads (default: 40 around the answer; with --answer none, 256)"""
     passage_length: Positive[Auto[int]] = None
-    """the tokens around the answer that the discriminators read (default: 100, or that of --init)"""
+    """how many words around the answer the discriminators read (default: 100, or the value of --init)"""
     max_length: Positive[Auto[int]] = None
-    """the most tokens in a question, its end included (default: 30, with --model twice the longest, or --init's)"""
+    """the most tokens in a question, counting its end token (default: 30, or the value of --init; with --model, twice
+    the longest training question and at least 64)"""
     eval_every: Positive[int | None] = None
     """updates between validations, each of which also saves; without it, an epoch, or up to 25 on small data"""
     eval_limit: Positive[int | None] = None
@@ -203,17 +244,17 @@ class Args:
     """the closing table also shows the model before RL with a beam this wide; 0 leaves that out"""
     patience: NonNegative[int] = 0
     """end a phase after this many validations without a new best; 0 never does"""
-    keep_checkpoints: bool = False
+    keep_checkpoints: MayChange[bool] = False
     """also keep the weights of every validation"""
 
     # Device and tracking
-    cuda: bool = True
+    cuda: MayChange[bool] = True
     """use a GPU if there is one"""
     torch_deterministic: bool = True
     """on a GPU, use only kernels that give the same result every time; they are slower"""
     bf16: bool = False
     """train the generator in bfloat16; weights, log-probabilities and rewards stay float32"""
-    compile: bool = False
+    compile: MayChange[bool] = False
     """on a GPU, replay decoding as CUDA graphs, which saves the time of launching its kernels"""
     track: bool = False
     """mirror the run to Weights & Biases"""
@@ -224,61 +265,115 @@ class Args:
 
     # A paper's rarely used settings
     nll_every: Positive[int] = 1
-    """add the supervised loss every this many RL updates"""
+    """during RL, add the supervised loss only once in this many updates"""
     nll_below: float | None = None
-    """also add the supervised loss whenever the policy loss is below this, as the original code does"""
+    """also add the supervised loss in any update whose policy loss is below this, as the paper's code does"""
     sign_balancing: bool = False
-    """give the negative advantages at most a third of the weight, as the original code does"""
+    """as in the paper's code: multiply negative advantages by w and positive ones by 1 - w, where w is the share of
+    negative advantages in the batch, and at most 1/3"""
     length_norm: bool = False
     """divide each sample's log-probability by its length, as the paper does; it biases the gradient"""
     curriculum_epochs: NonNegative[int] = 0
-    """for this many supervised epochs, go from the shortest source to the longest"""
+    """in this many supervised epochs at the start, order the examples from the shortest input to the longest"""
     rl_curriculum_epochs: NonNegative[int] = 0
-    """for this many RL epochs, go from the shortest source to the longest"""
+    """in this many RL epochs at the start, order the examples from the shortest input to the longest"""
     selection: Literal["penalty", "ratio"] = "penalty"
-    """what picks best.pt. penalty: reward - weight * ln(perplexity); ratio: share of positive rewards / perplexity"""
+    """the validation score that picks best.pt. penalty: the reward minus --perplexity-weight * ln(perplexity).
+    ratio: the share of positive rewards divided by the perplexity, as in the paper's code"""
     perplexity_weight: NonNegative[float] = 0.5
-    """the weight in --selection penalty"""
+    """the weight of ln(perplexity) in --selection penalty"""
     fluency_alpha: Positive[float] = 10.0
-    """the perplexity whose fluency term is 0. The alphas only shift the reward, which a baseline undoes"""
+    """the perplexity at which the fluency term is 0; each alpha only shifts the reward, so a baseline cancels it"""
     relevance_alpha: Positive[float] = 0.5
-    """the relevance term is ln(alpha / (1 - p + epsilon)), where p is the classifier's probability"""
+    """alpha in the relevance term ln(alpha / (1 - p + epsilon)), where p is the classifier's probability"""
     answerability_alpha: Positive[float] = 0.5
-    """the answerability term is ln(alpha / (1 - p + epsilon)), where p is the reader's confidence"""
+    """alpha in the answerability term ln(alpha / (1 - p + epsilon)), where p is the reader's probability"""
     epsilon: Positive[float] = 0.1
     """keeps the relevance and answerability terms finite as p nears 1"""
     log_perplexity: bool = True
-    """the fluency term is ln(alpha / perplexity), and not the paper's alpha - perplexity"""
+    """use ln(alpha / perplexity) as the fluency term; if off, use alpha - perplexity, as in the paper"""
     span: Literal["gold", "best"] = "gold"
-    """gold: the reader's confidence in the real answer; best: in its own best answer, as in the paper"""
+    """the answer whose probability the reader is asked for. gold: the real one. best: its own, as in the paper"""
     optimizer_options: tuple[str, ...] = ()
     """settings of torch's AdamW for the generator, such as betas=0.9,0.999 weight_decay=0"""
     plateau_decay: Positive[AtMostOne[float]] = 1.0
-    """multiply the generator's learning rate by this at each plateau"""
+    """multiply the generator's learning rate by this whenever validation reaches a plateau"""
     plateau_patience: Positive[int] = 3
-    """a plateau is this many validations without a new best"""
+    """this many validations in a row without a new best score count as a plateau"""
     min_lr: NonNegative[float] = 1e-6
-    """plateaus do not lower the learning rate below this"""
+    """--plateau-decay does not lower the learning rate below this"""
     position_feature: bool = True
     """the small generator sees each word's distance from the answer, unless --answer is none"""
     case_feature: bool = True
-    """the small generator sees whether a word is capitalised, a number or a sign"""
+    """the small generator sees whether each word is capitalised, a number or punctuation"""
     tag_feature: bool = False
-    """the small generator sees the data's "tags", one for each word of the context"""
+    """the small generator sees the data's "tags" column, such as a part of speech for each word of the passage"""
     copy: bool = True
-    """the small generator can copy words from the passage, also those outside its vocabulary"""
+    """the small generator can copy words from the passage, including words outside its vocabulary"""
     coverage: bool = True
-    """the small generator's attention sees how much each word has been attended to"""
+    """the small generator's attention sees how much attention each word has had so far"""
+
+
+# The models
+
+
+def choose_model(args: Args) -> tuple[Callable[..., Generator], dict[str, int | str]]:
+    """The generator's class, and its settings under the names of their flags. To use your own, return it here.
+
+    It is built as `Class(vocab_size, tag_count, dropout, **settings)`. A subclass of `Generator` has three methods:
+        encode(source) -> memory. `source` [B, 4, S] has word ids, and each word's position, case and tag feature
+        start(memory, max_length) -> the state before the first word
+        step(memory, state, previous tokens [N], position) -> the next token's logits [N, vocab_size], and the new state
+    The memory and the state are dicts of tensors, batch first. The words are the passage's window, END, the answer and
+    PAD. Rare words have ids of vocab_size or more, which `common.padding.known(ids, vocab_size)` turns into UNKNOWN.
+    If the settings have "copy": True, the model needs S more logits, for copying the rare word at each position.
+
+    With --model, it is built as `Class(subwords, checkpoint, bf16)`. Subclass `Pretrained` or `DecoderOnly` for that.
+    """
+    if args.model:
+        return pretrained_generator, {}
+    return PointerGenerator, {
+        "width": args.width,
+        "embed_width": args.embed_width,
+        "answer": args.answer,
+        "position_feature": args.position_feature,
+        "case_feature": args.case_feature,
+        "tag_feature": args.tag_feature,
+        "copy": args.copy,
+        "coverage": args.coverage,
+    }
+
+
+def build_discriminators(args: Args, vocab_size: int, device: torch.device) -> Discriminators:
+    """For each reward term that has a weight: the Hugging Face model that its flag names, or else a small network."""
+    pretrained = args.discriminator_device or device, args.chunk_size
+    small = vocab_size, args.discriminator_width, args.dropout
+    discriminators = Discriminators()
+    if args.fluency_gamma and args.fluency_model:
+        discriminators.fluency = PretrainedLanguageModel(args.fluency_model, *pretrained)
+    elif args.fluency_gamma:
+        discriminators.fluency = LanguageModel(*small).to(device).eval()
+
+    if args.relevance_gamma and args.relevance_model:
+        discriminators.relevance = PretrainedClassifier(args.relevance_model, *pretrained)
+    elif args.relevance_gamma:
+        discriminators.relevance = Classifier(*small).to(device).eval()
+
+    if args.answerability_gamma and args.answerability_model:
+        discriminators.answerability = PretrainedReader(args.answerability_model, *pretrained)
+    elif args.answerability_gamma:
+        discriminators.answerability = Reader(*small).to(device).eval()
+    return discriminators
 
 
 # The reward, the baseline and the losses
 
 
 @torch.no_grad()
-def learned_reward(args: Args, discriminators: dict[str, Any], batch: Batch, tokens: Tensor) -> Tensors:
+def learned_reward(args: Args, discriminators: Discriminators, batch: Batch, tokens: Tensor) -> Tensors:
     """Samples [B, K, T] -> their `reward`, and each discriminator's score, [B, K]."""
-    # The generator writes subwords, or places to copy from. The discriminators read word ids, then END, then PAD.
-    batch, questions = batch.in_words(tokens)
+    # The generator's tokens are subwords or copy positions. The discriminators read word ids, then END, then PAD.
+    batch, questions = batch.to_word_ids(tokens)
     truncated = (questions != END).all(2)
     copied, words = batch.count_copied(questions)
     copy_rate = copied / words.clamp(min=1)
@@ -289,21 +384,21 @@ def learned_reward(args: Args, discriminators: dict[str, Any], batch: Batch, tok
         reward += args.bleu_weight * sentence_bleu(counts)
 
     scores = {}
-    if "fluency" in discriminators:
-        log_perplexity = discriminators["fluency"](batch, questions)
+    if discriminators.fluency:
+        log_perplexity = discriminators.fluency(batch, questions)
         if args.log_perplexity:
             reward += args.fluency_gamma * (math.log(args.fluency_alpha) - log_perplexity)
         else:
             reward += args.fluency_gamma * (args.fluency_alpha - log_perplexity.exp())
         scores["fluency"] = -log_perplexity
 
-    if "relevance" in discriminators:
-        p = discriminators["relevance"](batch, questions).sigmoid()
+    if discriminators.relevance:
+        p = discriminators.relevance(batch, questions).sigmoid()
         reward += args.relevance_gamma * (args.relevance_alpha / (1 - p + args.epsilon)).log()
         scores["relevance"] = p
 
-    if "answerability" in discriminators:
-        log_probs, span = discriminators["answerability"](batch, questions)
+    if discriminators.answerability:
+        log_probs, span = discriminators.answerability(batch, questions)
         if args.span == "best":
             span = best_span(log_probs)
         p = span_log_prob(log_probs, span).exp()
@@ -316,12 +411,12 @@ def subtract_baseline(args: Args, rewards: Tensor) -> Tensor:
     """The whole batch's rewards [B, K] -> advantages [B, K]."""
     advantages = rewards
     if args.baseline == "loo":  # leave one out
-        leads = rewards[:, :, None] - rewards[:, None]  # [B, K, K]. As differences, equal rewards give exactly 0
-        advantages = leads.sum(2) / (rewards.shape[1] - 1)
+        differences = rewards[:, :, None] - rewards[:, None]  # [B, K, K]. This way, equal rewards give exactly 0
+        advantages = differences.sum(2) / (rewards.shape[1] - 1)
     if args.baseline == "group":
         std, mean = torch.std_mean(rewards, 1, keepdim=True)
         advantages = (rewards - mean) / (std + 1e-4)
-    if args.sign_balancing:  # the negative ones weigh their share of the batch, but at most a third
+    if args.sign_balancing:
         negative_share = ranks.average((advantages <= 0).float().mean())
         negative_weight = negative_share.clamp(max=1 / 3)
         advantages = advantages * torch.where(advantages > 0, 1 - negative_weight, negative_weight)
@@ -337,7 +432,7 @@ def rl_loss(
     tokens: Tensor,
     advantages: Tensor,
 ) -> tuple[Tensor, Tensors]:
-    """The policy gradient's loss and the KL penalty, as means over the sampled questions, and what to log."""
+    """The policy loss plus the KL penalty, averaged over the sampled questions, and the values to log."""
     lengths = (tokens != PAD).sum(2)  # [B, K]
     if args.length_norm:
         advantages = advantages / lengths
@@ -356,7 +451,7 @@ def rl_loss(
 
 
 def xe_loss(args: Args, model: Generator, batch: Batch) -> tuple[Tensor, Tensors]:
-    """Summed over the real questions' tokens, and what to log."""
+    """The supervised loss, summed over the real questions' tokens, and the values to log."""
     with model.autocast():
         memory = model.encode(batch.inputs)
         scored = teacher_force(model, memory, batch.targets, forbid=False, outputs_of=model.outputs)
@@ -364,8 +459,8 @@ def xe_loss(args: Args, model: Generator, batch: Batch) -> tuple[Tensor, Tensors
     loss = -scored.log_prob().sum()
     log = {"losses/xe_loss": loss / token_count, "tokens": token_count}
 
-    # The coverage loss is the overlap of each step's attention with the mean of the earlier steps'.
-    if args.coverage and not args.model:
+    # The coverage loss is the overlap between each step's attention and the mean attention of the earlier steps.
+    if args.coverage and isinstance(model, PointerGenerator):
         attention = scored.output("attention")  # [B, 1, T, S]
         earlier_steps = torch.arange(attention.shape[2], device=attention.device).clamp(min=1)
         earlier_mean = (attention.cumsum(2) - attention) / earlier_steps[:, None]
@@ -376,7 +471,7 @@ def xe_loss(args: Args, model: Generator, batch: Batch) -> tuple[Tensor, Tensors
 
 
 def discriminator_loss(name: str, network: nn.Module, batch: Batch, questions: Tensor) -> Tensor:
-    """Summed over the questions [B, K, T]. A passage's first question is real, and any others are false."""
+    """The loss, summed over the questions [B, K, T]. A passage's first question is real, and any others are false."""
     scores = network(batch, questions)
     if name == "fluency":
         return scores.sum()
@@ -385,11 +480,11 @@ def discriminator_loss(name: str, network: nn.Module, batch: Batch, questions: T
         lacks_answer = span[..., 0] < 0
         return -span_log_prob(log_probs, span).masked_fill(lacks_answer, 0).sum()
 
-    # The focal loss: cross-entropy that weighs easy questions less.
+    # Relevance uses the focal loss, which is cross-entropy with less weight on easy questions.
     is_real = torch.arange(questions.shape[1], device=questions.device) == 0  # [K]
     exists = questions[..., 0] != PAD  # not every passage allows every kind of false question
-    log_p = nn.functional.logsigmoid(torch.where(is_real, scores, -scores))  # of the right class
-    class_weight = torch.where(is_real, 1.0, 0.6)  # the false ones are several times as many
+    log_p = nn.functional.logsigmoid(torch.where(is_real, scores, -scores))  # the log-probability of the right class
+    class_weight = torch.where(is_real, 1.0, 0.6)  # false questions weigh less, as there are more of them
     difficulty = (1 - log_p.exp()) ** 2
     return -(class_weight * difficulty * log_p * exists).sum()
 
@@ -407,27 +502,27 @@ def rl_update(
     reward: Reward,
     with_nll: bool,
 ) -> None:
-    """Sample, reward, subtract the baseline, and learn. Sign balancing needs all rewards before any loss."""
+    """Sample, reward, subtract the baseline, and learn. All rewards come first, as --sign-balancing needs them."""
     batches = whole_batch.split(args.micro_batch_size)
-    is_whole = len(batches) == 1  # then the loss reuses the encoder's graph. Otherwise that would take too much memory
+    encode_once = len(batches) == 1  # keeping every micro-batch's encoder graph for the loss would take too much memory
     model.eval()  # no dropout, so the model that scores a question is the one that sampled it
     samples = []
     parts = []
     for batch in batches:
-        with model.autocast(), torch.set_grad_enabled(is_whole):
+        with model.autocast(), torch.set_grad_enabled(encode_once):
             memory = model.encode(batch.inputs)
             tokens = sample(model, memory, args.samples, args.max_length, args.temperature)
         samples.append(tokens)
         parts.append(reward(batch, tokens))
 
-    rewards = joined(parts)
+    rewards = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     all_advantages = subtract_baseline(args, rewards["reward"])
     logger.add_samples(whole_batch, torch.cat(samples), rewards, all_advantages)
 
-    policy_loss: Any = 0
+    policy_loss = all_advantages.new_zeros(())
     for batch, tokens, advantages in zip(batches, samples, all_advantages.split(len(batches[0])), strict=True):
         with model.autocast():
-            if not is_whole:
+            if not encode_once:
                 memory = model.encode(batch.inputs)
             loss, log = rl_loss(args, model, start_model, memory, batch, tokens, advantages)
         share = len(batch) / len(whole_batch)
@@ -436,7 +531,7 @@ def rl_update(
         logger.add(log)
     logger.add({"losses/policy_loss": policy_loss})
 
-    # The supervised loss keeps the questions near real ones. A very negative policy loss can call it in.
+    # The supervised loss keeps the questions close to real ones. Its values are not logged in this phase.
     if with_nll or (args.nll_below is not None and ranks.average(policy_loss) < args.nll_below):
         xe_backward(args, Logger(), model, whole_batch, args.nll_weight)
     optimizer_step(args, logger, model, optimizer)
@@ -454,11 +549,11 @@ def xe_backward(args: Args, logger: Logger, model: Generator, whole_batch: Batch
 def discriminator_backward(
     args: Args, logger: Logger, name: str, network: nn.Module, whole_batch: Batch, all_questions: Tensor
 ) -> None:
-    """Add the gradient of a discriminator's loss, as a mean over the questions that exist."""
+    """Add the gradient of a discriminator's loss, as a mean over the questions that are not all padding."""
     network.train()
     question_count = ranks.average((all_questions[..., 0] != PAD).sum())
     batches = whole_batch.split(args.micro_batch_size)
-    total: Any = 0
+    total = torch.zeros((), device=all_questions.device)
     for batch, questions in zip(batches, all_questions.split(len(batches[0])), strict=True):
         loss = discriminator_loss(name, network, batch, questions) / question_count
         loss.backward()
@@ -479,46 +574,105 @@ def optimizer_step(args: Args, logger: Logger, network: nn.Module, optimizer: op
 
 
 def learning_rate(args: Args, lr: float, step: Step, scores: list[float]) -> float:
-    """`lr` is the peak. `scores` are the phase's validations so far, and each plateau among them lowers it."""
+    """This update's learning rate. `lr` is the peak, and each plateau in the phase's validation `scores` lowers it."""
     floor = min(lr, args.min_lr)
     best = -math.inf
-    stale = 0
+    since_best = 0
     for score in scores:
-        stale = 0 if score > best else stale + 1
+        since_best = 0 if score > best else since_best + 1
         best = max(best, score)
-        if stale == args.plateau_patience:
+        if since_best == args.plateau_patience:
             lr = max(lr * args.plateau_decay, floor)
-            stale = 0
+            since_best = 0
     return lr * step.warm_up_and_decay if args.anneal_lr else lr
 
 
-def train_discriminator(args: Args, run: Run, task: Asking, name: str) -> None:
-    """Train it, and leave it frozen with the weights that validated best."""
-    network = task.networks[name]
-    train = task.train
-    epochs = getattr(args, f"{name}_epochs")
+# The run
+
+
+def check_flags(args: Args) -> None:
+    if args.baseline != "none" and args.samples < 2:
+        raise InputError(f"--baseline {args.baseline} compares samples, so --samples must be 2 or more")
+    if args.model and args.answer == "none" and "{answer}" in args.prompt:
+        raise InputError("--answer none hides the answer, and --prompt shows it. Give a prompt without {answer}")
+
+
+def skip_needless_phases(args: Args, init: Checkpoint | None) -> None:
+    """By default, a network gets 0 epochs if --init has already trained it, or if the reward does not use it."""
+    trained = init.states if init else {}
+    if "generator" in trained:
+        fill_in(args, xe_epochs=0)
+    if "fluency" in trained or args.fluency_model or not args.fluency_gamma or args.reward_fn:
+        fill_in(args, fluency_epochs=0)
+    if "relevance" in trained or args.relevance_model or not args.relevance_gamma or args.reward_fn:
+        fill_in(args, relevance_epochs=0)
+    if "answerability" in trained or args.answerability_model or not args.answerability_gamma or args.reward_fn:
+        fill_in(args, answerability_epochs=0)
+
+
+def fill_in_defaults(args: Args, data: QuestionData) -> None:
+    """Set the flags whose defaults depend on the model and the data, unless they were given."""
+    if args.model and args.lora_rank:
+        fill_in(args, xe_lr=1e-3, lr=7e-4)
+    if args.model:
+        fill_in(args, xe_lr=3e-4, lr=1e-4)
+    fill_in(args, xe_lr=3e-3, lr=5e-4, min_count=data.min_count, max_length=data.max_length)
+    if data.train:  # on small data, a phase gets more epochs, to reach a least number of updates
+        enough_epochs = partial(data.train.enough_epochs, batch_size=args.batch_size)
+        fill_in(args, xe_epochs=enough_epochs(8, updates=60 if args.model else 300))
+        fill_in(args, fluency_epochs=enough_epochs(4, updates=100))
+        fill_in(args, relevance_epochs=enough_epochs(2, updates=100))
+        fill_in(args, answerability_epochs=enough_epochs(5, updates=100))
+
+
+def after_validation(args: Args, run: Run, valid: Evaluation, **networks: nn.Module) -> None:
+    if args.keep_checkpoints:
+        run.save(f"step_{run.state.global_step}.pt", valid, **networks)
+    if 0 < args.patience <= run.state.stale:
+        run.end_phase(f"after {args.patience} validations without a new best")
+
+
+def validate_discriminator(name: str, network: nn.Module, split: Split) -> tuple[Evaluation, str, float]:
+    """Its evaluation, the name of the score to print, and the score that picks its checkpoint. Higher is better."""
+    if name == "fluency":
+        valid = evaluate_language_model(network, split)
+        return valid, "perplexity", -math.log(valid.scores["perplexity"])
+    if name == "relevance":
+        valid = evaluate_classifier(network, split, NEGATIVES)
+        return valid, "ranked", valid.scores["ranked"]
+    valid = evaluate_reader(network, split)
+    return valid, "f1", valid.scores["f1"]
+
+
+def train_discriminator(args: Args, run: Run, data: QuestionData, name: str, network: nn.Module, epochs: float) -> None:
+    """Train a small discriminator, and leave it with the weights that validated best."""
+    phase = Phase(name, len(data.train), args.batch_size, epochs, eval_every=args.eval_every)
     negatives = NEGATIVES if name == "relevance" else ()
     optimizer = make_optimizer(network)
     saved: dict[str, Any] = {name: network}
-    for step in run.steps(name, len(train), epochs, **saved, optimizer=optimizer):
+    for step in run.steps(phase, **saved, optimizer=optimizer):
         optimizer.param_groups[0]["lr"] = learning_rate(args, args.discriminator_lr, step, [])
-        batch = train.batch(step.index())
-        questions = with_false_questions(batch, train, negatives)
+        batch = data.train.batch(step.index())
+        questions = with_false_questions(batch, data.train, negatives)
         discriminator_backward(args, run.logger, name, network, batch, questions)
         optimizer_step(args, run.logger, network, optimizer)
         if step.validation_due:
-            evaluation = quality(name, network.eval(), task.held_out["valid"], negatives)
-            score = next(iter(evaluation.scores.values()))  # perplexity, ranked or f1
-            if name == "fluency":
-                score = -math.log(score)
-            run.validate(evaluation, {name: score}, **saved)
-    if epochs:
+            valid, metric, score = validate_discriminator(name, network, data.valid)
+            is_best = run.save_if_best(f"{name}.pt", score, valid, or_equal=True, **saved)
+            run.logger.validation(phase, valid, metric, is_best, prefix=f"valid_{name}")
+            after_validation(args, run, valid, **saved)
+    if phase.total:
         run.load(f"{name}.pt", **saved)
     network.eval()
 
 
-def selection(args: Args, scores: dict[str, float]) -> float:
-    """What picks best.pt: the reward, against the perplexity of real questions, which rises as the generator drifts."""
+def xe_score(scores: dict[str, float]) -> float:
+    """The validation score that picks xe.pt. Higher is better."""
+    return -scores["perplexity"]
+
+
+def rl_score(args: Args, scores: dict[str, float]) -> float:
+    """The validation score that picks best.pt. The real questions' perplexity rises if RL drifts away from them."""
     if args.reward_fn:
         return scores["reward"]
     if args.selection == "ratio":
@@ -528,92 +682,203 @@ def selection(args: Args, scores: dict[str, float]) -> float:
 
 def main(args: Args) -> Results | None:
     """Train, and return what results.json holds."""
-    run = Run(args, SCRIPT, "questions")
-    args = run.args
+    run = Run(args, SCRIPT, args.data, predict_only=bool(args.predict))
+    args = run.args  # in a resumed run, the flags that were left out have that run's values
     if run.finished:
         return run.results
-    if args.predict:
-        predict(run, _GENERATOR_CLASS)
+    device = ranks.choose_device(args.cuda, args.torch_deterministic)
+
+    # The checkpoint of --init brings its networks, their sizes, and its way of reading passages and of decoding.
+    init = run.load_init(args.init, "questions")
+    saved_decoding = Decoding(**init.model["decoding"]) if init else Decoding()
+    fill_in(args, eval_beam_size=saved_decoding.eval_beam_size, passage_length=saved_decoding.passage_length)
+    if init:
+        fill_in(args, max_length=saved_decoding.max_length)
+        inherited = init.model["architecture"] | init.model["reading"] | model_flags(init)
+        if not init.states.keys() & {"fluency", "relevance", "answerability"}:
+            del inherited["discriminator_width"]
+        inherit(args, inherited)
+    fill_in(args, window=256 if args.answer == "none" else 40)
+
+    # A pretrained generator has `subwords`: its tokeniser, its chat template and --prompt.
+    subwords = choose_subwords(
+        args.model,
+        run.last or init,
+        prompt=args.prompt,
+        fields=("answer", "context", "marked"),
+        languages=args.languages,
+        lora_rank=args.lora_rank,
+        template_options=args.template_options,
+    )
+    if subwords:
+        fill_in(args, model=subwords.model)
+    model_class, settings = choose_model(args)
+
+    if init and args.predict:
+        decoding = Decoding(args.max_length, args.eval_beam_size, args.passage_length)
+        writer = QuestionWriter(init, decoding, device, subwords, model_class, args.bf16, args.compile)
+        run.save_predictions(writer.predict(args.predict, args.fields), args.predict)
         return None
-    if args.baseline != "none" and args.samples < 2:
-        raise InputError(f"--baseline {args.baseline} compares samples. Raise --samples, or use --baseline none")
-    if args.model and args.answer == "none" and "{answer}" in args.prompt:
-        raise InputError("--answer none hides the answer, and --prompt shows it. Give a prompt without {answer}")
 
-    # Load the data, build the generator, and fill in the defaults that depend on them.
-    task = load_questions(run, _GENERATOR_CLASS)
-    model = task.model
-    train = task.train
-    if args.model and args.lora_rank:
-        fill_in(args, xe_lr=1e-3, lr=7e-4)
-    if args.model:
-        fill_in(args, xe_lr=3e-4, lr=1e-4)
-    xe_epochs = train.enough_epochs(8, 60 if args.model else 300, args.batch_size)
-    fill_in(args, xe_lr=3e-3, lr=5e-4, xe_epochs=0 if args.init else xe_epochs)
+    # Load the reward and the data.
+    check_flags(args)
+    own_reward = OwnReward(args.reward_fn) if args.reward_fn else None
+    skip_needless_phases(args, init)
+    has_rl = bool(args.rl_epochs if args.rl_steps is None else args.rl_steps)
+    skips_other_phases = (
+        args.xe_epochs == args.fluency_epochs == args.relevance_epochs == args.answerability_epochs == 0
+    )
+    data = load_questions(
+        args.data,
+        fields=args.fields,
+        subwords=subwords,
+        tokenized=args.tokenized,
+        vocab_size=args.vocab_size,
+        min_count=args.min_count,
+        with_tags=args.tag_feature,
+        window=args.window,
+        passage_length=args.passage_length,
+        max_length=args.max_length,
+        hide_answer=args.answer == "none",
+        can_copy=bool(settings.get("copy")),
+        eval_limit=args.eval_limit,
+        device=device,
+        start=run.last or init,
+        will_train=has_rl or not skips_other_phases or not (init or args.model),
+    )
+    train = data.train
+    fill_in_defaults(args, data)
 
-    # Build the discriminators whose weight is not 0. One that --init holds is not trained again.
-    discriminators = {}
-    for name, usual_epochs in {"fluency": 4, "relevance": 2, "answerability": 5}.items():
-        if getattr(args, f"{name}_gamma") and not args.reward_fn:
-            discriminators[name] = task.build_discriminator(name, getattr(args, f"{name}_model"))
-        is_untrained = name in task.networks and not (run.init and name in run.init.states)
-        epochs = train.enough_epochs(usual_epochs, 100, args.batch_size) if is_untrained else 0
-        fill_in(args, **{f"{name}_epochs": epochs})
-        if is_untrained and not getattr(args, f"{name}_epochs"):
-            raise InputError(f"--{name}-epochs 0 leaves it untrained. To go without it, use --{name}-gamma 0")
-    needs_spans = "answerability" in discriminators and (args.answerability_epochs or args.span == "gold")
-    if needs_spans and train.unanswerable == len(train):
-        raise InputError("--data: no passage holds its answer. Use --answerability-gamma 0, or a model and --span best")
+    # Build the generator.
+    torch.manual_seed(stable_hash(args.seed))
+    if subwords:
+        model = model_class(subwords, init, args.bf16)
+    else:
+        model = model_class(len(data.lexicon), data.lexicon.tag_count, args.dropout, **settings)
+    is_trained = bool(subwords)
+    if init and "generator" in init.states:
+        restore_generator(init, model)
+        is_trained = True
+    model.to(device).set_speed(args.bf16, args.compile)
     optimizer = make_optimizer(model, args.optimizer_options)
-    run.open(task, metric="reward")
 
-    # Phase 1: train the small discriminators. Then score degenerate questions, to check for reward hacking.
-    for name in discriminators:
-        if name in task.networks:
-            train_discriminator(args, run, task, name)
-    reward = task.reward = run.own_reward or partial(learned_reward, args, discriminators)
-    # The audit leaves out BLEU, which a real question wins by matching itself.
+    # Build the discriminators. The generator's checkpoints include the small ones.
+    discriminators = Discriminators() if own_reward else build_discriminators(args, len(data.lexicon), device)
+    small_networks = discriminators.small_networks()
+    networks: dict[str, Any] = {"generator": model, **small_networks}
+    epochs = {
+        "fluency": args.fluency_epochs,
+        "relevance": args.relevance_epochs,
+        "answerability": args.answerability_epochs,
+    }
+    for name, network in small_networks.items():
+        if init and name in init.states:
+            init.restore(**{name: network})
+        elif not epochs[name]:
+            raise InputError(f"--{name}-epochs 0 leaves that discriminator untrained. --{name}-gamma 0 turns it off")
+    needs_spans = discriminators.answerability and (args.answerability_epochs or args.span == "gold")
+    if needs_spans and train and train.unanswerable == len(train):
+        raise InputError(
+            "--data: no passage contains its answer, so a reader cannot be trained on it or asked for it. "
+            "Use --answerability-gamma 0, or --answerability-model with --span best"
+        )
+
+    # Plan the phases, and start the run. Every checkpoint stores the description, from which `load` builds the model.
+    xe = Phase("xe", len(train), args.batch_size, args.xe_epochs, eval_every=args.eval_every)
+    rl = Phase("rl", len(train), args.batch_size, args.rl_epochs, args.rl_steps, eval_every=args.eval_every)
+    description = data.description | describe_class(model)
+    description["architecture"] = settings | {"discriminator_width": args.discriminator_width}
+    description["decoding"] = asdict(Decoding(args.max_length, args.eval_beam_size, args.passage_length))
+    description["reading"] = {
+        "tokenized": args.tokenized,
+        "vocab_size": args.vocab_size,
+        "min_count": args.min_count,
+        "window": args.window,
+        "answer": args.answer,
+    }
+    run.watch_reward(own_reward, rl)
+    run.start(description, data.fingerprint)
+
+    # Phase 1: train the small discriminators. Then audit the reward: degenerate questions should not beat real ones.
+    for name, network in small_networks.items():
+        train_discriminator(args, run, data, name, network, epochs[name])
+    reward = own_reward or partial(learned_reward, args, discriminators)
     without_bleu = partial(learned_reward, replace(args, bleu_weight=0), discriminators)
-    findings = audit(run.own_reward or without_bleu, task.held_out["valid"])
-    write_json(run.dir / "audit.json", findings)
+    findings = audit(own_reward or without_bleu, data.valid)  # a real question would win BLEU by matching itself
+    write_json(run.dir / "audit.json", asdict(findings))
 
-    # Phase 2: imitate the real questions. `run.steps` counts and seeds the updates, and saves what it is given.
-    def validate_supervised() -> None:
-        evaluation = task.evaluate("valid")
-        run.validate(evaluation, keep_best={"xe": -evaluation.scores["perplexity"]})
+    # Evaluation. `scores` is a dict of numbers by name, and `predictions` has each example's `id`, `text` and scores.
+    constant = best_constant_question(train)
+    metric = "reward"  # the score that is printed and reported. `xe_score` and `rl_score` pick the checkpoints
+    outputs_at_once = OUTPUTS_AT_ONCE
+    if subwords:  # so that --micro-batch-size bounds a large model's memory in evaluation too
+        outputs_at_once = (args.micro_batch_size or args.batch_size) * args.samples
+
+    @once_per_weights(model)
+    def evaluate(split: Split, beam_size: int) -> Evaluation:
+        return evaluate_questions(model, split, beam_size, constant, reward, outputs_at_once)
+
+    def evaluate_held_out(beam_size: int) -> dict[str, Evaluation]:
+        return {"valid": evaluate(data.valid, beam_size), "test": evaluate(data.test, beam_size)}
+
+    def validate(phase: Phase) -> None:
+        valid = evaluate(data.valid, args.eval_beam_size)
+        if phase is xe:  # of equal scores the later wins, as it has learned for longer
+            score = xe_score(valid.scores)
+            is_best = run.save_if_best("xe.pt", score, valid, or_equal=True, also="best.pt", **networks)
+        else:
+            is_best = run.save_if_best("best.pt", rl_score(args, valid.scores), valid, **networks)
+            run.save_if_best("best_bleu.pt", valid.scores["bleu4"], valid, **networks)
+        run.logger.validation(phase, valid, metric, is_best)
+        after_validation(args, run, valid, **networks)
+
+    source_lengths = torch.tensor([len(ids) for ids, *_ in train.sources])
 
     def next_batch(step: Step, curriculum_epochs: int) -> Batch:
         in_curriculum = step.number < curriculum_epochs * step.per_epoch
         return train.batch(step.index(sort_keys=source_lengths if in_curriculum else None))
 
-    source_lengths = torch.tensor([len(ids) for ids, *_ in train.sources])
-    if run.is_new:
-        validate_supervised()
-    for step in run.steps("xe", len(train), args.xe_epochs, generator=model, optimizer=optimizer):
-        history = [-scores["perplexity"] for scores in run.history]
+    # Phase 2: imitate the real questions. If training never beats the weights of --init or --model, they are kept.
+    # `run.steps` counts and seeds the updates. It saves the model and the optimiser, and restores them on a resume.
+    if (is_trained or not xe.total) and not run.has_begun(xe):
+        validate(xe)
+    for step in run.steps(xe, generator=model, optimizer=optimizer):
+        history = [xe_score(scores) for scores in run.state.history]
         optimizer.param_groups[0]["lr"] = learning_rate(args, args.xe_lr, step, history)
         batch = next_batch(step, args.curriculum_epochs)
         xe_backward(args, run.logger, model, batch)
         optimizer_step(args, run.logger, model, optimizer)
         if step.validation_due:
-            validate_supervised()
-    before = run.evaluate_start()["valid"].scores
+            validate(xe)
 
-    # Phase 3: RL, from xe.pt.
-    run.start_from(best=selection(args, before), best_bleu=before["bleu4"])
+    # RL starts from xe.pt, and has to beat it to become best.pt. Beam search on xe.pt is the control.
+    run.load("xe.pt", generator=model)
+    before = evaluate_held_out(args.eval_beam_size)
+    control = evaluate_held_out(args.control_beam_size) if args.control_beam_size > args.eval_beam_size else None
+    if not run.has_begun(rl):
+        run.reset_best("best.pt", rl_score(args, before["valid"].scores), before["valid"], **networks)
+        run.reset_best("best_bleu.pt", before["valid"].scores["bleu4"], before["valid"], **networks)
+
+    # Phase 3: RL.
     start_model = frozen_copy(model) if args.kl_coef else None
     optimizer = make_optimizer(model, args.optimizer_options)
-    for step in run.steps("rl", len(train), args.rl_epochs, args.rl_steps, generator=model, optimizer=optimizer):
-        history = [selection(args, scores) for scores in run.history]
+    for step in run.steps(rl, generator=model, optimizer=optimizer):
+        history = [rl_score(args, scores) for scores in run.state.history]
         optimizer.param_groups[0]["lr"] = learning_rate(args, args.lr, step, history)
         batch = next_batch(step, args.rl_curriculum_epochs)
         with_nll = args.nll_weight > 0 and step.number % args.nll_every == 0
         rl_update(args, run.logger, model, start_model, optimizer, batch, reward, with_nll)
         if step.validation_due:
-            evaluation = task.evaluate("valid")
-            scores = evaluation.scores
-            run.validate(evaluation, keep_best={"best": selection(args, scores), "best_bleu": scores["bleu4"]})
-    return run.finish()
+            validate(rl)
+
+    # Test the last weights, and then those of best.pt.
+    final = evaluate_held_out(args.eval_beam_size)
+    best_step = run.load("best.pt", generator=model)
+    after = evaluate_held_out(args.eval_beam_size)
+    if isinstance(model, Pretrained):
+        model.export(run.dir / "model", args.eval_beam_size, args.max_length, False, merged=args.export_merged)
+    report = Report(metric, before, after, final, run.updates_of(rl), best_step, control, constant_metric="rouge_l")
+    return run.finish(report)
 
 
 if __name__ == "__main__":

@@ -1,226 +1,114 @@
-"""Passages and questions as ids. Every word has an id, whatever its case, and the networks know the first few."""
+"""Loads question data, cuts each passage to what the generator and the discriminators read, and makes batches."""
 
 import re
-import unicodedata
-from bisect import bisect_left, bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
-from itertools import accumulate, pairwise
+from functools import cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from common.checkpoint import Checkpoint
 from common.data import batches
-from common.data.batches import Example
-from common.data.records import check_outputs
+from common.data.batches import Example, stable_hash
+from common.data.preview import print_first_input
+from common.data.records import MOST_REFERENCES, check_outputs
+from common.data.splits import hold_out
 from common.data.subwords import Subwords
-from common.data.text import GLUE, SENTENCE_ENDS, Vocabulary, join_words, split_words
-from common.errors import InputError, report_cut
+from common.data.text import default_min_count
+from common.errors import report_cut
+from common.metrics.bleu import choose_tokenizer
+from common.migration import is_older
+from common.models.shifted_ids import ShiftedIds
 from common.padding import END, FIRST_WORD, UNKNOWN, Groups, Rows, known, pad_groups, pad_rows, send, trim
+from common.progress import progress
+from common.questions.files import QuestionReader
+from common.questions.passages import YES_NO, Lexicon, Passage, build_lexicon
+from common.questions.toy import toy_questions
 
-# The case feature.
+DEFAULT_MAX_LENGTH = 30  # for the small generator
+
+# The values of the case feature.
 CASES = 6
-_LOWER_CASE, _CAPITALISED, _ALL_CAPITALS, _YEAR, _NUMBER, _SIGN = range(CASES)
+_LOWER_CASE, _CAPITALISED, _ALL_CAPITALS, _YEAR, _NUMBER, _PUNCTUATION = range(CASES)
 
-# The position feature. Its other values are a word's distance from the answer, from -_FARTHEST to _FARTHEST.
+# The values of the position feature: the passage lacks its answer; the word is part of the answer that is appended to
+# the passage; and then one value for each distance from the answer, from -_FARTHEST to _FARTHEST.
 _NO_ANSWER, _APPENDED, _FIRST_DISTANCE = range(3)
 _FARTHEST = 12
 POSITIONS = _FIRST_DISTANCE + 2 * _FARTHEST + 1
 
-YES_NO = ["yes", "no"]  # these open the discriminators' passage, so that such an answer is a span too
-_SENTENCE_END = re.compile(f"[{re.escape(SENTENCE_ENDS)}]")
-_split_words = lru_cache(64)(split_words)  # the questions on a passage mostly follow each other
 
-
-def usual_spellings(*texts: list[str]) -> dict[str, str]:
-    """Each word in lower case -> its most frequent spelling where it opens no sentence."""
-    counts: Counter[str] = Counter()
-    for words in texts:
-        counts.update(word for before, word in pairwise(words) if not _SENTENCE_END.search(before))
-    return {word.lower(): word for word, _ in reversed(counts.most_common())}
-
-
-class Passage(NamedTuple):
-    words: list[str]
-    span: range  # the answer's words; empty if the passage does not hold it
-    tags: list[str]  # one for each word, or none
-
-    def window(self, size: int) -> "Passage":
-        """At most `size` words, with the answer in the middle."""
-        margin = max(0, size - len(self.span)) // 2
-        start = min(self.span.start - margin, len(self.words) - size)
-        start = max(0, start)
-        stop = start + size
-        answer_stop = min(self.span.stop, stop)
-        span = range(self.span.start - start, answer_stop - start)
-        return Passage(self.words[start:stop], span, self.tags[start:stop])
-
-
-def _answer_offset(example: Example) -> int | None:
-    """The character at which the answer starts: as stated, or as whole words, or in any case, or inside a word."""
-    context = example["context"]
-    answer = re.escape(example["answer"].strip())
-    if not answer:
-        return None
-    stated = example.get("answer_start")
-    if type(stated) is int and stated >= 0 and context.startswith(example["answer"], stated):
-        return stated
-    if answer.lower() in YES_NO:
-        return None
-
-    whole_words = rf"(?<!\w){answer}(?!\w)"
-    for pattern in (whole_words, f"(?i){whole_words}", answer):
-        if match := re.search(pattern, context):
-            return match.start()
-    return None
-
-
-def _characters(text: str) -> int:
-    return len("".join(unicodedata.normalize("NFC", text).split()))
-
-
-def tags_of(example: Example) -> list[str]:
-    """The data has one for each stretch between spaces."""
-    tags = example.get("tags")
-    count = len(example["context"].split())
-    if not isinstance(tags, list) or len(tags) != count:
-        raise InputError(f'--tag-feature: example {example["id"]} needs {count} "tags", one for each context word')
-    return list(map(str, tags))
-
-
-class Lexicon(Vocabulary):
-    """Its words are each in their usual spelling. `description` is a checkpoint's."""
-
-    def __init__(self, description: dict[str, Any]) -> None:
-        stored = description["lexicon"]
-        super().__init__(stored["words"])
-        self.tags = {tag: n for n, tag in enumerate(stored["tags"], 1)}
-        self.tokenized = stored["tokenized"]
-        self.rules = description["rules"]
-        self._spellings = dict(enumerate(self.words, FIRST_WORD))  # these two grow with every new word
-        self._ids = {word.lower(): i for i, word in self._spellings.items()}
-
-    def split(self, text: str) -> list[str]:
-        return _split_words(text, self.tokenized, self.rules)
-
-    def join(self, words: list[str]) -> str:
-        return join_words(words, self.tokenized)
-
-    def number(self, words: list[str]) -> list[int]:
-        """A word outside the vocabulary gets an id of its own, so that it can be copied and matched."""
-        ids = []
-        for word in words:
-            i = self._ids.setdefault(word.lower(), FIRST_WORD + len(self._spellings))
-            self._spellings.setdefault(i, word)
-            ids.append(i)
-        return ids
-
-    def texts(self, questions: Rows, passage: Passage) -> list[str]:
-        """Each word is spelled as in the middle of the passage's sentences, or else as usual."""
-        in_passage = {}
-        for word in passage.words:
-            if self._ids[word.lower()] >= len(self):  # a rare word has no usual spelling
-                in_passage[word.lower()] = word
-        in_passage |= usual_spellings(passage.words)
-
-        texts = []
-        for ids in questions:
-            usual = [self._spellings[i] for i in ids if i >= FIRST_WORD]
-            words = [in_passage.get(word.lower(), word) for word in usual]
-            text = self.join(words)
-            if not self.tokenized:
-                text = text[:1].upper() + text[1:]
-            texts.append(text)
-        return texts
-
-    def passage(self, example: Example) -> Passage:
-        context = example["context"]
-        words = self.split(context)
-        span = range(0)
-        offset = _answer_offset(example)
-        if offset is not None:
-            # The offsets count characters, without spaces.
-            start = _characters(context[:offset])
-            ends = list(accumulate(len(word.strip(GLUE)) for word in words))
-            first = bisect_right(ends, start)
-            last = bisect_left(ends, start + _characters(example["answer"]))
-            span = range(first, min(last + 1, len(words)))
-
-        tags = []
-        if self.tags:
-            for tag, stretch in zip(tags_of(example), context.split(), strict=True):
-                tags += [tag for _ in self.split(stretch)]
-        return Passage(words, span, tags)
-
-
-def copyable(source: Tensor) -> Tensor:
-    """The ids [B, S] of the generator's window, without END and the answer after it."""
+def window_ids(source: Tensor) -> Tensor:
+    """The word ids [B, S] of the window in `Batch.source`. END and the answer after it become PAD."""
     ids = source[:, 0]
     in_window = (ids == END).cumsum(1) == 0
     return ids * in_window
 
 
-def as_tokens(ids: Tensor, window: Tensor, vocab_size: int) -> Tensor:
-    """Word ids [B, T] as a copying generator writes them. A rare word is `vocab_size` plus its place in the window."""
-    found, place = (ids[..., None] == window[:, None]).max(2)
-    copied = torch.where(found, vocab_size + place, UNKNOWN)
+def to_copy_tokens(ids: Tensor, window: Tensor, vocab_size: int) -> Tensor:
+    """Word ids [B, T] -> a copying generator's tokens. A rare word is `vocab_size` plus its position in the window."""
+    found, position = (ids[..., None] == window[:, None]).max(2)
+    copied = torch.where(found, vocab_size + position, UNKNOWN)
     return torch.where(ids < vocab_size, ids, copied)
 
 
 class Item(NamedTuple):
+    """An example, split into words."""
+
     example: Example
     question: list[str]
-    passage: Passage  # the discriminators' window
+    passage: Passage  # cut to what the discriminators read
 
 
 @dataclass
 class Batch(batches.Batch):
     items: list[Item]
-    source: Tensor  # [B, 4, S]: the window's words, END and the answer's words, and their position, case and tag
-    passage: Tensor  # [B, P]
-    passage_case: Tensor  # [B, P]
-    span: Tensor  # [B, 2]: the answer's first and last word in the passage, or -1
-    question: Tensor  # [B, 1, T]: the real one, as word ids
+    source: Tensor  # [B, 4, S]: the word ids of the window, END and the answer; then their position, case and tag
+    passage: Tensor  # [B, P]: the word ids that the discriminators read
+    passage_case: Tensor  # [B, P]: the case feature of those words
+    span: Tensor  # [B, 2]: the answer's first and last position in `passage`, or -1 if it is not there
+    question: Tensor  # [B, 1, T]: the real question's word ids
     lexicon: Lexicon
     subwords: Subwords | None
-    has_words: bool = False  # whether the questions that come with it are word ids, and not the generator's tokens
-    written: list[str] | None = None  # what a pretrained generator wrote, which word ids would spell differently
+    takes_word_ids: bool = False  # whether `texts` and rewards get word ids with this batch, not the generator's tokens
+    decoded: list[str] | None = None  # a pretrained generator's exact texts, as word ids lose their case
 
-    def in_words(self, tokens: Tensor) -> tuple["Batch", Tensor]:
-        """The generator's tokens [B, K, T] as word ids, and the batch that goes with those."""
-        if self.has_words:
+    def to_word_ids(self, tokens: Tensor) -> tuple["Batch", Tensor]:
+        """The generator's tokens [B, K, T] -> a copy of this batch that takes word ids, and the tokens as word ids."""
+        if self.takes_word_ids:
             return self, tokens
         if not self.subwords:
             tokens = trim(tokens)
-            places = tokens - len(self.lexicon)
-            copied = self.source[:, :1].take_along_dim(places.clamp(min=0), 2)
-            return replace(self, has_words=True), torch.where(places < 0, tokens, copied)
+            positions = tokens - len(self.lexicon)
+            copied = self.source[:, :1].take_along_dim(positions.clamp(min=0), 2)
+            return replace(self, takes_word_ids=True), torch.where(positions < 0, tokens, copied)
 
-        texts = self.subwords.decode(tokens)
+        texts = ShiftedIds(self.subwords).decode(tokens)
         rows = []
-        for text, written in zip(texts, tokens.flatten(0, 1).tolist(), strict=True):
-            ids = self.lexicon.number(self.lexicon.split(text))
-            if END in written:
+        for text, row in zip(texts, tokens.flatten(0, 1).tolist(), strict=True):
+            ids = self.lexicon.word_ids(self.lexicon.split(text))
+            if END in row:
                 ids.append(END)
             rows.append(ids or [UNKNOWN])
         questions = send(pad_rows(rows), tokens.device).unflatten(0, tokens.shape[:2])
-        return replace(self, has_words=True, written=texts), questions
+        return replace(self, takes_word_ids=True, decoded=texts), questions
 
     def texts(self, tokens: Tensor) -> list[str]:
-        batch, questions = self.in_words(tokens.to(self.source.device))
-        if batch.written:
-            return batch.written
+        batch, questions = self.to_word_ids(tokens.to(self.source.device))
+        if batch.decoded:
+            return batch.decoded
         texts = []
         for group, item in zip(questions.tolist(), self.items, strict=True):
             texts += self.lexicon.texts(group, item.passage)
         return texts
 
     def count_copied(self, questions: Tensor) -> tuple[Tensor, Tensor]:
-        """Word ids [B, K, T] -> how many of each question's words are in the generator's window, and of how many."""
+        """Word ids [B, K, T] -> how many of a question's words are in the window, and how many it has. Both [B, K]."""
         is_word = questions >= FIRST_WORD
-        window = copyable(self.source)[:, None, None]
+        window = window_ids(self.source)[:, None, None]
         in_window = (questions[..., None] == window).any(3)
         return (in_window & is_word).sum(2), is_word.sum(2)
 
@@ -233,7 +121,7 @@ def _case(word: str) -> int:
     if word[0].isdecimal():
         return _YEAR if re.fullmatch(r"\d{4}", word) else _NUMBER
     if re.match(r"\W", word):
-        return _SIGN
+        return _PUNCTUATION
     capitals = word[0].isupper() + (len(word) > 1 and word.isupper())
     return (_LOWER_CASE, _CAPITALISED, _ALL_CAPITALS)[capitals]
 
@@ -250,11 +138,11 @@ def _position(place: int, answer: range) -> int:
 
 
 def _source_rows(window: Passage, answer: list[str], lexicon: Lexicon) -> Rows:
-    """One example's rows of `Batch.source`. Padding fills up the last."""
+    """One example's four rows of `Batch.source`. The row of tags is shorter, and gets padded."""
     words, span, tags = window
     positions = [_position(place, span) for place in range(len(words))]
     return [
-        [*lexicon.number(words), END, *lexicon.number(answer)],
+        [*lexicon.word_ids(words), END, *lexicon.word_ids(answer)],
         positions + [_APPENDED] * (1 + len(answer)),
         [*map(_case, words), _LOWER_CASE, *map(_case, answer)],
         [lexicon.tags.get(tag, 0) for tag in tags],
@@ -271,7 +159,7 @@ def _reader_span(span: range, answer: str) -> list[int]:
 
 
 def _marked(window: Passage, lexicon: Lexicon) -> str:
-    """Its text, with asterisks around the answer."""
+    """The window's text, with asterisks around the answer."""
     words, span, _ = window
     if not span:
         return lexicon.join(words)
@@ -282,79 +170,98 @@ def _marked(window: Passage, lexicon: Lexicon) -> str:
     return " ".join(lexicon.join(part) for part in parts if part)
 
 
+@dataclass
+class Preprocessing:
+    """How examples become ids."""
+
+    lexicon: Lexicon
+    subwords: Subwords | None  # a pretrained generator's tokeniser and prompt
+    window: int  # how many words of a passage the generator reads
+    passage_length: int  # how many the discriminators read
+    max_length: int  # the most tokens in a question
+    hide_answer: bool  # whether the generator must ask without knowing the answer
+    can_copy: bool  # whether the generator has tokens for positions in its window
+    device: torch.device
+
+
 class Split(batches.Split):
     """Each passage is cut to a window for the generator, and to a longer one for the discriminators."""
 
-    def __init__(self, task: Any, name: str, examples: list[Example]) -> None:
-        self.task = task
+    def __init__(self, name: str, examples: list[Example], preprocessing: Preprocessing) -> None:
         self.examples = examples
+        self.preprocessing = preprocessing
+        self.references = [[example["question"]] for example in examples]  # what BLEU and ROUGE compare with
+        self.bleu_tokenizer = "13a"  # the name of the tokeniser for those scores
         self.items: list[Item] = []
         self.sources: Groups = []
         self._passages: Groups = []
         self._spans: Groups = []
-        args = task.args
-        lexicon = task.lexicon
-        subwords = task.subwords
+        lexicon = preprocessing.lexicon
+        subwords = preprocessing.subwords
         prompts = []
         cut: Counter[str] = Counter()
-        for example in examples:
+        for example in progress(examples, f"Reading the {name} passages"):
             check_outputs([example["question"]], f"{name}, example {example['id']}")
             whole = lexicon.passage(example)
-            answer = example["answer"]
-            cut["--window"] += len(whole.words) > args.window
-            cut["--passage-length"] += len(whole.words) > args.passage_length
+            cut["--window"] += len(whole.words) > preprocessing.window
+            cut["--passage-length"] += len(whole.words) > preprocessing.passage_length
 
-            # What the generator reads. Without the answer, that is the passage's start.
-            shown = whole._replace(span=range(0)) if args.answer == "none" else whole
-            window = shown.window(args.window)
-            answer_words = lexicon.split(answer)[: args.window]
+            # What the generator reads. Without the answer, its window is the start of the passage.
+            answer = example["answer"]
+            shown = whole
+            if preprocessing.hide_answer:
+                answer = ""
+                shown = whole._replace(span=range(0))
+            window = shown.window(preprocessing.window)
+            answer_words = lexicon.split(answer)[: preprocessing.window]
             self.sources.append(_source_rows(window, answer_words, lexicon))
             if subwords:
                 context = lexicon.join(window.words)
                 prompt = subwords.prompt(answer=answer, context=context, marked=_marked(window, lexicon))
-                prompts.append({"src": prompt})
+                prompts.append({"id": example["id"], "src": prompt})
 
             # What the discriminators read.
-            passage = whole.window(args.passage_length)
+            passage = whole.window(preprocessing.passage_length)
             words = YES_NO + passage.words
             self.items.append(Item(example, lexicon.split(example["question"]), passage))
-            self._passages.append([lexicon.number(words), list(map(_case, words))])
-            self._spans.append([_reader_span(passage.span, answer)])
+            self._passages.append([lexicon.word_ids(words), list(map(_case, words))])
+            self._spans.append([_reader_span(passage.span, example["answer"])])
         self.refs = [[self.question_ids(item.question)] for item in self.items]
 
         self.unanswerable = self._spans.count([[-1, -1]])
-        cuts = ", ".join(f"{count:,} are cut to {limit}" for limit, count in cut.items())
-        print(f"{name} passages: {cuts}, and {self.unanswerable:,} do not hold their answer")
-        if subwords:
-            rows = subwords.input_ids(prompts, subwords.input_limit, args.max_length, f"{name} prompts", wrap=False)
+        if examples:
+            cuts = ", ".join(f"{count:,} are cut to {limit}" for limit, count in cut.items())
+            print(f"{name} passages: {cuts}, and {self.unanswerable:,} do not contain their answer")
+        max_length = preprocessing.max_length
+        if subwords and examples:
+            ids = ShiftedIds(subwords)
+            rows = ids.input_ids(prompts, subwords.input_limit, max_length, f"{name} prompts", wrap=False)
             self._prompts = [[row] for row in rows]
-            questions = [[example["question"]] for example in examples]
-            self._labels = subwords.target_ids(questions, args.max_length, f"{name} questions")
+            self._labels = ids.target_ids(self.references, max_length, f"{name} questions")
         else:
-            lengths = [len(item.question) + 1 for item in self.items]
-            report_cut(f"{name} questions", lengths, args.max_length)
+            report_cut(f"{name} questions", [len(item.question) + 1 for item in self.items], max_length)
 
     def question_ids(self, words: list[str]) -> list[int]:
-        """It is closed by END, unless it is empty or cut off by the limit."""
+        """The words' ids and END, cut to --max-length. No words give no ids."""
         if not words:
             return []
-        ids = [*self.task.lexicon.number(words), END]
-        return ids[: self.task.args.max_length]
+        ids = [*self.preprocessing.lexicon.word_ids(words), END]
+        return ids[: self.preprocessing.max_length]
 
     def batch(self, index: list[int]) -> Batch:
-        task = self.task
-        lexicon = task.lexicon
+        preprocessing = self.preprocessing
+        lexicon = preprocessing.lexicon
 
         def rows(table: Groups) -> Tensor:
-            return send(pad_groups([table[i] for i in index]), task.device)
+            return send(pad_groups([table[i] for i in index]), preprocessing.device)
 
         inputs = source = rows(self.sources)
         question = rows(self.refs)
-        if task.subwords:
+        if preprocessing.subwords:
             inputs = rows(self._prompts)[:, 0]
             targets = rows(self._labels)
-        elif task.args.copy:
-            targets = as_tokens(question[:, 0], copyable(source), len(lexicon))[:, None]
+        elif preprocessing.can_copy:
+            targets = to_copy_tokens(question[:, 0], window_ids(source), len(lexicon))[:, None]
         else:
             targets = known(question, len(lexicon))
 
@@ -371,5 +278,102 @@ class Split(batches.Split):
             span=rows(self._spans)[:, 0],
             question=question,
             lexicon=lexicon,
-            subwords=task.subwords,
+            subwords=preprocessing.subwords,
         )
+
+    def first_input(self) -> str:
+        """The first example's input, as the generator reads it."""
+        if subwords := self.preprocessing.subwords:
+            return subwords.as_read([i - FIRST_WORD for i in self._prompts[0][0]])
+        return self.preprocessing.lexicon.as_read(self.sources[0][0])
+
+
+@dataclass
+class QuestionData:
+    train: Split
+    valid: Split
+    test: Split
+    lexicon: Lexicon
+    max_length: int  # the most tokens in a question
+    min_count: int  # in how many passages a word must occur to enter a new vocabulary
+    description: dict[str, Any]  # what a checkpoint records of the data
+    fingerprint: str  # a hash of all examples
+
+
+def _pooled_references(examples: list[Example], reader: QuestionReader) -> list[list[str]]:
+    """Examples that differ only in their question are references for each other."""
+    questions = defaultdict(list)
+    for example in examples:
+        questions[reader.identity(example)].append(example["question"])
+    return [questions[reader.identity(example)][:MOST_REFERENCES] for example in examples]
+
+
+def load_questions(
+    path: str | None,
+    *,
+    fields: tuple[str, ...],
+    subwords: Subwords | None,
+    tokenized: str,
+    vocab_size: int,
+    min_count: int | None,
+    with_tags: bool,
+    window: int,
+    passage_length: int,
+    max_length: int | None,
+    hide_answer: bool,
+    can_copy: bool,
+    eval_limit: int | None,
+    device: torch.device,
+    start: Checkpoint | None = None,
+    will_train: bool = True,
+) -> QuestionData:
+    """Read the examples at `path`, or without one generate the toy task, and print what was found.
+
+    The checkpoint `start` brings the vocabulary and the split.
+    """
+    reader = QuestionReader(fields)
+    if path:
+        found = reader.read_splits(path)
+    else:
+        print("No --data: using a small generated toy task")
+        found = toy_questions()
+    for name, rows in found.items():
+        found[name] = [row for row in rows if row["context"].strip() and row["question"].strip()]
+        if blank := len(rows) - len(found[name]):
+            print(f"Left out {blank:,} {name} examples with a blank passage or question")
+
+    # All questions on one passage go to the same split.
+    passage_of = itemgetter("context")
+    splits, record = hold_out(found, passage_of, start, will_train=will_train, older_key=passage_of)
+    print("Examples: " + ", ".join(f"{name} {len(examples):,}" for name, examples in splits.items()))
+
+    # The vocabulary and the defaults come from the training split, unless the run only evaluates and has none.
+    examples = splits["train"] or splits["test"]
+    text_count = len(set(map(passage_of, examples))) + len(examples)
+    min_count = min_count or default_min_count(text_count, most=3)
+    if subwords:
+        max_length = max_length or subwords.output_limit([example["question"] for example in examples])
+    max_length = max_length or DEFAULT_MAX_LENGTH
+    if start:
+        lexicon = Lexicon.from_description(start.model)
+    else:
+        lexicon = build_lexicon(examples, vocab_size, min_count, tokenized, with_tags)
+
+    preprocessing = Preprocessing(lexicon, subwords, window, passage_length, max_length, hide_answer, can_copy, device)
+    train = Split("train", splits["train"], preprocessing)
+    valid = Split("valid", splits["valid"][:eval_limit], preprocessing)
+    test = Split("test", splits["test"][:eval_limit], preprocessing)
+    resumes_older_run = start and start.is_resumed and is_older(start.model)  # it had one reference for each example
+    for split in (valid, test):
+        split.bleu_tokenizer = choose_tokenizer(map(itemgetter("question"), examples), tokenized=False)
+        if path and not resumes_older_run:
+            split.references = _pooled_references(split.examples, reader)
+    lexicon.report("train passages", [rows[:1] for rows in train.sources])
+    shown = train or test
+    print_first_input(shown.first_input(), 0, shown.examples[0]["question"])
+
+    description = {"task": "questions", **lexicon.description(), **record}
+    if subwords:
+        description["pretrained"] = subwords.description
+    fingerprint = f"{stable_hash(splits):016x}"
+    return QuestionData(train, valid, test, lexicon, max_length, min_count, description, fingerprint)

@@ -1,12 +1,15 @@
-"""The discriminators, small or pretrained. Each takes a batch and K questions on each passage, as word ids [B, K, T].
+"""The three discriminators. Each exists as a small network that the script trains, and as a Hugging Face model.
 
-fluency:       the mean negative log-probability of each question's tokens, [B, K];
-relevance:     the logit that each question is a real one on its passage, [B, K];
-answerability: the log-probabilities of the answer's first and last word [B, K, 2, P], and the real span [B, K, 2].
+Each is called with a batch and K questions on each of its passages, as word ids [B, K, T]. They return:
+    fluency:       the mean negative log-probability of each question's tokens, [B, K];
+    relevance:     the logit that each question is a real one on its passage, [B, K];
+    answerability: the log-probabilities that the answer starts and ends at each of the passage's P positions,
+                   [B, K, 2, P], and the real answer's first and last position, [B, K, 2].
 """
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,13 +24,26 @@ from common.padding import END, PAD, START, UNKNOWN, known, pad_rows, send
 from common.questions.data import CASES, Batch
 
 _LONGEST_ANSWER = 64  # words
-_UNKNOWN_WORDS = 20  # UNKNOWN stands for about so many of a passage's words. If it were one, rare words would be cheap
+_RARE_WORDS = 20  # roughly how many words of a passage are outside the vocabulary
 _MATCH_FEATURES = 5
 _NEIGHBOURS = 5  # the words on each side that count towards the density of matches
 
 
+@dataclass
+class Discriminators:
+    """A discriminator is None if the reward does not use it."""
+
+    fluency: Callable[[Batch, Tensor], Tensor] | None = None
+    relevance: Callable[[Batch, Tensor], Tensor] | None = None
+    answerability: Callable[[Batch, Tensor], tuple[Tensor, Tensor]] | None = None
+
+    def small_networks(self) -> dict[str, nn.Module]:
+        """The discriminators that the script trains and saves, by name. Hugging Face models are not among them."""
+        return {name: network for name, network in vars(self).items() if isinstance(network, nn.Module)}
+
+
 def best_span(log_probs: Tensor) -> Tensor:
-    """The likeliest span [..., 2]."""
+    """A reader's log-probabilities [..., 2, P] -> the first and last position of its likeliest answer, [..., 2]."""
     starts, ends = log_probs.unbind(-2)
 
     # For each first word, the best last word among the next _LONGEST_ANSWER.
@@ -40,13 +56,13 @@ def best_span(log_probs: Tensor) -> Tensor:
 
 
 def span_log_prob(log_probs: Tensor, span: Tensor) -> Tensor:
-    """The mean of the two log-probabilities [...] of a span [..., 2]. One that starts at -1 is impossible."""
+    """The mean of the log-probabilities of a span's start and end. A span of -1 means no answer, and gets -inf."""
     chosen = log_probs.gather(-1, span.clamp(min=0)[..., None])  # [..., 2, 1]
     is_missing = span[..., 0] < 0
     return chosen.mean((-2, -1)).masked_fill(is_missing, -torch.inf)
 
 
-# The small ones
+# The small networks
 
 
 def _density(weights: Tensor) -> Tensor:
@@ -54,16 +70,19 @@ def _density(weights: Tensor) -> Tensor:
     return avg_pool1d(weights, 2 * _NEIGHBOURS + 1, stride=1, padding=_NEIGHBOURS) * 4
 
 
-def _matches(ours: Tensor, theirs: Tensor, vocab_size: int) -> Tensor:
-    """How each of our words [N, A] occurs among theirs [N, B]: [N, A, _MATCH_FEATURES]. Unknown words match too."""
-    column = ours[..., None]
-    same = (column == theirs[:, None]) & (column > END)  # [N, A, B]
+def _match_features(words: Tensor, other_words: Tensor, vocab_size: int) -> Tensor:
+    """Features [N, A, _MATCH_FEATURES] that say how each of `words` [N, A] occurs in `other_words` [N, B].
+
+    Words outside the vocabulary match too, as each has an id of its own.
+    """
+    column = words[..., None]
+    same = (column == other_words[:, None]) & (column > END)  # [N, A, B]
     same_before = pad(same, (1, -1, 1, -1))  # whether the two words before them match
     occurs = same.any(2)
     occurs_as_pair = (same & same_before).any(2)
 
-    # Ids go by frequency. A rare word's match weighs more, and the weight is shared between its occurrences.
-    rarity = ours.clamp(1, vocab_size).log() / math.log(vocab_size)
+    # Rarer words have higher ids. A rare word's match weighs more, and its occurrences share that weight.
+    rarity = words.clamp(1, vocab_size).log() / math.log(vocab_size)
     occurrences = same.sum(2, keepdim=True).clamp(min=1)
     weights = same * rarity[..., None] ** 2 / occurrences
     density_here = _density(weights.sum(2))
@@ -85,8 +104,10 @@ class LanguageModel(nn.Module):
         states, _, _, _ = self.encoder(previous)
         logits = self.head(self.dropout(states)).flatten(0, 1)
         nll = cross_entropy(logits, words.flatten(), ignore_index=PAD, reduction="none")
-        surcharge = math.log(_UNKNOWN_WORDS) * (words == UNKNOWN).sum(1)
-        total = nll.view_as(words).sum(1) + surcharge
+
+        # All rare words share UNKNOWN's probability. If each got the whole of it, they would seem too fluent.
+        rare_word_nll = math.log(_RARE_WORDS) * (words == UNKNOWN).sum(1)
+        total = nll.view_as(words).sum(1) + rare_word_nll
         lengths = (~is_padding).sum(1).clamp(min=1)
         return (total / lengths).view(questions.shape[:2])
 
@@ -98,9 +119,9 @@ class _QuestionEncoder(nn.Module):
         self.encoder = Encoder(words, width, dropout, extra=_MATCH_FEATURES)
 
     def forward(self, questions: Tensor, passages: Tensor) -> Tensor:
-        """[N, T] and [N, P] -> the first word's state beside the maximum over all words, [N, 2 * width]."""
+        """[N, T] and [N, P] -> the first word's state and the maximum of all states, [N, 2 * width]."""
         vocab_size = self.encoder.words.num_embeddings
-        features = _matches(questions, passages, vocab_size)
+        features = _match_features(questions, passages, vocab_size)
         states, real, _, _ = self.encoder(known(questions, vocab_size), features)
         first = states[:, 0]
         pooled = states.masked_fill(~real[..., None], -torch.inf).max(1).values
@@ -125,7 +146,7 @@ class Classifier(nn.Module):
 
 
 class Reader(nn.Module):
-    """After FastQA (Weissenborn et al., 2017): the passage is read with marks on the question's words."""
+    """After FastQA (Weissenborn et al., 2017): each passage word has features that say if the question has it."""
 
     def __init__(self, vocab_size: int, width: int, dropout: float) -> None:
         super().__init__()
@@ -144,7 +165,7 @@ class Reader(nn.Module):
 
         # Read the passage, once for each question.
         one_hot_case = cases[..., None] == torch.arange(CASES, device=cases.device)
-        features = torch.cat([_matches(passages, rows, vocab_size), one_hot_case], 2)
+        features = torch.cat([_match_features(passages, rows, vocab_size), one_hot_case], 2)
         states, real, _, _ = self.passage(known(passages, vocab_size), features)
 
         # The question scales and shifts those states.
@@ -161,45 +182,48 @@ class Reader(nn.Module):
 # Hugging Face models. They read cased, detokenised text, which is what they were trained on
 
 
-def _natural(batch: Batch, text: str) -> str:
+def _detokenized(batch: Batch, text: str) -> str:
     if batch.lexicon.tokenized:
         return detokenize(text[:1].upper() + text[1:])
     return text
 
 
-def _joined(batch: Batch, words: list[str]) -> str:
-    return _natural(batch, batch.lexicon.join(words))
+def _passage_text(batch: Batch, words: list[str]) -> str:
+    return _detokenized(batch, batch.lexicon.join(words))
 
 
 def _question_texts(batch: Batch, questions: Tensor) -> list[str]:
-    return [_natural(batch, text) for text in batch.texts(questions)]
+    return [_detokenized(batch, text) for text in batch.texts(questions)]
 
 
 class _Pretrained:
-    auto_class: str  # the class in transformers that loads it
+    auto_class: str  # the class in transformers that loads the model
+    flag: str  # the flag that names the model, for error messages
 
-    def __init__(self, name: str, role: str, device: Any, chunk_size: int) -> None:
-        self._tokenizer = from_pretrained("AutoTokenizer", name, role)
-        self._model = load_model(self.auto_class, name, role)
-        with loading(f"{role} {name} on --discriminator-device", device):
+    def __init__(self, name: str, device: str | torch.device, chunk_size: int) -> None:
+        self._tokenizer = from_pretrained("AutoTokenizer", name, self.flag)
+        self._model = load_model(self.auto_class, name, self.flag)
+        with loading(f"{self.flag} {name} on --discriminator-device", str(device)):
             self._model.to(device)
         config = self._model.config
-        sees_ahead = self.auto_class.endswith("LM") and not getattr(config, "is_decoder", True)
-        if sees_ahead or config.num_labels > 2:
-            raise InputError(f"{role} {name}: it was not trained for this. The flag's help names one that was")
+        is_masked_lm = self.auto_class.endswith("LM") and not getattr(config, "is_decoder", True)
+        if is_masked_lm or config.num_labels > 2:
+            raise InputError(f"{self.flag} {name}: this model was trained for another task. --help names one that fits")
         self._chunk_size = chunk_size
-        self._longest = min(512, getattr(config, "max_position_embeddings", 512))
+        self._max_length = min(512, getattr(config, "max_position_embeddings", 512))
 
     def _pairs(self, batch: Batch, questions: Tensor) -> Any:
         """The tokeniser's output for each of the B * K questions, followed by its passage."""
         passages = []
         for item in batch.items:
-            passages += [_joined(batch, item.passage.words)] * questions.shape[1]
-        return self._tokenizer(_question_texts(batch, questions), passages, truncation=True, max_length=self._longest)
+            passages += [_passage_text(batch, item.passage.words)] * questions.shape[1]
+        return self._tokenizer(
+            _question_texts(batch, questions), passages, truncation=True, max_length=self._max_length
+        )
 
     @torch.no_grad()
     def _scores(self, encoded: Any, questions: Tensor, score: Callable[[Any, Any], Tensor]) -> Tensor:
-        """`score` of the model's inputs and output, as [B, K, ...]. It reads some rows of a like length at a time."""
+        """Run the model on chunks of rows of similar length, and return `score(inputs, output)` as [B, K, ...]."""
         lengths = torch.tensor([len(row) for row in encoded["input_ids"]])
         order = lengths.argsort(stable=True)
         fills = {"input_ids": self._tokenizer.pad_token_id or 0}
@@ -216,9 +240,10 @@ class _Pretrained:
 
 class PretrainedLanguageModel(_Pretrained):
     auto_class = "AutoModelForCausalLM"
+    flag = "--fluency-model"
 
     def __call__(self, batch: Batch, questions: Tensor) -> Tensor:
-        """The end is scored only if the question is empty: in running text, a question is rarely the last line."""
+        """The end token is scored only for an empty question, as the model expects more text after a question."""
 
         def mean_nll(inputs: Any, output: Any) -> Tensor:
             logits = output.logits[:, :-1].mT
@@ -235,16 +260,17 @@ class PretrainedLanguageModel(_Pretrained):
         ids = []
         for row in rows:
             text = row or [end]
-            ids.append([start, *text][: self._longest])
+            ids.append([start, *text][: self._max_length])
         mask = [[1] * len(row) for row in ids]
         return self._scores({"input_ids": ids, "attention_mask": mask}, questions, mean_nll)
 
 
 class PretrainedClassifier(_Pretrained):
     auto_class = "AutoModelForSequenceClassification"
+    flag = "--relevance-model"
 
     def __call__(self, batch: Batch, questions: Tensor) -> Tensor:
-        """Of two classes, the second is "relevant"."""
+        """The model has either one logit, or two classes of which the second means "relevant"."""
         encoded = self._pairs(batch, questions)
         logits = self._scores(encoded, questions, lambda _, output: output.logits)
         return logits[..., -1] - logits[..., :-1].sum(2)
@@ -252,19 +278,20 @@ class PretrainedClassifier(_Pretrained):
 
 class PretrainedReader(_Pretrained):
     auto_class = "AutoModelForQuestionAnswering"
+    flag = "--answerability-model"
 
     def __call__(self, batch: Batch, questions: Tensor) -> tuple[Tensor, Tensor]:
-        """Its places are the tokeniser's tokens, and not words."""
+        """Positions count the tokeniser's tokens here, and not words."""
         encoded = self._pairs(batch, questions)
 
-        # Which of each row's tokens are the passage's (the pair's sequence 1), and which of those the answer's.
+        # In each row, find the passage's tokens (sequence 1 of the pair), and the answer's first and last token.
         in_passage = []
         spans = []
         for row in range(len(encoded.input_ids)):
             words, span, _ = batch.items[row // questions.shape[1]].passage
-            stop = len(_joined(batch, words[: span.stop]))  # in characters
-            length = len(_joined(batch, words[span.start : span.stop]))
-            tokens = [encoded.char_to_token(row, place, 1) for place in range(stop - length, stop)]
+            stop = len(_passage_text(batch, words[: span.stop]))  # in characters
+            length = len(_passage_text(batch, words[span.start : span.stop]))
+            tokens = [encoded.char_to_token(row, character, 1) for character in range(stop - length, stop)]
             found = [token for token in tokens if token is not None] or [-1]
             spans.append([found[0], found[-1]])
             in_passage.append([sequence == 1 for sequence in encoded.sequence_ids(row)])
@@ -278,10 +305,3 @@ class PretrainedReader(_Pretrained):
 
         logits = self._scores(encoded, questions, span_logits)
         return logits.masked_fill(outside, -torch.inf).log_softmax(3), real_spans
-
-
-DISCRIMINATORS: dict[str, Any] = {
-    "fluency": (LanguageModel, PretrainedLanguageModel),
-    "relevance": (Classifier, PretrainedClassifier),
-    "answerability": (Reader, PretrainedReader),
-}

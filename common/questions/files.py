@@ -1,4 +1,7 @@
-"""What question files mean. An example is a dict with an `id`, a `context`, an `answer` and a `question`."""
+"""Reads files of questions: tables, JSON, SQuAD, HotpotQA and parallel text files.
+
+An example is a dict with an `id`, a `context`, an `answer` and a `question`.
+"""
 
 import re
 from pathlib import Path
@@ -67,7 +70,7 @@ class QuestionReader(Reader):
                 answer = _first_answer(record)
             except (KeyError, TypeError, ValueError, AttributeError) as error:
                 raise InputError(f"{record.where}: a field is missing, or of the wrong kind ({error})") from error
-            if answer is None and self.keep_blanks:  # its blank passage gets a blank question
+            if answer is None and self.keep_blanks:  # --predict keeps the row, and writes a blank question for it
                 answer = {"context": "", "answer": ""}
             if answer is None:
                 continue
@@ -88,7 +91,7 @@ class QuestionReader(Reader):
 
 
 def _supporting_sentences(record: Record) -> list[str | None]:
-    """HotpotQA's passage, with None for a supporting fact that names no sentence."""
+    """The sentences that HotpotQA's supporting facts point to. A fact that points to no sentence gives None."""
     context = record.get("context")
     facts = record.get("supporting_facts")
     if isinstance(context, dict):  # Hugging Face's export
@@ -113,7 +116,7 @@ def _first_answer(record: Record) -> Row | None:
         found["answer_start"] = first_item(answer.get("answer_start"))
         answer = first_item(answer["text"])
     elif record.in_table or "answer_start" in record.columns or "." in column:
-        beside = re.sub(r"[^.]+$", "answer_start", column)  # answers.text has answers.answer_start
+        beside = re.sub(r"[^.]+$", "answer_start", column)  # as answers.answer_start is to answers.text
         start_column = record.columns.get("answer_start", [beside])[0]
         start = str(first_item(record.get(start_column)))
         start = start.removesuffix(".0")  # pandas writes a column with gaps as floats

@@ -1,7 +1,7 @@
 """The question generator: a GRU encoder-decoder with attention, coverage and a copy gate.
 
-It reads word ids, which go past its vocabulary of V words. It writes tokens: a word's id if it is in the vocabulary,
-and otherwise V plus the word's first place in the source.
+It reads word ids. The ids below V are its vocabulary, and rarer words have higher ids. It writes tokens: the token of a
+word in the vocabulary is its id, and the token of a rare word is V plus the word's first position in the source.
 """
 
 import torch
@@ -12,7 +12,7 @@ from common.data.batches import Tensors
 from common.models.generator import MASKED_LOGIT, Generator
 from common.models.layers import Encoder, Words, gru_cell
 from common.padding import END, PAD, UNKNOWN, known
-from common.questions.data import CASES, POSITIONS, as_tokens, copyable
+from common.questions.data import CASES, POSITIONS, to_copy_tokens, window_ids
 
 _FEATURE_WIDTH = 16
 _ATTENTION_WIDTH = 64
@@ -23,7 +23,7 @@ class PointerGenerator(Generator):
     def __init__(
         self,
         vocab_size: int,
-        tags: int,
+        tag_count: int,
         dropout: float,
         width: int,
         embed_width: int,
@@ -40,14 +40,14 @@ class PointerGenerator(Generator):
         self.coverage = coverage
         self.dropout = nn.Dropout(dropout)
 
-        # The encoder reads each word with its features, which are rows of `Batch.source`.
+        # The encoder reads each word's embedding together with the embeddings of its features.
         self.features = nn.ModuleDict()
-        if position_feature:
+        if position_feature and answer != "none":  # a word's distance from the answer would reveal the answer
             self.features["position"] = Words(POSITIONS, _FEATURE_WIDTH)
         if case_feature:
             self.features["case"] = Words(CASES, _FEATURE_WIDTH)
         if tag_feature:
-            self.features["tag"] = Words(tags, _FEATURE_WIDTH)
+            self.features["tag"] = Words(tag_count, _FEATURE_WIDTH)
         self.words = Words(vocab_size, embed_width)
         extra = _FEATURE_WIDTH * len(self.features)
         self.encoder = Encoder(self.words, width, dropout, gru=True, extra=extra)
@@ -58,7 +58,8 @@ class PointerGenerator(Generator):
         self.from_context = nn.Linear(width, 3 * width, bias=False)
         self.from_state = nn.Linear(width, 3 * width, bias=False)
 
-        # Additive attention. A source word's history is whether it would continue a copy, and its coverage.
+        # Additive attention. It also sees each source word's history: whether the word follows the one that was just
+        # written, and with `coverage` how much attention it has had so far.
         self.key = nn.Linear(width, _ATTENTION_WIDTH)
         self.query = nn.Linear(width, _ATTENTION_WIDTH, bias=False)
         self.from_history = nn.Linear(2 if coverage else 1, _ATTENTION_WIDTH, bias=False)
@@ -72,11 +73,12 @@ class PointerGenerator(Generator):
         self.gate = nn.Linear(2 * width, 1) if copy else None
 
     def encode(self, inputs: Tensor) -> Tensors:
+        """`inputs` is `Batch.source`, [B, 4, S]."""
         inputs = self.bucketed(inputs.mT).mT
         ids, position, case, tag = inputs.unbind(1)
         words = known(ids, self.vocab_size)
         appended = (words == END).cumsum(1) > 0  # END, and the answer after it
-        if self.training:  # a word that the model cannot read teaches it to copy by context
+        if self.training:  # hide some words, so that the model learns to copy unknown words from their context
             hidden = torch.rand_like(words, dtype=torch.float) < self.dropout.p / 2
             words = words.masked_fill(hidden & (words > END), UNKNOWN)
 
@@ -96,10 +98,10 @@ class PointerGenerator(Generator):
         else:
             summary = final[:, 0]
 
-        window = copyable(inputs)
+        window = window_ids(inputs)
         tokens = known(window, self.vocab_size)
         if self.gate:
-            tokens = as_tokens(window, window, self.vocab_size)
+            tokens = to_copy_tokens(window, window, self.vocab_size)
         memory = {
             "states": self.dropout(states),
             "keys": self.key(states),
@@ -112,11 +114,12 @@ class PointerGenerator(Generator):
         return memory
 
     def _copy_tables(self, tokens: Tensor) -> Tensors:
-        """A word's first place in the source [B, S] stands for all its places, and adds to the word's own logit.
+        """Lookup tables that turn attention over the source's positions [B, S] into probabilities of tokens.
 
-        Every other place is `unused`: it goes to the logit V + place, which is no token, and stays impossible.
+        A word may occur several times. `same` sums its attention, and `column` sends that sum from the word's first
+        position to the word's token. The later positions go to the spare columns V + position, which `unused` masks.
         """
-        places = torch.arange(tokens.shape[1], device=tokens.device)
+        positions = torch.arange(tokens.shape[1], device=tokens.device)
         is_word = tokens != PAD
         same = tokens[:, :, None] == tokens[:, None]  # [B, S, S]
         is_first = is_word & ~same.tril(-1).any(2)
@@ -124,7 +127,7 @@ class PointerGenerator(Generator):
             "same": same.float(),
             "not_copyable": torch.where(is_word, 0.0, -torch.inf)[:, None],
             "unused": torch.where(is_first, 0.0, MASKED_LOGIT)[:, None],
-            "column": torch.where(is_first, tokens, self.vocab_size + places)[:, None],
+            "column": torch.where(is_first, tokens, self.vocab_size + positions)[:, None],
         }
 
     def start(self, memory: Tensors, max_length: int) -> Tensors:
@@ -137,7 +140,7 @@ class PointerGenerator(Generator):
     def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor) -> tuple[Tensors, Tensors]:
         """Previous tokens [N, T] -> the `outputs`, and the state after the last step."""
         words = self.dropout(self.words(known(previous, self.vocab_size)))
-        follows = (memory["token_before"][:, None] == previous[..., None]).float()  # words that would continue a copy
+        follows = (memory["token_before"][:, None] == previous[..., None]).float()  # source words after `previous`
         h = state["h"]
         context = state["context"]
         covered = state["covered"]
@@ -153,7 +156,8 @@ class PointerGenerator(Generator):
                 history = torch.cat([history, covered[..., None]], 2)
             summed = memory["keys"] + self.query(h)[:, None] + self.from_history(history)  # [N, S, A]
 
-            # tanh(x) = 2 sigmoid(2x) - 1, and some CPUs compute a sigmoid ten times as fast. A softmax ignores the 1.
+            # This is energy(tanh(x)), written with tanh(x) = 2 sigmoid(2x) - 1 because some CPUs compute a sigmoid ten
+            # times as fast. The -1 shifts all energies equally, which the softmax ignores.
             energies = 2 * self.energy((2 * summed).sigmoid()).squeeze(2)
             attention = (energies + memory["padding"]).softmax(1)  # [N, S]
             context = (attention[:, None] @ memory["states"]).squeeze(1)
@@ -170,10 +174,10 @@ class PointerGenerator(Generator):
         if not self.gate:
             return outputs, state
 
-        by_place = (energies + memory["not_copyable"]).softmax(2)  # [N, T, S]
-        by_word = (by_place @ memory["same"]).float()
+        by_position = (energies + memory["not_copyable"]).softmax(2)  # [N, T, S]
+        by_word = (by_position @ memory["same"]).float()
         outputs["pointer"] = (by_word + _FLOOR).log() + memory["unused"]
-        outputs["column"] = memory["column"].expand_as(by_place)
+        outputs["column"] = memory["column"].expand_as(by_position)
         return outputs, state
 
     def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:
@@ -182,15 +186,15 @@ class PointerGenerator(Generator):
         return self.to_logits(outputs), state
 
     def outputs(self, memory: Tensors, previous: Tensor) -> Tensors:
-        """Among them is every step's `attention` [N, T, S]."""
+        """What `to_logits` needs for every step, and the `attention` [N, T, S] for the coverage loss."""
         outputs, _ = self._unroll(memory, self.start(memory, 0), previous)
         return outputs
 
     def to_logits(self, outputs: Tensors) -> Tensor:
         """Logits [..., V + S] of P(w) = (1 - g) * P_vocabulary(w) + g * P_pointer(w), where g = sigmoid(gate).
 
-        They are the logarithm of P(w) / (1 - g) = P_vocabulary(w) + exp(gate) * P_pointer(w). That differs from the
-        vocabulary's log-probabilities only at the source's S words, which saves several passes over all V.
+        Logits need not be normalised, so this returns the log of P(w) / (1 - g), which is P_vocabulary(w) +
+        exp(gate) * P_pointer(w). Then only the columns of the source's S words need to change, and not all V.
         """
         state = self.dropout(outputs["state"])
         readout = self.readout(torch.cat([outputs["words"], state], -1))

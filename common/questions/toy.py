@@ -1,7 +1,7 @@
-"""A generated question task: passages of three like facts, about people and places with made-up names.
+"""A generated question task. Each passage states three similar facts, about people and places with made-up names.
 
-Many writers ask vaguely, and the others each name a different detail. So the likeliest question is the vague one,
-which fits all three facts, while a reader needs the detail.
+Nearly half of the questions are vague and fit all three facts. The others name a detail of one fact, which can be
+either of two details. So the likeliest question is the vague one, but only a detailed one can be answered.
 """
 
 import random
@@ -10,10 +10,10 @@ from common.data.batches import Example
 from common.data.splits import Splits
 
 _SYLLABLES = ["ba", "den", "fi", "gor", "ka", "lu", "mir", "no", "pel", "ra", "sun", "ti", "vo", "wen", "zo"]
-_DEEDS = [("built", "bridge"), ("painted", "mural"), ("founded", "school"), ("planted", "garden")]
+_ACTIONS = [("built", "bridge"), ("painted", "mural"), ("founded", "school"), ("planted", "garden")]
 _QUESTION_WORDS = {"person": "By whom", "place": "Where", "year": "When"}
 _PREPOSITIONS = {"person": "by", "place": "at", "year": "in"}
-_DETAILED = 0.55  # the share of questions that name a detail
+_DETAILED_SHARE = 0.55  # the share of questions that name a detail
 _SIZES = {"train": 1200, "valid": 200, "test": 200}
 
 
@@ -22,7 +22,7 @@ def _made_up_name(rng: random.Random) -> str:
 
 
 def _example(name: str, rng: random.Random) -> Example:
-    verb, thing = rng.choice(_DEEDS)
+    verb, thing = rng.choice(_ACTIONS)
     facts = []
     sentences = []
     for year in rng.sample(range(1000, 2000), 3):
@@ -34,7 +34,7 @@ def _example(name: str, rng: random.Random) -> Example:
     fact = rng.choice(facts)
     asked, detail = rng.sample(list(fact), 2)
     question = f"{_QUESTION_WORDS[asked]} was a {thing} {verb}"
-    if rng.random() < _DETAILED:
+    if rng.random() < _DETAILED_SHARE:
         question += f" {_PREPOSITIONS[detail]} {fact[detail]}"
     return {
         "id": name,
