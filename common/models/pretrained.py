@@ -66,13 +66,13 @@ class Pretrained(Weights, Generator):
             )
 
     def _cache_agrees(self) -> bool:
-        """Try it for three steps, on two inputs of unequal lengths."""
+        """Try it for three steps, on two inputs of unequal lengths. The second has two outputs."""
         words = FIRST_WORD + (self.logit_mask[FIRST_WORD:] == 0).nonzero()[-100:, 0]
         words = words[~torch.isin(words - FIRST_WORD, words.new_tensor(self.subwords.ends))]
         inputs = words[-8:].view(2, 4).clone()
         inputs[1, 2:] = PAD
-        previous = pad(words[:4].view(2, 2), (1, 0), value=START)
-        memory = self.encode(inputs)
+        previous = pad(words[:6].view(3, 2), (1, 0), value=START)
+        memory = self.encode(inputs[[0, 1, 1]])
         plain = self(memory, previous)[..., words].float()
 
         self._uses_cache = True
@@ -149,7 +149,7 @@ def _move_to_end(tokens: Tensor, chosen: Tensor) -> Tensor:
 
 
 class DecoderOnly(Pretrained):
-    """The memory is the prompt, which each sample reads for itself. START stands for the prompt's last token.
+    """The memory is the prompt, which scoring reads again with each output. START stands for the prompt's last token.
 
     END is the model's first end token. Its other end tokens are written like words, and then END is certain.
     """
@@ -177,8 +177,12 @@ class DecoderOnly(Pretrained):
 
     def _decode(self, memory: Tensors, previous: Tensor, position: int, cache: _Cache | None) -> Tensors:
         prompts = memory["prompts"]
-        if cache:
+        if cache and position:
             logits = self._cached_step(prompts, previous, position, cache)
+        elif cache:  # read each prompt once, and repeat its cache for its samples
+            distinct, rows = prompts.unique_consecutive(return_inverse=True, dim=0)
+            logits = self._cached_step(distinct, previous, position, cache)[rows]
+            cache.index_select(0, rows)
         elif prompts.shape[1] + previous.shape[1] > self._rope_limit:  # the other rows' lengths must play no part
             logits = torch.cat(list(map(self._plain_pass, prompts.split(1), previous.split(1))))
         else:

@@ -91,12 +91,12 @@ def test_every_adapter_learns(kind):
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "qwen3_5_text", "gemma2", "granite", "cohere", "gpt2"])
-def test_sampling_reads_each_token_once(kind):
+def test_sampling_reads_a_prompt_once_for_all_its_samples(kind):
     model, inputs, _ = family(kind)
     read = []
     model.network.get_input_embeddings().register_forward_hook(lambda _, ids, __: read.append(ids[0].numel()))
-    sample(model, model.encode(inputs), 1, 4)
-    assert sum(read) == inputs.numel() + 3 * len(inputs)
+    sample(model, model.encode(inputs), 8, 4)
+    assert sum(read) == inputs.numel() + len(inputs) * 8 * 3
 
 
 @pytest.mark.parametrize("kind", ["llama", "t5"])

@@ -16,6 +16,13 @@ from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
 
+import torch
+
+_REWARD = """
+def letters(texts, examples):
+    return [sum(map(ord, text)) / 500 for text in texts]
+"""
+
 
 def _run_until(script, args, function):
     """Stop the run as a user would, during the first call of that function."""
@@ -58,12 +65,38 @@ def _remove_splits(folder):
     (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def _make_runs(case):
+def _write_photos(count):
+    """The folder photos/, and captions.csv with two captions for each."""
+    from models.tiny_vision import noise_photo
+
+    Path("photos").mkdir()
+    lines = ["image,caption"]
+    for n in range(count):
+        noise_photo(n).save(f"photos/{n}.png")
+        lines += [f"{n}.png,{'abcd'[n % 4]} {word}" for word in ("runs", "sits")]
+    Path("captions.csv").write_text("\n".join(lines))
+
+
+def _tiny_photo_encoder():
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.SiglipVisionConfig(**sizes, image_size=8, patch_size=4)
+    transformers.SiglipVisionModel(config).save_pretrained("encoder")
+    transformers.SiglipImageProcessorPil(size={"height": 8, "width": 8}).save_pretrained("encoder")
+    return "encoder"
+
+
+def _script_flags(case):
+    """One of the five scripts, and the flags of each of its runs."""
     from small_runs import small_run
 
     script, trained = small_run(case["script"])
-    if case["unsplit"]:
+    if case["data"] == "unsplit":
         _remove_splits(Path(trained["data"]))
+    elif case["data"] == "captioned photos":
+        _write_photos(24)
+        trained |= {"data": "captions.csv", "features": ("photos",), "image_encoder": (_tiny_photo_encoder(),)}
     shared = {name: trained[name] for name in ("cuda", "max_length")} | {"init": "finished/best.pt"}
     data = {name: trained[name] for name in ("data", "features", "window") if name in trained}
     evaluated = shared | data | case["task"] | {"rl_epochs": 0}
@@ -76,20 +109,59 @@ def _make_runs(case):
 
         trained = {name: value for name, value in trained.items() if name != "width"}
         trained |= case["pretrained"] | {"model": tiny_hugging_face(case["pretrained"]["model"], "base")}
-    Path("flags.json").write_text(json.dumps({"finished": trained, "evaluated": evaluated, "predicted": predicted}))
+    return script, {"finished": trained, "evaluated": evaluated, "predicted": predicted}
 
+
+def _grpo_flags(case):
+    """examples/grpo.py, and the flags of each of its runs. No data marks its splits."""
+    from examples import grpo
+
+    Path("reward.py").write_text(_REWARD)
+    data = {"data": "prompts.jsonl", "reward_fn": "reward.py:letters"}
+    new_inputs = "prompts.jsonl"
+    texts = [f"say {'abcd'[n % 4] * (1 + n // 4)}" for n in range(16)]
+    if case["data"] == "prompts":
+        from small_runs import tiny_hugging_face
+
+        model = tiny_hugging_face("llama", "base")
+        chats = [[{"role": "system", "content": "B"}, {"role": "user", "content": text}] for text in texts[8:]]
+        rows = [{"prompt": prompt} for prompt in texts[:8] + chats]
+    else:
+        from models.tiny_vision import tiny_vision_model
+
+        model = tiny_vision_model("llava")
+        _write_photos(12)
+        rows = [{"prompt": text, "image": f"photos/{n % 12}.png"} for n, text in enumerate(texts)]
+    Path("prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    if case["data"] == "captioned photos":
+        data = {"data": "captions.csv", "photos": "photos"}
+        new_inputs = "photos"
+
+    shared = {"cuda": False, "max_length": 5}
+    trained = {"run_dir": "run", "model": model, "batch_size": 2, "samples": 4, "rl_steps": 3, "lr": 0.03}
+    runs = {
+        "finished": shared | data | trained | case["model"],
+        "evaluated": shared | data | {"init": "finished/best.pt", "rl_steps": 0},
+    }
+    if "predict" in grpo.Args.__dataclass_fields__:
+        runs["predicted"] = shared | {"init": "finished/best.pt", "predict": new_inputs}
+    return grpo, runs
+
+
+def _make_runs(case):
+    script, runs = _grpo_flags(case) if case["script"] == "examples.grpo" else _script_flags(case)
+    Path("flags.json").write_text(json.dumps(runs))
+    trained = runs.pop("finished")
     for phase, function in case["stops"].items():
         _run_until(script, script.Args(**trained), function)
         shutil.copytree("run", f"stopped_{phase}")
     script.main(script.Args(**trained))
     Path("run").rename("finished")
-    script.main(script.Args(**evaluated, run_dir="evaluated"))
-    script.main(script.Args(**predicted, run_dir="predicted"))
+    for folder, flags in runs.items():
+        script.main(script.Args(**flags, run_dir=folder))
 
 
 def _save_generators():
-    import torch
-
     from common.decoding import beam_search, greedy, sample
     from common.scoring import teacher_force
 
@@ -121,6 +193,7 @@ if __name__ == "__main__":
     for case_name, case in json.loads(sys.argv[1]).items():
         (output / case_name).mkdir()
         os.chdir(output / case_name)
+        torch.manual_seed(0)  # for the tiny pretrained models
         if case_name == "generators":
             _save_generators()
         else:

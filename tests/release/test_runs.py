@@ -1,4 +1,4 @@
-"""Today's scripts take up the runs and checkpoints of both releases, with the same held-out rows."""
+"""Today's scripts take up the runs and checkpoints of every release, with the same held-out rows."""
 
 import importlib
 import importlib.util
@@ -51,6 +51,8 @@ def assert_holds(today, released, where="", rel=1e-4):
         assert len(today) == len(released), where
         for place, pair in enumerate(zip(today, released, strict=True)):
             assert_holds(*pair, f"{where}/{place}", rel)
+    elif isinstance(released, torch.Tensor):
+        assert torch.equal(today, released), where
     elif isinstance(released, float):
         assert today == pytest.approx(released, rel=rel, abs=rel / 10), where
     else:
@@ -82,6 +84,12 @@ def supervised_losses(folder):
     return means
 
 
+def optimizer_steps(checkpoint):
+    """How often Adam has updated each weight, by the weight's number."""
+    moments = checkpoint["states"]["optimizer"]["state"]
+    return {number: (int(state["step"]), state["exp_avg"].shape) for number, state in moments.items()}
+
+
 def assert_trained_as_the_release():
     assert held_out_ids("run") == held_out_ids("finished")
     assert_holds(supervised_losses("run"), supervised_losses("finished"), "losses", rel=2e-3)
@@ -97,6 +105,8 @@ def assert_trained_as_the_release():
     theirs["model"].get("pretrained", {}).get("lora", {}).pop("base", None)
     assert_holds(ours["model"], theirs["model"], "model")
     assert ours["states"].keys() >= theirs["states"].keys()
+    if ours["progress"]["phase"] == "rl":  # each weight has gone on with its own moments
+        assert optimizer_steps(ours) == optimizer_steps(theirs)
     progress = ours["progress"]
     if progress["phase"] == "xe_searcher":  # the release ends before this phase, which is as long as its last
         progress |= {"phase": "searcher", "global_step": progress["global_step"] - progress["step"]}
@@ -112,8 +122,11 @@ def test_a_released_checkpoint_scores_and_predicts_the_same(script, released_fla
     for stage in ("before_rl", "after_rl"):
         assert_holds(scores[stage], results("evaluated")[stage], stage)
 
-    script.main(script.Args(**released_flags["predicted"], run_dir="new"))
-    for ours, theirs in (("run", "evaluated"), ("new", "predicted")):
+    folders = {"run": "evaluated"}
+    if "predicted" in released_flags:  # the second release's grpo.py has no --predict
+        script.main(script.Args(**released_flags["predicted"], run_dir="new"))
+        folders["new"] = "predicted"
+    for ours, theirs in folders.items():
         expected = read_jsonl(Path(theirs, "predictions.jsonl"))
         assert expected
         assert_holds(read_jsonl(Path(ours, "predictions.jsonl")), expected, theirs)
