@@ -12,6 +12,7 @@ Message = dict[str, Any]  # has a "role" and a "content", which is a text or a l
 
 PHOTO_PROMPT = "Describe this photo in one short sentence."  # for a photo that comes without a prompt
 
+_MESSAGE_KEYS = {"role", "from", "human"}
 # ShareGPT's and ms-swift's names of roles -> those that chat templates know
 _ROLES = {
     "human": "user",
@@ -53,7 +54,7 @@ def text_of(messages: list[Message]) -> str:
 
 
 def is_chat(value: Any) -> bool:
-    return is_array_of_objects(value) and isinstance(value[0], dict) and bool({"role", "from"} & value[0].keys())
+    return is_array_of_objects(value) and isinstance(value[0], dict) and bool(_MESSAGE_KEYS & value[0].keys())
 
 
 def _as_message(message: Any, where: str) -> Message:
@@ -74,13 +75,23 @@ def _as_message(message: Any, where: str) -> Message:
     return message
 
 
+def as_messages(value: Any, where: str) -> list[Message]:
+    """A chat in the form that chat templates read."""
+    messages = []
+    for item in value if is_array_of_objects(value) else [None]:
+        if isinstance(item, dict) and item.get("human") is not None:  # ms-swift has an object for each exchange
+            speakers = [role for role in ("human", "assistant") if item.get(role) is not None]
+            messages += [_as_message({"role": role, "content": item[role]}, where) for role in speakers]
+        else:
+            messages.append(_as_message(item, where))
+    return messages
+
+
 def as_input(value: Any, where: str) -> Example:
     """An example's `src` for a text. For a chat, its messages are `src_messages`, and `src` is their text."""
     if isinstance(value, str):
         return {"src": value}
-    if not is_array_of_objects(value):
-        raise InputError(f'{where}: expected a text, or messages that each have a "role" and a "content"')
-    messages = [_as_message(message, where) for message in value]
+    messages = as_messages(value, where)
     return {"src": text_of(messages), "src_messages": messages}
 
 
@@ -96,10 +107,10 @@ def input_and_reply(record: Record) -> tuple[Example, list[str]]:
     if more_columns or not holds_chat:
         return {"src": record.text("src")}, []
 
-    last = _as_message(value[-1], record.where)
-    if last["role"] != "assistant" or column == "prompt":
-        return as_input(value, record.where), []
-    return as_input(value[:-1], record.where), [text_of([last])]
+    messages = as_messages(value, record.where)
+    if messages[-1]["role"] != "assistant" or column == "prompt":
+        return as_input(messages, record.where), []
+    return as_input(messages[:-1], record.where), [text_of(messages[-1:])]
 
 
 def with_system(messages: list[Message], system: str) -> list[Message]:
@@ -114,9 +125,9 @@ def with_system(messages: list[Message], system: str) -> list[Message]:
 
 def _earlier_turns(history: Any, where: str) -> list[Message]:
     if is_chat(history):
-        return [_as_message(message, where) for message in history]
+        return as_messages(history, where)
     messages = []
-    for turn in history:
+    for turn in history if isinstance(history, list) else [history]:
         if not isinstance(turn, list) or list(map(type, turn)) != [str, str]:
             raise InputError(f'{where}: "history" must be a list of messages, or of [question, reply] pairs')
         messages += [user_message(turn[0]), {"role": "assistant", "content": turn[1]}]

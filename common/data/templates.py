@@ -2,11 +2,12 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from common.data.chats import Chat, Message, is_photo_part, parts_of, user_message, with_system
+from common.data.chats import Chat, Message, is_photo_part, parts_of, text_of, user_message, with_system
 from common.errors import InputError
 
 PHOTO_MARK = "<image>"  # where a photo stands in a text, as LLaVA, LLaMA-Factory, ms-swift and verl write it
@@ -44,6 +45,32 @@ def place_photos(chat: Chat, photo_count: int) -> Chat:
     return replace(chat, messages=messages)
 
 
+def _with_tool_calls(messages: list[Message]) -> list[Message]:
+    """LLaMA-Factory and ms-swift write a call as JSON text. Templates have their own form for `tool_calls`."""
+    messages = list(messages)
+    for n, message in enumerate(messages[:-1]):
+        if message["role"] == "assistant" and messages[n + 1]["role"] in ("assistant", "tool"):
+            with suppress(ValueError, TypeError, KeyError):
+                written = json.loads(text_of([message]))
+                calls = written if isinstance(written, list) else [written]
+                functions = [{"name": call["name"], "arguments": call["arguments"]} for call in calls]
+                tool_calls = [{"type": "function", "function": function} for function in functions]
+                messages[n] = {"role": "assistant", "content": "", "tool_calls": tool_calls}
+    return messages
+
+
+def _without_tool_calls(message: Message, as_text: bool) -> Message:
+    """With `as_text`, each call becomes a line of JSON in the message."""
+    if not message.get("tool_calls"):
+        return message
+    calls = [_json(call.get("function", call)) for call in message["tool_calls"]] if as_text else []
+    return {"role": message["role"], "content": "\n".join([text_of([message]), *calls]).strip()}
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
 class ChatTemplate:
     """A tokeniser's template. `options` go to `apply_chat_template`, and errors name the `model`."""
 
@@ -53,12 +80,12 @@ class ChatTemplate:
         self._model = model
         self._shown_roles: set[str] = set()
 
-    def _apply(self, chat: Chat, messages: list[Message], tools: list[Any] | None = None) -> str:
-        has_prefill = messages[-1]["role"] == "assistant"
+    def _apply(self, chat: Chat) -> str:
+        has_prefill = chat.messages[-1]["role"] == "assistant"
         try:
             return self._tokenizer.apply_chat_template(
-                messages,
-                tools,
+                chat.messages,
+                chat.tools,
                 add_generation_prompt=not has_prefill,
                 continue_final_message=has_prefill,
                 tokenize=False,
@@ -70,41 +97,48 @@ class ChatTemplate:
     @cached_property
     def needs_parts(self) -> bool:
         """Whether the template loses a content that is a plain text, as LLaVA's does."""
-        try:
-            return TEXT_MARK not in self._apply(Chat([]), [user_message(TEXT_MARK)])
-        except InputError:
-            return True
+        with suppress(InputError):
+            return TEXT_MARK not in self._apply(Chat([user_message(TEXT_MARK)]))
+        return True
 
-    def _readable(self, messages: list[Message]) -> list[Message]:
-        if not self.needs_parts:
-            return messages
-        return [message | {"content": parts_of(message)} for message in messages]
+    def _text(self, chat: Chat, messages: list[Message]) -> str:
+        """The chat's text, with these messages in place of its own."""
+        if self.needs_parts:
+            messages = [message | {"content": parts_of(message)} for message in messages]
+        return self._apply(replace(chat, messages=messages))
+
+    def _readable_calls(self, chat: Chat) -> list[Message]:
+        """The messages with their calls of tools as `tool_calls` if the template shows those, and else as text."""
+        with_calls = _with_tool_calls(chat.messages)
+        if not any(message.get("tool_calls") for message in with_calls):
+            return chat.messages
+        without_calls = [_without_tool_calls(message, as_text=False) for message in with_calls]
+        if self._text(chat, with_calls) != self._text(chat, without_calls):
+            return with_calls
+        return [_without_tool_calls(message, as_text=True) for message in chat.messages]
 
     def _check_roles(self, chat: Chat, messages: list[Message]) -> None:
         """Some templates pass over the messages of a role that they do not know. Each role is tried once."""
         roles = {message["role"] for message in messages if message["content"] and "tool_calls" not in message}
         for role in sorted(roles - self._shown_roles):
             marked = [message | {"content": TEXT_MARK} if message["role"] == role else message for message in messages]
-            if TEXT_MARK not in self._apply(chat, self._readable(marked), chat.tools):
+            if TEXT_MARK not in self._text(chat, marked):
                 raise InputError(f"{chat.name}: the chat template of --model {self._model} drops its {role} message")
             self._shown_roles.add(role)
 
     def render(self, chat: Chat) -> str:
-        """The chat's text, up to where the assistant goes on. If the template has no place for tools, they are listed
-        in the system message."""
-        messages = self._readable(chat.messages)
-        text = self._apply(chat, messages, chat.tools)
-        if chat.tools and text == self._apply(chat, messages):
-            tools = "\n".join(json.dumps(tool, ensure_ascii=False, default=str) for tool in chat.tools)
-            messages = self._readable(with_system(chat.messages, f"You can call these tools:\n{tools}"))
-            text = self._apply(chat, messages)
+        """The chat's text, up to where the assistant goes on."""
+        messages = self._readable_calls(chat)
+        if chat.tools and self._text(chat, messages) == self._text(replace(chat, tools=None), messages):
+            # The template has no place for tools.
+            messages = with_system(messages, "\n".join(["You can call these tools:", *map(_json, chat.tools)]))
         self._check_roles(chat, messages)
-        return text
+        return self._text(chat, messages)
 
     @cached_property
     def _signs(self) -> list[str]:
         """Texts that a rendered prompt always holds: the template's first word, and what ends the user's turn."""
-        opening, _, closing = self.render(Chat([user_message(TEXT_MARK)])).partition(TEXT_MARK)
+        opening, _, closing = self._text(Chat([]), [user_message(TEXT_MARK)]).partition(TEXT_MARK)
         closing = closing.strip()
         added_tokens = [token for token in self._tokenizer.get_added_vocab() if closing.startswith(token)]
         first_word = re.match(r"\W*\w*", opening.removeprefix(self._tokenizer.bos_token or "").strip())

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
-from common.data.chats import as_input, input_and_reply, is_chat
+from common.data.chats import input_and_reply, is_chat
 from common.data.reader import Fields, columns_of, first_value, list_columns
 from common.data.records import Record, plain_name
 from common.errors import InputError
@@ -40,15 +41,10 @@ def _text(record: Record, column: str) -> str:
     """What the column would give the model, with single spaces. Empty for a value that is no text."""
     value = record.get(column)
     if is_chat(value):
-        messages = value[:-1] if input_and_reply(_as_prompt(record, column))[1] else value
-        value = as_input(messages, record.where)["src"]
+        value = input_and_reply(replace(record, columns={"src": [column]}))[0]["src"]
     elif isinstance(value, list):
         value = " ".join(map(str, value))
     return " ".join(value.split()) if isinstance(value, str) else ""
-
-
-def _as_prompt(record: Record, column: str) -> Record:
-    return Record(record.values, record.where, record.number, in_table=record.in_table, columns={"src": [column]})
 
 
 def _holds(records: list[Record], outer: list[str], inner: str) -> bool:
@@ -84,7 +80,7 @@ def _says_origin(records: list[Record], column: str, columns: list[str]) -> bool
     return are_labels and any(map(str.isascii, texts)) and _has_longer_text(records, column, columns)
 
 
-def prompt_candidates(records: list[Record], columns: list[str]) -> list[str]:
+def _prompt_candidates(records: list[Record], columns: list[str]) -> list[str]:
     candidates = [column for pattern in PROMPT_NAMES for column in named(pattern, columns)]
     candidates = [column for column in candidates if first_value(records, column) is not None] or candidates[:1]
     return [column for column in candidates if not _says_origin(records, column, columns)]
@@ -92,7 +88,7 @@ def prompt_candidates(records: list[Record], columns: list[str]) -> list[str]:
 
 def _prompt_columns(records: list[Record], columns: list[str], path: Path) -> list[str]:
     """The first candidate, provided that no other column holds a part of the prompt which it lacks."""
-    candidates = prompt_candidates(records, columns)
+    candidates = _prompt_candidates(records, columns)
     if not candidates:
         return []
     chosen = candidates[:1]
@@ -124,20 +120,20 @@ def _photo_columns(records: list[Record], columns: list[str], folders: list[Path
         sources = [source for record in records for source in sources_in(record.get(column))]
         is_usual = bool(named(_PHOTO_NAMES, [column]))
         names = (source for source in sources if isinstance(source, str) and (is_usual or has_photo_name(source)))
+        are_all_photo_names = bool(sources) and all(map(has_photo_name, sources))
+        has_some_address = any(has_photo_name(source) or is_web_address(source) for source in sources)
         if any(map(is_embedded_photo, sources)) or any(find_file(name, folders) for name in names):
             at_hand.append(column)
-        elif (sources and all(map(has_photo_name, sources))) or (
-            is_usual and any(has_photo_name(source) or is_web_address(source) for source in sources)
-        ):
+        elif are_all_photo_names or (is_usual and has_some_address):
             elsewhere.append(column)
 
     found = at_hand or named(_PHOTO_NAMES, elsewhere) or elsewhere
-    distinct = []
+    if _is_one_series(found):
+        return sorted(found, key=lambda column: (len(column), column))
+    distinct: list[str] = []
     for column in found:
         if not any(all(record.get(column) == record.get(other) for record in records) for other in distinct):
             distinct.append(column)
-    if len({plain_name(column).rstrip("_0123456789") for column in found}) == 1:
-        return sorted(found, key=lambda column: (len(column), column))
     if len(distinct) > 1:
         raise InputError(
             f"{path}: {' and '.join(distinct)} all hold photos. Name each that the model is to see, in order: "
@@ -146,15 +142,15 @@ def _photo_columns(records: list[Record], columns: list[str], folders: list[Path
     return distinct
 
 
-def _is_text_column(records: list[Record], column: str) -> bool:
-    for record in records:
-        value = record.get(column)
-        items = value if isinstance(value, list) and not is_chat(value) else [value]
-        if not all(item is None or type(item) in (str, int, float) or is_chat(item) for item in items):
-            return False
-        if isinstance(value, list) and not is_chat(value) and not all(isinstance(item, str) for item in value):
-            return False
-    return True
+def _is_reference(value: object) -> bool:
+    if isinstance(value, list):
+        return is_chat(value) or all(isinstance(item, str) for item in value)
+    return value is None or type(value) in (str, int, float)
+
+
+def _is_one_series(columns: list[str]) -> bool:
+    """Whether it is one column, or a numbered series such as image_1 and image_2."""
+    return len({plain_name(column).rstrip("_0123456789") for column in columns}) == 1
 
 
 def _reference_columns(records: list[Record], columns: list[str], patterns: Iterable[str]) -> list[str]:
@@ -162,14 +158,17 @@ def _reference_columns(records: list[Record], columns: list[str], patterns: Iter
     for pattern in patterns:
         found = named(rf"({pattern})(_?\d+)?", columns)
         if found:
-            is_one_series = len({plain_name(column).rstrip("_0123456789") for column in found}) == 1
-            return found if is_one_series and all(_is_text_column(records, column) for column in found) else []
+            are_texts = all(_is_reference(record.get(column)) for record in records for column in found)
+            return found if are_texts and _is_one_series(found) else []
     return []
 
 
-def is_caption_column(candidates: list[str], columns: list[str]) -> bool:
-    """Beside photos, a lone column `text` holds their captions, unless another column holds the references."""
-    return candidates == named("text", candidates) and not named("|".join(REFERENCE_NAMES), columns)
+def has_prompts(records: list[Record], columns: list[str]) -> bool:
+    """For data with photos. A column `text` holds their captions, unless it stands beside a column of answers."""
+    candidates = _prompt_candidates(records, columns)
+    if candidates == named("text", candidates):
+        return bool(candidates and named("refs|answer|response|solution", columns))
+    return True
 
 
 def choose_columns(records: list[Record], path: Path, given: Fields, folders: list[Path], for_training: bool) -> Fields:
@@ -198,7 +197,7 @@ def choose_columns(records: list[Record], path: Path, given: Fields, folders: li
 
     if "src" not in fields:
         has_captions = for_training and "refs" not in given and fields["photos"]
-        if has_captions and is_caption_column(prompt_candidates(records, columns), columns):
+        if has_captions and not has_prompts(records, columns):
             fields["src"] = []
         else:
             fields["src"] = _prompt_columns(records, columns, path)

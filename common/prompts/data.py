@@ -17,6 +17,7 @@ from common.errors import InputError
 from common.migration import is_older
 from common.prompts.examples import PromptExample, make_example, name_photos
 from common.prompts.files import Found, read_file, read_photos
+from common.prompts.older_runs import READER, check_resumable
 
 TEXT_TASK = "text to text"
 PHOTO_TASK = "photos to text"
@@ -109,7 +110,7 @@ def load_prompts(
     `start` is the checkpoint that the run resumes or starts from. Without data or photos, `toy` makes the rows.
     """
     if start and start.is_resumed and start.model["task"] == TEXT_TASK:
-        fields = (*fields, "photos=")
+        fields = (*fields, "photos=")  # a run that began on text goes on with text
     if data:
         rows = read_file(data, photos, fields, system, "--data")
     elif photos:
@@ -119,6 +120,8 @@ def load_prompts(
         rows = []
         for name, toy_rows in toy().items():
             rows += [Found(make_example(row, system, f"example {row['id']}"), name) for row in toy_rows]
+    if start and start.is_resumed:
+        check_resumable(start, rows)
     found = _by_split(rows)
     for path in eval_files:
         name = Path(path).name.partition(".")[0]
@@ -139,9 +142,8 @@ def load_prompts(
         return Images([photo_ids[photo] for photo in example.photos], "" if has_text else image_name(example.row))
 
     # Data may give different prompts one id, as CoNaLa does to the snippets of a question. They then stay together.
-    prompts = {
-        (str(one.example.id), _text(one.example)) for one in rows if one.has_own_id and one.split in (None, "train")
-    }
+    with_ids = [one.example for one in rows if one.has_own_id and one.split in (None, "train")]
+    prompts = {(str(example.id), _text(example)) for example in with_ids}
     shares_ids = not photo_ids and len(prompts) > len(dict(prompts))
     splits, record = hold_out(
         found,
@@ -162,6 +164,6 @@ def load_prompts(
         extra={name: examples for name, examples in splits.items() if name not in SPLITS},
         has_photos=bool(photo_ids),
         has_text=has_text,
-        description={"task": PHOTO_TASK if sees else TEXT_TASK, **record},
+        description={"task": PHOTO_TASK if sees else TEXT_TASK, **READER, **record},
         fingerprint=_fingerprint(splits, photo_ids),
     )

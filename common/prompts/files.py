@@ -13,15 +13,9 @@ from common.data.pair_files import example_of, read_pair_format, usual_pair_file
 from common.data.photos import image_name, match, photos_in, split_of_photo, walk
 from common.data.reader import Fields, Reader, columns_of, list_columns
 from common.data.records import Record
+from common.data.splits import SPLITS, split_in_name
 from common.errors import InputError
-from common.prompts.columns import (
-    PROMPT_NAMES,
-    REFERENCE_NAMES,
-    choose_columns,
-    is_caption_column,
-    named,
-    prompt_candidates,
-)
+from common.prompts.columns import PROMPT_NAMES, REFERENCE_NAMES, choose_columns, has_prompts
 from common.prompts.examples import PromptExample, make_example, name_photos
 from common.prompts.photo_values import Source, file_of, has_photo_name, sources_in
 
@@ -31,8 +25,19 @@ class Found:
     """An example as its file gives it."""
 
     example: PromptExample
-    split: str | None  # that a column, a file's name or a photo's folder names
+    split: str | None = None  # that a column, a file's name or a photo's folder names
+    record: Record | None = None
     has_own_id: bool = False
+    is_split_by_folder: bool = False
+
+    def split_by_folder(self, root: Path) -> None:
+        """Unless its file names a split, take the one that its photos' folders below `root` name."""
+        if self.split or (self.record and split_in_name(self.record.file.name)):
+            return
+        names = [photo.relative_to(root) for photo in self.example.photos if photo.is_relative_to(root)]
+        splits = {split_of_photo(name.as_posix()) for name in names if not name.is_absolute()}
+        self.split = next((split for split in reversed(SPLITS) if split in splits), None)  # a held-out split wins
+        self.is_split_by_folder = bool(self.split)
 
 
 class _PromptReader(Reader):
@@ -46,20 +51,25 @@ class _PromptReader(Reader):
     input_field = "src"
     output_field = "refs"
 
-    def __init__(self, fields: tuple[str, ...], folder: Path, for_training: bool) -> None:
+    def __init__(self, fields: tuple[str, ...], path: Path, photos: str | None, for_training: bool) -> None:
         self.absent: Fields = {name: [] for name in self.usual_columns if f"{name}=" in fields}
         with_column = tuple(entry for entry in fields if entry.removesuffix("=") not in self.absent)
         super().__init__(with_column, need_output=False, keep_blanks=not for_training)
         self.usual_files = usual_pair_files(self)
-        self.folder = folder
+        self.data_folder = path if path.is_dir() else path.parent
+        self.photo_folder = Path(photos) if photos else self.data_folder
         self.for_training = for_training
+
+    def photo_folders(self, file: Path) -> list[Path]:
+        """Where the paths of photos in this file may start."""
+        return [self.photo_folder, file.parent]
 
     def read_own_format(self, text: str, path: Path) -> list[Record] | None:
         return read_pair_format(self, text, path)
 
     def match(self, records: list[Record], path: Path, required: list[str], strict: bool) -> Fields:
         given = self.absent | self.given_columns(records, path, required, strict)
-        return choose_columns(records, path, given, [self.folder, path.parent], self.for_training)
+        return choose_columns(records, path, given, self.photo_folders(path), self.for_training)
 
     def convert(self, records: list[Record]) -> list[Record]:
         return records
@@ -104,6 +114,10 @@ def _from_record(reader: _PromptReader, record: Record, system: str | None) -> t
         refs = _references(record)
     if "refs" in reader.given:
         sides["refs"] = refs
+    elif record.values.get("label") is False or record.values.get("kto_tag") is False:
+        refs = []  # data for KTO marks an unwanted reply like this
+    if record.values.get("objects") and ("<ref-object>" in sides["src"] or "<bbox>" in sides["src"]):
+        raise InputError(f'{record.where}: the column "objects" is not filled in. Write its values into the prompt')
 
     in_columns = [source for column in record.columns.get("photos", []) for source in sources_in(record.get(column))]
     sources = _photo_sources(sides, in_columns)
@@ -116,46 +130,30 @@ def _from_record(reader: _PromptReader, record: Record, system: str | None) -> t
     return example, sources
 
 
-def _from_records(
-    reader: _PromptReader, records: list[Record], path: str, photos: str | None, system: str | None
-) -> list[Found]:
-    root = Path(path) if os.path.isdir(path) else Path(path).parent
+def _from_records(reader: _PromptReader, records: list[Record], photos: str | None, system: str | None) -> list[Found]:
     found = []
-    unmatched = []  # photos that are not at their path: the example, the position among its photos, and the name
+    unmatched: list[tuple[Found, int, Source]] = []  # photos that are not at their path, each with its position
     for record in records:
         example, sources = _from_record(reader, record, system)
+        one = Found(example, record.split, record, "id" in reader.other_columns)
+        found.append(one)
         for position, source in enumerate(sources):
-            file = file_of(source, [reader.folder, root / record.file.parent], record.where)
+            file = file_of(source, reader.photo_folders(reader.data_folder / record.file), record.where)
             example.photos.append(file)
             if not file:
-                unmatched.append((example, position, source))
-        by_folder = [split_of_photo(source) for source in sources if _is_relative_name(source)]
-        split = record.split or max(filter(None, by_folder), key=["train", "valid", "test"].index, default=None)
-        found.append(Found(example, split, "id" in reader.other_columns))
+                unmatched.append((one, position, source))
 
     # Below --photos, a photo is also found by its id, or with fewer or more of its folders.
     index = photos_in(Path(photos)) if photos and unmatched else {}
-    names = {file: name for name, file in index.items()}
-    owners = {id(one.example): one for one in found}
-    for (example, position, name), file in zip(unmatched, match([{"id": x[2]} for x in unmatched], index), strict=True):
+    files = match([{"id": name} for _, _, name in unmatched], index)
+    for (one, position, name), file in zip(unmatched, files, strict=True):
         if not file:
             raise InputError(
-                f"{example.chat.name}: found no photo {name!r:.80} in {reader.folder}. Paths start at --photos, or "
-                "else at the data's folder. If the model is to get no photos, give --fields photos="
+                f"{one.example.chat.name}: found no photo {name!r:.80} in {reader.photo_folder}. Paths start at "
+                "--photos, or else at the data's folder. If the model is to get no photos, give --fields photos="
             )
-        example.photos[position] = file
-        owner = owners[id(example)]
-        owner.split = owner.split or split_of_photo(names[file])
-    if photos and not any(one.example.photos for one in found):
-        raise InputError(
-            f"--photos {photos}: cannot tell which column of {path} names the photos. "
-            f"Say which with --fields photos=COLUMN. {list_columns(records, Path(path))}"
-        )
+        one.example.photos[position] = file
     return found
-
-
-def _is_relative_name(source: Source) -> bool:
-    return isinstance(source, str) and has_photo_name(source) and not os.path.isabs(source) and "://" not in source
 
 
 def _photo_example(row: Example, photo: Path, system: str | None) -> PromptExample:
@@ -169,14 +167,13 @@ def read_photos(path: str, system: str | None) -> list[Found]:
     """A folder of photos, or one photo."""
     found = []
     for name, photo in photos_in(Path(path)).items():
-        example = _photo_example({"id": name, "src": PHOTO_PROMPT}, photo, system)
-        found.append(Found(example, split_of_photo(name)))
+        found.append(Found(_photo_example({"id": name, "src": PHOTO_PROMPT}, photo, system)))
+        found[-1].split_by_folder(Path(path))
     return found
 
 
 def _from_captions(records: list[Record], photos: str, system: str | None, need_captions: bool) -> list[Found]:
     index = photos_in(Path(photos))
-    names = {file: name for name, file in index.items()}
     found = []
     for record, photo in zip(records, match([record.values for record in records], index), strict=True):
         refs = list(filter(str.strip, record.values["refs"]))
@@ -185,7 +182,8 @@ def _from_captions(records: list[Record], photos: str, system: str | None, need_
         if not photo:
             raise InputError(f"--photos {photos}: found no photo, or several, for {image_name(record.values)}")
         example = _photo_example(record.values | {"src": PHOTO_PROMPT, "refs": refs}, photo, system)
-        found.append(Found(example, record.split or split_of_photo(names[photo])))
+        found.append(Found(example, record.split, record))
+        found[-1].split_by_folder(Path(photos))
     if len(found) < len(records):
         print(f"Left out {len(records) - len(found):,} photos without a caption")
     return found
@@ -202,9 +200,7 @@ def _is_caption_file(path: str, fields: tuple[str, ...], flag: str) -> bool:
     if not records:
         return True
     columns = columns_of(records, file)
-    candidates = prompt_candidates(records, columns)
-    has_caption_as_text = candidates == named("text", candidates) and not named("answer|response", columns)
-    return is_caption_column(candidates, columns) or has_caption_as_text
+    return not has_prompts(records, columns)
 
 
 def read_file(path: str, photos: str | None, fields: tuple[str, ...], system: str | None, flag: str) -> list[Found]:
@@ -218,10 +214,17 @@ def read_file(path: str, photos: str | None, fields: tuple[str, ...], system: st
         splits = records_of(CaptionReader(fields, need_output=for_training))
         return [one for records in splits for one in _from_captions(records, photos, system, for_training)]
 
-    data_folder = Path(path) if os.path.isdir(path) else Path(path).parent
-    reader = _PromptReader(fields, Path(photos) if photos else data_folder, for_training)
+    reader = _PromptReader(fields, Path(path), photos, for_training)
     records = [record for split in records_of(reader) for record in split]
-    return _from_records(reader, records, path, photos, system)
+    found = _from_records(reader, records, photos, system)
+    for one in found:
+        one.split_by_folder(reader.photo_folder)
+    if photos and not any(one.example.photos for one in found):
+        raise InputError(
+            f"--photos {photos}: cannot tell which column of {path} names the photos. "
+            f"Say which with --fields photos=COLUMN. {list_columns(records, Path(path))}"
+        )
+    return found
 
 
 def read_inputs(

@@ -1,0 +1,48 @@
+"""Runs that were begun before prompts had a reader of their own."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from common.checkpoint import Checkpoint
+from common.data.chats import PHOTO_PROMPT
+from common.errors import InputError
+from common.migration import is_older
+from common.prompts.files import Found
+
+READER = {"prompt_reader": 2}  # in the description of every later run
+
+
+def _misreadings(description: dict[str, Any], one: Found) -> Iterator[str]:
+    """What the version that wrote this description did wrong with the example."""
+    settings = description["settings"]
+    example = one.example
+    values = one.record.values if one.record else {}
+    columns = one.record.columns if one.record else {}
+    has_prompt = example.row["src"] != PHOTO_PROMPT
+
+    if is_older(description) and example.chat.messages[-1]["role"] == "assistant":
+        yield "dropped the last assistant message, which is a prefill"
+    for column in columns.get("system", []) + columns.get("history", []):
+        if values.get(column):
+            yield f'dropped the column "{column}"'
+    if "src" in columns and not any(entry.startswith("src=") for entry in settings["fields"]):
+        for column in values.keys() & {"src", "source"} - set(columns["src"]):
+            yield f'took the column "{column}" for the prompt'
+    if settings.get("photos") and has_prompt:
+        yield f"replaced the prompt with {PHOTO_PROMPT!r}"
+    if not settings.get("photos") and not has_prompt and "src" not in columns:
+        yield "took the caption for the prompt"
+    if one.split in ("valid", "test") and one.is_split_by_folder:
+        yield f"trained on the photos in the {one.split} folder"
+
+
+def check_resumable(last: Checkpoint, rows: list[Found]) -> None:
+    """A stopped run that had misread its data cannot go on, now that the data is read rightly."""
+    if READER.keys() <= last.model.keys():
+        return
+    for one in rows:
+        for cause in _misreadings(last.model, one):
+            raise InputError(
+                f"--run-dir {last.path.parent}: the version of seqrl that began this run {cause} "
+                f"({one.example.chat.name}), so the run cannot be resumed. Its checkpoints still work with --init"
+            )
