@@ -17,7 +17,7 @@ from common.scoring import teacher_force
 
 from helpers import ROOT, read_jsonl, train, write_jsonl
 from models.test_generators import GENERATORS, PRETRAINED
-from release.release_cases import CASES, FIRST, RUNS
+from release.release_cases import CASES, FIRST, RUNS, THIRD
 from small_runs import small_run
 
 RETIRED = {"finds_photo"}  # it is now measured only where the reward fits a retriever
@@ -100,8 +100,10 @@ def assert_trained_as_the_release():
     assert results("run")["after_rl"]["test"].keys() >= results("finished")["after_rl"]["test"].keys() - RETIRED
 
     ours, theirs = (torch.load(f"{folder}/last.pt") for folder in ("run", "finished"))
-    for name in ("data", "features"):  # these folders are copies
-        theirs["model"].get("settings", {}).pop(name, None)
+    if "settings" in theirs["model"]:  # they also held defaults for other scripts' flags
+        flags = json.loads(Path("finished/config.json").read_text())["flags"].keys()
+        compared = flags - {"data", "features"}  # these folders are copies
+        theirs["model"]["settings"] = {name: x for name, x in theirs["model"]["settings"].items() if name in compared}
     theirs["model"].get("pretrained", {}).get("lora", {}).pop("base", None)
     assert_holds(ours["model"], theirs["model"], "model")
     assert ours["states"].keys() >= theirs["states"].keys()
@@ -116,9 +118,10 @@ def assert_trained_as_the_release():
 
 
 @every_case
-def test_a_released_checkpoint_scores_and_predicts_the_same(script, released_flags):
-    no_copy_penalty = {"copy_penalty": 0} if script.__name__ == "discriminator_rl" else {}
-    scores = train(script, released_flags["evaluated"] | no_copy_penalty, run_dir="run")
+def test_a_released_checkpoint_scores_and_predicts_the_same(script, released_flags, case):
+    if script.__name__ == "discriminator_rl" and CASES[case]["release"] != THIRD:
+        released_flags["evaluated"]["copy_penalty"] = 0  # the term came with the third release
+    scores = train(script, released_flags["evaluated"], run_dir="run")
     for stage in ("before_rl", "after_rl"):
         assert_holds(scores[stage], results("evaluated")[stage], stage)
 
