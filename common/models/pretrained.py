@@ -231,7 +231,3 @@ def pretrained_generator(subwords: Subwords, start: Checkpoint | None = None, bf
     """The generator for this kind of model."""
     kind = Pretrained if subwords.config.is_encoder_decoder else DecoderOnly
     return kind(subwords, start, bf16)
-
-
-def build_pretrained(generator_class: Any, subwords: Subwords, init: Checkpoint | None, args: Any) -> Pretrained:
-    return pretrained_generator(subwords, init, args.bf16)
