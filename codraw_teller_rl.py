@@ -1,21 +1,25 @@
 # Docs and results: docs/codraw_teller_rl.md
 """A Teller that learns to be understood in the CoDraw game (Kim, Kitaev et al., 2019).
 
-Fit a Drawer to each half of the human games, and a Teller to one. Then let the Teller describe scenes to its partner,
-the frozen Drawer of its own half. Pay each message the similarity that it added, and minimise the mean over tokens of
+A Teller describes a scene of clip-art pieces in several messages, and a Drawer draws the scene from them.
+The human games are split into two halves. A Drawer learns from each half, and the Teller learns from one of them.
+In RL the Teller plays with its "partner", the frozen Drawer of its own half. A message's reward is how much it raised
+the similarity between the drawing and the scene. The loss is the mean over tokens of
     -(discounted return - baseline) * log p(token) + kl_coef * KL(Teller || supervised Teller).
-The other half's Drawer is the judge: it shares no training game with the Teller, so no private code can pay.
-Departures from the paper: smaller networks, a Drawer with attention, a Teller with a checklist, the other samples of a
-scene as the baseline, and the KL term.
+Evaluation uses the other half's Drawer, the "judge", so a code that only the partner understands does not score.
+Departures from the paper: the networks are smaller, the Drawer has attention, the Teller tracks which pieces it has
+named, the baseline comes from a scene's other samples, and there is a KL term.
 
     python codraw_teller_rl.py
 
-A monologue is all of the Teller's messages in a game, as one sequence. A scene is [58, 6]: six fields for each piece.
+The method is `token_rewards`, `subtract_baseline` and `rl_loss`, which `rl_update` calls.
+A "monologue" is all of the Teller's messages in a game, as one sequence. A scene is [58, 6]: six fields for each piece.
 Shapes: B scenes, K monologues for each, T tokens, M messages. "xe" is the supervised phase, after its cross-entropy.
-`memory` is what the encoder makes of the input, a dict of tensors. `ranks` are the processes under torchrun.
+`memory` is the encoder's output, a dict of tensors. `ranks` are the processes under torchrun.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,6 +28,7 @@ from torch import Tensor, nn, optim
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, pad
 
 from common import ranks
+from common.checkpoint import Checkpoint
 from common.cli import (
     AtMostOne,
     Auto,
@@ -31,28 +36,37 @@ from common.cli import (
     Epochs,
     InputError,
     LearningRate,
+    MayChange,
+    MayMove,
     NonNegative,
     Positive,
     fill_in,
+    inherit,
     launch,
 )
-from common.codraw.data import IGNORED, Batch, Rounds
-from common.codraw.drawer import Drawer, unit_positions
+from common.codraw.data import IGNORED, Batch, CoDrawData, Games, RoundBatch, Rounds, load_games
+from common.codraw.drawer import Drawer, NearestDrawer, unit_positions
+from common.codraw.evaluate import evaluate_drawer, evaluate_teller, reference_scores, with_nearest_drawer
+from common.codraw.page import games_page, load_clip_art
+from common.codraw.predict import Describer
 from common.codraw.scenes import DEPTH, FLIP, PRESENT, SUBTYPE, piece_errors, scene_similarity
-from common.codraw.task import CoDraw, load_games
-from common.codraw.teller import Teller, message_ends
+from common.codraw.teller import Teller
+from common.codraw.tokenizer import Decoding, message_ends
+from common.data.batches import Phase, Step, Tensors, stable_hash
 from common.decoding import sample
-from common.models.generator import Tensors
+from common.evaluation import Evaluation, once_per_weights
+from common.log import Logger
+from common.models.generator import describe_class, restore_generator
 from common.padding import PAD, UNKNOWN
-from common.run import Evaluation, Logger, Results, Run, Step
+from common.report import Report, Results
+from common.run import Run
 from common.scoring import teacher_force
-from common.task import predict
 
 SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
-_GENERATOR_CLASS = Teller  # a copy can name its own subclass here
 
 
-# Plain types work too. Positive[...] and its like check a range, and Auto[...] is None until a default is filled in.
+# A flag of your own can have a plain type. Positive[...] and its like check a range. Auto[...] is None until `fill_in`
+# gives it a default. A resumed run keeps its flags, but for those marked MayChange[...] or, for paths, MayMove[...].
 @dataclass
 class Args:
     exp_name: str = SCRIPT
@@ -61,20 +75,22 @@ class Args:
     """seeds the weights, the batch order and the samples"""
 
     # The usual flags
-    data: str | None = None
-    """CoDraw_1_0.json, gzipped or not; without it, a generated toy task"""
-    clip_art: str | None = None
-    """the folder of CoDraw's PNG files, for the page of games; without it, labelled shapes"""
+    data: MayMove[str | None] = None
+    """CoDraw_1_0.json, gzipped or not, or its folder; without it, a generated toy task"""
+    clip_art: MayChange[str | None] = None
+    """the folder of CoDraw's PNG files, used in games.html; without it, pieces are drawn as labelled shapes"""
+    fields: tuple[str, ...] = ()
+    """which column holds what, as NAME=COLUMN, such as abs_t=scene; for files that do not use CoDraw's names"""
     run_dir: str | None = None
-    """the run's folder, or else a new one under runs/; a run that it holds is resumed"""
+    """the run's folder (default: a new one under runs/); if it holds a stopped run, that is resumed"""
     init: str | None = None
-    """a checkpoint to start from; the phases whose networks it holds are skipped, unless their epochs are given"""
+    """a checkpoint to start from; by default its Drawers and its Teller get no more supervised training"""
     predict: str | None = None
     """with --init: describe each scene in this file, and do not train"""
     drawer_epochs: Epochs[Auto[float]] = None
-    """epochs for each Drawer (default: 6, more on small data, or 0 for one that --init holds)"""
+    """epochs for each Drawer (default: 6, more on small data, or 0 for a Drawer that --init holds)"""
     xe_epochs: Epochs[Auto[float]] = None
-    """the Teller's supervised epochs (default: 14, more on small data, or 0 if --init holds a Teller)"""
+    """the Teller's supervised epochs before RL (default: 14, more on small data, or 0 if --init holds a Teller)"""
     rl_epochs: Epochs[float] = 3.0
     """RL epochs"""
     rl_steps: NonNegative[int | None] = None
@@ -83,22 +99,23 @@ class Args:
     """the learning rate in RL"""
     batch_size: Positive[int] = 16
     """scenes in an update of the Teller"""
-    micro_batch_size: Positive[int | None] = None
+    micro_batch_size: MayChange[Positive[int | None]] = None
     """accumulate the Teller's gradient over this many scenes at a time, to save memory"""
 
     # RL
     samples: Positive[int] = 4
-    """monologues sampled for each scene"""
+    """games played on each scene"""
     temperature: Positive[float] = 1.0
     """the logits are divided by this in RL, both to sample and to score the samples"""
     baseline: Literal["loo", "group", "constant"] = "loo"
-    """loo: the other samples' mean; group: standardise over the samples (GRPO); constant: --baseline-value"""
+    """what is subtracted from a sample's return. loo: the mean return of the scene's other samples (RLOO). group: the
+    mean of all its samples, and the result is divided by their standard deviation (GRPO). constant: --baseline-value"""
     piece_weight: NonNegative[float] = 0.0
-    """the weight of a second advantage: how much better a message's pieces were drawn than in the other samples"""
+    """the weight of an extra advantage for a message whose pieces were drawn better than in the other samples"""
     kl_coef: NonNegative[float] = 0.01
-    """the weight of the KL penalty to the supervised Teller, which keeps the messages English"""
+    """the weight of the KL penalty to the supervised Teller, which keeps the messages close to human language"""
     gamma: AtMostOne[float] = 0.995
-    """the discount per token"""
+    """the discount factor per token"""
     max_grad_norm: Positive[float] = 1.5
     """in RL, the gradient's norm is clipped to this"""
     anneal_lr: bool = True
@@ -106,23 +123,23 @@ class Args:
 
     # The game and its reward
     half: Literal["a", "b"] = "a"
-    """the half of the training games that the Teller and its partner learn from"""
+    """which half of the training games the Teller learns from. That half's Drawer rewards it, and the other tests it"""
     distance_penalty: NonNegative[float] = 0.0
-    """the similarity charges 1 for a piece's distance from its place; the reward charges this much more"""
+    """punish misplaced pieces more: in the reward, a piece's distance from its true place counts 1 + this times"""
     message_length: Positive[Auto[int]] = None
     """the most tokens in a message, its end included (default: 50, or that of --init)"""
     max_messages: Positive[Auto[int]] = None
     """the most messages in a game (default: 50, or that of --init)"""
     max_length: Positive[Auto[int]] = None
-    """the most tokens in a game (default: 200, or that of --init)"""
+    """the most tokens in all of a game's messages together (default: 200, or that of --init)"""
 
     # The Teller's supervised phase
     xe_lr: Positive[float] = 4e-3
     """the peak supervised learning rate"""
     dropout: BelowOne[float] = 0.15
-    """dropout on word vectors; states, pieces and attention get 0.6, 0.4 and 0.2 times as much"""
+    """dropout on word vectors. The LSTM's states get 0.6 times this rate, piece vectors 0.4 times, attention 0.2"""
     label_smoothing: BelowOne[float] = 0.05
-    """the share of each target that is spread over the vocabulary"""
+    """label smoothing in the supervised loss"""
 
     # The Teller
     width: Positive[int] = 256
@@ -130,9 +147,9 @@ class Args:
     embed_width: Positive[int] = 96
     """the size of the Teller's word vectors"""
     tag_width: Positive[int] = 32
-    """the size of each of a piece's six tag vectors, and of an attention head"""
+    """the size of the embedding of each of a piece's attributes, such as its size or pose, and of an attention head"""
     columns: Positive[int] = 3
-    """the Teller sees positions on a grid with this many columns"""
+    """the Teller sees a piece's position only as a cell of a grid, which has this many columns"""
     rows: Positive[int] = 2
     """the rows of that grid"""
 
@@ -142,37 +159,35 @@ class Args:
     drawer_dropout: BelowOne[float] = 0.4
     """dropout in the Drawers' training"""
     drawer_batch_size: Positive[int] = 64
-    """rounds in an update of a Drawer"""
+    """messages in an update of a Drawer"""
     drawer_lr: Positive[float] = 4e-3
     """the Drawers' peak learning rate"""
 
     # Data and evaluation
-    fields: tuple[str, ...] = ()
-    """which column is what, as NAME=COLUMN, if --data or --predict does not use CoDraw's names"""
     min_count: Positive[Auto[int]] = None
-    """words that occur less often in the Teller's half are unknown to it (default: 5, or less on small data)"""
+    """a word must occur this often in the Teller's half to be in its vocabulary (default: 5, or less on small data)"""
     eval_every: Positive[int | None] = None
-    """updates between validations, each of which also saves; without it, an epoch, or up to 25 on small data"""
+    """updates between validations, at which the run is also saved (default: an epoch, or more on small data)"""
     eval_limit: Positive[int | None] = None
     """evaluate only this many games from the start of a split"""
     nearest_drawer: bool = False
-    """also score the test and validation games with the paper's nearest-neighbour Drawer; needs seqrl[codraw]"""
+    """before and after RL, also score the Teller with the paper's nearest-neighbour Drawer; needs seqrl[codraw]"""
     patience: NonNegative[int] = 0
-    """end a phase after this many validations without a new best; 0 never does"""
-    keep_checkpoints: bool = False
-    """also keep the weights of every validation"""
+    """end a phase after this many validations without a new best score; 0 turns that off"""
+    keep_checkpoints: MayChange[bool] = False
+    """also save the weights at every validation, as step_N.pt"""
 
     # Device and tracking
-    cuda: bool = True
+    cuda: MayChange[bool] = True
     """use a GPU if there is one"""
     torch_deterministic: bool = True
     """on a GPU, use only kernels that give the same result every time; they are slower"""
     bf16: bool = False
-    """train the generator in bfloat16; weights, log-probabilities and rewards stay float32"""
-    compile: bool = False
+    """train the Teller in bfloat16; weights, log-probabilities and rewards stay float32"""
+    compile: MayChange[bool] = False
     """on a GPU, replay decoding as CUDA graphs, which saves the time of launching its kernels"""
     track: bool = False
-    """mirror the run to Weights & Biases"""
+    """also log to Weights & Biases"""
     wandb_project_name: str = "seqrl"
     """the wandb project"""
     wandb_entity: str | None = None
@@ -180,21 +195,56 @@ class Args:
 
     # A paper's rarely used settings
     baseline_value: float = 0.8
-    """the constant baseline, as in the paper"""
+    """for --baseline constant: the number that is subtracted; the default is the paper's"""
     output_scale: Positive[float] = 1.5
-    """multiply the output layer by this before RL, which sharpens the policy"""
+    """multiply the Teller's output layer by this before RL, so that its samples are less random"""
     utterance_penalty: NonNegative[float] = 0.0
-    """the cost of every message"""
+    """subtracted from the reward of every message"""
     uninformative_penalty: NonNegative[float] = 0.3
-    """a message that does not raise the similarity earns minus this"""
+    """a message that does not raise the similarity gets minus this as its reward"""
     checklist: bool = True
-    """the Teller tracks which pieces it has named, and which one last; the paper's has only its LSTM for that"""
+    """the Teller keeps a learned record of which pieces it has named; the paper's Teller does not"""
     drawer_attention: bool = True
-    """each piece attends to the message, which the paper's Drawer reads only as a whole"""
+    """the Drawers attend to a message's words for each piece; the paper's Drawer reads a message as one vector"""
     position_weight: NonNegative[float] = 20.0
-    """the weight of the squared error of position in a Drawer's loss"""
+    """in a Drawer's loss, the weight of the squared error of a piece's position"""
     aux_weight: NonNegative[float] = 2.0
-    """the weight of the auxiliary loss, which asks which of the target's pieces are still undrawn"""
+    """in the Teller's supervised loss, the weight of also predicting which of the scene's pieces are not drawn yet"""
+
+
+# The models
+
+
+def choose_model(args: Args) -> tuple[Callable[..., Teller], dict[str, int]]:
+    """The Teller's class, and its sizes under the names of their flags. To use your own, return it here.
+
+    It is built as `Class(words, dropout, message_length, **sizes)`. Subclass `Teller`, and override what you change:
+        encode(scenes [B, 58, 6], max_pieces) -> memory, a dict of tensors, batch first
+        unroll(memory, state, tokens [N, T]) -> the decoder's outputs and its next state, for training and for decoding
+        to_logits(outputs) -> the next tokens' logits
+    """
+    sizes = {"width": args.width, "embed_width": args.embed_width, "tag_width": args.tag_width}
+    return Teller, sizes | {"columns": args.columns, "rows": args.rows, "checklist": args.checklist}
+
+
+def build_drawers(
+    args: Args, words: dict[str, list[str]], init: Checkpoint | None, device: torch.device
+) -> dict[str, Drawer]:
+    """Each half's Drawer by its name, with the weights of --init if that holds them."""
+    drawers = {}
+    for name in ("drawer_a", "drawer_b"):
+        drawer = Drawer(words[name], args.drawer_width, args.drawer_attention, args.drawer_dropout)
+        if init and name in init.states:
+            init.restore(**{name: drawer})
+        drawers[name] = drawer.to(device).eval()
+    return drawers
+
+
+def partner_and_judge(args: Args, drawers: dict[str, Drawer]) -> tuple[Drawer, Drawer]:
+    """The Drawer of the Teller's own half gives the rewards. The other one gives the scores."""
+    if args.half == "a":
+        return drawers["drawer_a"], drawers["drawer_b"]
+    return drawers["drawer_b"], drawers["drawer_a"]
 
 
 # The reward, the baseline and the losses
@@ -213,55 +263,59 @@ def token_rewards(args: Args, similarities: Tensor, ends: Tensor) -> Tensor:
 
 
 def subtract_baseline(args: Args, rewards: Tensor) -> Tensor:
-    """rewards [B, K, T] -> advantages [B, K, T]"""
+    """Rewards [B, K, T] -> advantages [B, K, T]."""
     # The return G[t] is the sum over u >= t of gamma^(u - t) * rewards[u].
     steps = torch.arange(rewards.shape[2], device=rewards.device)
     delay = (steps[:, None] - steps).clamp(min=0)  # [T, T]
     discount = (args.gamma**delay).tril()
-    returns = rewards @ discount.to(rewards.dtype)
+    with ranks.without_tf32():  # on a GPU, TF32 would round the rewards to 3 digits
+        returns = rewards @ discount.to(rewards.dtype)
     if args.baseline == "constant":
         return returns - args.baseline_value
 
-    # A scene holds only so much reward, and samples collect it at different speeds. So they are compared by their
-    # outcome: what was earned before the token, plus its return. The token cannot change the first, so it adds no bias.
+    # A scene's total reward is limited, so a sample that earned more early on has less left to earn. Comparing returns
+    # would punish it for that. Samples are compared by their outcome instead: the reward before the token, plus its
+    # return. The token cannot change the earlier reward, so adding that does not bias the gradient.
     earned_before = rewards.cumsum(2) - rewards
     outcomes = earned_before + returns
     if args.baseline == "group":
         std, mean = torch.std_mean(outcomes, 1, keepdim=True)
         return (outcomes - mean) / (std + 1e-4)
-    leads = outcomes[:, :, None] - outcomes[:, None]  # [B, K, K, T]. As differences, equal outcomes give exactly 0
-    return leads.sum(2) / (args.samples - 1)  # leave one out
+
+    # Leave one out. Subtracting pair by pair gives exactly 0 for equal outcomes, which subtracting a mean would not.
+    differences = outcomes[:, :, None] - outcomes[:, None]  # [B, K, K, T]
+    return differences.sum(2) / (args.samples - 1)
 
 
 def piece_advantages(args: Args, canvases: Tensor, scenes: Tensor, ends: Tensor) -> Tensor:
     """Canvases [B, K, M + 1, 58, 6] -> advantages [B, K, T], which all tokens of a message share.
 
-    A word such as "left" changes one piece, and a whole game's return buries that in the other messages' noise. So a
-    message is also compared with the scene's other samples on just the pieces that it added.
+    A word such as "left" affects one piece, and that effect is small beside the variance of a whole game's return.
+    So a message is also compared with the scene's other samples on just the pieces that it added.
     """
     drawn = canvases[:, :, -1]  # [B, K, 58, 6]
     wanted = scenes[:, None]
-    shared = drawn[..., PRESENT] * wanted[..., PRESENT]  # [B, K, 58]
+    shared = drawn[..., PRESENT] * wanted[..., PRESENT]  # [B, K, 58]: 1 for the scene's pieces that were drawn
     by_reason = piece_errors(drawn, wanted)
     errors = sum(by_reason.values()) + args.distance_penalty * by_reason["position"]
 
-    # Leave one out, among the samples that have the piece.
+    # For each piece: how much smaller is its error than the mean error in the other samples that drew it?
     others = shared.sum(1, keepdim=True) - shared
-    savings = (errors[:, None] - errors[:, :, None]) * shared[:, None]  # [B, K, K, 58]
-    leads = savings.sum(2) / others.clamp(min=1) * shared
+    differences = (errors[:, None] - errors[:, :, None]) * shared[:, None]  # [B, K, K, 58]
+    by_piece = differences.sum(2) / others.clamp(min=1) * shared
 
     added = canvases[..., PRESENT].diff(dim=2)  # [B, K, M, 58]
-    by_message = (added * leads[:, :, None]).sum(3)
-    message_number = ends.cumsum(2) - ends.long()  # the dialogue's end follows the last message, and gets 0
+    by_message = (added * by_piece[:, :, None]).sum(3)
+    message_number = ends.cumsum(2) - ends.long()  # END comes after the last message, and gets the padding's 0
     return pad(by_message, (0, 1)).gather(2, message_number)
 
 
 def rl_loss(
     args: Args, teller: Teller, supervised: Teller, batch: Batch, tokens: Tensor, advantages: Tensor
 ) -> tuple[Tensor, Tensors]:
-    """The loss in the module's docstring as a sum over the tokens, and what to log, summed likewise."""
+    """The loss in the module's docstring, and what to log. Both are sums over tokens, which the caller divides."""
     # Score the samples in one pass, with gradients. Each method of `scored` gives [B, K, T], with 0 on padding.
-    memory = teller.encode(batch.inputs, batch.most_pieces)
+    memory = teller.encode(batch.inputs, batch.max_pieces)
     scored = teacher_force(teller, memory, tokens, args.temperature)
     log_prob = scored.log_prob()
     loss = -(advantages * log_prob).sum()
@@ -272,7 +326,7 @@ def rl_loss(
 
     if args.kl_coef:
         with torch.no_grad():
-            memory = supervised.encode(batch.inputs, batch.most_pieces)
+            memory = supervised.encode(batch.inputs, batch.max_pieces)
             start = teacher_force(supervised, memory, tokens, args.temperature)
         kl = scored.kl(start).sum()
         log["losses/kl_to_start"] = kl
@@ -281,23 +335,23 @@ def rl_loss(
 
 
 def drawer_loss(args: Args, outputs: Tensors, added: Tensor) -> Tensor:
-    """Which pieces did the person add, and how? It is summed over the pieces and averaged over the rounds."""
+    """Predict which pieces the person `added`, and their attributes. A sum over pieces, and a mean over rounds."""
     is_new = added[..., PRESENT]  # [B, 58]
 
     position_error = (outputs["position"] - unit_positions(added)).square().sum(2)
-    how = args.position_weight * position_error
+    attribute_loss = args.position_weight * position_error
     for name, field in {"subtype": SUBTYPE, "depth": DEPTH, "flip": FLIP}.items():
         logits = outputs[name].flatten(0, 1)
         labels = added[..., field].long().flatten()
-        how = how + cross_entropy(logits, labels, reduction="none").view_as(is_new)
+        attribute_loss = attribute_loss + cross_entropy(logits, labels, reduction="none").view_as(is_new)
 
     weight = 1 + 2 * is_new  # the few pieces that were added count three times
-    which = binary_cross_entropy_with_logits(outputs["add"], is_new, weight, reduction="none")
-    return (which + how * is_new).sum(1).mean()
+    add_loss = binary_cross_entropy_with_logits(outputs["add"], is_new, weight, reduction="none")
+    return (add_loss + attribute_loss * is_new).sum(1).mean()
 
 
 def undrawn_loss(args: Args, teller: Teller, states: Tensor, batch: Batch) -> Tensor:
-    """The auxiliary loss: which of the target's pieces are still undrawn? It is summed over messages and pieces.
+    """The auxiliary loss: predict which of the scene's pieces are not drawn yet. A sum over messages and pieces.
 
     It reads the LSTM's states [B, T, H] at the start of every message, and where the monologue ends.
     """
@@ -305,11 +359,11 @@ def undrawn_loss(args: Args, teller: Teller, states: Tensor, batch: Batch) -> Te
     ends = message_ends(tokens, args.message_length)
     is_start = pad(ends, (1, -1), value=True) & (tokens != PAD)  # the first token, and each one after an end
 
-    # List each monologue's starts. The lists are M + 1 long, and the labels are IGNORED on their padding.
+    # Find the positions at which messages start. A game with fewer than M messages gets padding, which is IGNORED.
     starts = is_start.argsort(dim=1, descending=True, stable=True)
     starts = starts[:, : batch.undrawn.shape[1]]  # [B, M + 1]
-    is_filler = ~is_start.gather(1, starts)
-    labels = batch.undrawn.masked_fill(is_filler[..., None], IGNORED)  # [B, M + 1, 58]
+    is_padding = ~is_start.gather(1, starts)
+    labels = batch.undrawn.masked_fill(is_padding[..., None], IGNORED)  # [B, M + 1, 58]
 
     logits = teller.undrawn(states.take_along_dim(starts[..., None], 1))  # [B, M + 1, 58 * 2]
     return cross_entropy(logits.view(-1, 2), labels.flatten(), reduction="sum")
@@ -330,15 +384,15 @@ def rl_update(
     """Play K games on each scene, subtract the baseline, and learn. The loss is a mean over all of their tokens."""
     # The Teller never sees the canvas, so it can say all its messages before any is drawn.
     scenes = whole_batch.inputs
-    most_pieces = whole_batch.most_pieces
+    max_pieces = whole_batch.max_pieces
     with torch.no_grad(), teller.autocast():
-        memory = teller.encode(scenes, most_pieces)
+        memory = teller.encode(scenes, max_pieces)
         tokens = sample(teller, memory, args.samples, args.max_length, args.temperature)
-    tokens, ends, dialogues = teller.as_messages(tokens, args.max_messages)
+    tokens, ends, dialogues = whole_batch.tokenizer.split_messages(tokens)
 
-    # Only text passes to the Drawer. A position is worth little beside a piece, so the reward may weigh it more.
+    # The Drawer gets only the text. Its canvas is compared with the scene before and after each message.
     canvases = partner.play(dialogues).unflatten(0, tokens.shape[:2])  # [B, K, M + 1, 58, 6]
-    scores = scene_similarity(canvases, scenes[:, None, None], most_pieces, 1 + args.distance_penalty)
+    scores = scene_similarity(canvases, scenes[:, None, None], max_pieces, 1 + args.distance_penalty)
     rewards = token_rewards(args, scores, ends)
     advantages = subtract_baseline(args, rewards)
     if args.piece_weight:
@@ -346,13 +400,13 @@ def rl_update(
 
     parts = {
         "reward": rewards.sum(2),
-        "similarity": scene_similarity(canvases[:, :, -1], scenes[:, None], most_pieces),
+        "similarity": scene_similarity(canvases[:, :, -1], scenes[:, None], max_pieces),
         "messages": ends.sum(2).float(),
     }
     logger.add_samples(whole_batch, tokens, parts, advantages)
 
-    # Learn. The logger averages over the micro-batches, so each logs its share times their number.
-    token_count = ranks.average((tokens != PAD).sum())  # under torchrun, gradients are averaged too
+    # Learn. The logger takes the mean of the micro-batches' values, so each is multiplied by their number.
+    token_count = ranks.average((tokens != PAD).sum())  # under torchrun, the mean over the processes
     batches = whole_batch.split(args.micro_batch_size)
     size = len(batches[0])
     for batch, its_tokens, its_advantages in zip(batches, tokens.split(size), advantages.split(size), strict=True):
@@ -368,13 +422,14 @@ def xe_update(args: Args, logger: Logger, teller: Teller, optimizer: optim.Optim
     token_count = (whole_batch.targets != PAD).sum()
     total_nll = total_aux_loss = token_count.new_zeros(())
     for batch in whole_batch.split(args.micro_batch_size):
-        # The rarer a word is, the more often the Teller reads UNKNOWN in its place.
+        # Word dropout: the rarer a word is, the more often the Teller reads UNKNOWN in its place.
         tokens = batch.targets
-        hidden = torch.rand_like(batch.rarity) < batch.rarity
-        inputs = tokens.masked_fill(hidden, UNKNOWN)
+        dropped = torch.rand_like(batch.word_dropout) < batch.word_dropout
+        inputs = tokens.masked_fill(dropped, UNKNOWN)
         with teller.autocast():
-            memory = teller.encode(batch.inputs, batch.most_pieces)
-            scored = teacher_force(teller, memory, tokens, forbid=False, inputs=inputs, outputs_of=teller.free_outputs)
+            memory = teller.encode(batch.inputs, batch.max_pieces)
+            outputs_of = teller.unmasked_outputs
+            scored = teacher_force(teller, memory, tokens, forbid=False, inputs=inputs, outputs_of=outputs_of)
 
         nll = -scored.log_prob().sum()
         uniform_nll = -scored.mean_log_prob().sum()
@@ -394,6 +449,16 @@ def xe_update(args: Args, logger: Logger, teller: Teller, optimizer: optim.Optim
     optimizer_step(logger, teller, optimizer)
 
 
+def drawer_update(args: Args, logger: Logger, drawer: Drawer, optimizer: optim.Optimizer, batch: RoundBatch) -> None:
+    """From a message and the canvas before it, predict what the human Drawer added."""
+    words = drawer.word_ids(batch.messages)
+    outputs = drawer(drawer.read(words), batch.canvases)
+    loss = drawer_loss(args, outputs, batch.added)
+    loss.backward()
+    logger.add({"losses/drawer_loss": loss, "tokens": (words != PAD).sum()})
+    optimizer_step(logger, drawer, optimizer)
+
+
 def set_lr(args: Args, optimizer: optim.Optimizer, peak: float, step: Step) -> None:
     factor = step.warm_up_and_decay if args.anneal_lr else 1
     optimizer.param_groups[0]["lr"] = peak * factor
@@ -407,101 +472,211 @@ def optimizer_step(logger: Logger, network: nn.Module, optimizer: optim.Optimize
     logger.add({"charts/grad_norm": grad_norm, "charts/learning_rate": optimizer.param_groups[0]["lr"]})
 
 
-def train_drawer(args: Args, run: Run, task: CoDraw, name: str, rounds: Rounds, epochs: float) -> None:
-    """Imitate a half's human Drawers. It ends with the weights that drew best from the human validation scripts."""
-    drawer = task.drawers[name].train()
+# The run
+
+
+def check_flags(args: Args) -> None:
+    if args.samples < 2 and (args.baseline != "constant" or args.piece_weight):
+        raise InputError("--samples 1 works only with --baseline constant, and without --piece-weight")
+
+
+def after_validation(args: Args, run: Run[Args], valid: Evaluation, networks: dict[str, Any]) -> None:
+    if args.keep_checkpoints:
+        run.save(f"step_{run.state.global_step}.pt", valid, **networks)
+    if 0 < args.patience <= run.state.stale:
+        run.end_phase(f"after {args.patience} validations without a new best")
+
+
+def plan_drawer(args: Args, name: str, rounds: Rounds, is_trained: bool) -> Phase:
+    """A Drawer's phase has the Drawer's name."""
+    epochs = args.drawer_epochs
+    if epochs is None:
+        epochs = 0 if is_trained else rounds.enough_epochs(6, 300, args.drawer_batch_size)
+    if not epochs and not is_trained:
+        raise InputError(f"--drawer-epochs 0 would leave {name} untrained, as no --init holds it")
+    return Phase(name, len(rounds), args.drawer_batch_size, epochs, eval_every=args.eval_every)
+
+
+def train_drawer(
+    args: Args, run: Run[Args], phase: Phase, drawers: dict[str, Drawer], data: CoDrawData
+) -> dict[str, float]:
+    """Imitate the human Drawers of one half, and keep the weights that draw best from people's validation messages.
+
+    Returns the Drawer's similarity on people's messages, by split.
+    """
+    name = phase.name
+    drawer = drawers[name].train()
+    networks: dict[str, Any] = {"drawer_a": drawers["drawer_a"], name: drawer}  # so drawer_b.pt holds both Drawers
+
+    @once_per_weights(drawer)
+    def evaluate_on_people(games: Games) -> Evaluation:
+        return evaluate_drawer(drawer, games)
+
     optimizer = optim.Adam(drawer.parameters(), fused=True)
-    saved: dict[str, Any] = {name: drawer}
-    kept = {"drawer_a": task.drawers["drawer_a"]} | saved  # so drawer_b.pt holds both Drawers
-    for step in run.steps(name, len(rounds), epochs, batch_size=args.drawer_batch_size, **saved, optimizer=optimizer):
+    for step in run.steps(phase, **{name: drawer}, optimizer=optimizer):
         set_lr(args, optimizer, args.drawer_lr, step)
-        words, canvas, added = rounds.batch(step.index())  # a message, the canvas before it, and the pieces then added
-        outputs = drawer(drawer.read(words), canvas)
-        loss = drawer_loss(args, outputs, added)
-        loss.backward()
-        run.logger.add({"losses/drawer_loss": loss, "tokens": (words != PAD).sum()})
-        optimizer_step(run.logger, drawer, optimizer)
+        drawer_update(args, run.logger, drawer, optimizer, data.rounds[name].batch(step.index()))
         if step.validation_due:
-            score = task.drawer_quality(drawer, task.held_out["valid"])
-            run.validate(Evaluation({"similarity": score}), {name: score}, **kept)
-    if epochs:
-        run.load(f"{name}.pt", **saved)
+            valid = evaluate_on_people(data.valid)
+            is_best = run.save_if_best(f"{name}.pt", valid.scores["similarity"], valid, or_equal=True, **networks)
+            run.logger.validation(phase, valid, "similarity", is_best, prefix=f"valid_{name}")
+            after_validation(args, run, valid, networks)
+
+    if phase.total:
+        run.load(f"{name}.pt", **{name: drawer})
     drawer.eval()
+    return {split: evaluate_on_people(games).scores["similarity"] for split, games in data.held_out.items()}
 
 
 def main(args: Args) -> Results | None:
     """Train, and return what results.json holds."""
-    run = Run(args, SCRIPT, "codraw")
-    args = run.args
+    run = Run(args, SCRIPT, args.data, predict_only=bool(args.predict))
+    args = run.args  # in a resumed run, the flags that were left out have that run's values
     if run.finished:
         return run.results
-    if args.predict:
-        predict(run, _GENERATOR_CLASS)
+    device = ranks.choose_device(args.cuda, args.torch_deterministic)
+
+    # The checkpoint of --init brings its networks, their sizes and its way of decoding. It may hold only Drawers.
+    init = run.load_init(args.init, "codraw")
+    trained = set(init.states) if init else set()  # the names of its networks. The Teller is "generator"
+    saved_decoding = Decoding(**init.model["decoding"]) if init else Decoding()
+    fill_in(args, **asdict(saved_decoding))
+    if init and "generator" in trained:
+        inherit(args, init.model["architecture"])
+    elif init:
+        inherit(args, {name: size for name, size in init.model["architecture"].items() if name.startswith("drawer_")})
+    decoding = Decoding(args.message_length, args.max_messages, args.max_length)
+    model_class, sizes = choose_model(args)
+    clip_art = load_clip_art(args.clip_art)
+
+    if init and args.predict:
+        describer = Describer(init, decoding, device, model_class, args.fields)
+        describer.model.set_speed(args.bf16, args.compile)
+        players = None
+        if {"drawer_a", "drawer_b"} <= trained:
+            players = partner_and_judge(args, build_drawers(args, init.model["words"], init, device))
+        run.save_predictions(describer.predict(args.predict, players, clip_art), args.predict)
         return None
-    if args.samples < 2 and (args.baseline != "constant" or args.piece_weight):
-        raise InputError("--samples 1 works only with --baseline constant, and without --piece-weight")
 
-    # Load the games, and build the agents. By default, a network that --init holds is not trained again.
-    task = load_games(run, _GENERATOR_CLASS)
-    teller = task.model
-    held = run.init.states if run.init else {}
-    rounds = {}
-    drawer_epochs = {}
-    for half, games in task.halves.items():
-        name = f"drawer_{half}"
-        rounds[name] = Rounds(games, task.drawers[name])
-        if args.drawer_epochs == 0 and name not in held:
-            raise InputError("--drawer-epochs 0 leaves a Drawer untrained. Raise it, or take both Drawers from --init")
-        if args.drawer_epochs is not None:
-            drawer_epochs[name] = args.drawer_epochs
-        elif name in held:
-            drawer_epochs[name] = 0
+    # Load the data.
+    check_flags(args)
+    has_rl = bool(args.rl_epochs if args.rl_steps is None else args.rl_steps)
+    all_trained = {"generator", "drawer_a", "drawer_b"} <= trained
+    data = load_games(
+        args.data,
+        fields=args.fields,
+        half=args.half,
+        min_count=args.min_count,
+        limits=decoding,
+        eval_limit=args.eval_limit,
+        device=device,
+        start=run.last or init,
+        will_train=bool(not all_trained or args.drawer_epochs or args.xe_epochs or has_rl),
+    )
+    train = data.train
+    fill_in(args, xe_epochs=0 if "generator" in trained else train.enough_epochs(14, 300, args.batch_size))
+    fill_in(args, min_count=data.min_count)
+
+    # Build the models. `supervised` holds the Teller as it was before RL, for the KL term and for the perplexity.
+    torch.manual_seed(stable_hash(args.seed))
+    teller = model_class(data.words["teller"], args.dropout, args.message_length, **sizes).to(device)
+    teller.set_speed(args.bf16, args.compile)
+    supervised = model_class(data.words["teller"], args.dropout, args.message_length, **sizes).to(device).eval()
+    if init and "generator" in trained:
+        restore_generator(init, teller)
+    if init and "supervised" in trained:
+        init.restore(supervised=supervised)
+    drawers = build_drawers(args, data.words, init, device)
+    partner, judge = partner_and_judge(args, drawers)
+    nearest = NearestDrawer(data.other_half) if args.nearest_drawer else None
+    networks: dict[str, Any] = {"generator": teller, "supervised": supervised, **drawers}  # for xe.pt and best.pt
+
+    # Plan the phases, and start the run. Every checkpoint stores the description, from which `load` builds the model.
+    drawer_phases = [plan_drawer(args, name, data.rounds[name], name in trained) for name in drawers]
+    xe = Phase("xe", len(data.with_messages), args.batch_size, args.xe_epochs, eval_every=args.eval_every)
+    rl = Phase("rl", len(train), args.batch_size, args.rl_epochs, args.rl_steps, eval_every=args.eval_every)
+    drawer_sizes = {"drawer_width": args.drawer_width, "drawer_attention": args.drawer_attention}
+    architecture = {"half": args.half, "min_count": args.min_count, **sizes, **drawer_sizes}
+    description = data.description | describe_class(teller)
+    description |= {"architecture": architecture, "decoding": asdict(decoding)}
+    run.start(description, data.fingerprint)
+
+    # Phase 1: train a Drawer on each half. The results show its score beside the Teller's, as they do people's.
+    # `run.steps` counts and seeds the updates. It saves the model and the optimiser, and restores them on a resume.
+    references = {split: reference_scores(data, games, nearest) for split, games in data.held_out.items()}
+    for phase in drawer_phases:
+        for split, score in train_drawer(args, run, phase, drawers, data).items():
+            references[split][phase.name] = score
+
+    # Evaluation. `scores` is a dict of numbers by name, and `predictions` has each game's `id`, `text` and scores.
+    metric = "similarity"  # this score picks xe.pt and best.pt. Higher is better
+
+    @once_per_weights(teller, supervised)
+    def evaluate(games: Games) -> Evaluation:
+        return evaluate_teller(teller, supervised, partner, judge, games, args.temperature, args.seed)
+
+    @once_per_weights(teller, supervised)
+    def evaluate_in_full(split: str) -> Evaluation:
+        """With the scores that are measured only before and after RL."""
+        games = data.held_out[split]
+        evaluation = evaluate(games)
+        if nearest:
+            evaluation = with_nearest_drawer(evaluation, nearest, games)
+        return replace(evaluation, scores=evaluation.scores | references[split])
+
+    def evaluate_held_out() -> dict[str, Evaluation]:
+        return {"valid": evaluate_in_full("valid"), "test": evaluate_in_full("test")}
+
+    def validate(phase: Phase) -> None:
+        valid = evaluate(data.valid)
+        if phase is xe:  # of equal scores the later wins, as it has learned for longer
+            is_best = run.save_if_best("xe.pt", valid.scores[metric], valid, or_equal=True, also="best.pt", **networks)
         else:
-            drawer_epochs[name] = rounds[name].enough_epochs(6, 300, args.drawer_batch_size)
-    fill_in(args, drawer_epochs=max(drawer_epochs.values()))
-    if "generator" in held:
-        fill_in(args, xe_epochs=0)
-    fill_in(args, xe_epochs=task.train.enough_epochs(14, 300, args.batch_size))
-    run.open(task, metric="similarity")
+            is_best = run.save_if_best("best.pt", valid.scores[metric], valid, **networks)
+        run.logger.validation(phase, valid, metric, is_best)
+        after_validation(args, run, valid, networks)
 
-    def validate(checkpoint: str) -> None:
-        evaluation = task.evaluate("valid")
-        run.validate(evaluation, keep_best={checkpoint: evaluation.scores["similarity"]})
-
-    # Phase 1: a Drawer for each half. `run.steps` counts and seeds the updates, and saves what it is given to resume.
-    for name in rounds:
-        train_drawer(args, run, task, name, rounds[name], drawer_epochs[name])
-
-    # Phase 2: imitate the human Tellers. The result is the supervised Teller, unless this is skipped for --init's.
-    if args.xe_epochs or "supervised" not in held:
-        teller.rescale(1)  # one from --init may have been sharpened for RL
-        task.networks["supervised"] = teller
-    if run.is_new:
-        validate("xe")
-    optimizer = optim.Adam(teller.train().parameters(), fused=True)
-    for step in run.steps("xe", len(task.monologues), args.xe_epochs, generator=teller, optimizer=optimizer):
+    # Phase 2: imitate the human Tellers. If training never beats the weights of --init, they are kept.
+    # If this phase is skipped, `supervised` stays the one of --init.
+    if xe.total or "supervised" not in trained:
+        teller.rescale(1)  # undo the --output-scale of an earlier run
+        supervised.load_state_dict(teller.state_dict())
+    if ("generator" in trained or not xe.total) and not run.has_begun(xe):
+        validate(xe)
+    optimizer = optim.Adam(teller.parameters(), fused=True)
+    for step in run.steps(xe, generator=teller, optimizer=optimizer):
         set_lr(args, optimizer, args.xe_lr, step)
-        batch = task.monologues.batch(step.index())
+        batch = data.with_messages.batch(step.index())
         xe_update(args, run.logger, teller, optimizer, batch)
         if step.validation_due:
-            validate("xe")
-    task.networks["supervised"] = task.supervised
-    run.load("xe.pt", supervised=task.supervised)
-    before = run.evaluate_start()
+            supervised.load_state_dict(teller.state_dict())
+            validate(xe)
+
+    # RL starts from xe.pt, and has to beat it to become best.pt.
+    run.load("xe.pt", generator=teller, supervised=supervised)
+    before = evaluate_held_out()
+    if not run.has_begun(rl):
+        run.reset_best("best.pt", before["valid"].scores[metric], before["valid"], **networks)
 
     # Phase 3: RL with the partner. Dropout is off, so the Teller that scores a monologue is the one that sampled it.
-    run.start_from(best=before["valid"].scores["similarity"])
-    rl_length = args.rl_epochs if args.rl_steps is None else args.rl_steps
-    if rl_length:
+    teller.eval()
+    if rl.total:
         teller.rescale(args.output_scale)
-    optimizer = optim.Adam(teller.eval().parameters(), fused=True)
-    for step in run.steps("rl", len(task.train), args.rl_epochs, args.rl_steps, generator=teller, optimizer=optimizer):
+    optimizer = optim.Adam(teller.parameters(), fused=True)
+    for step in run.steps(rl, generator=teller, optimizer=optimizer):
         set_lr(args, optimizer, args.lr, step)
-        batch = task.train.batch(step.index())
-        rl_update(args, run.logger, teller, task.supervised, task.partner, optimizer, batch)
+        batch = train.batch(step.index())
+        rl_update(args, run.logger, teller, supervised, partner, optimizer, batch)
         if step.validation_due:
-            validate("best")
-    return run.finish()
+            validate(rl)
+
+    # Test the last weights, and then those of best.pt.
+    final = evaluate_held_out()
+    best_step = run.load("best.pt", generator=teller)
+    after = evaluate_held_out()
+    report = Report(metric, before, after, final, run.updates_of(rl), best_step)
+    plays = {"Before RL": before["test"].predictions, "After RL": after["test"].predictions}
+    return run.finish(report, {"games.html": games_page(data.test.examples, plays, judge, clip_art)})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""CoDraw's neural Drawer, and its nearest-neighbour one. Each sees only the latest message."""
+"""The Drawers, which turn messages into a scene: a neural one, and the paper's nearest-neighbour baseline."""
 
 from itertools import chain
 
@@ -11,16 +11,23 @@ from common.errors import InputError, require
 from common.models.generator import MASKED_LOGIT, frozen
 from common.models.layers import Encoder, Words
 from common.padding import FIRST_WORD, PAD, pad_rows, send
+from common.progress import progress
 
 GAMES_AT_ONCE = 128  # in evaluation
-_OUTPUTS = {"add": 1, "subtype": SUBTYPES, "depth": DEPTHS, "flip": 2, "position": 2}  # their sizes, for each piece
+_OUTPUTS = {
+    "add": 1,
+    "subtype": SUBTYPES,
+    "depth": DEPTHS,
+    "flip": 2,
+    "position": 2,
+}  # each output's size for one piece
 _PER_PIECE = sum(_OUTPUTS.values())
 _CANVAS_BITS = (1 + DEPTHS + 2) * PIECES + 2 * SUBTYPES
 _CHILDREN = slice(BOY, GIRL + 1)
 _ADD_BIAS = -6.0  # the logit of adding a piece starts low, since a message asks for few of the 58
 
 
-class _NoisyWords(Words):
+class _WordsWithDropout(Words):
     def __init__(self, vocab_size: int, width: int, dropout: float) -> None:
         super().__init__(vocab_size, width)
         self.dropout = nn.Dropout(dropout)
@@ -51,17 +58,17 @@ def unit_positions(scenes: Tensor) -> Tensor:
 
 
 class Drawer(nn.Module):
-    """It sees its own canvas, and only ever adds pieces.
+    """Reads the latest message and its own canvas, and adds pieces to the canvas. It never moves or removes one.
 
-    With `attention`, each piece also looks for its own words, and one head reads them for all pieces.
-    What "small" or "facing left" means is then learned once, and not 58 times.
+    With `attention`, each piece also attends to the message's words, through an output layer that all pieces share.
+    So the meaning of "small" or "facing left" is learned once, and not separately for each of the 58 pieces.
     """
 
     def __init__(self, words: list[str], width: int, attention: bool, dropout: float) -> None:
         super().__init__()
         self.ids = {word: i for i, word in enumerate(words, FIRST_WORD)}
         hidden = 2 * width  # the LSTM's two directions
-        embedding = _NoisyWords(FIRST_WORD + len(words), width, dropout)
+        embedding = _WordsWithDropout(FIRST_WORD + len(words), width, dropout)
         self.encoder = Encoder(embedding, hidden, dropout=0, shortcut=False)
         self.from_bits = nn.Sequential(
             nn.Dropout(dropout / 2),
@@ -77,7 +84,7 @@ class Drawer(nn.Module):
         self.per_word = nn.Linear(hidden, PIECES + _PER_PIECE) if attention else None
 
     def word_ids(self, messages: list[str]) -> Tensor:
-        """[N, S]. The words that it does not know are deleted."""
+        """Messages -> padded ids [N, S]. Unknown words are left out."""
         rows = []
         for message in messages:
             ids = map(self.ids.get, message.split())
@@ -85,25 +92,25 @@ class Drawer(nn.Module):
         return send(pad_rows(rows), self.from_positions.weight.device)
 
     def read(self, words: Tensor) -> Tensors:
-        """All that follows from the messages [N, S] alone: a `summary`, and with attention, outputs for `pieces`."""
-        states, real, _, cells = self.encoder(words)
+        """Encode messages [N, S] as a `summary` vector each. With attention, `pieces` holds a term of the outputs."""
+        states, is_word, _, cells = self.encoder(words)
         summary = cells[:, 0]
         if self.per_word is None:
             return {"summary": summary}
 
-        # Each word gives a score for every piece, and one set of outputs for whichever piece attends to it.
+        # Each word has an attention score for every piece, and one vector of values for all pieces.
         by_word = self.per_word(self.dropout(states))
         scores, values = by_word.split([PIECES, _PER_PIECE], 2)
-        scores = scores.masked_fill(~real[..., None], MASKED_LOGIT).transpose(1, 2)  # [N, 58, S]
+        scores = scores.masked_fill(~is_word[..., None], MASKED_LOGIT).transpose(1, 2)  # [N, 58, S]
 
-        # How strongly the message names a piece is added to its first output, the logit of adding it.
+        # A piece's total attention score says how strongly the message names it. That raises its logit of being added.
         named = scores.logsumexp(2, keepdim=True)
         named = nn.functional.pad(named, (0, _PER_PIECE - 1))
         pieces = scores.softmax(2) @ values + named
         return {"summary": summary, "pieces": pieces}
 
     def forward(self, message: Tensors, canvas: Tensor) -> Tensors:
-        """For each piece [N, 58, ...]: the logits of adding it and of its attributes, and its unit position."""
+        """For each piece [N, 58, ...]: the logits of `add`, `subtype`, `depth` and `flip`, and its `position`."""
         bits = _canvas_bits(canvas)
         positions = unit_positions(canvas).flatten(1)
         trunk = message["summary"] + self.from_bits(bits) + self.from_positions(positions)
@@ -114,11 +121,11 @@ class Drawer(nn.Module):
         parts = raw.split(list(_OUTPUTS.values()), 2)
         outputs = dict(zip(_OUTPUTS, parts, strict=True))
         outputs["add"] = outputs["add"][..., 0]
-        outputs["position"] = 2 * (outputs["position"] / 5).sigmoid()  # as in the paper; it can lie off the canvas
+        outputs["position"] = 2 * (outputs["position"] / 5).sigmoid()  # the paper's formula. 0 to 1 is on the canvas
         return outputs
 
     def _draw(self, message: Tensors, canvas: Tensor, understood: Tensor) -> Tensor:
-        """The canvases [N, 58, 6] after one message each. `understood` [N] is false if it has no known word."""
+        """The canvases [N, 58, 6] after one message each. `understood` [N] marks the messages with a known word."""
         outputs = self(message, canvas)
         is_absent = canvas[..., PRESENT] == 0
         add = (outputs["add"] > 0) & is_absent & understood[:, None]
@@ -134,11 +141,14 @@ class Drawer(nn.Module):
 
     @torch.no_grad()
     def play(self, dialogues: list[list[str]]) -> Tensor:
-        """The canvases [N, M + 1, 58, 6], from the empty one to that after message M. Ended games keep their last."""
+        """N games of up to M messages -> canvases [N, M + 1, 58, 6]: the empty one, and one after each message.
+
+        A game with fewer messages repeats its last canvas.
+        """
         device = self.from_positions.weight.device
         canvas = torch.zeros(len(dialogues), PIECES, 6, device=device)
 
-        # The host lists the games that are still going in each round, so that the device is never asked.
+        # List the games that have a message in each round. Doing so in Python avoids waiting for the GPU.
         playing = []
         texts = []
         for turn in range(max(map(len, dialogues))):
@@ -165,21 +175,21 @@ class Drawer(nn.Module):
         return torch.stack(canvases, 1)
 
     def draw(self, dialogues: list[list[str]]) -> Tensor:
-        """The last canvases [N, 58, 6] of any number of games, on the host."""
+        """The final canvases [N, 58, 6] of any number of games, on the CPU."""
         dialogues = [messages or [""] for messages in dialogues]  # `play` needs a message to read
         parts = []
         with frozen(self):
-            for start in range(0, len(dialogues), GAMES_AT_ONCE):
+            for start in progress(range(0, len(dialogues), GAMES_AT_ONCE), "Drawing"):
                 canvases = self.play(dialogues[start : start + GAMES_AT_ONCE])
                 parts.append(canvases[:, -1].clone())  # a view would keep every round's canvas in memory
         return torch.cat(parts).cpu()
 
 
 class NearestDrawer:
-    """For each message it finds the stored one at the least edit distance, and places the piece that that one added.
+    """Finds the human message with the smallest edit distance, and draws the piece that a person drew for it.
 
-    It stores the rounds in which a person added one piece and changed nothing else. Of equal messages the later stays.
-    It has no network, so it shares no quirk with the Drawer that gave the reward.
+    It stores the rounds in which a person added one piece and changed nothing else. If a message occurs twice, the
+    later round is kept. Being no neural network, it does not share the weaknesses of the Drawer that gave the reward.
     """
 
     def __init__(self, games: list[Example]) -> None:
@@ -196,15 +206,17 @@ class NearestDrawer:
                 if not before[piece, PRESENT]:
                     self._stored[turn["message"]] = piece, torch.from_numpy(after[piece])
         if not self._stored:
-            raise InputError("--nearest-drawer: no round of the judge's half adds just one piece. Leave the flag out")
-        self._nearest: dict[str, str] = {}  # for every message that it has met
+            raise InputError(
+                "--nearest-drawer: no round in the judge's half of the training games adds exactly one piece"
+            )
+        self._nearest: dict[str, str] = {}  # a cache: each message seen so far -> the nearest stored message
 
     def draw(self, dialogues: list[list[str]]) -> Tensor:
-        """A piece that is named again is replaced. Of equally near messages, the first that was stored wins."""
+        """The final canvases [N, 58, 6]. A piece that is named again is redrawn. Ties go to the earlier message."""
         stored = list(self._stored)
         new = list(set(chain(*dialogues)) - self._nearest.keys())
         levenshtein = self._rapidfuzz.distance.Levenshtein.distance
-        for start in range(0, len(new), 1024):
+        for start in progress(range(0, len(new), 1024), "Finding the nearest messages"):
             chunk = new[start : start + 1024]
             distances = self._rapidfuzz.process.cdist(chunk, stored, scorer=levenshtein)
             for message, number in zip(chunk, distances.argmin(1), strict=True):

@@ -4,23 +4,33 @@ import base64
 import struct
 from html import escape
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import Tensor
 
-from common.codraw.scenes import HEIGHT, NAMES, VARIANTS, WIDTH, picture_name, piece_name, placed, scene_similarity
+from common.codraw.drawer import Drawer
+from common.codraw.scenes import (
+    HEIGHT,
+    NAMES,
+    VARIANTS,
+    WIDTH,
+    picture_name,
+    piece_name,
+    placed_pieces,
+    scene_similarity,
+)
 from common.data.batches import Example
 from common.errors import InputError
 
-ClipArt = dict[str, bytes]  # PNG files by name. Without any, pieces are labelled shapes
+ClipArt = dict[str, bytes]  # PNG files by name. If it is empty, pieces are drawn as labelled shapes
 
-_GAMES = 8
+_GAMES_SHOWN = 8
 _SCALES = (1, 0.7, 0.49)  # by depth
 _SUN = NAMES.index("sun")
 _LAST_IN_SKY = NAMES.index("airplane")
 _SKY = f'<path d="M0 0H{WIDTH}V{HEIGHT}H0Z" fill="#cdeafe"/>'
 _GRASS = f'<path d="M0 160H{WIDTH}V{HEIGHT}H0Z" fill="#b5dc8f"/>'
-_LEGEND = "<p>A shape's size shows the piece's. It points left if the piece is mirrored.</p>"
+_LEGEND = "<p>Each shape is a piece, at the piece's size. A shape that points left is a mirrored piece.</p>"
 _STYLE = """body{font:15px system-ui,sans-serif;margin:24px}section{border-top:1px solid #bbb;margin-top:24px}
 div{display:flex;flex-wrap:wrap;gap:12px}figure{margin:0;width:250px;overflow-wrap:anywhere}
 figure svg{display:block;width:100%}small{color:#555}text{text-anchor:middle;dominant-baseline:middle}"""
@@ -35,7 +45,7 @@ def load_clip_art(folder: str | None) -> ClipArt:
         file = Path(folder, name)
         png = file.read_bytes() if file.is_file() else b""
         if len(png) < 24 or not png.startswith(b"\x89PNG"):
-            raise InputError(f"--clip-art {folder}: {name} is missing, or no PNG file. Name CoDraw's Pngs folder")
+            raise InputError(f"--clip-art {folder}: {name} is missing, or is not a PNG file")
         art[name] = png
     return art
 
@@ -56,7 +66,7 @@ def _piece(
     flip: int,
     subtype: int,
 ) -> str:
-    """Its body is scaled and perhaps mirrored. Its label is not."""
+    """One piece as SVG. The picture or shape is scaled and mirrored, while its label stays readable."""
     name = piece_name(piece, subtype)
     body = f'<use href="#{picture_name(piece, subtype)}"/>'
     label = ""
@@ -70,27 +80,29 @@ def _piece(
 
 
 def _layer(fields: list[int]) -> tuple[bool, bool, int]:
-    """From back to front: the sun, the rest of the sky, and then all else. Within each, the smallest come first."""
+    """The sort key for drawing from back to front: the sun, other sky pieces, then the rest, each smallest first."""
     piece, _, _, depth, *_ = fields
     return piece != _SUN, piece > _LAST_IN_SKY, -depth
 
 
-def _figure(art: ClipArt, scene: Any, caption: str, note: str = "") -> str:
+def _figure(art: ClipArt, scene: Tensor, caption: str, note: str = "") -> str:
     pieces = ""
-    for fields in sorted(placed(scene), key=_layer):
+    for fields in sorted(placed_pieces(scene), key=_layer):
         pieces += _piece(art, *fields)
     svg = f'<svg viewBox="0 0 {WIDTH} {HEIGHT}">{_SKY}{_GRASS}{pieces}</svg>'
     return f"<figure>{svg}<figcaption>{escape(caption)} <small>{note}</small></figcaption></figure>"
 
 
-def games_page(games: list[Example], plays: dict[str, list[Example]], drawer: Any, art: ClipArt) -> str:
-    """The first games, as the Drawer draws them message by message. `plays` has lists of predictions by title."""
+def games_page(games: list[Example], plays: dict[str, list[Example]], drawer: Drawer, art: ClipArt) -> str:
+    """The first games, drawn message by message. `plays` maps a heading, such as "After RL", to its predictions."""
     body = "" if art else _LEGEND
-    for n, game in enumerate(games[:_GAMES]):
+    for n, game in enumerate(games[:_GAMES_SHOWN]):
         target = torch.from_numpy(game["target"])
         body += f"<section><h2>{escape(str(game['id']))}</h2>{_figure(art, target, 'The target')}\n"
         for title, predictions in plays.items():
-            messages = predictions[n]["messages"]
+            if n >= len(predictions):
+                continue
+            messages = predictions[n]["text"].split("\n")
             canvases = drawer.play([messages])[0, 1:].cpu()
             scores = scene_similarity(canvases, target[None])
             body += f"<h3>{title}: similarity {scores[-1]:.2f}</h3><div>"

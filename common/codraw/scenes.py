@@ -1,6 +1,7 @@
 """CoDraw's clip-art scenes, and their similarity (Kim, Kitaev et al., 2019).
 
-A scene is [58, 6]: for every piece the six fields below, all 0 if it is absent.
+There are 58 pieces of clip art, such as the sun or the boy. A scene is an array [58, 6] with a row for each piece.
+The columns are the six fields below, and the row of an absent piece is all 0. DEPTH is the size: 0 is the largest.
 """
 
 from functools import reduce
@@ -15,12 +16,12 @@ HEIGHT = 400
 DEPTHS = 3
 POSES = 7
 EXPRESSIONS = 5
-SUBTYPES = POSES * EXPRESSIONS  # only the two children have one: pose * EXPRESSIONS + expression
+SUBTYPES = POSES * EXPRESSIONS  # only the boy and the girl have a subtype: pose * EXPRESSIONS + expression
 BOY = 18
 GIRL = 19
 
-# A scene string names a piece by its type, which is a key's position here, and by its object number within the type.
-# The key is how the type's picture files begin.
+# The eight types of pieces: the prefix of the type's picture files -> the names of its pieces.
+# A scene string identifies a piece by two numbers: the position of its type here, and its "object" within the type.
 _TYPES = {
     "s": "helicopter,hot-air balloon,cloud,sun,lightning cloud,rain cloud,rocket,airplane",
     "p": "spring rider,slide,sandbox,grill,swing,tent,picnic table,pine tree,oak tree,apple tree",
@@ -37,7 +38,7 @@ PIECES = len(NAMES)
 
 
 def _variants() -> dict[tuple[int, int], tuple[int, int]]:
-    """Every (piece, subtype) that has a picture -> its type and object."""
+    """Map each (piece, subtype) that has a picture to its (type, object) numbers."""
     variants = {}
     for kind, names in enumerate(_TYPES.values()):
         for number, name in enumerate(names.split(",")):
@@ -57,7 +58,7 @@ _FARTHEST = 30000  # coordinates must fit into int16
 
 
 def parse_scene(text: str) -> np.ndarray:
-    """A scene string as int16. For any other text, the ValueError says what is wrong with it."""
+    """A scene string -> a scene [58, 6] of int16. Raises a ValueError that says what is wrong with any other text."""
     text = text.strip().removesuffix(",") or "0"
     count, *fields = text.split(",")
     if len(fields) != 8 * int(count):
@@ -91,7 +92,7 @@ def picture_name(piece: int, subtype: int) -> str:
     return f"{prefix}_{number}s.png"
 
 
-def placed(scene: Tensor | np.ndarray) -> list[list[int]]:
+def placed_pieces(scene: Tensor | np.ndarray) -> list[list[int]]:
     """For each piece on the canvas: its index, x, y, depth, flip and subtype."""
     pieces = []
     for piece, (present, *fields) in enumerate(scene.tolist()):
@@ -102,7 +103,7 @@ def placed(scene: Tensor | np.ndarray) -> list[list[int]]:
 
 def format_scene(scene: Tensor | np.ndarray) -> str:
     """The inverse of `parse_scene`."""
-    pieces = placed(scene)
+    pieces = placed_pieces(scene)
     fields: list[object] = [len(pieces)]
     for slot, (piece, x, y, depth, flip, subtype) in enumerate(pieces):
         kind, number = VARIANTS[piece, subtype]
@@ -120,7 +121,7 @@ def piece_name(piece: int, subtype: int) -> str:
 def describe_scene(scene: Tensor | np.ndarray) -> list[str]:
     """A line in words for each piece. Positions are percentages of the canvas, from its left and from its top."""
     lines = []
-    for piece, x, y, depth, flip, subtype in placed(scene):
+    for piece, x, y, depth, flip, subtype in placed_pieces(scene):
         line = f"{_SIZE_NAMES[depth]} {piece_name(piece, subtype)}, {x / WIDTH:.0%} across, {y / HEIGHT:.0%} down"
         if flip:
             line += ", mirrored"
@@ -128,17 +129,17 @@ def describe_scene(scene: Tensor | np.ndarray) -> list[str]:
     return lines
 
 
-def present_first(scenes: Tensor, most_pieces: int | None = None) -> Tensor:
-    """Piece indices [..., P] that start with each scene's own.
+def present_first(scenes: Tensor, max_pieces: int | None = None) -> Tensor:
+    """Piece indices [..., P] for each scene: first the pieces that it has, and then absent ones as padding.
 
-    P is `most_pieces`, the most that any of the scenes has. Without it, P is 58.
+    P is `max_pieces`, the number of pieces in the fullest scene, or 58 if that is not given.
     """
     order = scenes[..., PRESENT].argsort(dim=-1, descending=True, stable=True)
-    return order[..., :most_pieces]
+    return order[..., :max_pieces]
 
 
 def piece_errors(a: Tensor, b: Tensor) -> dict[str, Tensor]:
-    """Pieces [..., P, 6] -> what each loses [..., P] for each reason, of the 5 points for being in both scenes."""
+    """A piece that is in both scenes earns 5 points. Pieces [..., P, 6] -> the points [..., P] lost, by reason."""
     across = (a[..., X] - b[..., X]) / WIDTH
     down = (a[..., Y] - b[..., Y]) / HEIGHT
     pose = a[..., SUBTYPE] // EXPRESSIONS != b[..., SUBTYPE] // EXPRESSIONS
@@ -158,13 +159,13 @@ def _offsets(pieces: Tensor) -> Tensor:
     return positions.unsqueeze(-2) - positions.unsqueeze(-3)
 
 
-def _losses(canvas: Tensor, target: Tensor, most_pieces: int | None) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-    """The points [...] that scenes [..., 58, 6] lose for each reason, and how many pieces are in both and in either."""
+def _losses(canvas: Tensor, target: Tensor, max_pieces: int | None) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+    """Scenes [..., 58, 6] -> the points lost by reason, the number of pieces in both scenes, and that in either."""
     in_either = torch.maximum(canvas[..., PRESENT], target[..., PRESENT])
     union = in_either.sum(-1).clamp(min=1)
 
     # Only the target's pieces can be shared.
-    order = present_first(target, most_pieces)[..., None]
+    order = present_first(target, max_pieces)[..., None]
     drawn = canvas.take_along_dim(order, -2).float()
     wanted = target.take_along_dim(order, -2).float()
     shared = drawn[..., PRESENT] * wanted[..., PRESENT]  # [..., P]
@@ -185,25 +186,28 @@ def _losses(canvas: Tensor, target: Tensor, most_pieces: int | None) -> tuple[di
 def scene_similarity(
     canvas: Tensor,
     target: Tensor,
-    most_pieces: int | None = None,
+    max_pieces: int | None = None,
     distance_weight: float = 1,
 ) -> Tensor:
     """Scenes [..., 58, 6], whose leading sizes broadcast -> scores [...] from 0 to 5. Two empty scenes score 0.
 
     As in the paper, two pieces with the same x or y count as out of order, even in a perfect copy.
-    The most pieces that any target has saves a GPU work, and changes no score. The paper's `distance_weight` is 1.
+    `max_pieces`, the number of pieces in the fullest target, only saves time.
+    `distance_weight` multiplies the points lost for misplaced pieces. It is 1 in the paper.
     """
-    lost, _, _ = _losses(canvas, target, most_pieces)
+    lost, _, _ = _losses(canvas, target, max_pieces)
     lost["position"] *= distance_weight
 
-    # Equal canvases must score exactly alike. torch's sum over a stack rounds differently at different places in it.
+    # Equal canvases must get exactly equal scores. So the parts are added one by one, because the rounding of
+    # `torch.stack(...).sum(0)` depends on an entry's position in the tensor.
     return 5 - reduce(torch.add, lost.values())
 
 
 def similarity_parts(canvases: Tensor, targets: Tensor) -> dict[str, float]:
     """Where scenes [N, 58, 6] lose their points. The `lost_` parts add up to 5 minus the mean similarity.
 
-    `position_error` is the mean distance of a shared piece from its place, so it does not fall with fewer pieces.
+    `position_error` is the mean distance between a piece's two positions, over the pieces that are in both scenes.
+    Unlike `lost_position`, it does not shrink when fewer pieces are drawn.
     """
     lost, shared, union = _losses(canvases, targets, None)
     distance = (lost["position"] * union).sum()

@@ -1,30 +1,22 @@
-"""CoDraw's scene-to-sequence Teller. A whole monologue is one sequence, in which BREAK ends a message."""
+"""The Teller, which turns a scene into messages. It writes all of a game's messages as one sequence of tokens."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention, softplus
 
-from common.codraw.data import BREAK
 from common.codraw.scenes import DEPTHS, HEIGHT, PIECES, SUBTYPES, WIDTH, present_first
+from common.codraw.tokenizer import BREAK, message_ends
 from common.data.batches import Tensors
-from common.data.text import Vocabulary
 from common.models.generator import MASKED_LOGIT, Generator
 from common.models.layers import lstm
-from common.padding import END, PAD, START
+from common.padding import END, FIRST_WORD, START
 
 _HEADS = 4
-_TICK_SCALE = 30  # Adam moves every weight at the same pace, and a tick's must go far. This speeds them up
+
+# The checklist's constants. A tick is softplus(_TICK_SCALE * weight - _TICK_SHIFT).
+_TICK_SCALE = 30  # acts as a higher learning rate for these weights, which must change more than the others
 _TICK_SHIFT = 6  # so that every tick starts near 0
-_FADING = 0.85  # how much of a piece's recent ticks is left after each word
-
-
-def message_ends(tokens: Tensor, message_length: int) -> Tensor:
-    """Which tokens [..., T] a new message follows: START, BREAK, and a word that fills its message."""
-    places = torch.arange(tokens.shape[-1], device=tokens.device)
-    breaks = (tokens == BREAK) | (tokens == START)
-    last_break = torch.where(breaks, places, -1).cummax(-1).values
-    full = (places - last_break) % message_length == 0
-    return breaks | (full & (tokens > END))
+_FADING = 0.85  # the sum of a piece's recent ticks is multiplied by this after each word
 
 
 def _two_layers(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
@@ -60,7 +52,10 @@ class _Attention(nn.Module):
 
 
 class _Checklist(nn.Module):
-    """A table learns how far each word ticks off each piece. That shows the pieces that are left, and the topic."""
+    """Tracks how much the Teller has said about each piece.
+
+    A learned table holds a "tick" for each word and piece: a positive number, large if the word names that piece.
+    """
 
     def __init__(self, vocab_size: int) -> None:
         super().__init__()
@@ -69,22 +64,22 @@ class _Checklist(nn.Module):
     def forward(self, inputs: Tensor, pieces: Tensor, state: Tensors) -> Tensors:
         """Tokens [N, T] and piece indices [N, P] -> three sums of each piece's ticks, each [N, T, P].
 
-        `said` has all ticks so far, `told` those before the open message, and in `recent` the older ones have faded.
+        `said` sums all ticks so far, `told` those of the finished messages, and `recent` gives older ticks less weight.
         """
         entries = inputs[..., None] * PIECES + pieces[:, None]  # [N, T, P]
         ticks = self.ticks.gather(0, entries.flatten()).view_as(entries)
         ticks = softplus(_TICK_SCALE * ticks - _TICK_SHIFT)
-        opening = inputs[..., None] == START
+        starts_message = inputs[..., None] == START
 
-        if inputs.shape[1] == 1:  # a decoder's step
+        if inputs.shape[1] == 1:  # one step of decoding
             said = state["said"] + ticks
-            told = torch.where(opening, said, state["told"])
+            told = torch.where(starts_message, said, state["told"])
             recent = ticks.add(state["recent"], alpha=_FADING)
             return {"said": said, "told": told, "recent": recent}
 
-        # The same for all steps at once. Ticks are positive, so of the messages' starts the latest has the most.
+        # The same for all steps at once. `said` only grows, so `cummax` finds its value at the latest message's start.
         said = state["said"] + ticks.cumsum(1)
-        told = torch.where(opening, said, state["told"]).cummax(1).values
+        told = torch.where(starts_message, said, state["told"]).cummax(1).values
         times = torch.arange(inputs.shape[1], device=inputs.device)[:, None]
         delay = (times - times.T).clamp(min=0)  # [T, T]
         fading = (_FADING**delay).tril()
@@ -95,14 +90,17 @@ class _Checklist(nn.Module):
 class Teller(Generator):
     """An LSTM that attends to the scene's pieces `before` and `after` each of its steps.
 
-    `dropout` is that of the word vectors. The other rates follow it in the paper's proportions.
+    `dropout` is the rate for word vectors. The other rates are fractions of it, in the paper's proportions.
+    A piece is described by six "tags": which piece it is, its subtype, depth and flip, and its column and row.
 
-    With `checklist`, the LSTM also reads the topic and the sum of the pieces that are left; all but one of the output's
-    heads turn away from pieces that are told; and the pieces and the output each get a hidden layer.
+    `checklist` adds three things to the paper's Teller:
+    - The LSTM also reads the pieces that were just named (the "topic"), and those that are not yet described.
+    - After the LSTM, all attention heads but the first avoid the pieces that earlier messages described.
+    - The piece vectors and the output each get a hidden layer.
     """
 
     output_scale: Tensor
-    avoids_told: Tensor  # [heads, 1, 1]: 1 for the output's heads that turn away from told pieces
+    avoids_told: Tensor  # [heads, 1, 1]: 1 for the attention heads that avoid the pieces already described
 
     def __init__(
         self,
@@ -117,10 +115,9 @@ class Teller(Generator):
         checklist: bool,
     ) -> None:
         super().__init__()
-        self.vocabulary = Vocabulary(words)
         self.message_length = message_length
         self.grid = columns, rows
-        vocab_size = len(self.vocabulary)
+        vocab_size = FIRST_WORD + len(words)
         tag_sizes = PIECES, SUBTYPES, DEPTHS, 2, columns, rows
         piece_width = len(tag_sizes) * tag_width
         context_width = _HEADS * tag_width
@@ -155,47 +152,22 @@ class Teller(Generator):
         self.drop_piece = nn.Dropout(0.4 * dropout)
         self.drop_state = nn.Dropout(0.6 * dropout)
 
-    def as_messages(self, tokens: Tensor, max_messages: int) -> tuple[Tensor, Tensor, list[list[str]]]:
-        """Monologues [B, K, T] -> the same up to the limit, which tokens end a message, and B * K lists of texts."""
-        ends = message_ends(tokens, self.message_length)
-        ends[..., -1] = tokens[..., -1] > END  # the token limit ends a message too
-        earlier_messages = ends.cumsum(2) - ends.long()
-        tokens = tokens.masked_fill(earlier_messages >= max_messages, PAD)
-        ends = ends & (tokens != PAD)
-
-        # The one read of the device. It also shows how many columns hold more than padding.
-        both = torch.stack([tokens, ends], 2)
-        on_host = both.flatten(0, 1).cpu()  # [B * K, 2, T]
-        lengths = (on_host[:, 0] != PAD).sum(1)
-        longest = max(1, int(lengths.max()))
-        dialogues = []
-        for ids, end_marks in on_host[..., :longest].tolist():
-            messages = []
-            start = 0
-            for stop, is_end in enumerate(end_marks, 1):
-                if is_end:
-                    words = self.vocabulary.decode(ids[start:stop])
-                    messages.append(" ".join(words).strip())  # without BREAK's line break
-                    start = stop
-            dialogues.append(messages)
-        return tokens[..., :longest], ends[..., :longest], dialogues
-
     @torch.no_grad()
     def rescale(self, scale: float) -> None:
-        """Make the output layer `scale` times what was trained. A second call with the same scale changes nothing."""
+        """Multiply the logits by `scale`, by changing the output layer. This replaces any earlier scale."""
         for weight in self.output.parameters():
             weight.mul_(scale / self.output_scale)
         self.output_scale.fill_(scale)
 
-    def encode(self, scenes: Tensor, most_pieces: int | None = None) -> Tensors:
-        """Scenes [B, 58, 6]. The most pieces that any of them has leaves the absent pieces out."""
-        if self.captured and most_pieces:  # each count would get a CUDA graph
-            most_pieces += -most_pieces % 8
-        index = present_first(scenes, most_pieces)  # [B, P]
+    def encode(self, scenes: Tensor, max_pieces: int | None = None) -> Tensors:
+        """Encode scenes [B, 58, 6]. `max_pieces`, the number of pieces in the fullest scene, only saves time."""
+        if self.captured and max_pieces:  # each count needs its own CUDA graph, so round up to a multiple of 8
+            max_pieces += -max_pieces % 8
+        index = present_first(scenes, max_pieces)  # [B, P]
         pieces = scenes.take_along_dim(index[..., None], 1).long()  # [B, P, 6]
         present, x, y, depth, flip, subtype = pieces.unbind(2)
 
-        # A piece's vector is those of its six tags, side by side. Its position is known only as a cell of the grid.
+        # A piece's vector joins the embeddings of its six tags. The Teller sees its position only as a grid cell.
         columns, rows = self.grid
         column = (x * columns // WIDTH).clamp(0, columns - 1)
         row = (y * rows // HEIGHT).clamp(0, rows - 1)
@@ -222,15 +194,18 @@ class Teller(Generator):
         state = {
             "h": present.new_zeros(rows, width),
             "c": present.new_zeros(rows, width),
-            "words": present.new_zeros(rows, dtype=torch.long),  # how many the open message has
+            "words": present.new_zeros(rows, dtype=torch.long),  # how many words the current message has
         }
         if self.checklist:
             for name in ("said", "told", "recent"):
                 state[name] = torch.zeros_like(present)
         return state
 
-    def _unroll(self, memory: Tensors, state: Tensors, inputs: Tensor) -> tuple[Tensors, Tensors]:
-        """Inputs [N, T] -> outputs in which the end is allowed anywhere, and if T is 1 the next state."""
+    def unroll(self, memory: Tensors, state: Tensors, inputs: Tensor) -> tuple[Tensors, Tensors]:
+        """Run the decoder over input tokens [N, T]. Returns its outputs, and the next state, valid only if T is 1.
+
+        The outputs are "h" [N, T, width], the LSTM's states, and "read" [N, T, ...], from which the logits are made.
+        """
         bias = memory["bias"]
         words = self.drop_word(self.words(inputs))
         context = self.before(words, memory["before"], bias)
@@ -239,12 +214,12 @@ class Teller(Generator):
             state = state | self.checklist(inputs, memory["index"], state)
 
             # The topic is a weighted mean of the pieces that were named last.
-            claims = state["recent"].square() * memory["present"]
-            shares = claims / (claims.sum(2, keepdim=True) + 0.01)
+            recency = state["recent"].square() * memory["present"]
+            shares = recency / (recency.sum(2, keepdim=True) + 0.01)
             topic = shares @ memory["topic"]
             context = context + topic
 
-            # The LSTM sees the pieces that are left, and all of the output's heads but the first prefer them.
+            # The LSTM reads the pieces that are not yet described, and the attention after it is biased towards them.
             told = state["told"]
             untold = (-told).exp()
             context = context + untold @ memory["left"]
@@ -262,27 +237,27 @@ class Teller(Generator):
         return outputs, state | {"h": h[:, -1], "c": c}
 
     def step(self, memory: Tensors, state: Tensors, previous: Tensor, position: int) -> tuple[Tensor, Tensors]:
-        # A message opens after START or BREAK, and when the last one is full. Its first input is START.
+        # A message starts after START, after BREAK, and when the previous message is full. Its first input is START.
         is_word = (previous != BREAK) & (previous != START)
         words = (state["words"] + 1) % self.message_length * is_word
-        opening = words == 0
-        inputs = previous.masked_fill(opening, START)
+        starts_message = words == 0
+        inputs = previous.masked_fill(starts_message, START)
 
-        outputs, state = self._unroll(memory, state, inputs[:, None])
-        outputs = {"read": outputs["read"][:, 0], "no_end": _may_not_end(previous, opening)}
+        outputs, state = self.unroll(memory, state, inputs[:, None])
+        outputs = {"read": outputs["read"][:, 0], "no_end": _may_not_end(previous, starts_message)}
         return self.to_logits(outputs), state | {"words": words}
 
-    def free_outputs(self, memory: Tensors, previous: Tensor) -> Tensors:
-        """For supervised training: `outputs` in which the end is allowed anywhere. The LSTM's states are `h`."""
-        opening = message_ends(previous, self.message_length)
-        inputs = previous.masked_fill(opening, START)
-        outputs, _ = self._unroll(memory, self.start(memory, 0), inputs)
+    def unmasked_outputs(self, memory: Tensors, previous: Tensor) -> Tensors:
+        """For supervised training: like `outputs`, but END is never masked. The LSTM's states are under "h"."""
+        starts_message = message_ends(previous, self.message_length)
+        inputs = previous.masked_fill(starts_message, START)
+        outputs, _ = self.unroll(memory, self.start(memory, 0), inputs)
         return outputs
 
     def outputs(self, memory: Tensors, previous: Tensor) -> Tensors:
-        opening = message_ends(previous, self.message_length)
-        read = self.free_outputs(memory, previous)["read"]
-        return {"read": read, "no_end": _may_not_end(previous, opening)}
+        starts_message = message_ends(previous, self.message_length)
+        read = self.unmasked_outputs(memory, previous)["read"]
+        return {"read": read, "no_end": _may_not_end(previous, starts_message)}
 
     def to_logits(self, outputs: Tensors) -> Tensor:
         read = outputs["read"]
@@ -290,11 +265,11 @@ class Teller(Generator):
             read = self.mix(read)
         logits = self.output(read)
         if "no_end" in outputs:
-            with torch.no_grad():  # a constant leaves the gradient as it is, so autograd need not copy the logits
+            with torch.no_grad():  # adding a constant does not change the gradient, so autograd can skip it
                 logits[..., END].add_(outputs["no_end"], alpha=MASKED_LOGIT)
         return logits
 
 
-def _may_not_end(previous: Tensor, opening: Tensor) -> Tensor:
-    """The dialogue may end only in place of a message, and not of the first."""
-    return ~opening | (previous == START)
+def _may_not_end(previous: Tensor, starts_message: Tensor) -> Tensor:
+    """END is allowed only between messages, and not before the first message."""
+    return ~starts_message | (previous == START)

@@ -1,4 +1,4 @@
-"""The toy CoDraw games. Their scripted Teller often leaves a size or a direction out, and its Drawer then guesses."""
+"""Generated CoDraw games. Their Teller often leaves out a piece's size or direction, which RL can learn to add."""
 
 import random
 
@@ -8,17 +8,17 @@ from common.codraw.scenes import DEPTH, FLIP, NAMES, PIECES
 from common.data.batches import Example
 from common.data.splits import Splits
 
-_CAST = "sun", "cloud", "tent", "slide", "bear", "cat", "dog", "owl"
+_PIECE_NAMES = "sun", "cloud", "tent", "slide", "bear", "cat", "dog", "owl"
 _SIZES = [("big", "large"), ("medium", "midsize"), ("small", "tiny")]
 _DIRECTIONS = ["east", "west"]
 _COLUMNS = ["left", "middle", "right"]
 _ROWS = [("top", "upper"), ("bottom", "lower")]
 _OPENINGS = ["", "", "there is a", "add a", "now a"]
-_DETAIL_CHANCE = 0.4  # that the Teller mentions a piece's size, and likewise its direction
+_DETAIL_CHANCE = 0.4  # the probability that a message gives the piece's size, and likewise its direction
 
 
 def _round(rng: random.Random, piece: int, target: np.ndarray, canvas: np.ndarray) -> Example:
-    """Put the piece into the target, tell of it, and put what was told onto the canvas."""
+    """Add the piece to `target`, write a message about it, and draw on `canvas` what the message says."""
     column = rng.randrange(len(_COLUMNS))
     row = rng.randrange(len(_ROWS))
     depth = rng.randrange(len(_SIZES))
@@ -52,7 +52,7 @@ def _round(rng: random.Random, piece: int, target: np.ndarray, canvas: np.ndarra
 
 def _game(rng: random.Random, name: str) -> Example:
     target, canvas = np.zeros((2, PIECES, 6), np.int16)
-    names = rng.sample(_CAST, rng.randint(2, 3))
+    names = rng.sample(_PIECE_NAMES, rng.randint(2, 3))
     pieces = sorted(map(NAMES.index, names))
     rounds = [_round(rng, piece, target, canvas) for piece in pieces]
     return {"id": name, "target": target, "rounds": rounds}
