@@ -36,6 +36,7 @@ def upgrade_description(description: dict[str, Any]) -> None:
             decoding.pop("mask_repeats", None)
         case "codraw":
             description.setdefault("splitting", {"rules": 1, "characters": True})
+            decoding = {name: decoding[name] for name in decoding.keys() - {"eval_beam_size", "mask_repeats"}}
     description.setdefault("decoding", decoding)
 
 
