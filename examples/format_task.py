@@ -10,9 +10,8 @@ import random
 import re
 
 import torch
-from torch import Tensor
 
-from common.data.batches import Batch, Example, Tensors
+from common.data.batches import Example, Tensors
 from common.data.splits import SPLITS, Splits
 
 # Each format's instruction, and what stands before and after the answer.
@@ -92,10 +91,10 @@ def checks(text: str, example: Example) -> dict[str, bool]:
     }
 
 
-def checked(batch: Batch, tokens: Tensor) -> Tensors:
-    """For evaluations: 1 or 0 [B, 1] for each check of each prompt's output."""
-    passed = list(map(checks, batch.texts(tokens), batch.examples))
-    return {name: torch.tensor([[float(results[name])] for results in passed]) for name in passed[0]}
+def checked(texts: list[str], examples: list[Example], ids: list[list[int]]) -> Tensors:
+    """For evaluations: each check's result for each text, as 1 or 0."""
+    passed = list(map(checks, texts, examples))
+    return {name: torch.tensor([float(results[name]) for results in passed]) for name in passed[0]}
 
 
 def reward(texts: list[str], examples: list[Example]) -> list[float]:

@@ -3,40 +3,56 @@
 
 Sample K outputs y for each prompt x, standardise their rewards within that group, and minimise
     -advantage(y) * log p(y | x) + kl_coef * KL(p || p before RL).
-Departures from GRPO: each batch of samples takes one step, so the probability ratio is 1 and needs no clipping; an
-output's loss is not divided by its length, which would bias it; and the KL is exact at each token, and off by default.
-With --baseline loo it is RLOO (Ahmadian et al., 2024), except that the KL is in the loss and not in the reward.
-On captions with their photos, that is SCST (Rennie et al., 2017).
+With --ppo-epochs above 1, the first term is PPO's clipped loss for each token.
+Departures from GRPO: an output's loss is not divided by its length, which would bias it; and the KL is exact at each
+token, and off by default. With --baseline loo it is RLOO (Ahmadian et al., 2024), except that the KL is in the loss and
+not in the reward. On captions with their photos, that is SCST (Rennie et al., 2017).
 
     python examples/grpo.py
 
-Shapes: B prompts, K outputs for each, T tokens.
+`model` is the object that transformers loads, and all token ids are its own.
+Shapes: B prompts, K outputs for each, M tokens of a pass that count in the loss, V tokens in the vocabulary.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 import torch
 from torch import Tensor, nn, optim
+from tyro.conf import DisallowNone
 
-from common import ranks
-from common.cli import Auto, InputError, LearningRate, NonNegative, Positive, RewardFn, fill_in, launch
-from common.data.batches import Example
-from common.decoding import sample
-from common.metrics.cider import TextCiderD
-from common.models.generator import Generator, Tensors, frozen_copy
-from common.padding import PAD
-from common.pairs.task import Batch, load_pairs
-from common.rewards import OwnReward, Reward, summed
-from common.run import Logger, Results, Run
-from common.scoring import teacher_force
-from common.task import predict
+from common import cli, ranks
+from common.checkpoint import Checkpoint
+from common.cli import Auto, InputError, LearningRate, MayChange, MayMove, NonNegative, Positive, RewardFn, fill_in
+from common.data.batches import Phase, Tensors, stable_hash
+from common.data.subwords import Subwords, choose_subwords, model_flags
+from common.evaluation import Evaluation, once_per_weights
+from common.hub import Network
+from common.log import Logger
+from common.models.export import export
+from common.models.generator import frozen_copy
+from common.models.hugging_face import Weights, load_network
+from common.prompts import evaluate as evaluation
+from common.prompts import sharding, stored
+from common.prompts.data import load_prompts
+from common.prompts.encoding import Prompt, reference_ids
+from common.prompts.examples import require_references
+from common.prompts.predict import Predictor
+from common.prompts.samples import Decoding, Sample
+from common.prompts.sampling import reference_samples, sample
+from common.prompts.scoring import Pass, score, split_into_passes
+from common.prompts.trial import prepare_decoding
+from common.report import Report, Results
+from common.rewards import OwnReward
+from common.run import Run
 from examples import format_task
 
 SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
 
 
+# Positive[...] and its like check a range. Auto[...] is None until `fill_in` gives it a default. A resumed run keeps
+# its flags, but for those marked MayChange[...] or, for paths, MayMove[...].
 @dataclass
 class Args:
     exp_name: str = SCRIPT
@@ -45,16 +61,16 @@ class Args:
     """seeds the adapters, the batch order and the samples"""
 
     # The task
-    data: str | None = None
+    data: MayMove[str | None] = None
     """a file or folder of prompts, as text or chat messages; without it, the task of format_task.py"""
-    photos: str | None = None
-    """a folder of photos to caption; --data is then their caption file"""
-    fields: tuple[str, ...] = ()
-    """which column holds the prompt, such as src=question"""
+    photos: MayMove[str | None] = None
+    """the folder of photos; --data is then a caption file or prompts that name them, or is left out"""
+    fields: MayChange[tuple[str, ...]] = ()
+    """which column holds what, as NAME=COLUMN, such as src=question refs=answer"""
     reward_fn: RewardFn = None
     """the reward: function(texts, examples) -> a number for each text, or functions in TRL's form, with commas"""
     cider_weight: NonNegative[Auto[float]] = None
-    """add so much of the captions' CIDEr-D to the reward (default: 1 without --reward-fn, else 0)"""
+    """the weight in the reward of CIDEr-D against the references (default: 1 without --reward-fn, else 0)"""
     run_dir: str | None = None
     """the run's folder, or else a new one under runs/; a run that it holds is resumed"""
     init: str | None = None
@@ -63,32 +79,34 @@ class Args:
     """do not train: write an output for each of these prompts or photos, with the model of --init"""
 
     # The model
-    model: str | None = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """a Hugging Face language or vision-language model, by name or folder"""
+    model: MayMove[str | None] = None
+    """a Hugging Face model, by name or folder (default: HuggingFaceTB/SmolLM2-135M-Instruct, or that of --init)"""
     lora_rank: NonNegative[int] = 16
     """train only LoRA adapters of this rank; 0 trains every weight"""
     prompt: str = "{src}"
-    """what the model is told for an input, inside its chat template if it has one"""
+    """the text of the user's message, in which {src} stands for the data's prompt"""
+    system: str | None = None
+    """a system message to put before every prompt; it makes a chat of a plain text"""
     template_options: tuple[str, ...] = ()
-    """what the chat template is given, such as enable_thinking=False"""
+    """keyword arguments for the chat template, such as enable_thinking=False"""
     processor_options: tuple[str, ...] = ()
-    """what the processor of photos is given, such as do_image_splitting=False"""
+    """keyword arguments for the processor of photos, such as do_image_splitting=False"""
     max_source_length: Positive[Auto[int]] = None
-    """the most tokens in an input (default: as many as the model can read)"""
+    """the most tokens in a prompt (default: as many as the model can read)"""
     max_length: Positive[Auto[int]] = None
-    """the most tokens in an output, its end included (default: 64, or 16 without --data)"""
+    """the most tokens in an output (default: 1024, or half of a smaller model's positions; 16 without --data)"""
+    export_merged: MayChange[bool] = True
+    """with LoRA, also export the whole model with the adapters merged in, in float32"""
 
     # Training
     xe_steps: NonNegative[int] = 0
-    """supervised updates on the photos' references, before RL"""
+    """supervised updates on the references, before RL"""
     rl_steps: NonNegative[int] = 60
     """RL updates"""
     lr: LearningRate[Auto[float]] = None
     """the learning rate, which decays to 0 in each phase (default: 1e-3 with LoRA, else 1e-5)"""
     batch_size: Positive[int] = 4
     """prompts in an update"""
-    micro_batch_size: Positive[int | None] = None
-    """accumulate an update's gradient over so many prompts at a time, to save memory"""
     samples: Positive[int] = 8
     """outputs sampled for each prompt"""
     temperature: Positive[float] = 1.0
@@ -97,49 +115,48 @@ class Args:
     """group: standardise the rewards of a prompt's samples (GRPO); loo: subtract the other samples' mean (RLOO)"""
     kl_coef: NonNegative[float] = 0.0
     """the weight of the KL penalty to the model before RL"""
+    ppo_epochs: Positive[int] = 1
+    """optimiser steps on each batch of samples; 1 is the plain policy gradient"""
+    clip_coef: Positive[float] = 0.2
+    """PPO clips each token's probability ratio to 1 plus or minus this"""
     max_grad_norm: Positive[float] = 1.0
     """the gradient's norm is clipped to this"""
 
     # Evaluation
     eval_every: Positive[int | None] = 20
     """updates between validations, each of which also saves"""
+    eval_files: MayMove[tuple[str, ...]] = ()
+    """more files to evaluate on before and after RL"""
+    eval_samples: Positive[int | None] = None
+    """also sample K outputs for each prompt, for their mean reward, pass@1 and pass@K; a reward of 1 or more passes"""
     eval_limit: Positive[int | None] = None
-    """evaluate only the first so many examples of a split"""
+    """evaluate only this many examples from the start of a split"""
     patience: NonNegative[int] = 0
-    """stop after so many validations without a new best; 0 never does"""
-    keep_checkpoints: bool = False
+    """end a phase after this many validations without a new best; 0 never does"""
+    keep_checkpoints: MayChange[bool] = False
     """also keep the weights of every validation"""
 
-    # Device and tracking
-    cuda: bool = True
+    # Memory, devices and tracking
+    micro_batch_size: MayChange[Positive[int | None]] = None
+    """sample for at most this many prompts at once, which bounds the memory of the key-value cache"""
+    micro_batch_tokens: MayChange[Positive[Auto[int]]] = None
+    """the most tokens in a backward pass, which bounds its memory (default: 2048 on a GPU, else 512)"""
+    shard: MayChange[bool] = False
+    """under torchrun, with --lora-rank 0: split the weights, gradients and Adam's moments among the processes"""
+    cuda: MayChange[bool] = True
     """use a GPU if there is one"""
     torch_deterministic: bool = True
     """on a GPU, use only kernels that give the same result every time; they are slower"""
-    bf16: bool = False
-    """run the model in bfloat16; trained weights, log-probabilities and rewards stay float32"""
-    compile: bool = False
-    """on a GPU, sample in CUDA graphs, from a copy of the model that has the adapters merged in"""
+    bf16: DisallowNone[Auto[bool]] = None
+    """run the model in bfloat16; trained weights and log-probabilities stay float32 (default: on a GPU that has it)"""
+    compile: MayChange[bool] = False
+    """on a GPU, replay each step of sampling as a CUDA graph, which saves the time of launching its kernels"""
     track: bool = False
     """mirror the run to Weights & Biases"""
     wandb_project_name: str = "seqrl"
     """the wandb project"""
     wandb_entity: str | None = None
     """the wandb team"""
-
-
-def with_cider_d(args: Args, train: list[Example], own_reward: Reward | None) -> Reward:
-    """CIDEr-D with the training references' document frequencies, plus --reward-fn and its parts."""
-    cider_d = OwnReward(TextCiderD([example["refs"] for example in train]))
-
-    def reward(batch: Batch, tokens: Tensor) -> Tensors:
-        terms = {"cider_d": args.cider_weight * cider_d(batch, tokens)["reward"]}
-        if own_reward:
-            own = own_reward(batch, tokens)
-            parts = {name.removeprefix("reward_"): part for name, part in own.items() if name != "reward"}
-            terms |= parts or {"own": own["reward"]}
-        return summed(**terms)
-
-    return reward
 
 
 def subtract_baseline(baseline: str, rewards: Tensor) -> Tensor:
@@ -151,135 +168,262 @@ def subtract_baseline(baseline: str, rewards: Tensor) -> Tensor:
     return (rewards - mean) / (std + 1e-4)
 
 
+def autocast(args: Args, model: Network) -> torch.autocast:
+    return torch.autocast(model.device.type, torch.bfloat16, args.bf16)
+
+
 def rl_loss(
-    args: Args,
-    model: Generator,
-    start_model: Generator | None,
-    memory: Tensors,
-    batch: Batch,
-    tokens: Tensor,
-    advantages: Tensor,
+    args: Args, model: Network, start_model: Network | None, decoding: Decoding, part: Pass, advantages: Tensor
 ) -> tuple[Tensor, Tensors]:
-    """The loss in the module's docstring, as a mean over the samples, and what to log."""
-    # Score the samples in one pass, with gradients. Each method of `scored` gives [B, K, T], with 0 on padding.
-    scored = teacher_force(model, memory, tokens, args.temperature)
-    log_prob = scored.log_prob().sum(2)
-    token_count = (tokens != PAD).sum()
-    loss = -(advantages * log_prob).mean()
-    log = {"losses/policy_loss": loss, "losses/entropy": -log_prob.sum() / token_count}
+    """The loss in the module's docstring for each of a pass's tokens [M], and what to log for each."""
+    log_probs = score(model, part, decoding)  # [M, V]
+    log_prob = log_probs.gather(1, part.tokens[:, None])[:, 0]
+    if part.old_log_prob is None:  # in the first epoch, the policy is still the one that sampled
+        part.old_log_prob = log_prob.detach()
+
+    # PPO's clipped loss. At ratio 1 its gradient is that of -advantage * log p, the plain policy gradient.
+    log_ratio = log_prob - part.old_log_prob
+    ratio = log_ratio.exp()
+    clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+    advantage = advantages[part.sample_index]
+    loss = -torch.minimum(ratio * advantage, clipped * advantage)
+    log = {
+        "losses/policy_loss": loss,
+        "losses/approx_kl": ratio - 1 - log_ratio,
+        "losses/clipfrac": ratio != clipped,
+        "charts/sampler_scorer_gap": (part.old_log_prob - part.sampled_log_prob).abs(),
+    }
     if start_model:
-        kl = scored.kl(teacher_force(start_model, start_model.encode(batch.inputs), tokens, args.temperature))
-        loss = loss + args.kl_coef * kl.sum(2).mean()
-        log["losses/kl_to_start"] = kl.sum() / token_count
+        kl = (log_probs.exp() * (log_probs - score(start_model, part, decoding))).sum(1)
+        loss = loss + args.kl_coef * kl
+        log["losses/kl_to_start"] = kl
     return loss, log
+
+
+def passes_for(args: Args, model: Network, samples: list[Sample], decoding: Decoding) -> list[Pass]:
+    passes = split_into_passes(model, samples, decoding, args.micro_batch_tokens)
+    return sharding.equally_many(passes) if args.shard else passes
+
+
+# One update of each phase. `learner` is the model that is trained: `model` itself, or with --shard its sharded copy
 
 
 def rl_update(
     args: Args,
     logger: Logger,
-    model: Generator,
-    start_model: Generator | None,
+    model: Network,
+    learner: Network,
+    start_model: Network | None,
     optimizer: optim.Optimizer,
-    whole_batch: Batch,
-    reward: Reward,
+    prompts: list[Prompt],
+    decoding: Decoding,
+    reward: evaluation.TextReward,
 ) -> None:
-    """Sample, reward, subtract the baseline, and learn. By default there is one micro-batch, the whole batch."""
-    for batch in whole_batch.split(args.micro_batch_size):
-        # Read each prompt once, with gradients, for both the sampling and the scoring below.
-        with model.autocast():
-            memory = model.encode(batch.inputs)
-            tokens = sample(model, memory, args.samples, args.max_length, args.temperature)
-        rewards = reward(batch, tokens)
-        advantages = subtract_baseline(args.baseline, rewards["reward"])
-        logger.add_samples(batch, tokens, rewards, advantages)
+    """Sample, reward, subtract the baseline, and learn. Later PPO epochs learn from the same samples."""
+    samples = []
+    for some in evaluation.batches(prompts, args.micro_batch_size):
+        with autocast(args, model):
+            samples += sample(model, some, args.samples, decoding)
+    rewards = evaluation.rewards_of(samples, decoding, reward)  # each [B * K]
+    advantages = subtract_baseline(args.baseline, rewards["reward"].view(-1, args.samples))
+    evaluation.log_samples(logger, samples, decoding, rewards, advantages)
 
-        with model.autocast():
-            loss, log = rl_loss(args, model, start_model, memory, batch, tokens, advantages)
-        (len(batch) / len(whole_batch) * loss).backward()
-        logger.add(log)
-    optimizer_step(args, logger, model, optimizer)
-
-
-def xe_update(args: Args, logger: Logger, model: Generator, optimizer: optim.Optimizer, whole_batch: Batch) -> None:
-    """Cross-entropy, summed over a reference's tokens and averaged over the references."""
-    references = (whole_batch.targets[..., 0] != PAD).sum()
-    for batch in whole_batch.split(args.micro_batch_size):
-        with model.autocast():
-            log_prob = teacher_force(model, model.encode(batch.inputs), batch.targets).log_prob().sum()
-        (-log_prob / references).backward()
-        token_count = (batch.targets != PAD).sum()
-        logger.add({"losses/xe_loss": -log_prob / token_count, "tokens": token_count})
-    optimizer_step(args, logger, model, optimizer)
+    # A sample without advantage has no gradient, except from the KL. One is always scored, so that there is a step.
+    useful = [n for n, advantage in enumerate(advantages.flatten()) if advantage or start_model] or [0]
+    advantages = advantages.flatten()[useful].to(model.device)
+    passes = passes_for(args, model, [samples[n] for n in useful], decoding)
+    for _ in range(args.ppo_epochs):
+        logs = []
+        for part in passes:
+            with autocast(args, model):
+                loss, log = rl_loss(args, learner, start_model, decoding, part, advantages)
+            (loss.sum() / len(samples)).backward()
+            logs.append({name: values.detach() for name, values in log.items()})
+        logger.add(evaluation.means_over_tokens(logs))
+        optimizer_step(args, logger, learner, optimizer)
 
 
-def optimizer_step(args: Args, logger: Logger, model: Generator, optimizer: optim.Optimizer) -> None:
-    ranks.average_gradients(model)
-    grad_norm = nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm)
+def xe_update(
+    args: Args, logger: Logger, learner: Network, optimizer: optim.Optimizer, samples: list[Sample], decoding: Decoding
+) -> None:
+    """Cross-entropy, summed over a reference's tokens and averaged over the references, which are the `samples`."""
+    decoding = replace(decoding, temperature=1.0)
+    losses = []
+    for part in passes_for(args, learner, samples, decoding):
+        with autocast(args, learner):
+            loss = nn.functional.nll_loss(score(learner, part, decoding), part.tokens, reduction="none")
+        (loss.sum() / len(samples)).backward()
+        losses.append(loss.detach())
+    loss = torch.cat(losses)
+    logger.add({"losses/xe_loss": loss.mean(), "tokens": len(loss)})
+    optimizer_step(args, logger, learner, optimizer)
+
+
+def optimizer_step(args: Args, logger: Logger, learner: Network, optimizer: optim.Optimizer) -> None:
+    if not args.shard:  # FSDP averages them itself
+        ranks.average_gradients(learner)
+    grad_norm = sharding.whole(nn.utils.clip_grad_norm_(learner.parameters(), args.max_grad_norm))
     optimizer.step()
     optimizer.zero_grad()
     logger.add({"charts/grad_norm": grad_norm, "charts/learning_rate": optimizer.param_groups[0]["lr"]})
 
 
+def make_optimizer(args: Args, model: Network, learner: Network) -> optim.Optimizer:
+    optimizer = optim.Adam(learner.parameters(), betas=(0.9, 0.98), fused=True)
+    if args.shard:
+        sharding.connect(optimizer, model)
+    return optimizer
+
+
+# The run
+
+
+def build_model(args: Args, start: Checkpoint | None, sees: bool, has_text: bool) -> tuple[Network, Subwords]:
+    """The model of --model or of the checkpoint, on the host and without dropout, and its tokeniser."""
+    subwords = choose_subwords(
+        args.model,
+        start,
+        prompt=args.prompt,
+        system=args.system,
+        lora_rank=args.lora_rank,
+        template_options=args.template_options,
+        processor_options=args.processor_options,
+        sees=sees,
+        has_text=has_text,
+    )
+    assert subwords
+    fill_in(args, model=subwords.model, **stored.default_lengths(subwords, start))
+    torch.manual_seed(stable_hash(args.seed))
+    return load_network(subwords, start, args.bf16), subwords
+
+
 def main(args: Args) -> Results | None:
     """Train, and return what results.json holds."""
-    run = Run(args, SCRIPT, "text to text", "photos to text")
-    args = run.args
+    run = Run(args, SCRIPT, args.data, predict_only=bool(args.predict))
+    args = run.args  # in a resumed run, the flags that were left out have that run's values
     if run.finished:
         return run.results
-    if args.predict:
-        predict(run)
-        return None
     if args.samples < 2:
         raise InputError("--samples must be 2 or more, as the baseline compares a prompt's samples")
+    device = ranks.choose_device(args.cuda, args.torch_deterministic)
+    fill_in(args, bf16=device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False))
+    fill_in(args, micro_batch_tokens=2048 if device.type == "cuda" else 512)
+    at_once = (args.micro_batch_size or args.batch_size) * args.samples  # outputs, in evaluation as in training
 
-    # Load the prompts and the model.
+    # A checkpoint brings its model, its prompt and its lengths.
+    init = run.load_init(args.init, "text to text", "photos to text")
+    start = run.last or init
+    if init:
+        cli.inherit(args, model_flags(init))
+    if start:
+        stored.require_pretrained(start, args.model)
+    else:
+        fill_in(args, model="HuggingFaceTB/SmolLM2-135M-Instruct")
+
+    if init and args.predict:
+        model, subwords = build_model(args, init, stored.sees(init), has_text=True)
+        limits = init.model["decoding"] | {"max_source_length": args.max_source_length, "max_length": args.max_length}
+        predictor = Predictor(model.to(device), subwords, limits, sample, at_once, args.compile)
+        run.save_predictions(predictor.predict(args.predict, args.fields, args.photos), args.predict)
+        return None
+
+    # Load the reward and the data.
+    own_reward = OwnReward(args.reward_fn) if args.reward_fn else None
     is_toy = not (args.data or args.photos)
-    if is_toy:
+    will_train = bool(args.xe_steps or args.rl_steps)
+    data = load_prompts(
+        args.data, args.photos, args.fields, args.eval_files, args.system, start, format_task.toy_prompts, will_train
+    )
+    if args.xe_steps:
+        require_references(data.train, "--xe-steps")
+    if is_toy and not start:
         fill_in(args, max_length=16)
-    task = load_pairs(run, toy=format_task.toy_prompts, has_refs=False)
-    model = task.model.eval()  # dropout is off throughout
-    fill_in(args, lr=1e-3 if args.lora_rank else 1e-5, cider_weight=0.0 if is_toy or args.reward_fn else 1.0)
+    fill_in(args, lr=1e-3 if args.lora_rank else 1e-5, cider_weight=0.0 if is_toy or own_reward else 1.0)
 
-    # Choose the reward. Evaluations report it too.
-    if (args.cider_weight or args.xe_steps) and not task.has_refs:
-        raise InputError("CIDEr-D and --xe-steps need photos with references. Give --reward-fn FILE.py:FUNCTION")
+    # Choose the reward, what evaluations report, and the score that picks best.pt.
+    metric = "reward" if own_reward else "cider_d"
     if args.cider_weight:
-        reward = task.reward = with_cider_d(args, task.train.examples, run.own_reward)
-    elif run.own_reward:
-        reward = run.own_reward
+        reward = reported = evaluation.with_cider_d(args.cider_weight, data, own_reward)
+    elif own_reward:
+        reward = reported = own_reward.score
     elif is_toy:
-        reward = OwnReward(format_task.reward)
-        task.reward = format_task.checked
+        reward = OwnReward(format_task.reward).score
+        reported = format_task.checked
+        metric = "success"
     else:
         raise InputError("--cider-weight 0 leaves no reward. Give --reward-fn FILE.py:FUNCTION")
-    run.open(task, metric="success" if is_toy else "cider_d")
 
-    def validate(checkpoint: str) -> None:
-        evaluation = task.evaluate("valid")
-        run.validate(evaluation, keep_best={checkpoint: evaluation.scores[run.metric]})
+    # Build the model, and turn the data into its ids. `weights` is what checkpoints hold of the model.
+    model, subwords = build_model(args, start, data.has_photos, data.has_text)
+    train, held_out = evaluation.encode_splits(data, subwords, args.max_source_length, args.max_length, args.eval_limit)
+    references = reference_ids(data.train, subwords, args.max_length, "train") if args.xe_steps else []
+    decoding = prepare_decoding(model.to(device), subwords, args.max_length, args.temperature, args.compile)
+    learner = sharding.shard(model) if args.shard else model
+    weights = Weights(model)
 
-    # `run.steps` counts and seeds the updates, and saves what it is given to resume.
-    if run.is_new:
-        validate("xe")
-    optimizer = optim.Adam(model.parameters(), betas=(0.9, 0.98), fused=True)
-    for step in run.steps("xe", len(task.train), 0, args.xe_steps, generator=model, optimizer=optimizer):
+    xe = Phase("xe", len(train), args.batch_size, updates=args.xe_steps, eval_every=args.eval_every)
+    rl = Phase("rl", len(train), args.batch_size, updates=args.rl_steps, eval_every=args.eval_every)
+    run.watch_reward(own_reward, rl)
+    description = data.description | stored.describe_model(subwords, args.max_source_length, args.max_length)
+    run.start(description, data.fingerprint)
+
+    @once_per_weights(weights)
+    def evaluate(prompts: tuple[Prompt, ...]) -> Evaluation:
+        greedy = evaluation.evaluate_prompts(model, sample, prompts, decoding, reported, at_once)
+        if args.eval_samples:
+            greedy.scores |= evaluation.pass_rates(model, sample, prompts, decoding, reward, at_once, args.eval_samples)
+        return greedy
+
+    def evaluate_held_out() -> dict[str, Evaluation]:
+        return {name: evaluate(prompts) for name, prompts in held_out.items()}
+
+    def validate(phase: Phase) -> None:
+        valid = evaluate(held_out["valid"])
+        value = valid.scores[metric]
+        if phase is xe:  # of equal scores the later wins, as it has learned for longer
+            is_best = run.save_if_best("xe.pt", value, valid, or_equal=True, also="best.pt", generator=weights)
+        else:
+            is_best = run.save_if_best("best.pt", value, valid, generator=weights)
+        run.logger.validation(phase, valid, metric, is_best)
+        if args.keep_checkpoints:
+            run.save(f"step_{run.state.global_step}.pt", valid, generator=weights)
+        if 0 < args.patience <= run.state.stale:
+            run.end_phase(f"after {args.patience} validations without a new best")
+
+    # Phase 1: imitate the references. If training never beats the starting weights, they are kept.
+    # `run.steps` counts and seeds the updates. It saves the weights and the optimiser, and restores them on a resume.
+    if not run.has_begun(xe):
+        validate(xe)
+    optimizer = make_optimizer(args, model, learner)
+    for step in run.steps(xe, generator=weights, optimizer=optimizer):
         optimizer.param_groups[0]["lr"] = args.lr * (1 - step.progress)
-        xe_update(args, run.logger, model, optimizer, task.train.batch(step.index()))
+        samples = reference_samples(model, train, references, step.index(), decoding)
+        xe_update(args, run.logger, learner, optimizer, samples, decoding)
         if step.validation_due:
-            validate("xe")
+            validate(xe)
 
-    # xe.pt is the model before RL, which RL has to beat.
-    before = run.evaluate_start()
-    run.start_from(best=before["valid"].scores[run.metric])
+    # Phase 2: RL starts from xe.pt, and has to beat it to become best.pt.
+    run.load("xe.pt", generator=weights)
+    before = evaluate_held_out()
+    if not run.has_begun(rl):
+        run.reset_best("best.pt", before["valid"].scores[metric], before["valid"], generator=weights)
     start_model = frozen_copy(model) if args.kl_coef else None
-    optimizer = optim.Adam(model.parameters(), betas=(0.9, 0.98), fused=True)
-    for step in run.steps("rl", len(task.train), 0, args.rl_steps, generator=model, optimizer=optimizer):
+    optimizer = make_optimizer(args, model, learner)
+    for step in run.steps(rl, generator=weights, optimizer=optimizer):
         optimizer.param_groups[0]["lr"] = args.lr * (1 - step.progress)
-        rl_update(args, run.logger, model, start_model, optimizer, task.train.batch(step.index()), reward)
+        prompts = [train[i] for i in step.index()]
+        rl_update(args, run.logger, model, learner, start_model, optimizer, prompts, decoding, reward)
         if step.validation_due:
-            validate("best")
-    return run.finish()
+            validate(rl)
+
+    # Test the last weights, and then those of best.pt, which are exported.
+    final = evaluate_held_out()
+    best_step = run.load("best.pt", generator=weights)
+    after = evaluate_held_out()
+    export(model, subwords, run.dir / "model", args.max_length, merged=args.export_merged)
+    report = Report(metric, before, after, final, run.updates_of(rl), best_step)
+    return run.finish(report, evaluation.prediction_files(after))
 
 
 if __name__ == "__main__":
-    launch(main, Args)
+    cli.launch(main, Args)

@@ -16,7 +16,7 @@ from common.prompts.examples import PromptExample
 _MARGIN = 16  # tokens. An estimated length that comes this near to the limit is measured
 
 
-@dataclass
+@dataclass(eq=False)
 class Prompt:
     example: PromptExample
     subwords: Subwords

@@ -12,12 +12,15 @@ from common import errors, ranks
 from common.data.batches import Columns, Example, Tensors, row_of
 from common.data.output_files import output_files
 from common.data.photos import photo_page
+from common.data.subwords import Subwords
 from common.evaluation import Evaluation, make_evaluation
 from common.hub import Network
 from common.log import Logger
 from common.metrics.cider import TextCiderD
 from common.models.generator import keep_rng
-from common.prompts.encoding import Prompt
+from common.prompts.data import PromptData
+from common.prompts.encoding import Prompt, encode_prompts, show_first
+from common.prompts.examples import require_references
 from common.prompts.samples import Decoding, Sample
 from common.prompts.sampling import Sampler
 from common.rewards import OwnReward, summed
@@ -28,15 +31,33 @@ TextReward = Callable[[list[str], list[Example], list[list[int]]], Tensors]
 _PHOTOS_ON_PAGE = 200  # in a run's captions.html
 
 
+def encode_splits(
+    data: PromptData, subwords: Subwords, max_source_length: int, max_length: int, eval_limit: int | None
+) -> tuple[list[Prompt], dict[str, tuple[Prompt, ...]]]:
+    """The training prompts, and the first `eval_limit` of every other split by its name. Prints the first prompt."""
+    train = encode_prompts(data.train, subwords, max_source_length, max_length, "train")
+    held_out: dict[str, tuple[Prompt, ...]] = {}
+    for name, examples in {"valid": data.valid, "test": data.test, **data.extra}.items():
+        if name == "test" and examples == data.valid:  # data with only a test split is evaluated once
+            held_out[name] = held_out["valid"]
+        else:
+            held_out[name] = tuple(encode_prompts(examples[:eval_limit], subwords, max_source_length, max_length, name))
+    show_first((train or held_out["test"])[0])
+    return train, held_out
+
+
 def rewards_of(samples: list[Sample], decoding: Decoding, reward: TextReward) -> Tensors:
     texts = [sample.text(decoding) for sample in samples]
     examples = [{"truncated": sample.is_truncated(decoding)} | sample.example for sample in samples]
     return reward(texts, examples, [sample.ids for sample in samples])
 
 
-def with_cider_d(weight: float, references: list[list[str]], own_reward: OwnReward | None) -> TextReward:
-    """CIDEr-D plus the user's reward. It counts the end of a text as a word, and has the frequencies of `references`."""
-    cider_d = TextCiderD(references, end_token=True)
+def with_cider_d(weight: float, data: PromptData, own_reward: OwnReward | None) -> TextReward:
+    """CIDEr-D plus the user's reward. It counts a text's end as a word, and has the training data's frequencies."""
+    purpose = "--cider-weight" if own_reward else "without --reward-fn FILE.py:FUNCTION the reward is CIDEr-D, which"
+    for examples in (data.train, data.valid, data.test, *data.extra.values()):
+        require_references(examples, purpose)
+    cider_d = TextCiderD([example.refs for example in data.train or data.test], end_token=True)
 
     def reward(texts: list[str], examples: list[Example], ids: list[list[int]]) -> Tensors:
         terms = {"cider_d": weight * torch.tensor(cider_d(texts, examples))}
@@ -65,6 +86,19 @@ def log_samples(
     truncated = torch.tensor([sample.is_truncated(decoding) for sample in samples]).view_as(advantages)
     by_group = {name: part.view_as(advantages) for name, part in rewards.items()}
     logger.add_groups(by_group, advantages, lengths, truncated, describe)
+    log_prob = sum(sum(sample.log_probs) for sample in samples)
+    logger.add({"losses/entropy": -log_prob / lengths.sum()})  # for each token, estimated from the samples
+
+
+def means_over_tokens(logs: list[Tensors]) -> Tensors:
+    """For each name, the mean of all passes' values [M]."""
+    return {name: torch.cat([log[name] for log in logs]).float().mean() for name in logs[0]}
+
+
+def batches(prompts: Sequence[Prompt], size: int | None) -> list[Sequence[Prompt]]:
+    """Each has up to `size` prompts. Without a size there is one."""
+    size = size or len(prompts)
+    return [prompts[start : start + size] for start in range(0, len(prompts), size)]
 
 
 def in_batches(
@@ -72,8 +106,7 @@ def in_batches(
 ) -> list[Example]:
     """The rows that `function` gives for batches of up to `size` prompts. The ranks share the work."""
     size = max(1, min(size, math.ceil(len(prompts) / ranks.count())))
-    batches = [prompts[start : start + size] for start in range(0, len(prompts), size)]
-    parts = ranks.distributed_map(function, batches, label)
+    parts = ranks.distributed_map(function, batches(prompts, size), label)
     return [row for part in parts for row in part]
 
 
@@ -112,7 +145,7 @@ def evaluate_prompts(
     return make_evaluation(columns, {}, truncated, [example["src"] for example in examples], first_references)
 
 
-def evaluate_samples(
+def pass_rates(
     model: Network,
     sample: Sampler,
     prompts: Sequence[Prompt],
@@ -120,7 +153,7 @@ def evaluate_samples(
     reward: TextReward,
     at_once: int,
     count: int,
-    passing_reward: float,
+    passing_reward: float = 1.0,
 ) -> dict[str, float]:
     """The mean reward of `count` samples for each prompt, and pass@1 and pass@count (Chen et al., 2021).
 

@@ -51,7 +51,7 @@ class Sample:
         )
 
     def with_reply(self, text: str, decoding: Decoding, role: str = "user") -> Self:
-        """End the model's turn, add a message in the chat template, and open the model's next turn. None of it counts."""
+        """End the model's turn, add a message in the chat template, and open its next turn, all outside the loss."""
         turns = [user_message("?"), {"role": "assistant", "content": TEXT_MARK}, {"role": role, "content": text}]
         _, _, rendered = decoding.subwords.render(Chat(turns)).partition(TEXT_MARK)
         ids = decoding.subwords.tokenizer(rendered, add_special_tokens=False).input_ids

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -9,6 +10,7 @@ from common.data.subwords import Subwords
 from common.decoding import draw
 from common.hub import Network
 from common.models.generator import frozen
+from common.padding import Groups
 from common.prompts.encoding import Prompt
 from common.prompts.samples import Decoding, Sample
 from common.prompts.scoring import to_log_probs
@@ -29,6 +31,19 @@ def sample(model: Network, prompts: Sequence[Prompt], count: int, decoding: Deco
     """`count` outputs for the first prompt, then as many for the second, and so on."""
     empty = [_empty_sample(model, prompt, decoding.subwords) for prompt in prompts]
     return extend(model, [start for start in empty for _ in range(count)], decoding)
+
+
+def reference_samples(
+    model: Network, prompts: Sequence[Prompt], references: Groups, index: list[int], decoding: Decoding
+) -> list[Sample]:
+    """The references of the prompts at `index`, as samples. Tokens that the model may not write do not count."""
+    forbidden = set(decoding.forbidden.tolist())
+    samples = []
+    for i in index:
+        empty = _empty_sample(model, prompts[i], decoding.subwords)
+        for ids in references[i]:
+            samples.append(replace(empty.followed_by(ids, True), mask=[token not in forbidden for token in ids]))
+    return samples
 
 
 def _text_key(one: Sample) -> Hashable:

@@ -28,6 +28,7 @@ class Pass:
     tokens: Tensor
     sample_index: Tensor  # the place of each token's sample in the list that was split
     sampled_log_prob: Tensor
+    old_log_prob: Tensor | None = None  # for the script to fill in: as scored before the first optimiser step
 
 
 def _length(row: Row) -> int:
@@ -174,7 +175,7 @@ def to_log_probs(logits: Tensor, decoding: Decoding) -> Tensor:
 
 def score(model: Network, one_pass: Pass, decoding: Decoding) -> Tensor:
     """For each of the pass's M tokens, the log-probabilities [M, V] of all tokens that could stand in its place."""
-    if torch.is_grad_enabled() and model.is_gradient_checkpointing and not model.training:
-        raise InputError("transformers ignores gradient_checkpointing_enable() in eval mode. Also call model.train()")
+    if torch.is_grad_enabled() and model.is_activation_checkpointing and not model.training:
+        raise InputError("transformers ignores activation checkpointing in eval mode. Also call model.train()")
     log_probs = to_log_probs(logits_of(model, one_pass.rows, decoding), decoding)
     return log_probs if len(one_pass.tokens) else log_probs[:0]  # the empty pass of `sharding.equally_many`

@@ -1,7 +1,7 @@
 """--shard: full tuning with torch's FSDP2, in which each process holds a part of the weights, gradients and moments.
 
-Each process also keeps the whole model, without gradients. That one samples, is evaluated and is saved, so the processes
-need not decode in step, and checkpoints are like any other.
+Each process also keeps the whole model, without gradients. That one samples, is evaluated and is saved. So the
+processes need not decode in step, and checkpoints are like any other.
 """
 
 import copy

@@ -30,7 +30,7 @@ def is_plain_transformer(model: Network) -> bool:
 
 
 def _forward(model: Network, inputs: Inputs, cache: Any, positions: Tensor | None = None) -> tuple[Tensor, Any]:
-    """The last position's logits [N, V], and the cache. The cache's argument has different names in different models."""
+    """The last position's logits [N, V], and the cache. The name of the cache's argument differs between models."""
     name = min(accepted(model, cache=cache, cache_params=cache, past_key_values=cache), default="cache")
 
     # With logits_to_keep=1 the library would slice, and torch would then copy a frozen output layer for each row.
