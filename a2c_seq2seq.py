@@ -2,7 +2,8 @@
 """Advantage actor-critic for text-to-text tasks (Nguyen et al., 2017), rewarded by BLEU or by retrieval rank
 (CoaCor: Yao et al., 2019).
 
-After a supervised phase and the critic's pretraining, sample K outputs y for each input x and minimise
+The actor, which writes the outputs, is first trained to imitate the references. The critic then learns to predict the
+reward of the actor's samples. In RL, both learn: sample K outputs y for each input x, and minimise
     actor:  -sum_t A_t * log p(y_t | x, y_<t) - ent_coef * entropy + kl_coef * KL(p || p before RL)
             + nll_weight * the supervised loss
     critic: mean_t (R - V_t)^2,
@@ -10,14 +11,17 @@ where R is the reward of y, V_t is the critic's value of (x, y_<t), and the pape
 Departures from the papers: by default A_t also subtracts the other samples' mean of R - V_0, dropout is off in RL, the
 networks are smaller and modernised, and the retriever learns from all negatives in its batch.
 
-The actor is the generator, and has that name in checkpoints. --reward retrieval adds three retrievers: the `retriever`
-gives the reward, the `judge` checks it, and the `searcher` later searches the actor's outputs.
+--reward retrieval trains three more networks of one kind, each of which finds a document for a query:
+    retriever: finds an input, with an output as the query. The input's rank gives the reward.
+    judge:     does the same with other weights, and only evaluates. It shows whether RL exploits the retriever.
+    searcher:  after RL, finds an input by the actor's output for it (its "annotation"), with a reference as the query.
 
     python a2c_seq2seq.py --reward retrieval
 
 The method is `reward_terms`, `subtract_baseline`, `actor_loss` and `critic_loss`, which `rl_update` calls.
-Shapes: B inputs, K outputs for each, T tokens. "xe" is the supervised phase, after its cross-entropy loss.
-`memory` is what the encoder makes of the input, a dict of tensors. `ranks` are the processes under torchrun.
+Shapes: B inputs, K outputs for each, T tokens. "xe" is the supervised phase, named for its cross-entropy loss.
+`memory` is the encoder's output, a dict of tensors. `ranks` are the processes under torchrun. Checkpoints store the
+actor under the name "generator".
 """
 
 import copy
@@ -71,17 +75,17 @@ class Args:
     seed: int = 1
     """seeds the weights, the batch order and the samples"""
 
-    # The usual flags
+    # The most used flags
     data: str | None = None
-    """a file or folder of pairs, or with --reward-fn of inputs alone; without it, a generated toy task"""
+    """a file or folder of text pairs, or with --reward-fn of inputs alone (default: a generated toy task)"""
     run_dir: str | None = None
     """the run's folder, or else a new one under runs/; a run that it holds is resumed"""
     init: str | None = None
-    """a checkpoint to start from; its actor and retrievers skip their phases, unless their epochs are given"""
+    """a checkpoint to start from; the actor and retrievers in it skip their pretraining, unless you give epochs"""
     predict: str | None = None
     """with --init: write an output for each input in this file, and do not train"""
     reward: Literal["bleu", "retrieval"] = "bleu"
-    """sentence BLEU, or the reciprocal rank of the input when the output is the search query"""
+    """bleu is sentence BLEU; retrieval searches with the output as a query, and pays 1 / the rank of its input"""
     reward_fn: RewardFn = None
     """your own reward in place of the built-in: function(texts, examples) -> a number for each text"""
     xe_epochs: Epochs[Auto[float]] = None
@@ -91,63 +95,68 @@ class Args:
     rl_steps: NonNegative[int | None] = None
     """RL updates, in place of --rl-epochs"""
     lr: LearningRate[Auto[float]] = None
-    """the actor's peak learning rate in RL (default: bleu 5e-4, retrieval 1e-3; --model 1e-4, with LoRA 7e-4)"""
+    """the actor's peak learning rate in RL (default: 5e-4; 1e-3 for retrieval; 1e-4 with --model; 7e-4 with LoRA)"""
     batch_size: Positive[int] = 64
-    """inputs in an update"""
+    """the number of inputs in each update"""
     micro_batch_size: Positive[int | None] = None
-    """accumulate the actor's and the critic's gradients over this many inputs at a time, to save memory"""
+    """process each batch in parts of this many inputs and accumulate the gradients, to save memory"""
 
     # RL
     samples: Positive[int] = 4
-    """outputs sampled for each input"""
+    """the number of outputs sampled for each input"""
     temperature: Positive[float] = 1.0
     """the logits are divided by this in RL, both to sample and to score the samples"""
     baseline: Auto[Literal["both", "critic", "loo", "group", "none"]] = None
-    """critic: its value; loo: the other samples' mean; both; group: as GRPO (default: both, or loo with --model)"""
+    """what is subtracted from a sample's reward. critic subtracts the critic's value. loo (leave one out) subtracts
+    the mean reward of the input's other samples. both subtracts the critic's value, and then the other samples' mean
+    advantage. group subtracts the mean reward of the input's samples and divides by their standard deviation, as GRPO
+    does. none subtracts nothing (default: both, or loo with --model)"""
     kl_coef: NonNegative[Auto[float]] = None
-    """the weight of the KL penalty to the model before RL (default: 0, or 0.02 for retrieval)"""
+    """the weight of the KL penalty that keeps the actor near the model before RL (default: 0; 0.02 for retrieval)"""
     ent_coef: NonNegative[float] = 0.0
     """the weight of the entropy bonus"""
     nll_weight: NonNegative[Auto[float]] = None
-    """the weight in RL of the references' negative log-likelihood (default: 0, or 0.005 for retrieval)"""
+    """the weight of the supervised loss that is added to the RL loss (default: 0; 0.005 for retrieval)"""
     gamma: Positive[AtMostOne[float]] = 1.0
-    """the discount for each token"""
+    """the discount factor per token; used only by the baselines with a critic"""
     gae_lambda: AtMostOne[float] = 1.0
-    """GAE's lambda; with gamma 1 and lambda 1, the advantage is the reward minus the value"""
+    """the lambda of generalised advantage estimation; used only by the baselines with a critic"""
     critic_epochs: Epochs[Auto[float]] = None
-    """epochs of the critic's pretraining (default: 0.1, or more on small data)"""
+    """epochs in which only the critic learns, before RL (default: 0.1, or more on small data)"""
     critic_lr: Positive[float] = 1e-3
     """the critic's learning rate"""
 
     # The built-in rewards
     repeat_penalty: NonNegative[Auto[float]] = None
-    """the cost of each n-gram that the output has already used (default: 0, or 0.15 for retrieval)"""
+    """subtract this from the reward for each n-gram that an output repeats (default: 0; 0.15 for retrieval)"""
     repeat_order: Auto[Literal[1, 2, 3, 4]] = None
-    """the n of --repeat-penalty (default: 2, for repeated pairs, or 1 for retrieval)"""
+    """the length of the n-grams that --repeat-penalty counts (default: 2; 1 for retrieval)"""
     bleu_weight: NonNegative[Auto[float]] = None
-    """add this times sentence BLEU (0 to 1) to the reward (default: 0, or 1 for retrieval)"""
+    """add sentence BLEU (0 to 1) to the reward, with this weight (default: 0; 1 for retrieval)"""
+
+    # Only for --reward retrieval
     pool_size: Positive[int] = 50
-    """retrieval: the candidates in a ranking"""
+    """the number of inputs that a query ranks, its own input included"""
     retriever_model: Literal["lstm", "bag"] = "lstm"
-    """retrieval: CoaCor's LSTMs with a margin loss, or bags of words with a softmax loss, which learn far faster"""
+    """lstm is CoaCor's retriever, with a margin loss; bag is a bag of words with a softmax loss, and learns faster"""
     retriever_width: Positive[int] = 128
-    """retrieval: the size of the retrievers' word vectors and states"""
+    """the size of the retrievers' word vectors and hidden states"""
     retriever_epochs: Epochs[Auto[float]] = None
-    """retrieval: epochs for the reward's retriever, and for its judge (default: 4, more on small data)"""
+    """training epochs for the retriever, and for the judge (default: 4, or more on small data)"""
     search_epochs: Epochs[Auto[float]] = None
-    """retrieval: epochs for the retriever that searches the actor's outputs; 0 leaves it out (default: the same)"""
+    """training epochs for the searcher; 0 skips the search after RL (default: 4, or more on small data)"""
     retriever_batch_size: Positive[Auto[int]] = None
-    """retrieval: pairs in a retriever's update, which are each other's negatives (default: --batch-size)"""
+    """pairs in each update of a retriever; they serve as each other's negatives (default: --batch-size)"""
     retriever_lr: Positive[float] = 5e-3
-    """retrieval: the retrievers' learning rate"""
+    """the retrievers' peak learning rate"""
 
     # The supervised phase
     xe_lr: Positive[Auto[float]] = None
-    """the peak supervised learning rate (default: 4e-3; with --model 3e-4, with LoRA 1e-3)"""
+    """the peak learning rate of the supervised phase (default: 4e-3; 3e-4 with --model; 1e-3 with LoRA)"""
     dropout: BelowOne[float] = 0.2
-    """dropout in the supervised phase and in the retrievers' training"""
+    """the dropout rate in the supervised phase and in the retrievers' training; RL has no dropout"""
     label_smoothing: BelowOne[float] = 0.0
-    """the share of each target that is spread over the vocabulary"""
+    """label smoothing in the supervised loss"""
 
     # The optimiser
     optimizer: Literal["adam", "rmsprop", "sgd", "adagrad", "adadelta"] = "adam"
@@ -161,49 +170,50 @@ class Args:
 
     # The model
     model: str | None = None
-    """a Hugging Face encoder-decoder or decoder-only model as the actor; the sizes below then shape only the critic"""
+    """a Hugging Face encoder-decoder or decoder-only model to use as the actor, in place of the small LSTM"""
     lora_rank: NonNegative[int] = 0
-    """train only LoRA adapters of this rank in --model; 0 trains every weight"""
+    """freeze --model and train LoRA adapters of this rank; 0 trains every weight"""
     prompt: str = "{src}"
-    """what --model reads for an input, such as "translate German to English: {src}" """
+    """the prompt for --model, in which {src} stands for the input, such as "translate German to English: {src}" """
     template_options: tuple[str, ...] = ()
-    """what --model's chat template is given, such as enable_thinking=False"""
+    """options for the chat template of --model, as NAME=VALUE, such as enable_thinking=False"""
     languages: tuple[str, ...] = ()
-    """for a multilingual --model such as M2M100, NLLB or mBART-50: its codes for the input's and output's language"""
+    """the codes of the input's and the output's language, for a multilingual --model such as M2M100 or NLLB"""
     width: Positive[int] = 256
-    """the size of the actor's hidden states"""
+    """the size of the LSTM actor's hidden states"""
     embed_width: Positive[int] = 256
-    """the size of the word vectors"""
+    """the size of the word vectors of the LSTM actor and the critic"""
     critic_width: Positive[int] = 128
-    """the size of the critic's hidden states; in all else it has the actor's shape"""
+    """the size of the critic's hidden states; its other sizes are the LSTM actor's"""
 
     # Data and evaluation
     fields: tuple[str, ...] = ()
     """which column holds what, as NAME=COLUMN, such as src=article refs=summary; dots reach into nested fields"""
     tokenized: Literal["auto", "yes", "no"] = "auto"
-    """whether spaces already separate the tokens; auto looks at each side's punctuation"""
+    """yes splits text only at spaces; no also splits off punctuation; auto decides from the training text"""
     min_count: Positive[Auto[int]] = None
-    """words that occur less often in training are unknown (default: 2, or 1 on small data)"""
+    """training words that occur fewer times than this become <unk> (default: 2, or 1 on small data)"""
     max_source_length: Positive[Auto[int]] = None
-    """the most tokens in an input (default: 120, or as many as --model can read)"""
+    """inputs are cut to this many tokens (default: 120, or as many as --model can read)"""
     max_length: Positive[Auto[int]] = None
-    """the most tokens in an output, its end included (default: 50, retrieval 20; --model twice the longest target)"""
+    """the most tokens in an output, the end token included (default: 50; 20 for retrieval; with --model, twice the
+    longest training reference and at least 64)"""
     eval_files: tuple[str, ...] = ()
     """more files to evaluate on before and after RL"""
     eval_every: Positive[int | None] = None
-    """updates between validations, each of which also saves; without it, an epoch, or up to 25 on small data"""
+    """validate and save after this many updates (default: every epoch, or up to 25 updates on small data)"""
     eval_limit: Positive[int | None] = None
-    """evaluate only this many examples from the start of a split"""
+    """evaluate only the first this many examples of each split"""
     eval_beam_size: Positive[Auto[int]] = None
     """the beam width in evaluation and prediction (default: 1, which is greedy, or that of --init)"""
     control_beam_size: NonNegative[int] = 5
-    """the closing table also shows the model before RL with a beam this wide; 0 leaves that out"""
+    """also evaluate the model before RL with a beam of this width, as a control for RL's gain; 0 skips that"""
     mask_repeats: bool = False
     """in evaluation and prediction, never write a token twice"""
     patience: NonNegative[int] = 0
-    """end a phase after this many validations without a new best; 0 never does"""
+    """stop a phase early after this many validations without a new best score; 0 never stops early"""
     keep_checkpoints: bool = False
-    """also keep the weights of every validation"""
+    """also save a checkpoint at every validation, as step_N.pt"""
 
     # Device and tracking
     cuda: bool = True
@@ -211,7 +221,7 @@ class Args:
     torch_deterministic: bool = True
     """on a GPU, use only kernels that give the same result every time; they are slower"""
     bf16: bool = False
-    """train the generator in bfloat16; weights, log-probabilities and rewards stay float32"""
+    """train the actor and the critic with bfloat16 autocast; weights, log-probabilities and rewards stay float32"""
     compile: bool = False
     """on a GPU, replay decoding as CUDA graphs, which saves the time of launching its kernels"""
     track: bool = False
@@ -221,48 +231,49 @@ class Args:
     wandb_entity: str | None = None
     """the wandb team"""
 
-    # A paper's rarely used settings
+    # Rarely needed, except to reproduce the papers
     optimizer_options: tuple[str, ...] = ()
-    """settings of that optimiser in torch, such as betas=0.9,0.999"""
+    """keyword arguments for torch's optimiser, as NAME=VALUE, such as betas=0.9,0.999"""
     keep_moments: bool = False
-    """RL goes on with the optimiser of the supervised phase, and not with a new one"""
+    """keep the optimiser's state from the supervised phase in RL, instead of starting a new optimiser"""
     plateau_decay: Positive[AtMostOne[float]] = 1.0
     """multiply the learning rate by this after each validation that is worse than the one before it"""
     decay_after: Positive[int] = 1
-    """--plateau-decay starts after this many validations of a phase"""
+    """--plateau-decay applies only after this many validations of a phase"""
     min_lr: NonNegative[float] = 0.0
-    """end a phase once --plateau-decay has brought its peak learning rate below this"""
+    """stop the supervised phase or RL once --plateau-decay has brought its peak learning rate below this"""
     bleu_variant: Literal["smoothed", "codenn"] = "smoothed"
-    """bleu: add-one smoothing on the model's tokens, or CodeNN's variant on the text"""
+    """the BLEU of --reward bleu: smoothed has add-one smoothing; codenn is the variant that CodeNN and CoaCor report"""
     margin: Positive[float] = 0.2
-    """retrieval: the margin of the LSTM retrievers' ranking loss"""
+    """the margin in the ranking loss of --retriever-model lstm"""
     layers: Positive[int] = 1
-    """LSTM layers in the encoder, and in the decoder"""
+    """the number of LSTM layers in the encoder, and in the decoder"""
     brnn: Literal["concat", "sum", "off"] = "concat"
-    """how the encoder's two directions are merged; off reads forward only"""
+    """how the encoder's two directions are merged; off makes the encoder unidirectional"""
     attention: bool = True
-    """Luong's bilinear attention"""
+    """use Luong's bilinear attention"""
     input_feeding: bool = False
-    """each decoder step also reads the last step's attentional output"""
+    """feed each decoder step the attentional output of the step before (Luong et al., 2015)"""
     modern: bool = True
-    """tied word vectors, layer norms and a shortcut around the encoder; without them, the model is the paper's"""
+    """use tied word vectors, layer norms and a residual connection around the encoder, which the papers lack"""
     init_range: NonNegative[float] = 0.0
-    """start the actor's and critic's weights uniform within plus or minus this; 0 scales each layer to its size"""
+    """initialise the actor and the critic uniformly between minus and plus this; 0 keeps each layer's default"""
     source_vectors: str | None = None
-    """a word2vec or GloVe text file that gives the input words their starting vectors"""
+    """a word2vec or GloVe text file that initialises the vectors of the input words"""
     target_vectors: str | None = None
-    """such a file for the output words"""
+    """a word2vec or GloVe text file that initialises the vectors of the output words"""
 
 
-# The rewards. Each takes a batch and its samples [B, K, T], and gives [B, K]. A sample is words, then END, then PAD
+# The rewards. Each maps a batch and its sampled tokens [B, K, T] to rewards [B, K].
+# A sample consists of word ids, then END, then PAD.
 
 
 def bleu_reward(batch: Batch, tokens: Tensor, variant: str = "smoothed") -> Tensor:
-    """Sentence BLEU from 0 to 1. It counts words, also where the actor writes subwords."""
+    """Sentence BLEU from 0 to 1. It compares words, even if the actor is a pretrained model that writes subwords."""
     if variant == "smoothed" and not batch.subwords:
         return sentence_bleu(bleu_counts(without_end(tokens), without_end(batch.refs)))
 
-    # The other cases need the text, on the host.
+    # CodeNN's BLEU and a pretrained actor need the decoded text, so this part runs on the CPU.
     texts = batch.texts(tokens)
     refs = [example["refs"] for example in batch.examples for _ in range(tokens.shape[1])]
     if variant == "codenn":
@@ -273,25 +284,25 @@ def bleu_reward(batch: Batch, tokens: Tensor, variant: str = "smoothed") -> Tens
 
 
 class RetrievalReward:
-    """With a sample as the query, 1 / the rank of its own input in a pool of random training inputs."""
+    """Search a pool of random training inputs with a sample as the query. The reward is 1 / its own input's rank."""
 
     def __init__(self, retriever: Retriever, train: Split, pool_size: int) -> None:
         self.retriever = retriever
         self.pool_size = pool_size
         self.documents = retriever.vectors(retriever.document, train.sources)  # [N, D], encoded once
-        self.kinds = train.duplicates()  # [N, 2]: equal inputs share the first number, and equal references the second
+        self.text_ids = train.text_ids()  # [N, 2]: ids of each example's input and reference. Equal texts share an id
 
     @torch.no_grad()
     def __call__(self, batch: Batch, tokens: Tensor) -> Tensor:
         shape = tokens.shape[:2]
         own = batch.index[:, None, None].expand(*shape, 1)
 
-        # A negative must not share the example's input or reference. So draw more than enough, and keep valid ones.
+        # A negative must not share the example's input or reference. Draw too many, and keep the valid ones.
         drawn = torch.randint(len(self.documents), (*shape, 4 * self.pool_size), device=own.device)
-        differs = (self.kinds[drawn] != self.kinds[own]).all(3)
+        differs = (self.text_ids[drawn] != self.text_ids[own]).all(3)
         is_valid, kept = differs.float().topk(self.pool_size - 1)
         pools = torch.cat([own, drawn.gather(2, kept)], 2)  # [B, K, pool]
-        is_duplicate = pad(is_valid == 0, (1, 0))  # only where too few were valid
+        is_duplicate = pad(is_valid == 0, (1, 0))  # true only if too few valid negatives were drawn
 
         words = batch.words(tokens)
         queries = self.retriever.query(words).view(*shape, 1, -1)
@@ -302,7 +313,7 @@ class RetrievalReward:
 
 
 def reward_terms(args: Args, retrieval: RetrievalReward | None, batch: Batch, tokens: Tensor) -> Tensors:
-    """The `reward` and its terms: one of the two above, and those that keep the text readable."""
+    """The total `reward` and each of its terms, for the log. The optional terms keep the text readable."""
     if retrieval:
         terms = {"retrieval": retrieval(batch, tokens)}
     else:
@@ -318,9 +329,9 @@ def reward_terms(args: Args, retrieval: RetrievalReward | None, batch: Batch, to
 
 
 def gae(args: Args, rewards: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    """Advantages [B, K, T], from values that are 0 on padding.
+    """Generalised advantage estimates [B, K, T], from the critic's values [B, K, T], which are 0 on padding.
 
-    The reward [B, K] comes with an output's last token, even one cut off by the limit.
+    An output's reward [B, K] is paid at its last token, even if the length limit cut the output off.
     """
     is_last = mask & ~pad(mask[..., 1:], (0, 1))
     next_values = pad(values[..., 1:], (0, 1))
@@ -330,22 +341,27 @@ def gae(args: Args, rewards: Tensor, values: Tensor, mask: Tensor) -> Tensor:
     steps = torch.arange(mask.shape[2], device=mask.device)
     delay = (steps[:, None] - steps).clamp(min=0)  # [T, T]
     discount = ((args.gamma * args.gae_lambda) ** delay).tril()  # [u, t]
-    return deltas @ discount
+    with ranks.without_tf32():  # TF32 would round rewards such as 100.00 and 100.03 to the same number
+        return deltas @ discount
 
 
 def subtract_baseline(args: Args, rewards: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    """rewards [B, K] and the critic's values [B, K, T], or zeros without a critic -> advantages [B, K, T]"""
+    """rewards [B, K] and the critic's values [B, K, T] -> advantages [B, K, T]. Only two baselines use values."""
     if args.baseline == "group":
         std, mean = torch.std_mean(rewards, 1, keepdim=True)
         rewards = (rewards - mean) / (std + 1e-4)
-    advantages = gae(args, rewards, values, mask)
+    if args.baseline in ("both", "critic"):
+        advantages = gae(args, rewards, values, mask)
+    else:
+        advantages = rewards[..., None] * mask
 
-    # Leave one out: subtract the other samples' mean advantage at their first token. It is independent of this sample.
+    # Leave one out: subtract the other samples' mean first-token advantage. That does not depend on this sample, so it
+    # adds no bias. Averaging the differences between samples makes the result exactly 0 when all rewards are equal.
     if args.baseline in ("both", "loo"):
-        first = advantages[..., :1]
-        leads = first - first.mT  # [B, K, K]. As differences, equal rewards give exactly 0
-        lead = leads.sum(2, keepdim=True) / (args.samples - 1)  # `first` less the others' mean
-        advantages = advantages - first + lead
+        first = advantages[..., :1]  # [B, K, 1]
+        differences = first - first.mT  # [B, K, K]
+        first_minus_others = differences.sum(2, keepdim=True) / (args.samples - 1)
+        advantages = advantages - first + first_minus_others
     return advantages
 
 
@@ -356,13 +372,13 @@ def critic_loss(args: Args, values: Tensor, rewards: Tensor, mask: Tensor) -> tu
     returns = values.detach() + errors
     loss = (values - returns).square().sum()
 
-    # The explained variance is 1 for a perfect critic, and 0 for one that knows only the mean.
-    def spread(x: Tensor) -> Tensor:
+    # The explained variance is 1 for a perfect critic, and 0 for one that always predicts the mean.
+    def squared_deviations(x: Tensor) -> Tensor:
         mean = x.sum() / mask.sum()
         return ((x - mean) * mask).square().sum()
 
-    total = spread(returns)
-    explained = torch.where(total > 1e-8, 1 - spread(errors) / total, 0)
+    total = squared_deviations(returns)
+    explained = torch.where(total > 1e-8, 1 - squared_deviations(errors) / total, 0)
     return loss, {
         "losses/value_loss": loss / ranks.average(mask.sum()),
         "losses/explained_variance": explained,
@@ -370,7 +386,7 @@ def critic_loss(args: Args, values: Tensor, rewards: Tensor, mask: Tensor) -> tu
 
 
 def xe_loss(args: Args, actor: Generator, memory: Tensors, batch: Batch) -> tuple[Tensor, Tensor]:
-    """The references' summed cross-entropy, with label smoothing and without."""
+    """The references' summed cross-entropy: with label smoothing to train on, and without it to log."""
     scored = teacher_force(actor, memory, batch.targets, forbid=False, slice_size=args.slice_size)
     nll = -scored.log_prob().sum()
     if not args.label_smoothing:
@@ -387,7 +403,7 @@ def actor_loss(
     tokens: Tensor,
     advantages: Tensor,
 ) -> tuple[Tensor, Tensors]:
-    """The actor's loss in the module's docstring, and what to log.
+    """The actor's loss, as at the top of this file, and the values to log.
 
     It is a sum over tokens and a mean over samples. Dividing by the number of sampled tokens would bias it.
     """
@@ -418,22 +434,22 @@ def actor_loss(
 
 
 def retriever_loss(args: Args, retriever: Retriever, batch: Batch) -> Tensor:
-    """Each query should pick its own input out of the batch."""
-    # The query is a random one of each input's references. Adding 1 to the real ones keeps padding from being picked.
+    """A ranking loss: each query should score its own input above the other inputs of the batch."""
+    # Pick one random reference of each input as its query. Real references get a bonus of 1, so padding never wins.
     is_reference = batch.queries[..., 0] != PAD  # [B, refs]
     chosen = (torch.rand_like(is_reference.float()) + is_reference).argmax(1)
     queries = batch.queries.take_along_dim(chosen[:, None, None], 1)[:, 0]  # [B, T]
     cosines = retriever.query(queries) @ retriever.document(batch.sources).T  # [B, B]
 
-    if args.retriever_model == "bag":  # sharper logits overfit
+    if args.retriever_model == "bag":
         own = torch.arange(len(batch), device=cosines.device)
-        return cross_entropy(7 * cosines, own)
+        return cross_entropy(7 * cosines, own)  # a larger scale than 7 overfits
     hinges = (args.margin - cosines.diagonal()[:, None] + cosines).relu()
     negatives = hinges.numel() - len(batch)  # all but the diagonal
     return (hinges.sum() - hinges.trace()) / max(1, negatives)
 
 
-# One update of each phase. By default there is one micro-batch, which is the whole batch
+# One update of each phase. Without --micro-batch-size, each loop over micro-batches runs once.
 
 
 def rl_update(

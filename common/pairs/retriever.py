@@ -1,6 +1,4 @@
-"""Two towers that map queries and documents to unit vectors, whose product is their cosine, and their ranking."""
-
-from typing import Any
+"""A two-tower retriever, which scores a query against a document by the cosine of their vectors."""
 
 import torch
 from torch import Tensor, nn
@@ -8,31 +6,32 @@ from torch import Tensor, nn
 from common.models.generator import frozen
 from common.models.layers import BagOfWords, Encoder, Words
 from common.padding import FIRST_WORD, Rows, pad_rows, send, without_end
+from common.progress import progress
 
-_ROWS = 500  # texts encoded at once, outside training
+_BATCH_SIZE = 500  # texts encoded at once, outside training
 
 
 def reciprocal_rank(scores: Tensor) -> Tensor:
-    """scores [..., pool], with the right answer first -> [...]. A tie counts against it."""
+    """scores [..., pool], with the right answer first -> [...]. The right answer loses ties."""
     rank = (scores >= scores[..., :1]).sum(-1)
     return 1 / rank.clamp(min=1)
 
 
 def pool_scores(queries: Tensor, documents: Tensor, size: int) -> Tensor:
-    """Each query [N, D] against its own document [N, D] and then the others of its pool -> [N, size].
+    """The cosines [N, size] of each query [N, D] with a pool of documents [N, D], its own document first.
 
-    Pools are consecutive blocks. A short last block borrows from the one before it, so nothing is left out.
+    A pool is a block of consecutive documents. If the last block is short, it is filled up from the one before it.
     """
     size = min(size, len(queries))
     rows = torch.arange(len(queries))[:, None]
     block_start = (rows // size * size).clamp(max=len(queries) - size)
-    pools = block_start + (rows - block_start + torch.arange(size)) % size  # each wraps around its block
+    pools = block_start + (rows - block_start + torch.arange(size)) % size  # a block, starting at the query's own
     columns = [(queries * documents[column]).sum(1) for column in pools.T]
     return torch.stack(columns, 1)
 
 
 class _Tower(nn.Module):
-    """CoaCor's: an LSTM, with a maximum over its states."""
+    """CoaCor's text encoder: an LSTM, with max pooling over its states."""
 
     def __init__(self, words: list[str], width: int, dropout: float) -> None:
         super().__init__()
@@ -49,10 +48,13 @@ class _Tower(nn.Module):
 
 
 class Retriever(nn.Module):
-    """Each tower maps texts [N, T] to [N, width]. Bags of words learn in seconds, and see a document's word pairs."""
+    """The towers `query` and `document` each map texts [N, T] to unit vectors [N, width].
 
-    query: Any
-    document: Any
+    They are LSTMs, or with `bag` bags of words, which learn in seconds. The document's bag also counts bigrams.
+    """
+
+    query: _Tower | BagOfWords
+    document: _Tower | BagOfWords
 
     def __init__(
         self,
@@ -70,7 +72,7 @@ class Retriever(nn.Module):
         self.query = BagOfWords(query_words, width, dropout)
         self.document = BagOfWords(document_words, width, dropout, True)
 
-        # A word that both bags have starts with one large vector, so that it matches itself before any training.
+        # A word that is in both vocabularies starts with the same vector in both towers, so it matches from the start.
         document_ids = {word: i for i, word in enumerate(document_words, FIRST_WORD)}
         for i, word in enumerate(query_words, FIRST_WORD):
             if word in document_ids:
@@ -79,17 +81,17 @@ class Retriever(nn.Module):
                 self.document.weight.data[document_ids[word]] = vector
 
     def vectors(self, tower: nn.Module, texts: Rows) -> Tensor:
-        """Those of any number of texts, without dropout or gradients."""
+        """One tower's vectors [N, width] for any number of texts, without dropout or gradients."""
         device = next(self.parameters()).device
         parts = []
         with frozen(self):
-            for start in range(0, len(texts), _ROWS):
-                tokens = pad_rows(texts[start : start + _ROWS])
+            for start in progress(range(0, len(texts), _BATCH_SIZE), "encoding for retrieval"):
+                tokens = pad_rows(texts[start : start + _BATCH_SIZE])
                 parts.append(tower(send(tokens, device)))
         return torch.cat(parts)
 
     def search(self, queries: Rows, documents: Rows, pool_size: int) -> Tensor:
-        """`pool_scores` of texts, on the host."""
+        """Encode the texts, and return their `pool_scores` [N, pool_size] on the CPU."""
         query_vectors = self.vectors(self.query, queries).cpu()
         document_vectors = self.vectors(self.document, documents).cpu()
         return pool_scores(query_vectors, document_vectors, pool_size)

@@ -1,6 +1,4 @@
-"""The LSTM encoder-decoder with Luong's attention. With one output instead of a vocabulary, it is the critic."""
-
-from typing import Any
+"""The LSTM encoder-decoder with Luong's attention. It serves as the actor, and with `critic=True` as the critic."""
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +10,11 @@ from common.scoring import teacher_force
 
 
 class Seq2Seq(Generator):
-    """`modern` adds what learns faster: scaled and tied word vectors, their dropout, a shortcut and layer norms."""
+    """`vocab_sizes` are those of the inputs and of the outputs. A `critic` outputs one value in place of logits.
+
+    `modern` makes it learn faster than the papers' model. It adds scaled and tied word vectors, dropout on them, a
+    residual connection around the encoder, and layer norms.
+    """
 
     def __init__(
         self,
@@ -38,10 +40,11 @@ class Seq2Seq(Generator):
         self.words = Words(target_size, embed_width, scaled=modern)
         self.encoder = Encoder(source_words, width, dropout, layers, brnn, shortcut=modern)
 
-        # The decoder. A cell reads its input and its own state. For the first, that input is the fed output,
-        # and the word and the bias come in through `from_word`.
+        # The decoder. Each of `cells` computes one LSTM layer's gates from the layer's input and its previous state.
+        # In the first layer, `from_word` adds the word's share of the gates and the bias. That layer's only other
+        # input is the previous step's output, with input feeding.
         self.from_word = nn.Linear(embed_width, 4 * width)
-        self.cells: Any = nn.ModuleList([nn.Linear(self.feed_width + width, 4 * width, bias=False)])
+        self.cells = nn.ModuleList([nn.Linear(self.feed_width + width, 4 * width, bias=False)])
         for _ in range(layers - 1):
             self.cells.append(nn.Linear(2 * width, 4 * width))
 
@@ -58,7 +61,7 @@ class Seq2Seq(Generator):
 
     def encode(self, inputs: Tensor) -> Tensors:
         states, real, h, c = self.encoder(self.bucketed(inputs))
-        memory = {"h": h, "c": c}
+        memory = {"h": h, "c": c}  # the encoder's last states, from which the decoder starts
         if self.query:
             memory["states"] = states
             memory["padding"] = torch.where(real, 0.0, -torch.inf)[:, None]  # [B, 1, S], added to attention's scores
@@ -74,7 +77,7 @@ class Seq2Seq(Generator):
         return state
 
     def _attend(self, memory: Tensors, hidden: Tensor) -> Tensor:
-        """The top layer's states [N, T, H] -> what `_combine` reads. With attention, the context stands before them."""
+        """The top layer's states [N, T, H], with attention's context vectors concatenated in front: [N, T, 2H]."""
         if self.query is None:
             return hidden
         states = memory["states"]  # [N, S, H]
@@ -83,16 +86,17 @@ class Seq2Seq(Generator):
         return torch.cat([context, hidden], 2)
 
     def _combine(self, attended: Tensor) -> Tensor:
-        """What the head reads."""
+        """Mix the context vector and the hidden state into the input of the output layer."""
         if self.combine is None:
             return attended
         combined = self.combine(attended).tanh()
         return self.dropout(self.norm(combined))
 
     def _layer_by_layer(self, memory: Tensors, state: Tensors, words: Tensor) -> Tensor:
-        """Without input feeding no step waits for attention, so each layer runs whole, and all steps attend at once."""
+        """Without input feeding, each layer can run over the whole sequence, and all steps can attend at once."""
         x = words
         for layer, cell in enumerate(self.cells):
+            assert isinstance(cell, nn.Linear)
             if layer == 0:
                 weights = self.from_word.weight, cell.weight, self.from_word.bias
             else:
@@ -124,7 +128,7 @@ class Seq2Seq(Generator):
     def _unroll(self, memory: Tensors, state: Tensors, previous: Tensor) -> tuple[Tensor, Tensors]:
         """Previous tokens [N, T] -> what `to_logits` reads [N, T, D], and the last state."""
         words = self.word_dropout(self.words(previous))
-        state = dict(state)  # both ways overwrite it
+        state = dict(state)  # a copy, as the two methods below change it in place
         if self.feed_width:
             return self._token_by_token(memory, state, words), state
         return self._layer_by_layer(memory, state, words), state
@@ -139,12 +143,12 @@ class Seq2Seq(Generator):
 
     def to_logits(self, outputs: Tensors) -> Tensor:
         x = outputs["x"]
-        if not self.feed_width:  # with input feeding, each step has combined its own
+        if not self.feed_width:  # with input feeding, `_token_by_token` has already called `_combine`
             x = self._combine(x)
         return self.head(x)
 
     def values(self, sources: Tensor, tokens: Tensor) -> Tensor:
-        """As the critic: its value before each token [B, K, T], with 0 on padding."""
+        """The critic's value before each token [B, K, T], with 0 on padding."""
 
         def outputs_of(memory: Tensors, previous: Tensor) -> Tensors:
             outputs = self.outputs(memory, previous)

@@ -1,7 +1,8 @@
 """A generated text-to-text task: describe an SQL query.
 
-Some writers leave the conditions out, and the others each pick their own words. So the likeliest description is the
-short one, while BLEU pays for the full one, and a search needs the conditions to tell similar queries apart.
+40% of the references leave out the query's conditions, and the others word them in many different ways. So a supervised
+model writes the short description, which is the likeliest one. RL has something to gain: BLEU is higher for the full
+description, and retrieval needs the conditions to tell similar queries apart.
 """
 
 import random
@@ -33,7 +34,7 @@ def _example(name: str, rng: random.Random) -> Example:
     limit = str(rng.randrange(1, 10))
     query = f"select {function} ( {column} ) from {table} where {compared} {comparison} {limit} group by {group}"
 
-    # For each place in the description, the words that a writer picks from.
+    # For each position in the description, the words to choose from.
     places = [["find", "get"], ["the"], _FUNCTIONS[function], [column], ["of"], [table]]
     if rng.random() < 0.6:
         places += [_CONNECTIVES, [compared], _COMPARISONS[comparison], [limit], ["for each"], [group]]
