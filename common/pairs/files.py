@@ -1,9 +1,12 @@
-"""What text-to-text files mean. An example is a dict with an `id`, the input `src` and the wanted outputs, `refs`.
+"""Reads text-to-text data files into examples.
 
-If the input is a chat, its messages are in `src_messages`, and `src` is their text.
+An example is a dict with an `id`, the input `src` and its references, `refs`. If the input is a chat, its messages
+are in `src_messages`, and `src` is their text.
 """
 
 import re
+from collections import Counter
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,15 +19,17 @@ from common.data.records import (
     is_array_of_objects,
     is_json,
     parallel_records,
+    plain_name,
     table_records,
 )
+from common.data.splits import split_named
 from common.errors import InputError, NoOutputs
 from common.files import numbered_lines, read_text
 
 _CODENN_ROW = re.compile(r"\d+\t(\d+)\t([^\t]*)\t(.*)\t[^\t]*")  # post, example, title, code, weight
 _TAB_PAIR = re.compile(r"([^\t]*)\t([^\t]*)(\tCC-BY.*)?")  # Anki's files end each line with its licence
 _SOURCE_FILE = re.compile(r"\.(src|source)(\.txt)?(\.gz)?$|^(src|source)\b.*\.txt(\.gz)?$", re.IGNORECASE)
-# train.de or train.deu_Latn, but not a kind of file.
+# A file name that ends in a language code, such as train.de or train.deu_Latn. Common file extensions are no codes.
 _LANGUAGE_FILE = re.compile(
     r"(.+)\.(?!(?:txt|[ct]sv|tab|dat|np[yz]|md|py|gz|zip|log|bak|ids)\b)([a-z]{2,3}(?:[-_]\w+)?)(\.gz)?"
 )
@@ -70,16 +75,14 @@ def as_input(value: Any, where: str) -> Example:
 
 
 class PairReader(Reader):
-    """Without `need_output`, every column but the input's stays as it is, whatever it holds."""
+    """Without `need_output`, only the input's column is checked and converted. The others are kept as they are."""
 
     usual_columns: ClassVar = {
         "src": (
             "code_tokens",  # CodeSearchNet, whose `code` holds the docstring and would give the answer away
             "func_code_tokens",
-            "src",
-            "(source|input)(_text|_sentence|s)?|text|article|document|dialogue|context|question|prompt|instruction"
-            "|snippet|mr|meaning_representation",
-            "messages|conversations?|chat",
+            "src|(source|input)(_text|_sentence|s)?|text|article|document|dialogue|context|question|problem|prompt"
+            "|instruction|snippet|mr|meaning_representation|messages|conversations?|chat",
         ),
         "refs": (
             "docstring_tokens",
@@ -102,21 +105,45 @@ class PairReader(Reader):
         return rf"\.({suffixes})(\.gz)?$|\.src\.txt$|^src\b.*\.txt$"
 
     def choose(self, name: str, columns: list[str]) -> list[str]:
+        if name == "src" and {"src", "refs"} <= set(columns):  # seqrl's own format
+            return ["src"]
         if name == "src" and {"instruction", "input"} <= set(columns) and "src" not in columns:  # Alpaca
             return ["instruction", "input"]
         return super().choose(name, columns)
 
     def match(self, records: list[Record], path: Path, required: list[str], strict: bool) -> Fields:
-        """A chat that ends with the assistant's reply brings its reference, unless a column has one."""
+        """If no column holds references, but the chats end with the assistant's reply, that reply is the reference."""
         try:
-            return super().match(records, path, required, strict)
+            fields = super().match(records, path, required, strict)
         except NoOutputs:
             fields = super().match(records, path, ["src"], strict)
             records[0].columns = fields
             _, reply = _input_and_reply(records[0])
             if not reply:
                 raise
-            return fields | {"refs": fields["src"]}
+            fields["refs"] = fields["src"]
+        if "src" not in self.given and "refs" not in records[0].values:
+            self._check_source_column(records, path, fields)
+        return fields
+
+    def _check_source_column(self, records: list[Record], path: Path, fields: Fields) -> None:
+        """Many data sets use `source` or `src` for where a row came from. So a longer text is a candidate as well."""
+        column = fields["src"][0]
+        if plain_name(column) not in ("source", "src"):
+            return
+        characters: Counter[str] = Counter()
+        for record in records:
+            for name, value in record.values.items():
+                if isinstance(value, str) and not split_named(value):
+                    characters[name] += len(value)
+        taken = [*chain(*fields.values()), *self.usual_matches("refs", list(characters)), "id"]
+        longer = [name for name in characters if name not in taken and characters[name] > characters[column]]
+        if longer and characters[column]:
+            listing = "".join(f"\n  {name}: {records[0].values.get(name)!r:.60}" for name in [column, *longer])
+            raise InputError(
+                f"{path}: cannot tell which column holds src. Say which with --fields src=COLUMN. "
+                f"The candidates are:{listing}"
+            )
 
     def read_own_format(self, text: str, path: Path) -> list[Record] | None:
         if source := _SOURCE_FILE.search(path.name):
@@ -132,7 +159,7 @@ class PairReader(Reader):
         if files := self._language_files(path):
             return parallel_records(files)
 
-        # Two columns, whose first line could be neither a title nor a header.
+        # Otherwise it may be two tab-separated columns without a header, unless its first line could be a header.
         cells = [cell.strip('" ') for cell in lines[0].split("\t")]
         names_a_field = self.usual_matches("src", cells) or self.usual_matches("refs", cells)
         are_names = all(re.fullmatch(r"\w+", cell, re.ASCII) for cell in cells)
@@ -144,7 +171,7 @@ class PairReader(Reader):
         return table_records(text, path, Header(0, "\t", names))
 
     def _language_files(self, path: Path) -> dict[str, Path]:
-        """For train.de, it and the files of the other languages that are wanted. Empty if it is not such a file."""
+        """The parallel files of a file such as train.de, by column name. Empty if the name has no language code."""
         own = _LANGUAGE_FILE.fullmatch(path.name)
         if not own or not self.need_output:
             return {}
@@ -156,7 +183,7 @@ class PairReader(Reader):
         if not others:
             return {}
 
-        # Each file becomes a column, by the name that --fields has for it.
+        # Each file becomes a column. The column's name is the language if --fields names one, and else src or refs.
         files = {own[2] if "src" in self.given else "src": path}
         if len(others) == 1 and "refs" not in self.given:
             [files["refs"]] = others.values()
@@ -181,7 +208,7 @@ class PairReader(Reader):
         return records
 
     def _example(self, record: Record, sides: Example) -> Example:
-        """The record's id, its columns and the `sides`. Fingerprints depend on the order of these keys."""
+        """An id, the record's columns, and `sides`: `src` and `refs`. Stored runs hash the keys in this order."""
         values = record.values
         example: Example = {"id": record.number}
         if "code_tokens" in values:  # CodeSearchNet
@@ -238,7 +265,7 @@ def _target_file(path: Path, source: re.Match[str]) -> Path:
 
 
 def _read_codenn(text: str, path: Path) -> list[Record]:
-    # DEV and EVAL have several references, in any order.
+    # CodeNN's DEV and EVAL sets have several references for each example, in a file ref.txt.
     refs: dict[str, list[str]] = {}
     ref_file = path.with_name("ref.txt")
     if ref_file.exists():

@@ -164,3 +164,28 @@ def test_a_bad_chat_is_named_by_its_line(chat):
 def test_a_bad_file_is_named(files, message):
     with pytest.raises(InputError, match=message):
         read(files)
+
+
+@pytest.mark.parametrize("need_output", [True, False])
+@pytest.mark.parametrize("origin", ["source", "src", "Source"])
+@pytest.mark.parametrize("column", ["problem", "question", "body", "messages"])
+def test_a_column_that_says_where_a_row_came_from_never_becomes_the_input(origin, column, need_output):
+    question = "what is 1 plus 2?"
+    row = {origin: "olympiads", column: [turn("user", question)] if column == "messages" else question, "answer": "3"}
+    write_jsonl(Path("a.jsonl"), [row])
+    with pytest.raises(InputError, match=rf"--fields src=COLUMN(?s:.*){origin}: 'olympiads'\n  {column}: "):
+        PairReader(need_output=need_output).read_examples("a.jsonl")
+    assert PairReader((f"src={column}",), need_output).read_examples("a.jsonl")[0]["src"] == question
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"source": "ein Hund", "target": "a rather small dog", "domain": "pets", "id": "a-long-identifier"},
+        {"src": "ein Hund", "refs": ["a dog"], "text": "an earlier run's prediction"},
+    ],
+)
+@pytest.mark.parametrize("need_output", [True, False])
+def test_a_source_column_is_the_input_where_it_is_the_one_candidate(row, need_output):
+    write_jsonl(Path("a.jsonl"), [row])
+    assert PairReader(need_output=need_output).read_examples("a.jsonl")[0]["src"] == "ein Hund"
