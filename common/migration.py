@@ -8,6 +8,7 @@ from typing import Any
 _NEWER_TERMS = ("kl_coef", "nll_weight", "repeat_penalty", "bleu_weight", "copy_penalty")
 # Before checkpoints had an entry "decoding", they decoded by the flags of these names.
 _DECODING_FLAGS = ("max_length", "eval_beam_size", "mask_repeats", "message_length", "max_messages", "passage_length")
+_HELPERS = ("critic_", "retriever_")  # in the architecture of a text-to-text run, the other sizes are the actor's
 
 
 def upgrade_description(description: dict[str, Any]) -> None:
@@ -25,7 +26,10 @@ def upgrade_description(description: dict[str, Any]) -> None:
             if encoders := description["image_encoder"] or settings.get("image_encoder"):
                 decoding["image_encoder"] = tuple(encoders)
         case "text to text":
-            description.get("architecture", {}).setdefault("retriever_model", "lstm")
+            architecture = description.get("architecture", {})
+            architecture.setdefault("retriever_model", "lstm")
+            actor_sizes = {name: size for name, size in architecture.items() if not name.startswith(_HELPERS)}
+            description.setdefault("actor_sizes", actor_sizes)
             for side in (description["source"], description["target"]):
                 side.setdefault("rules", 1)
                 _compose(side["words"])
