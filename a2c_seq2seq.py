@@ -25,7 +25,8 @@ actor under the name "generator".
 """
 
 import copy
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -36,6 +37,7 @@ from torch import Tensor, nn, optim
 from torch.nn.functional import cross_entropy, pad
 
 from common import ranks
+from common.checkpoint import Checkpoint
 from common.cli import (
     AtMostOne,
     Auto,
@@ -43,31 +45,45 @@ from common.cli import (
     Epochs,
     InputError,
     LearningRate,
+    MayChange,
+    MayMove,
     NonNegative,
     Positive,
     RewardFn,
     build_optimizer,
     fill_in,
+    given_flags,
+    inherit,
     launch,
 )
+from common.data.batches import Phase, Step, Tensors, stable_hash
+from common.data.subwords import Subwords, choose_subwords, model_flags
 from common.decoding import sample
+from common.evaluation import OUTPUTS_AT_ONCE, Evaluation, decode, once_per_weights
+from common.files import json_lines, write_text
+from common.log import Logger
 from common.metrics.bleu import bleu_counts, codenn_bleu, sentence_bleu, text_counts
 from common.metrics.ngrams import repeated_ngrams
-from common.models.generator import Generator, Tensors, frozen_copy
+from common.models.generator import Generator, describe_class, frozen_copy, restore_generator
+from common.models.pretrained import DecoderOnly, Pretrained
 from common.padding import FIRST_WORD, PAD, send, without_end
+from common.pairs.data import PairData, load_pairs
+from common.pairs.evaluate import choose_bleu_settings, evaluate_pairs, prediction_files
+from common.pairs.predict import Decoding, Predictor, saved_decoding
 from common.pairs.retriever import Retriever, reciprocal_rank
 from common.pairs.seq2seq import Seq2Seq
-from common.pairs.task import Batch, Split, TextToText, load_pairs
-from common.rewards import Reward, summed
-from common.run import Evaluation, Logger, Results, Run, Step
+from common.pairs.splits import Batch, Split
+from common.pairs.word_vectors import load_word_vectors
+from common.report import Report, Results
+from common.rewards import OwnReward, Reward, summed
+from common.run import Run
 from common.scoring import teacher_force
-from common.task import predict
 
 SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
-_GENERATOR_CLASS = Seq2Seq  # for a model of your own, define a subclass above this line and name it here
 
 
-# Plain types work too. Positive[...] and its like check a range, and Auto[...] is None until a default is filled in.
+# A flag of your own can have a plain type. Positive[...] and its like check a range. Auto[...] is None until `fill_in`
+# gives it a default. A resumed run keeps its flags, but for those marked MayChange[...] or, for paths, MayMove[...].
 @dataclass
 class Args:
     exp_name: str = SCRIPT
@@ -76,10 +92,10 @@ class Args:
     """seeds the weights, the batch order and the samples"""
 
     # The most used flags
-    data: str | None = None
+    data: MayMove[str | None] = None
     """a file or folder of text pairs, or with --reward-fn of inputs alone (default: a generated toy task)"""
     run_dir: str | None = None
-    """the run's folder, or else a new one under runs/; a run that it holds is resumed"""
+    """the run's folder (default: a new one under runs/); if it holds a stopped run, that is resumed"""
     init: str | None = None
     """a checkpoint to start from; the actor and retrievers in it skip their pretraining, unless you give epochs"""
     predict: str | None = None
@@ -87,7 +103,7 @@ class Args:
     reward: Literal["bleu", "retrieval"] = "bleu"
     """bleu is sentence BLEU; retrieval searches with the output as a query, and pays 1 / the rank of its input"""
     reward_fn: RewardFn = None
-    """your own reward in place of the built-in: function(texts, examples) -> a number for each text"""
+    """your own reward in place of the built-in one: a function(texts, examples) that gives a number for each text"""
     xe_epochs: Epochs[Auto[float]] = None
     """supervised epochs (default: 6 for bleu, 3 for retrieval, more on small data, or 0 with --init)"""
     rl_epochs: Epochs[float] = 1.0
@@ -98,7 +114,7 @@ class Args:
     """the actor's peak learning rate in RL (default: 5e-4; 1e-3 for retrieval; 1e-4 with --model; 7e-4 with LoRA)"""
     batch_size: Positive[int] = 64
     """the number of inputs in each update"""
-    micro_batch_size: Positive[int | None] = None
+    micro_batch_size: MayChange[Positive[int | None]] = None
     """process each batch in parts of this many inputs and accumulate the gradients, to save memory"""
 
     # RL
@@ -165,14 +181,16 @@ class Args:
     """each network's gradient norm is clipped to this"""
     anneal_lr: bool = True
     """in each phase, warm the learning rate up and then decay it linearly to 0"""
-    slice_size: Positive[Auto[int]] = None
+    slice_size: MayChange[Positive[Auto[int]]] = None
     """the most tokens projected onto the vocabulary at once, to save memory (default: as many as fill 128 MB)"""
 
     # The model
-    model: str | None = None
+    model: MayMove[str | None] = None
     """a Hugging Face encoder-decoder or decoder-only model to use as the actor, in place of the small LSTM"""
     lora_rank: NonNegative[int] = 0
     """freeze --model and train LoRA adapters of this rank; 0 trains every weight"""
+    export_merged: MayChange[bool] = True
+    """with LoRA, also export the whole model with the adapters merged in, in float32"""
     prompt: str = "{src}"
     """the prompt for --model, in which {src} stands for the input, such as "translate German to English: {src}" """
     template_options: tuple[str, ...] = ()
@@ -187,7 +205,7 @@ class Args:
     """the size of the critic's hidden states; its other sizes are the LSTM actor's"""
 
     # Data and evaluation
-    fields: tuple[str, ...] = ()
+    fields: MayChange[tuple[str, ...]] = ()
     """which column holds what, as NAME=COLUMN, such as src=article refs=summary; dots reach into nested fields"""
     tokenized: Literal["auto", "yes", "no"] = "auto"
     """yes splits text only at spaces; no also splits off punctuation; auto decides from the training text"""
@@ -198,7 +216,7 @@ class Args:
     max_length: Positive[Auto[int]] = None
     """the most tokens in an output, the end token included (default: 50; 20 for retrieval; with --model, twice the
     longest training reference and at least 64)"""
-    eval_files: tuple[str, ...] = ()
+    eval_files: MayMove[tuple[str, ...]] = ()
     """more files to evaluate on before and after RL"""
     eval_every: Positive[int | None] = None
     """validate and save after this many updates (default: every epoch, or up to 25 updates on small data)"""
@@ -212,20 +230,20 @@ class Args:
     """in evaluation and prediction, never write a token twice"""
     patience: NonNegative[int] = 0
     """stop a phase early after this many validations without a new best score; 0 never stops early"""
-    keep_checkpoints: bool = False
+    keep_checkpoints: MayChange[bool] = False
     """also save a checkpoint at every validation, as step_N.pt"""
 
     # Device and tracking
-    cuda: bool = True
+    cuda: MayChange[bool] = True
     """use a GPU if there is one"""
     torch_deterministic: bool = True
     """on a GPU, use only kernels that give the same result every time; they are slower"""
     bf16: bool = False
     """train the actor and the critic with bfloat16 autocast; weights, log-probabilities and rewards stay float32"""
-    compile: bool = False
+    compile: MayChange[bool] = False
     """on a GPU, replay decoding as CUDA graphs, which saves the time of launching its kernels"""
     track: bool = False
-    """mirror the run to Weights & Biases"""
+    """also log to Weights & Biases"""
     wandb_project_name: str = "seqrl"
     """the wandb project"""
     wandb_entity: str | None = None
@@ -262,6 +280,53 @@ class Args:
     """a word2vec or GloVe text file that initialises the vectors of the input words"""
     target_vectors: str | None = None
     """a word2vec or GloVe text file that initialises the vectors of the output words"""
+
+
+# The networks
+
+
+def choose_model(args: Args, subwords: Subwords | None) -> tuple[Callable[..., Generator], dict[str, Any]]:
+    """The actor's class, and its sizes under the names of their flags. To use your own, return it here.
+
+    It is built as `Class((input vocab_size, output vocab_size), dropout, **sizes)`. A subclass of `Generator` has three
+    methods:
+        encode(input tokens [B, S], padded with PAD) -> memory
+        start(memory, max_length) -> the state before the first word
+        step(memory, state, previous tokens [N], position) -> the next token's logits [N, vocab_size], and the new state
+    The memory and the state are dicts of tensors, batch first. `start` and `step` get a row of memory for each of the N
+    outputs. With --model, `subwords` is its tokeniser, and the class is `Pretrained`, `DecoderOnly` or a subclass.
+    """
+    if subwords:
+        return (Pretrained if subwords.config.is_encoder_decoder else DecoderOnly), {}
+    return Seq2Seq, {"width": args.width, **lstm_options(args)}
+
+
+def lstm_options(args: Args) -> dict[str, Any]:
+    """The architecture that the LSTM actor and the critic have in common."""
+    return {
+        "embed_width": args.embed_width,
+        "layers": args.layers,
+        "brnn": args.brnn,
+        "attention": args.attention,
+        "input_feeding": args.input_feeding,
+        "modern": args.modern,
+    }
+
+
+def initialise(args: Args, network: Generator, data: PairData, writes_words: bool) -> None:
+    """Apply --init-range and any files of word vectors to a new actor or critic."""
+    for module in network.modules():
+        if args.init_range and not isinstance(module, nn.LayerNorm):
+            for weight in module.parameters(recurse=False):
+                nn.init.uniform_(weight, -args.init_range, args.init_range)
+    if isinstance(network, Seq2Seq) and args.source_vectors:
+        load_word_vectors(network.encoder.words, Path(args.source_vectors), data.source.words)
+    if isinstance(network, Seq2Seq) and args.target_vectors and writes_words:
+        load_word_vectors(network.words, Path(args.target_vectors), data.target.words)
+
+
+def build_retriever(args: Args, query_words: list[str], document_words: list[str]) -> Retriever:
+    return Retriever(query_words, document_words, args.retriever_width, args.dropout, args.retriever_model == "bag")
 
 
 # The rewards. Each maps a batch and its sampled tokens [B, K, T] to rewards [B, K].
@@ -350,10 +415,9 @@ def subtract_baseline(args: Args, rewards: Tensor, values: Tensor, mask: Tensor)
     if args.baseline == "group":
         std, mean = torch.std_mean(rewards, 1, keepdim=True)
         rewards = (rewards - mean) / (std + 1e-4)
+    advantages = rewards[..., None] * mask
     if args.baseline in ("both", "critic"):
         advantages = gae(args, rewards, values, mask)
-    else:
-        advantages = rewards[..., None] * mask
 
     # Leave one out: subtract the other samples' mean first-token advantage. That does not depend on this sample, so it
     # adds no bias. Averaging the differences between samples makes the result exactly 0 when all rewards are equal.
@@ -462,8 +526,11 @@ def rl_update(
     whole_batch: Batch,
     reward: Reward,
 ) -> None:
-    """Sample, reward, subtract the baseline, and learn. Only a network whose optimiser is given learns."""
-    token_count: Any = 0
+    """Sample, reward, subtract the baseline, and learn.
+
+    The actor learns if `optimizers` has "optimizer", and the critic if it has "critic_optimizer".
+    """
+    token_count: Tensor | int = 0
     for batch in whole_batch.split(args.micro_batch_size):
         # Encode once, with gradients, for both the sampling and the scoring below.
         with actor.autocast(), torch.set_grad_enabled("optimizer" in optimizers):
@@ -491,7 +558,7 @@ def rl_update(
             (share * loss).backward()
             logger.add(log)
 
-    if "critic_optimizer" in optimizers:  # its loss is a mean over the tokens, whose number is known only now
+    if "critic_optimizer" in optimizers:  # the critic's loss is a mean over the tokens of all micro-batches
         for weight in critic.parameters():
             if weight.grad is not None:
                 weight.grad /= token_count
@@ -532,42 +599,46 @@ def set_lr(logger: Logger, optimizer: optim.Optimizer, lr: float) -> None:
     logger.add({"charts/learning_rate": lr})
 
 
-def plateau_factor(args: Args, run: Run, metric: str) -> float:
-    """--plateau-decay, for each validation of this phase that was worse than the one before it."""
+def plateau_factor(args: Args, history: list[dict[str, float]], metric: str) -> float:
+    """--plateau-decay, multiplied in once for each of the phase's validations that was worse than the one before."""
     sign = -1 if metric == "perplexity" else 1
-    history = run.history[args.decay_after - 1 :]
-    scores = [sign * row[metric] for row in history]
+    scores = [sign * row[metric] for row in history[args.decay_after - 1 :]]
     worse = sum(new < old for old, new in pairwise(scores))
     return args.plateau_decay**worse
 
 
-def lr_factor(args: Args, run: Run, metric: str, step: Step) -> float:
-    factor = plateau_factor(args, run, metric)
+def lr_factor(args: Args, history: list[dict[str, float]], metric: str, step: Step) -> float:
+    factor = plateau_factor(args, history, metric)
     if args.anneal_lr:
         factor *= step.warm_up_and_decay
     return factor
 
 
-# Retrieval's own phases
+def stop_at_min_lr(args: Args, run: Run, peak_lr: float, metric: str) -> None:
+    if peak_lr * plateau_factor(args, run.state.history, metric) < args.min_lr:
+        run.end_phase("as the learning rate is below --min-lr")
 
 
-def train_retriever(
-    args: Args,
-    run: Run,
-    phase: str,
-    retriever: Retriever,
-    epochs: float,
-    splits: dict[str, Split],
-) -> None:
-    """Teach it to find sources by their references. It ends with the weights of its best validation."""
+def after_validation(args: Args, run: Run, valid: Evaluation, networks: dict[str, Any]) -> None:
+    if args.keep_checkpoints:
+        run.save(f"step_{run.state.global_step}.pt", valid, **networks)
+    if 0 < args.patience <= run.state.stale:
+        run.end_phase(f"after {args.patience} validations without a new best")
+
+
+# The phases that only --reward retrieval has
+
+
+def train_retriever(args: Args, run: Run, phase: Phase, retriever: Retriever, train: Split, valid: Split) -> None:
+    """Teach it to find each example's source, with a reference as the query. It keeps its best weights."""
     # A large epsilon keeps Adam from moving a bag's rare words as far as its frequent ones.
     epsilon = 1e-4 if args.retriever_model == "bag" else 1e-8
     optimizer = optim.Adam(retriever.parameters(), betas=(0.9, 0.98), eps=epsilon, fused=True)
+    checkpoint = f"{phase.name}.pt"
+    networks: dict[str, Any] = {phase.name: retriever}
     retriever.train()
-    train = splits["train"]
-    saved: dict[str, Any] = {"retriever": retriever, "optimizer": optimizer}
-    for step in run.steps(phase, len(train), epochs, batch_size=args.retriever_batch_size, **saved):
-        set_lr(run.logger, optimizer, args.retriever_lr * lr_factor(args, run, "mrr", step))
+    for step in run.steps(phase, retriever=retriever, optimizer=optimizer):
+        set_lr(run.logger, optimizer, args.retriever_lr * lr_factor(args, run.state.history, "mrr", step))
         batch = train.batch(step.index())
         loss = retriever_loss(args, retriever, batch)
         loss.backward()
@@ -575,203 +646,412 @@ def train_retriever(
         run.logger.add({"losses/ranking_loss": loss, "tokens": token_count})
         optimizer_step(args, run.logger, retriever, optimizer)
         if step.validation_due:
-            score = mrr(cosines(args, retriever, splits["valid"]))
-            run.validate(Evaluation({"mrr": score}), {phase: score}, **{phase: retriever})
-    if epochs:
-        run.load(f"{phase}.pt", **{phase: retriever})
+            score = mrr(search(args, retriever, valid))
+            evaluation = Evaluation({"mrr": score})
+            is_best = run.save_if_best(checkpoint, score, evaluation, or_equal=True, **networks)
+            run.logger.validation(phase, evaluation, "mrr", is_best, prefix=f"valid_{phase.name}")
+            after_validation(args, run, evaluation, networks)
+    if phase.total:
+        run.load(checkpoint, **networks)
     retriever.eval()
 
 
-def cosines(args: Args, retriever: Any, split: Split) -> Tensor:
-    """Each example's first reference searches a pool of the split's sources, with its own in front: [N, pool]."""
-    queries = split.target.as_read(split.refs)
+def search(args: Args, retriever: Retriever, split: Split) -> Tensor:
+    """The cosines [N, pool] of each example's first reference with a pool of sources, its own source first."""
+    queries = split.target.first_as_input(split.refs)
     return retriever.search(queries, split.sources, args.pool_size)
 
 
 def mrr(cosines: Tensor) -> float:
+    """The mean reciprocal rank."""
     return reciprocal_rank(cosines).mean().item()
 
 
-def search(
-    args: Args,
-    run: Run,
-    task: TextToText,
-    phase: str,
-    searcher: Retriever,
-    stage: dict[str, Evaluation],
-) -> None:
-    """CoaCor's end use: real references search for their inputs, helped by the actor's annotations of those inputs.
+def annotate(args: Args, actor: Generator, data: PairData) -> dict[str, list[str]]:
+    """The actor's output for every input of every split. No output repeats a token."""
+    annotations = {}
+    at_once = outputs_at_once(args)
+    for name, split in {"train": data.train, **data.held_out}.items():
+        annotations[name] = decode(actor, split, args.eval_beam_size, args.max_length, True, at_once) if split else []
+    return annotations
 
-    The MRRs of searching by the inputs, by their annotations, and by both, are added to the `stage`'s scores.
-    """
-    annotated = task.annotate(run.dir if phase == "searcher" else None)
-    train_retriever(args, run, phase, searcher, args.search_epochs, annotated)
-    weight = None  # of the annotations in the mix. It is chosen on validation, which comes first
-    for name, split in task.held_out.items():
-        by_input = cosines(args, task.networks["retriever"], split)
-        by_judge = cosines(args, task.networks["judge"], split)
-        by_annotation = cosines(args, searcher, annotated[name])
-        by_both = {}
-        for tenths in range(11):
-            mixed = by_input.lerp(by_annotation, tenths / 10)
-            by_both[tenths / 10] = mrr(mixed)
-        if weight is None:
-            weight = max(by_both, key=by_both.__getitem__)
-        stage[name].scores |= {
-            "search_by_input": mrr(by_input),
-            "search_by_input_twice": mrr(by_input + by_judge),  # a second retriever helps with no annotations
-            "search_by_annotation": mrr(by_annotation),
-            "search_by_both": by_both[weight],
-            "search_weight": weight,
+
+def search_annotations(
+    args: Args, run: Run, phase: Phase, searcher: Retriever, data: PairData, annotations: dict[str, list[str]]
+) -> Tensors:
+    """Train the searcher to find an example by its annotation, and then `search` every held-out split with it."""
+    train = data.train.with_sources(annotations["train"])
+    held_out = {name: split.with_sources(annotations[name]) for name, split in data.held_out.items()}
+    train_retriever(args, run, phase, searcher, train, held_out["valid"])
+    return {name: search(args, searcher, split) for name, split in held_out.items()}
+
+
+def with_search_scores(
+    evaluations: dict[str, Evaluation], by_input: Tensors, by_judge: Tensors, by_annotation: Tensors
+) -> dict[str, Evaluation]:
+    """CoaCor's end use: do the annotations help references to find their inputs? The cosines are given by split."""
+
+    def mrr_of_mix(split: str, weight: float) -> float:
+        return mrr(by_input[split].lerp(by_annotation[split], weight))
+
+    weights = [tenths / 10 for tenths in range(11)]
+    best_weight = max(weights, key=lambda weight: mrr_of_mix("valid", weight))
+    extended = {}
+    for split, evaluation in evaluations.items():
+        scores = {
+            "search_by_input": mrr(by_input[split]),
+            "search_by_input_twice": mrr(
+                by_input[split] + by_judge[split]
+            ),  # a control: two retrievers, no annotations
+            "search_by_annotation": mrr(by_annotation[split]),
+            "search_by_both": mrr_of_mix(split, best_weight),
+            "search_weight": best_weight,
         }
+        extended[split] = replace(evaluation, scores=evaluation.scores | scores)
+    return extended
 
 
-def fill_in_defaults(args: Args, task: TextToText, has_rl: bool) -> None:
-    """Those that depend on other flags, or on the data. The first value that a flag gets stands."""
-    if not task.has_refs:
+# The run
+
+
+def inherit_architecture(args: Args, init: Checkpoint) -> None:
+    """Take the sizes of the networks that the checkpoint holds. Those of the other networks stay free."""
+    network_of = {"critic_width": "critic", "retriever_width": "retriever", "retriever_model": "retriever"}
+    sizes = {}
+    for name, size in init.model.get("architecture", {}).items():
+        if network_of.get(name, "generator") in init.states:
+            sizes[name] = size
+    inherit(args, sizes | model_flags(init))
+
+
+def fill_in_decoding(args: Args, start: Checkpoint | None, subwords: Subwords | None) -> None:
+    """Set the flags for decoding that were not given: as the checkpoint has them, or else to their defaults."""
+    if start:
+        saved = saved_decoding(start)
+        fill_in(args, max_source_length=saved.max_source_length, max_length=saved.max_length)
+        fill_in(args, eval_beam_size=saved.eval_beam_size)
+        if "mask_repeats" not in given_flags(args):
+            args.mask_repeats = saved.mask_repeats
+    if subwords:  # `load_pairs` fits --max-length to the references
+        fill_in(args, max_source_length=subwords.input_limit)
+    else:
+        fill_in(args, max_source_length=120, max_length=20 if args.reward == "retrieval" else 50)
+    fill_in(args, eval_beam_size=1)
+
+
+def outputs_at_once(args: Args) -> int:
+    """How many outputs are decoded together. A pretrained actor then needs no more memory than in training."""
+    if args.model:
+        return (args.micro_batch_size or args.batch_size) * args.samples
+    return OUTPUTS_AT_ONCE
+
+
+def fill_in_defaults(args: Args, data: PairData, pretrained_networks: list[str], has_rl: bool) -> None:
+    """Set the flags whose defaults depend on other flags or on the data. The first value that a flag gets stands."""
+    if not data.has_refs:
         args.xe_epochs = args.nll_weight = 0
     if args.model and args.lora_rank:
         fill_in(args, xe_lr=1e-3, lr=7e-4)
-    if args.model:  # a critic that starts from scratch is no match for it
+    if args.model:  # a small critic that starts from scratch predicts a pretrained actor's rewards poorly
         fill_in(args, xe_lr=3e-4, lr=1e-4, baseline="loo")
     is_retrieval = args.reward == "retrieval"
     if is_retrieval:
         fill_in(args, lr=1e-3)
     fill_in(args, xe_lr=4e-3, lr=5e-4, baseline="both")
-    fill_in(args, retriever_batch_size=args.batch_size)
+    fill_in(args, retriever_batch_size=args.batch_size, min_count=data.min_count, max_length=data.target.max_length)
 
-    # The rank alone pays for loops of keywords.
+    # If only the rank is rewarded, the actor learns to repeat keywords. These terms keep its text readable.
     if is_retrieval and not args.reward_fn:
         fill_in(args, kl_coef=0.02, nll_weight=0.005, repeat_penalty=0.15, repeat_order=1, bleu_weight=1.0)
     fill_in(args, kl_coef=0.0, nll_weight=0.0, repeat_penalty=0.0, repeat_order=2, bleu_weight=0.0)
 
-    # A network that --init holds is not trained again, but for the critic, which must fit this run's reward.
-    held = task.init.states if task.init else {}
-    if "generator" in held:
+    # The actor and the retrievers of --init skip their pretraining. Its critic does not, as the reward may be new.
+    if "generator" in pretrained_networks:
         fill_in(args, xe_epochs=0)
-    if "judge" in held:
+    if "judge" in pretrained_networks:
         fill_in(args, retriever_epochs=0)
-    if "searcher" in held and args.xe_epochs == 0 and not has_rl:  # it fits only an unchanged actor's outputs
-        fill_in(args, search_epochs=0)
-    if args.reward != "retrieval":
-        fill_in(args, search_epochs=0)
     if not has_rl:
         fill_in(args, critic_epochs=0)
 
     # On small data a phase takes more epochs, so that it has enough updates.
-    enough = task.train.enough_epochs
+    def enough(epochs: float, updates: int, batch_size: int) -> float:
+        return data.train.enough_epochs(epochs, updates, batch_size) if data.train else epochs
+
     xe_epochs = 3 if is_retrieval else 6
     xe_updates = 60 if args.model else 300
     fill_in(args, xe_epochs=enough(xe_epochs, xe_updates, args.batch_size))
     fill_in(args, critic_epochs=enough(0.1, 40, args.batch_size))
     retriever_epochs = enough(4, 100, args.retriever_batch_size)
-    fill_in(args, retriever_epochs=retriever_epochs, search_epochs=retriever_epochs)
+    fill_in(args, retriever_epochs=retriever_epochs)
 
+    # The searcher of --init still fits if the actor does not change. --search-epochs then stays None: search, but do
+    # not train.
+    if not is_retrieval:
+        fill_in(args, search_epochs=0)
+    elif "searcher" not in pretrained_networks or args.xe_epochs or has_rl:
+        fill_in(args, search_epochs=retriever_epochs)
+
+
+def check_model_flags(args: Args, subwords: Subwords | None) -> None:
+    if args.model and (not subwords or args.model != subwords.model):
+        raise InputError(f"--model {args.model}: the run in --run-dir began with another model")
+    if not subwords and (args.prompt != "{src}" or args.template_options):
+        raise InputError("--prompt and --template-options are for a pretrained --model, and this actor is none")
+
+
+def check_flags(args: Args, data: PairData) -> None:
     if args.baseline not in ("critic", "none") and args.samples < 2:
-        raise InputError("the baseline compares samples. Raise --samples, or use --baseline critic")
-    if is_retrieval and min(args.pool_size, args.retriever_batch_size) < 2:
-        raise InputError("--reward retrieval ranks inputs, so --pool-size and the batch size must be 2 or more")
+        raise InputError(f"--baseline {args.baseline} compares samples. Raise --samples, or use --baseline critic")
+    if args.reward == "retrieval":
+        if min(args.pool_size, args.retriever_batch_size) < 2:
+            raise InputError("--reward retrieval ranks inputs, so --pool-size and the batch size must be 2 or more")
+        if not data.has_refs:
+            raise InputError("--reward retrieval needs references, and --data has none")
+        if not data.train and (args.retriever_epochs or args.search_epochs):
+            raise InputError("--data has no training split, so --retriever-epochs and --search-epochs must be 0")
+    if not data.train and args.critic_epochs:
+        raise InputError("--data has no training split, so --critic-epochs must be 0")
 
 
 def main(args: Args) -> Results | None:
     """Train, and return what results.json holds."""
-    run = Run(args, SCRIPT, "text to text")
-    args = run.args
+    run = Run(args, SCRIPT, args.data, predict_only=bool(args.predict))
+    args = run.args  # in a resumed run, the flags that were left out have that run's values
     if run.finished:
         return run.results
-    if args.predict:
-        predict(run, _GENERATOR_CLASS)
+    device = ranks.choose_device(args.cuda, args.torch_deterministic)
+
+    # The checkpoint of --init brings its networks, their sizes and its way of decoding.
+    init = run.load_init(args.init, "text to text")
+    start = run.last or init  # `run.last` is the checkpoint that a stopped run resumes from
+    if init:
+        inherit_architecture(args, init)
+    subwords = choose_subwords(  # the tokeniser of a pretrained actor, or None
+        args.model,
+        start,
+        prompt=args.prompt,
+        languages=args.languages,
+        lora_rank=args.lora_rank,
+        template_options=args.template_options,
+    )
+    check_model_flags(args, subwords)
+    args.model = subwords.model if subwords else None
+    fill_in_decoding(args, start, subwords)
+    model_class, sizes = choose_model(args, subwords)
+
+    if init and args.predict:
+        decoding = Decoding(args.max_source_length, args.max_length, args.eval_beam_size, args.mask_repeats)
+        predictor = Predictor(init, decoding, device, model_class, subwords, args.bf16)
+        predictor.model.set_speed(args.bf16, args.compile)
+        run.save_predictions(predictor.predict(args.predict, args.fields), args.predict)
         return None
 
-    # Load the data, and build the networks. Checkpoints hold those in `task.networks`.
-    task = load_pairs(run, _GENERATOR_CLASS)
-    actor = task.model
-    train = task.train
-    critic = task.build_critic()
+    # Load the reward and the data.
+    own_reward = OwnReward(args.reward_fn) if args.reward_fn else None
     is_retrieval = args.reward == "retrieval"
-    searches = is_retrieval and args.search_epochs != 0
     has_rl = bool(args.rl_epochs if args.rl_steps is None else args.rl_steps)
-    fill_in_defaults(args, task, has_rl)
-    retrievers = {}
-    if is_retrieval:
-        retrievers["retriever"] = task.build_retriever("retriever", task.source)
-        retrievers["judge"] = task.build_retriever("judge", task.source)
-    searcher = task.build_retriever("searcher", task.target) if searches else None
-    task.networks |= retrievers
+    pretrained_networks = list(init.states) if init else []
+    has_xe = "generator" not in pretrained_networks if args.xe_epochs is None else args.xe_epochs > 0
+    data = load_pairs(
+        args.data,
+        subwords,
+        eval_files=args.eval_files,
+        fields=args.fields,
+        tokenized=args.tokenized,
+        min_count=args.min_count,
+        max_source_length=args.max_source_length,
+        max_length=args.max_length,
+        eval_limit=args.eval_limit,
+        device=device,
+        start=start,
+        will_train=has_xe or has_rl,
+        has_own_reward=bool(own_reward),
+    )
+    train = data.train
+    fill_in_defaults(args, data, pretrained_networks, has_rl)
+    check_flags(args, data)
+
+    # Build the actor, and the critic. The critic reads the input as words, and the output as the actor's tokens.
+    torch.manual_seed(stable_hash(args.seed))
+    if subwords:
+        actor = model_class(subwords, init, args.bf16)
+        vocab_sizes = len(data.source), len(actor.get_buffer("logit_mask"))
+    else:
+        vocab_sizes = len(data.source), len(data.target)
+        actor = model_class(vocab_sizes, args.dropout, **sizes)
+    critic = Seq2Seq(vocab_sizes, args.dropout, args.critic_width, **lstm_options(args), critic=True)
+    if not init:
+        for network in [critic] if subwords else [actor, critic]:
+            initialise(args, network, data, writes_words=not subwords)
+    elif "generator" in pretrained_networks:
+        restore_generator(init, actor)
+    actor.to(device).set_speed(args.bf16, args.compile)
     optimizer = make_optimizer(args, actor)
-    xe_metric = "mrr" if is_retrieval else "sentence_bleu"  # corpus BLEU would be 0 for outputs of under four words
-    run.open(task, xe_metric)
 
-    def validate(checkpoint: str, metric: str, peak_lr: float = 1.0, plateau_metric: str = "") -> None:
-        evaluation = task.evaluate("valid")
-        run.validate(evaluation, keep_best={checkpoint: evaluation.scores[metric]})
-        if plateau_metric and peak_lr * plateau_factor(args, run, plateau_metric) < args.min_lr:
-            run.end_phase("as the learning rate is below --min-lr")
+    # Build the retrievers. Then all the actor's helpers get any weights that --init holds for them.
+    retrievers = {}
+    searcher = None
+    if is_retrieval:
+        retrievers["retriever"] = build_retriever(args, data.target.words, data.source.words)
+        retrievers["judge"] = build_retriever(args, data.target.words, data.source.words)
+        if args.search_epochs != 0:
+            searcher = build_retriever(args, data.target.words, data.target.words)
+    for name, helper in {"critic": critic, **retrievers, "searcher": searcher}.items():
+        if helper and init and name in pretrained_networks:
+            init.restore(**{name: helper})
+        if helper:
+            helper.to(device).eval()
+    networks: dict[str, Any] = {"generator": actor, **retrievers}  # what xe.pt and best.pt hold
 
-    # Phase 0, for retrieval: the retriever that gives the reward, and a judge that only evaluates.
+    # Plan the phases, and start the run. Every checkpoint stores the description, from which `load` builds the actor.
+    plan = partial(Phase, examples=len(train), eval_every=args.eval_every)
+    xe = plan("xe", batch_size=args.batch_size, epochs=args.xe_epochs)
+    critic_only = plan("critic", batch_size=args.batch_size, epochs=args.critic_epochs)
+    rl = plan("rl", batch_size=args.batch_size, epochs=args.rl_epochs, updates=args.rl_steps)
+    searching = plan("searcher", batch_size=args.retriever_batch_size, epochs=args.search_epochs or 0)
+    architecture = {
+        **lstm_options(args),
+        **sizes,
+        "critic_width": args.critic_width,
+        "retriever_width": args.retriever_width,
+        "retriever_model": args.retriever_model,
+    }
+    decoding = Decoding(args.max_source_length, args.max_length, args.eval_beam_size, args.mask_repeats)
+    description = data.description | describe_class(actor)
+    description |= {"architecture": architecture, "actor_sizes": sizes, "decoding": asdict(decoding)}
+    run.watch_reward(own_reward, rl)
+    run.start(description, data.fingerprint)
+
+    # Evaluation. `scores` is a dict of numbers by name, and `predictions` has each input's `id`, `text` and scores.
+    bleu_settings = choose_bleu_settings(data, codenn=args.bleu_variant == "codenn")
+    mrr_retrievers = {"mrr": retrievers["retriever"], "judge_mrr": retrievers["judge"]} if is_retrieval else {}
+    xe_metric = "mrr" if is_retrieval else "sentence_bleu"  # this score picks xe.pt. Higher is better
+    if not data.has_refs:
+        xe_metric = "reward"
+    metric = "reward" if own_reward else xe_metric  # this score picks best.pt in RL
+
+    @once_per_weights(actor)
+    def evaluate(split: Split, beam_size: int) -> Evaluation:
+        return evaluate_pairs(
+            actor,
+            split,
+            beam_size,
+            bleu_settings,
+            mask_repeats=args.mask_repeats,
+            reward=own_reward,
+            retrievers=mrr_retrievers,
+            pool_size=args.pool_size,
+            outputs_at_once=outputs_at_once(args),
+        )
+
+    def evaluate_held_out(beam_size: int) -> dict[str, Evaluation]:
+        return {name: evaluate(split, beam_size) for name, split in data.held_out.items()}
+
+    def validate(phase: Phase) -> None:
+        valid = evaluate(data.valid, args.eval_beam_size)
+        if phase is xe:  # of equal scores the later wins, as it has learned for longer
+            score = valid.scores[xe_metric]
+            is_best = run.save_if_best("xe.pt", score, valid, or_equal=True, also="best.pt", **networks)
+        else:
+            is_best = run.save_if_best("best.pt", valid.scores[metric], valid, **networks)
+        run.logger.validation(phase, valid, metric, is_best)
+        after_validation(args, run, valid, networks)
+
+    # Phase 0, for retrieval: train the retriever that gives the reward, and the judge.
     for name, retriever in retrievers.items():
-        train_retriever(args, run, name, retriever, args.retriever_epochs, {"train": train, **task.held_out})
+        phase = plan(name, batch_size=args.retriever_batch_size, epochs=args.retriever_epochs)
+        train_retriever(args, run, phase, retriever, train, data.valid)
 
-    # Phase 1: imitate the references. `run.steps` counts and seeds the updates, and saves what it is given to resume.
-    if run.is_new:
-        validate("xe", xe_metric if task.has_refs else "reward")
-    for step in run.steps("xe", len(train), args.xe_epochs, generator=actor, optimizer=optimizer):
-        set_lr(run.logger, optimizer, args.xe_lr * lr_factor(args, run, "perplexity", step))
+    # Phase 1: imitate the references. If training never beats the weights of --init or --model, they are kept.
+    # `run.steps` counts and seeds the updates. It saves the actor and the optimiser, and restores them on a resume.
+    if (subwords or "generator" in pretrained_networks or not xe.total) and not run.has_begun(xe):
+        validate(xe)
+    for step in run.steps(xe, generator=actor, optimizer=optimizer):
+        set_lr(run.logger, optimizer, args.xe_lr * lr_factor(args, run.state.history, "perplexity", step))
         xe_update(args, run.logger, actor, optimizer, train.batch(step.index()))
         if step.validation_due:
-            validate("xe", xe_metric, args.xe_lr, "perplexity")
-    before = run.evaluate_start()
+            validate(xe)
+            stop_at_min_lr(args, run, args.xe_lr, "perplexity")
 
-    # Phase 2: the critic. From here on there is no dropout, so the actor that scores a sample is the one that drew it.
+    # RL starts from xe.pt. Beam search on xe.pt is the control.
+    run.load("xe.pt", generator=actor)
+    before = evaluate_held_out(args.eval_beam_size)
+    control = evaluate_held_out(args.control_beam_size) if args.control_beam_size > args.eval_beam_size else None
+
+    # From here on dropout is off, so the actor that scores a sample is the one that sampled it.
     actor.eval()
-    retrieval = None
-    if is_retrieval:
-        retrieval = RetrievalReward(retrievers["retriever"], train, args.pool_size)
-    reward = run.own_reward or partial(reward_terms, args, retrieval)
+    retrieval = RetrievalReward(retrievers["retriever"], train, args.pool_size) if is_retrieval and train else None
+    reward = own_reward or partial(reward_terms, args, retrieval)
     if not args.keep_moments:
         optimizer = make_optimizer(args, actor)
     optimizers = {"optimizer": optimizer}
-    if args.baseline in ("both", "critic"):
-        critic_optimizer = make_optimizer(args, critic)
-        critic_only = {"critic_optimizer": critic_optimizer}
-        optimizers |= critic_only
-        saved: dict[str, Any] = optimizers if args.keep_moments else critic_only
-        for step in run.steps("critic", len(train), args.critic_epochs, critic=critic, **saved):
+
+    # Phase 2: the critic learns to predict the rewards of the actor's samples. The actor does not learn.
+    has_critic = args.baseline in ("both", "critic")
+    if has_critic:
+        critic_optimizer = optimizers["critic_optimizer"] = make_optimizer(args, critic)
+        learning = {"critic_optimizer": critic_optimizer}
+        saved_optimizers = optimizers if args.keep_moments else learning
+        for step in run.steps(critic_only, critic=critic, **saved_optimizers):
             set_lr(run.logger, critic_optimizer, args.critic_lr)
-            batch = train.batch(step.index())
-            rl_update(args, run.logger, actor, critic, None, critic_only, batch, reward)
-        task.networks["critic"] = critic
-        if args.critic_epochs and not run.rl_has_begun:
+            rl_update(args, run.logger, actor, critic, None, learning, train.batch(step.index()), reward)
+        networks["critic"] = critic
+        if critic_only.total and not run.has_begun(rl):
             run.attach("xe.pt", critic=critic)
 
-    # Phase 3: RL, from xe.pt. --plateau-decay watches the mean of the reward.
-    run.start_from(best=before["valid"].scores[run.metric])
+    # Phase 3: RL, in which both learn. It has to beat xe.pt to become best.pt.
+    if not run.has_begun(rl):
+        run.reset_best("best.pt", before["valid"].scores[metric], before["valid"], **networks)
     start_model = frozen_copy(actor) if args.kl_coef else None
-    watched = run.metric
-    if watched == "sentence_bleu" and args.bleu_variant == "codenn":
-        watched = "codenn_bleu"
-    saved = task.networks | optimizers
-    for step in run.steps("rl", len(train), args.rl_epochs, args.rl_steps, **saved):
-        factor = lr_factor(args, run, watched, step)
+    plateau_metric = "codenn_bleu" if metric == "sentence_bleu" and args.bleu_variant == "codenn" else metric
+    for step in run.steps(rl, **networks, **optimizers):
+        factor = lr_factor(args, run.state.history, plateau_metric, step)
         set_lr(run.logger, optimizer, args.lr * factor)
-        if "critic_optimizer" in optimizers:
+        if has_critic:
             critic_optimizer.param_groups[0]["lr"] = args.critic_lr * factor
-        batch = train.batch(step.index())
-        rl_update(args, run.logger, actor, critic, start_model, optimizers, batch, reward)
+        rl_update(args, run.logger, actor, critic, start_model, optimizers, train.batch(step.index()), reward)
         if step.validation_due:
-            validate("best", run.metric, args.lr, watched)
-    after = run.evaluate_best()
+            validate(rl)
+            stop_at_min_lr(args, run, args.lr, plateau_metric)
 
-    # Phase 4, for retrieval: search with the best actor's annotations, and as a control with the supervised actor's.
+    # Test the last weights, and then those of best.pt. A run that resumes in phase 4 no longer has the last weights,
+    # so their scores are kept in `notes`, which is saved with the run.
+    if run.has_begun(searching):
+        final = {name: Evaluation(scores) for name, scores in run.state.notes.get("final", {}).items()}
+    else:
+        final = evaluate_held_out(args.eval_beam_size)
+        run.state.notes["final"] = {name: evaluation.scores for name, evaluation in final.items()}
+    best_step = run.load("best.pt", generator=actor)
+    after = evaluate_held_out(args.eval_beam_size)
+
+    # Phase 4, for retrieval: search with the annotations of best.pt, and as a control with those of xe.pt.
     if searcher:
+        by_input = {name: search(args, retrievers["retriever"], split) for name, split in data.held_out.items()}
+        by_judge = {name: search(args, retrievers["judge"], split) for name, split in data.held_out.items()}
+        annotations = annotate(args, actor, data)
+        for name, split in {"train": train, **data.held_out}.items():
+            pairs = zip(split.examples, annotations[name], strict=True)
+            rows = [{"id": example["id"], "text": text} for example, text in pairs]
+            write_text(run.dir / f"annotations_{name}.jsonl", json_lines(rows))
+
         xe_searcher = copy.deepcopy(searcher)
-        search(args, run, task, "searcher", searcher, after)
+        by_annotation = search_annotations(args, run, searching, searcher, data, annotations)
+        after = with_search_scores(after, by_input, by_judge, by_annotation)
         run.attach("best.pt", searcher=searcher)
-        if args.search_epochs and has_rl:
-            run.load("xe.pt", generator=actor)
-            search(args, run, task, "xe_searcher", xe_searcher, before)
-            run.load("best.pt", generator=actor)
-    return run.finish()
+        if searching.total and has_rl:
+            if best_step > run.updates_of(rl).start:  # otherwise best.pt holds the actor of xe.pt
+                run.load("xe.pt", generator=actor)
+                annotations = annotate(args, actor, data)
+                run.load("best.pt", generator=actor)
+            xe_searching = replace(searching, name="xe_searcher")
+            by_annotation = search_annotations(args, run, xe_searching, xe_searcher, data, annotations)
+            before = with_search_scores(before, by_input, by_judge, by_annotation)
+
+    if isinstance(actor, Pretrained):
+        actor.export(run.dir / "model", args.eval_beam_size, args.max_length, args.mask_repeats, args.export_merged)
+    constant_metric = None if is_retrieval else "sentence_bleu"
+    report = Report(metric, before, after, final, run.updates_of(rl), best_step, control, constant_metric)
+    return run.finish(report, prediction_files(data, after))
 
 
 if __name__ == "__main__":

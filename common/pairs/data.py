@@ -1,28 +1,78 @@
-"""Text pairs as splits of examples, and as ids: blanks are left out, inputs held out, and equal rows joined."""
+"""Loads text pairs: leaves out blank rows, holds out inputs, joins rows with equal inputs, and builds vocabularies."""
 
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from io import StringIO
+from itertools import chain
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from common.data import batches
-from common.data.batches import Example
+from common.checkpoint import Checkpoint
+from common.data.batches import Example, stable_hash
+from common.data.preview import print_first_input
 from common.data.records import MOST_REFERENCES, check_outputs
 from common.data.splits import SPLITS, Placement, Splits, hold_out, older_splits, placement_of
 from common.data.subwords import Subwords
-from common.data.text import Vocabulary, join_words, split_words
-from common.errors import InputError, report_cut
+from common.data.text import RULES, default_min_count, frequent_words, is_tokenized, split_words
+from common.errors import InputError, NoOutputs
 from common.migration import is_older
-from common.padding import UNKNOWN, Groups, Rows, known, pad_groups, pad_rows, send
 from common.pairs.files import PairReader
+from common.pairs.splits import Side, Split
+from common.pairs.toy import toy_pairs
+from common.progress import progress
 
-_LONGEST_WORDS = 1024  # beside a pretrained generator, the critic and the retrievers read at most so many words
-_LONGEST_REFERENCE = 4  # times the length limit; an output earns next to nothing against a longer one
+
+@dataclass
+class PairData:
+    train: Split
+    held_out: dict[str, Split]  # "valid", "test", and one for each of the extra files to evaluate on
+    source: Side
+    target: Side
+    has_refs: bool
+    min_count: int  # how often a word must occur in training to be in a new vocabulary
+    file_rows: dict[str, list[tuple[object, int | None]]]  # see `_file_rows`
+    description: dict[str, Any]  # what a checkpoint records of the data
+    fingerprint: str  # a hash of all that training reads
+
+    @property
+    def valid(self) -> Split:
+        return self.held_out["valid"]
+
+    @property
+    def test(self) -> Split:
+        return self.held_out["test"]
+
+
+def _read(path: str | None, fields: tuple[str, ...], may_lack_refs: bool) -> tuple[Splits, PairReader]:
+    """The rows of each split that the data has, and the reader that found them."""
+    reader = PairReader(fields)
+    if not path:
+        print("No --data: using a small generated toy task")
+        reader.other_columns.add("id")
+        return toy_pairs(), reader
+    try:
+        return reader.read_splits(path), reader
+    except NoOutputs as error:
+        if not may_lack_refs:
+            raise InputError(f"{error}\nTo train without references, give --reward-fn") from error
+    print("--data has no references, so there is no supervised phase, and only --reward-fn scores the outputs")
+    reader = PairReader(fields, need_output=False)
+    return reader.read_splits(path), reader
+
+
+def check_context_columns(rows: list[Example], reader: PairReader, subwords: Subwords | None) -> None:
+    """Only a chat template reads `system` and `history`. For other models, --fields must say what the input is."""
+    if (subwords and subwords.template) or "src" in reader.given:
+        return
+    for column in ("system", "history"):
+        if column in reader.other_columns and any(row.get(column) for row in rows):
+            raise InputError(
+                f'the column "{column}" would not reach this model, which has no chat template. Say which column is '
+                "the input with --fields src=COLUMN, or join several: --fields src=A src=B"
+            )
 
 
 def _without_blanks(rows: Splits, has_refs: bool) -> Splits:
@@ -37,12 +87,31 @@ def _without_blanks(rows: Splits, has_refs: bool) -> Splits:
             if example["src"].strip() and (not has_refs or refs):
                 kept.append(example)
         if len(kept) < len(examples):
-            print(f"{name}: left out {len(examples) - len(kept):,} examples with a blank side")
+            print(f"{name}: left out {len(examples) - len(kept):,} examples with a blank input or no reference")
     return splits
 
 
-def _joined(rows: list[Example], name: str, reader: PairReader) -> list[Example]:
-    """Rows that differ only in their references, as one example. Past the limit of references, another begins."""
+def _older_placement(start: Checkpoint | None) -> Placement | None:
+    """Older checkpoints do not record their splits. If their run's data is still there, split it as that run did."""
+    if not start or start.is_resumed or not is_older(start.model) or not start.model["settings"].get("data"):
+        return None
+    settings = start.model["settings"]
+    reader = PairReader(settings["fields"], need_output=bool(start.model["target"]["words"]))
+    with suppress(InputError), redirect_stdout(StringIO()):
+        rows = reader.read_splits(settings["data"])
+        found = _without_blanks(rows, reader.need_output)
+        return placement_of(older_splits(found), found, itemgetter("src"))
+    return None
+
+
+def _has_shared_ids(examples: list[Example]) -> bool:
+    """Whether different inputs have the same id, as the snippets for one question have in CoNaLa."""
+    pairs = {(str(example["id"]), example["src"]) for example in examples}
+    return len(pairs) > len(dict(pairs))
+
+
+def _join_equal_inputs(rows: list[Example], name: str, reader: PairReader) -> list[Example]:
+    """Rows that differ only in their references become one example, as far as the limit on references allows."""
     examples = []
     latest: dict[str, Example] = {}
     for row in rows:
@@ -58,163 +127,102 @@ def _joined(rows: list[Example], name: str, reader: PairReader) -> list[Example]
     return examples
 
 
-def _older_placement(init: dict[str, Any]) -> Placement | None:
-    """How an older checkpoint's run split its data, by row number, if that data is still where the run found it."""
-    settings = init["settings"]
-    if is_older(init) and settings.get("data"):
-        reader = PairReader(settings["fields"], need_output=bool(init["target"]["words"]))
-        with suppress(InputError), redirect_stdout(StringIO()):
-            rows = reader.read_splits(settings["data"])
-            found = _without_blanks(rows, reader.need_output)
-            return placement_of(older_splits(found), found, itemgetter("src"))
-    return None
+def _file_rows(rows: list[Example], split: Split, reader: PairReader) -> list[tuple[object, int | None]]:
+    """For each row of the user's file: its id, and its example's number in the split, or None if it was left out."""
+    numbers = {reader.identity(example): n for n, example in enumerate(split.examples)}
+    return [(row["id"], numbers.get(reader.identity(row))) for row in rows]
 
 
-def split_examples(run: Any, rows: Splits, reader: PairReader) -> tuple[Splits, dict[str, Any]]:
-    """`hold_out` for the `rows` that `reader` found in --data. Those of --eval-files are added to them."""
+def _describe_side(
+    saved: dict[str, Any], texts: list[str], max_length: int, tokenized: str, min_count: int
+) -> dict[str, Any]:
+    """A checkpoint's entry for a `Side`. The vocabulary is the `saved` one, or else is counted on the `texts`."""
+    side = {"words": [], "tokenized": False, "rules": RULES} | saved | {"max_length": max_length}
+    if texts and not side["words"]:
+        at_spaces = is_tokenized(texts, tokenized)
+        sentences = (split_words(text, at_spaces, RULES) for text in progress(texts, "Counting words"))
+        side.update(words=frequent_words(sentences, min_count), tokenized=at_spaces, rules=RULES)
+    return side
+
+
+def load_pairs(
+    path: str | None,
+    subwords: Subwords | None,
+    *,
+    eval_files: tuple[str, ...],
+    fields: tuple[str, ...],
+    tokenized: str,
+    min_count: int | None,
+    max_source_length: int,
+    max_length: int | None,
+    eval_limit: int | None,
+    device: torch.device,
+    start: Checkpoint | None = None,
+    will_train: bool = True,
+    has_own_reward: bool = False,
+) -> PairData:
+    """Read the pairs at `path`, or without one generate the toy task, and print what was found.
+
+    `subwords` are those of a pretrained generator, for which `max_length` may be None: it then fits the references.
+    The checkpoint `start` brings the vocabularies and the split. With `has_own_reward`, the data may lack references,
+    and all its columns count in the fingerprint.
+    """
+    rows, reader = _read(path, fields, has_own_reward)
+    has_refs = reader.need_output
     readers = dict.fromkeys(SPLITS, reader)
-    for path in run.args.eval_files:
-        name = Path(path).name.partition(".")[0]
+    for file in eval_files:
+        name = Path(file).name.partition(".")[0]
         while name in readers:
             name += "_file"
-        readers[name] = PairReader(run.args.fields, reader.need_output)
-        rows[name] = readers[name].read_examples(path, "--eval-files")
-    found = _without_blanks(rows, reader.need_output)
+        readers[name] = PairReader(fields, has_refs)
+        rows[name] = readers[name].read_examples(file, "--eval-files")
+    for name in rows:
+        check_context_columns(rows[name], readers[name], subwords)
 
-    # Data may give different inputs one id, as CoNaLa does to a question's snippets. They then stay together.
-    inputs = {(str(example["id"]), example["src"]) for example in found.get("train", [])}
-    group_of = None
-    if "id" in reader.other_columns and len(inputs) > len(dict(inputs)):
-        group_of = itemgetter("id")
-    older_placement = run.init and _older_placement(run.init.model)
-    splits, record = hold_out(found, itemgetter("src"), run, group_of, older_placement=older_placement)
+    # Split the data. Examples with the same id go to the same split.
+    found = _without_blanks(rows, has_refs)
+    by_id = "id" in reader.other_columns and _has_shared_ids(found.get("train", []))
+    group_of = itemgetter("id") if by_id else None
+    splits, record = hold_out(
+        found, itemgetter("src"), start, group_of, will_train=will_train, older_placement=_older_placement(start)
+    )
+    resumes_older_run = start and start.is_resumed and is_older(start.model)  # such a run began without joining rows
+    if has_refs and not resumes_older_run:
+        splits = {name: _join_equal_inputs(splits[name], name, readers[name]) for name in splits}
+    print("Examples: " + ", ".join(f"{name} {len(examples):,}" for name, examples in splits.items()))
 
-    if reader.need_output and not is_older(run.resumed):
-        for name in splits:
-            splits[name] = _joined(splits[name], name, readers[name])
-    return splits, record
+    # Build the vocabularies. A pretrained generator has its own, but the critic and the retrievers need these too.
+    sources = [example["src"] for example in splits["train"]]
+    targets = list(chain.from_iterable(example["refs"] for example in splits["train"])) if has_refs else []
+    if not (targets or start or subwords):
+        raise InputError("--data has no training references, so the model must come from --model or --init")
+    min_count = min_count or default_min_count(len(sources), most=2)
+    if not max_length:
+        assert subwords
+        max_length = subwords.output_limit(targets)
+    saved = start.model if start else {}
+    description = {"task": "text to text", **record}
+    description["source"] = _describe_side(saved.get("source", {}), sources, max_source_length, tokenized, min_count)
+    description["target"] = _describe_side(saved.get("target", {}), targets, max_length, tokenized, min_count)
+    if subwords:
+        description["pretrained"] = subwords.description
+    source = Side(description["source"], max_source_length)
+    target = Side(description["target"], max_length)
 
+    # Turn the texts into ids.
+    train = Split("train", splits["train"], source, target, subwords, device, has_refs)
+    held_out = {}
+    file_rows = {}
+    for name, examples in splits.items():
+        if name != "train":
+            held_out[name] = Split(name, examples[:eval_limit], source, target, subwords, device, has_refs)
+        if name != "train" and name in rows:
+            file_rows[name] = _file_rows(rows[name][:eval_limit], held_out[name], readers[name])
+    shown = train or held_out["test"]
+    print_first_input(shown.first_input(), 0, shown.examples[0]["refs"][0] if has_refs else None)
 
-class Side(Vocabulary):
-    """How the inputs, or the outputs, turn into word ids and back. `description` is their entry in a checkpoint."""
-
-    def __init__(self, description: dict[str, Any], max_length: int) -> None:
-        super().__init__(description["words"])
-        self.tokenized = description["tokenized"]
-        self.rules = description["rules"]
-        self.max_length = max_length
-
-    def split(self, text: str) -> list[str]:
-        return split_words(text, self.tokenized, self.rules)
-
-    def encode(self, groups: list[list[str]]) -> Groups:
-        """Groups of texts as ids, in which each unknown word has an id of its own."""
-        return self.ids(list(map(self.split, group)) for group in groups)
-
-    def text(self, ids: list[int]) -> str:
-        return join_words(self.decode(ids), self.tokenized)
-
-    def as_read(self, groups: Groups) -> Rows:
-        """The first of each group as a network reads it: cut, and with UNKNOWN for rare words."""
-        size = len(self)
-        rows = []
-        for first, *_ in groups:
-            cut = first[: self.max_length]
-            rows.append([i if i < size else UNKNOWN for i in cut])
-        return rows
-
-    def read(self, texts: list[str]) -> Rows:
-        groups = self.encode([[text] for text in texts])
-        return self.as_read(groups)
-
-
-@dataclass
-class Batch(batches.Batch):
-    """A pretrained generator's `inputs` and `targets` are in its own tokens. The other fields are always in words."""
-
-    index: Tensor  # [B]: the examples' numbers in their split
-    sources: Tensor  # [B, S]
-    refs: Tensor  # [B, refs, L]: references in their real words, to score against
-    queries: Tensor  # [B, refs, T]: the same, cut to the length limit and with UNKNOWN for rare words
-    target: Side
-    subwords: Subwords | None
-
-    def texts(self, tokens: Tensor) -> list[str]:
-        if self.subwords:
-            return self.subwords.decode(tokens)
-        rows = tokens.flatten(0, 1).tolist()
-        return list(map(self.target.text, rows))
-
-    def words(self, tokens: Tensor) -> Tensor:
-        """The generator's tokens [B, K, T] as the word ids that a retriever reads, [B * K, T]."""
-        if not self.subwords:
-            return tokens.flatten(0, 1)
-        rows = self.target.read(self.texts(tokens))
-        return send(pad_rows(rows), tokens.device)
-
-    def model_ids(self, tokens: Tensor) -> Rows:
-        if self.subwords:
-            return self.subwords.model_ids(tokens)
-        return super().model_ids(tokens)
-
-    def input_text(self, example: Example) -> Any:
-        return example["src"]
-
-
-class Split(batches.Split):
-    """Without references, each example has an empty one."""
-
-    def __init__(self, task: Any, name: str, examples: list[Example], has_refs: bool) -> None:
-        self.examples = examples
-        self.device: torch.device = task.device
-        self.target: Side = task.target
-        self.subwords: Subwords | None = task.subwords
-        source: Side = task.source
-        limit = self.target.max_length
-
-        # Every split has its words, which the critic, the retrievers and the rewards read.
-        inputs = source.encode([[example["src"]] for example in examples])
-        self.sources = source.as_read(inputs)
-        outputs = [example["refs"] if has_refs else [""] for example in examples]
-        self.refs = []
-        lengths: list[int] = []
-        for group in self.target.encode(outputs):
-            self.refs.append([row[: _LONGEST_REFERENCE * limit] for row in group])
-            lengths += map(len, group)
-
-        if self.subwords:
-            self.sources = [row[:_LONGEST_WORDS] for row in self.sources]
-            self.prompts = self.subwords.input_ids(examples, source.max_length, limit, f"{name} inputs")
-            self.labels = self.subwords.target_ids(outputs, limit, f"{name} references")
-        else:
-            source.report(f"{name} inputs", inputs)
-            report_cut(f"{name} inputs", [len(row) for [row] in inputs], source.max_length)
-            report_cut(f"{name} references", lengths, limit)
-
-    def duplicates(self) -> Tensor:
-        """[N, 2]. Examples with equal inputs share their first number, and those with equal references their second."""
-        numbers: dict[tuple[int, ...], int] = {}
-        kinds = []
-        for pair in zip(self.sources, self.target.as_read(self.refs), strict=True):
-            kinds.append([numbers.setdefault(tuple(row), len(numbers)) for row in pair])
-        return send(torch.tensor(kinds), self.device)
-
-    def batch(self, index: list[int]) -> Batch:
-        def take(items: list[Any], to_tensor: Any) -> Tensor:
-            chosen = [items[i] for i in index]
-            return send(to_tensor(chosen), self.device)
-
-        sources = take(self.sources, pad_rows)
-        refs = take(self.refs, pad_groups)
-        queries = known(refs[..., : self.target.max_length], len(self.target))
-        return Batch(
-            examples=[self.examples[i] for i in index],
-            inputs=take(self.prompts, pad_rows) if self.subwords else sources,
-            targets=take(self.labels, pad_groups) if self.subwords else queries,
-            index=send(torch.tensor(index), self.device),
-            sources=sources,
-            refs=refs,
-            queries=queries,
-            target=self.target,
-            subwords=self.subwords,
-        )
+    read: object = splits
+    if not has_own_reward:
+        read = [(name, example["src"], example["refs"]) for name in splits for example in splits[name]]
+    fingerprint = f"{stable_hash(read):016x}"
+    return PairData(train, held_out, source, target, has_refs, min_count, file_rows, description, fingerprint)
