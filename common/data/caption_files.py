@@ -76,7 +76,7 @@ class CaptionReader(Reader):
     def convert(self, records: list[Record]) -> list[Record]:
         """Gather each image's captions in its first record."""
         images: dict[tuple[str, str | None], Record] = {}
-        first_splits: dict[str, str | None] = {}
+        first_marks: dict[str, object] = {}
         flagged = 0
         for record in records:
             refs = record.texts("refs")
@@ -92,8 +92,9 @@ class CaptionReader(Reader):
             name = str(example["id"])
 
             split = split_named(record.split)
-            if first_splits.setdefault(name, split) != split and "refs" not in record.values:
-                raise InputError(f"{record.where}: {name} is in two splits. Keep an image's captions together")
+            first_mark = first_marks.setdefault(name, record.split)
+            if split_named(first_mark) != split and "refs" not in record.values:
+                raise InputError(f"{record.where}: {name} is in two splits, {first_mark!r} and {record.split!r}")
             record.values = example
             image = images.setdefault((name, split), record).values
             file_name = image.get("file_name")
