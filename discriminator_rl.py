@@ -18,7 +18,7 @@ from the passage; and the baseline is the mean reward of the other samples.
 The method is `learned_reward`, `subtract_baseline` and `rl_loss`, which `rl_update` calls.
 Shapes: B passages, K questions for each, T tokens in a question, S tokens in the generator's input.
 "xe" is the supervised phase, named after its cross-entropy loss.
-`memory` is what the encoder makes of the input, a dict of tensors. `ranks` are the processes under torchrun.
+`memory` is the encoder's output, a dict of tensors. `ranks` are the processes under torchrun.
 """
 
 import math
@@ -110,21 +110,21 @@ class Args:
     fields: tuple[str, ...] = ()
     """which column holds what, as NAME=COLUMN, such as context=article; dots reach into nested fields (docs/data.md)"""
     run_dir: str | None = None
-    """the run's folder, or else a new one under runs/; a run that it holds is resumed"""
+    """the run's folder (default: a new one under runs/); if it holds a stopped run, that is resumed"""
     init: str | None = None
     """a checkpoint to start from; the supervised phase and the discriminators that it includes default to 0 epochs"""
     predict: str | None = None
     """with --init: write a question for each passage in this file, and do not train"""
     reward_fn: RewardFn = None
-    """your own reward in place of the built-in: function(texts, examples) -> a number for each text"""
+    """your own reward in place of the built-in one: a function(texts, examples) that gives a number for each text"""
     xe_epochs: Epochs[Auto[float]] = None
-    """supervised epochs (default: 8, more on small data, or 0 with --init)"""
+    """supervised epochs before RL (default: 8, more on small data, or 0 with --init)"""
     rl_epochs: Epochs[float] = 0.5
     """RL epochs"""
     rl_steps: NonNegative[int | None] = None
     """RL updates, in place of --rl-epochs"""
     lr: LearningRate[Auto[float]] = None
-    """the peak learning rate in RL (default: 5e-4; with --model 1e-4, with LoRA 7e-4)"""
+    """the peak learning rate in RL (default: 7e-4 with LoRA, 1e-4 for a whole --model, else 5e-4)"""
     batch_size: Positive[int] = 32
     """passages in an update"""
     micro_batch_size: MayChange[Positive[int | None]] = None
@@ -136,8 +136,8 @@ class Args:
     temperature: Positive[float] = 1.0
     """the logits are divided by this in RL, both to sample and to score the samples"""
     baseline: Literal["loo", "group", "none"] = "loo"
-    """what is subtracted from each reward. loo: the mean reward of the passage's other samples. group: the mean of all
-    its samples, and the result is divided by their standard deviation, as in GRPO. none: nothing, as in the paper"""
+    """what is subtracted from a sample's reward. loo: the mean reward of the passage's other samples (RLOO). group: the
+    mean of all its samples, and the result is divided by their standard deviation (GRPO). none: nothing (the paper)"""
     kl_coef: NonNegative[float] = 0.0
     """the weight of the KL penalty to the model before RL"""
     nll_weight: NonNegative[float] = 0.2
@@ -151,7 +151,7 @@ class Args:
     answerability_gamma: NonNegative[float] = 3.0
     """the weight of the answerability term in the reward; with 0, no reader is trained or loaded"""
     repeat_penalty: NonNegative[float] = 0.5
-    """subtracted from the reward for each bigram that repeats an earlier one in the question"""
+    """subtracted from the reward for each bigram that a question repeats"""
     truncation_penalty: NonNegative[float] = 1.0
     """subtracted from the reward if the question reaches --max-length without ending"""
     copy_penalty: NonNegative[float] = 0.5
@@ -167,7 +167,7 @@ class Args:
     answerability_model: str | None = None
     """a Hugging Face question-answering model, such as distilbert/distilbert-base-cased-distilled-squad, in place of
     training a small reader"""
-    discriminator_device: MayChange[str | None] = None
+    discriminator_device: str | None = None
     """the device of Hugging Face discriminators, such as cpu or cuda:1 (default: the generator's device)"""
     chunk_size: MayChange[Positive[int]] = 16
     """how many texts a Hugging Face discriminator reads at once"""
@@ -184,7 +184,7 @@ class Args:
 
     # The supervised phase
     xe_lr: Positive[Auto[float]] = None
-    """the peak supervised learning rate (default: 3e-3; with --model 3e-4, with LoRA 1e-3)"""
+    """the peak supervised learning rate (default: 1e-3 with LoRA, 3e-4 for a whole --model, else 3e-3)"""
     dropout: BelowOne[float] = 0.2
     """dropout in the supervised loss and in training the discriminators; the small generator's input words are also
     replaced by the unknown word at half this rate"""
@@ -235,17 +235,17 @@ class Args:
     """the most tokens in a question, counting its end token (default: 30, or the value of --init; with --model, twice
     the longest training question and at least 64)"""
     eval_every: Positive[int | None] = None
-    """updates between validations, each of which also saves; without it, an epoch, or up to 25 on small data"""
+    """updates between validations, at which the run is also saved (default: an epoch, or more on small data)"""
     eval_limit: Positive[int | None] = None
     """evaluate only this many examples from the start of a split"""
     eval_beam_size: Positive[Auto[int]] = None
     """the beam width in evaluation and prediction (default: 1, which is greedy, or that of --init)"""
     control_beam_size: NonNegative[int] = 5
-    """the closing table also shows the model before RL with a beam this wide; 0 leaves that out"""
+    """as a control, also test the model before RL with a beam this wide; 0 turns that off"""
     patience: NonNegative[int] = 0
-    """end a phase after this many validations without a new best; 0 never does"""
+    """end a phase after this many validations without a new best score; 0 turns that off"""
     keep_checkpoints: MayChange[bool] = False
-    """also keep the weights of every validation"""
+    """also save the weights at every validation, as step_N.pt"""
 
     # Device and tracking
     cuda: MayChange[bool] = True
@@ -257,7 +257,7 @@ class Args:
     compile: MayChange[bool] = False
     """on a GPU, replay decoding as CUDA graphs, which saves the time of launching its kernels"""
     track: bool = False
-    """mirror the run to Weights & Biases"""
+    """also log to Weights & Biases"""
     wandb_project_name: str = "seqrl"
     """the wandb project"""
     wandb_entity: str | None = None
@@ -295,7 +295,7 @@ class Args:
     span: Literal["gold", "best"] = "gold"
     """the answer whose probability the reader is asked for. gold: the real one. best: its own, as in the paper"""
     optimizer_options: tuple[str, ...] = ()
-    """settings of torch's AdamW for the generator, such as betas=0.9,0.999 weight_decay=0"""
+    """more arguments for the generator's torch.optim.AdamW, such as betas=0.9,0.999 weight_decay=0"""
     plateau_decay: Positive[AtMostOne[float]] = 1.0
     """multiply the generator's learning rate by this whenever validation reaches a plateau"""
     plateau_patience: Positive[int] = 3

@@ -8,7 +8,9 @@ import torch
 
 import discriminator_rl as script
 from common import load
-from common.questions.audit import audit, cloze, with_false_questions
+from common.questions.audit import audit
+from common.questions.discriminators import Discriminators
+from common.questions.negatives import cloze, with_false_questions
 
 from helpers import train
 from questions.setups import make_lexicon, make_task, whole_batch, word_ids
@@ -40,7 +42,7 @@ def test_a_cloze_stays_inside_the_answers_sentence(answer, expected):
 def test_the_classifier_learns_from_clozes_that_never_hold_the_answer():
     assert "cloze" in script.NEGATIVES
     split = split_of([EXAMPLE] * 20)
-    batch = replace(whole_batch(split), has_words=True)
+    batch = replace(whole_batch(split), takes_word_ids=True)
     texts = set(batch.texts(with_false_questions(batch, split, ["cloze"], seed=0)[:, 1:]))
     assert len(texts) > 10
     assert all(
@@ -53,19 +55,21 @@ def test_the_audit_finds_a_reward_that_a_cloze_wins():
         wins = ["love what more" in text or "love which more" in text for text in batch.texts(questions)]
         return {"reward": torch.tensor(wins).float().view(questions.shape[:2])}
 
-    assert audit(rewards, split_of([EXAMPLE] * 4))["warnings"] == ["cloze questions beat the real ones on reward"]
+    assert audit(rewards, split_of([EXAMPLE] * 4)).warnings == ["cloze questions beat the real ones on reward"]
 
 
 def test_the_copy_penalty_and_the_bleu_term():
     split = split_of([EXAMPLE])
-    batch = replace(whole_batch(split), has_words=True)
-    questions = word_ids(split.task, [EXAMPLE["question"], "bees love what?"])
-    copied = script.learned_reward(script.Args(copy_penalty=2), {}, batch, questions)["reward"]
+    batch = replace(whole_batch(split), takes_word_ids=True)
+    questions = word_ids(split, [EXAMPLE["question"], "bees love what?"])
+    copied = script.learned_reward(script.Args(copy_penalty=2), Discriminators(), batch, questions)["reward"]
     assert copied[0].tolist() == pytest.approx([-2 * 3 / 6, -2 * 2 / 4])
 
     # The second question has 3 of 4 words and 1 of 3 pairs, with one added to the longer n-grams, and is short.
     bleu = (3 / 4 * 2 / 4 * 1 / 3 * 1 / 2) ** 0.25 * math.exp(1 - 6 / 4)
-    rewards = script.learned_reward(script.Args(bleu_weight=3, copy_penalty=0), {}, batch, questions)["reward"]
+    rewards = script.learned_reward(script.Args(bleu_weight=3, copy_penalty=0), Discriminators(), batch, questions)[
+        "reward"
+    ]
     assert rewards[0].tolist() == pytest.approx([3, 3 * bleu])
 
 
@@ -74,18 +78,17 @@ def test_without_the_answer_the_window_is_the_same_for_every_answer(mode, same):
     split = split_of([EXAMPLE | {"answer": answer} for answer in ("hum", "grows")], window=6, answer=mode)
     first, second = ([row[:6] for row in rows] for rows in split.sources)
     assert (first == second) == same
+    assert (split.sources[0] == split.sources[1]) == same  # so a model of one's own cannot see the answer either
 
 
 def test_a_loaded_model_hides_the_answer_too(monkeypatch):
     _, flags = small_run("discriminator_rl")
     train(script, flags, answer="none", rl_epochs=0)
-    task = load("run/best.pt")
+    writer = load("run/best.pt")
     windows = []
-    encode = task.model.encode
-    monkeypatch.setattr(
-        task.model, "encode", lambda source: windows.extend(source[..., :10].tolist()) or encode(source)
-    )
-    task.generate([EXAMPLE, CONTEXT])
+    encode = writer.model.encode
+    monkeypatch.setattr(writer.model, "encode", lambda source: windows.extend(source.tolist()) or encode(source))
+    writer.generate([EXAMPLE, CONTEXT])
     assert windows[0] == windows[1]
 
 

@@ -9,17 +9,18 @@ from pathlib import Path
 import pytest
 import torch
 
+from common.checkpoint import Checkpoint
 from common.data.batches import Step
 from common.data.text import detokenize, join_words
 from common.errors import InputError
 from common.padding import END
-from common.questions.audit import _entities, with_false_questions
-from common.questions.data import YES_NO, Lexicon, usual_spellings
 from common.questions.files import QuestionReader
+from common.questions.negatives import _entities, with_false_questions
+from common.questions.passages import YES_NO, Lexicon, usual_spellings
 from common.questions.toy import toy_questions
 
 from helpers import write_jsonl
-from questions.setups import load_task, make_lexicon, whole_batch
+from questions.setups import load_data, make_lexicon, whole_batch
 
 TOY = {split: examples[:12] for split, examples in toy_questions().items()}
 
@@ -81,14 +82,14 @@ def test_every_layout_gives_the_same_examples(layout):
         write_jsonl(Path(f"ours/{split}.jsonl"), examples)
         LAYOUTS[layout](split, examples)
 
-    def contents(task):
-        for split in (task.train, *task.held_out.values()):
+    def contents(data):
+        for split in (data.train, data.valid, data.test):
             spans = whole_batch(split).span.tolist()
             for item, source, span in zip(split.items, split.sources, spans, strict=True):
                 yield item.question, item.passage, source, span
 
-    ours = list(contents(load_task("ours")))
-    assert ours == list(contents(load_task("data"))) and len(ours) == 36
+    ours = list(contents(load_data("ours")))
+    assert ours == list(contents(load_data("data"))) and len(ours) == 36
 
 
 def test_unaligned_files_are_refused():
@@ -125,15 +126,15 @@ def test_the_window_holds_the_answer(tokenized):
 def test_the_answers_span(fields, words):
     example = {"context": "A party, art and no more in 1889.", "question": "What?"} | fields
     write_jsonl(Path("a.jsonl"), [example | {"split": split} for split in TOY])
-    batch = whole_batch(load_task("a.jsonl").train)
+    batch = whole_batch(load_data("a.jsonl").train)
     first, last = batch.span[0]
     assert (YES_NO + batch.items[0].passage.words)[first : last + 1] == words
 
 
 def test_a_made_split_keeps_a_passages_questions_together():
     write_jsonl(Path("a.jsonl"), [e | {"id": f"{e['id']}{n}"} for e in TOY["train"] for n in range(3)])
-    data = load_task("a.jsonl")
-    parts = [{item.example["context"] for item in split.items} for split in (data.train, *data.held_out.values())]
+    data = load_data("a.jsonl")
+    parts = [{item.example["context"] for item in split.items} for split in (data.train, data.valid, data.test)]
     assert [*map(len, parts)] == [8, 2, 2] and len(set.union(*parts)) == 12
 
 
@@ -141,7 +142,7 @@ def test_questions_get_their_case_back():
     passage = "The tower is Eiffel's. Tall iPhones, sold in the US, show it."
     example = {"context": passage, "answer": "show", "question": "Do tall iPhones show the US Eiffel's tower, as I do?"}
     write_jsonl(Path("a.jsonl"), [example | {"split": split} for split in TOY])
-    batch = load_task("a.jsonl").train.batch([0])
+    batch = load_data("a.jsonl").train.batch([0])
     assert batch.texts(batch.targets) == [example["question"]]
     assert detokenize("he ca n't -lrb- `` ever '' -rrb- pay $ 5 , ok ?") == 'he can\'t ("ever") pay $5, ok?'
 
@@ -150,8 +151,8 @@ def test_false_questions():
     ours = {"context": "Then Ada Byron met Bob in 1833.", "answer": "1833", "question": "When did Ada Byron marry?"}
     other = {"context": "Later Bob saw Eve Adams in 1900.", "answer": "1900", "question": "When was it?"}
     write_jsonl(Path("a.jsonl"), [example | {"split": split} for split in TOY for example in (ours, other)])
-    train = load_task("a.jsonl").train
-    batch = replace(whole_batch(train), has_words=True)
+    train = load_data("a.jsonl").train
+    batch = replace(whole_batch(train), takes_word_ids=True)
     kinds = ("mismatched", "outside_entity", "inside_entity", "repeated")
     assert batch.texts(with_false_questions(batch, train, kinds)) == [
         "When did Ada Byron marry?", "When was it?", "When did Eve Adams marry?", "When did Bob marry?",
@@ -182,8 +183,8 @@ def test_real_squad(real_data):
 
 
 def test_real_hotpotqa(real_data):
-    data = load_task(real_data / "hotpotqa")
-    starts = torch.cat([whole_batch(split).span[:, 0] for split in (data.train, *data.held_out.values())])
+    data = load_data(real_data / "hotpotqa")
+    starts = torch.cat([whole_batch(split).span[:, 0] for split in (data.train, data.valid, data.test)])
     assert len(starts) == 100 and (starts >= 0).all() and (starts < 2).any()
 
 
@@ -191,7 +192,7 @@ def test_a_batch_is_as_wide_as_its_own_longest_texts_on_any_device():
     long = {"context": "a " * 300, "answer": "a " * 20, "question": "a " * 900}
     short = {"context": "b c d", "answer": "c", "question": "b ?"}
     write_jsonl(Path("a.jsonl"), [example | {"split": split} for split in TOY for example in (long, short)])
-    train = load_task("a.jsonl", "meta", window=25, passage_length=60, max_length=1000).train
+    train = load_data("a.jsonl", "meta", window=25, passage_length=60, max_length=1000).train
 
     def widths(*index):
         batch = train.batch(list(index))
@@ -206,7 +207,7 @@ def test_the_features_of_the_source():
     context = "In 1889 , NASA paid Ada 50 coins" + " so" * 13
     example = {"context": context, "answer": "paid Ada", "question": "Why ?", "tags": [*"xy", *"z" * 19]}
     write_jsonl(Path("a.jsonl"), [example | {"split": split} for split in TOY])
-    ids, position, case, tag = load_task("a.jsonl", tag_feature=True).train.batch([0]).source.unbind(1)
+    ids, position, case, tag = load_data("a.jsonl", with_tags=True).train.batch([0]).source.unbind(1)
     distances = [-4, -3, -2, -1, 0, 0, *range(1, 13), 12, 12, 12]
     assert position[0].tolist() == [14 + distance for distance in distances] + [1, 1, 1]
     assert case[0, :8].tolist() == [1, 3, 5, 2, 0, 1, 4, 0] and case[0, -2:].tolist() == [0, 1]
@@ -218,23 +219,23 @@ def test_the_vocabulary_counts_passages_and_is_cut():
     rows = [("b a a a", "c"), ("b a a a", "c"), ("B d", "c e"), ("e b", "f")]
     examples = [{"context": context, "answer": "b", "question": question} for context, question in rows]
     write_jsonl(Path("a.jsonl"), [example | {"split": split} for split in TOY for example in examples])
-    assert load_task("a.jsonl").lexicon.words == ["b", "c", "e", "a", "d", "f"]
-    assert load_task("a.jsonl", min_count=2).lexicon.words == ["b", "c", "e"]
-    assert load_task("a.jsonl", vocab_size=2).lexicon.words == ["b", "c"]
+    assert load_data("a.jsonl").lexicon.words == ["b", "c", "e", "a", "d", "f"]
+    assert load_data("a.jsonl", min_count=2).lexicon.words == ["b", "c", "e"]
+    assert load_data("a.jsonl", vocab_size=2).lexicon.words == ["b", "c"]
 
 
 def test_any_scripts_punctuation_is_a_token_unless_a_stopped_run_had_the_older_rules():
     example = {"context": "لون الباب أحمر، وهو قرب الطاحونة.", "answer": "أحمر", "question": "ما لون الباب؟"}
     write_jsonl(Path("a.jsonl"), [example | {"split": split} for split in TOY])
-    data = load_task("a.jsonl")
+    data = load_data("a.jsonl")
     (item,) = data.train.items
     assert [item.passage.words[i] for i in item.passage.span] == ["أحمر"] and len(item.question) == 4
-    assert Lexicon(data.description).split(example["question"]) == item.question
+    assert Lexicon.from_description(data.description).split(example["question"]) == item.question
 
     released = data.description | {"rules": 1}
-    resumed = load_task("a.jsonl", resumed=released)
+    resumed = load_data("a.jsonl", start=Checkpoint(Path("last.pt"), released, {}, {}, is_resumed=True))
     assert resumed.train.items[0].question == example["question"].split()
-    assert Lexicon(released).split(example["question"]) == example["question"].split()
+    assert Lexicon.from_description(released).split(example["question"]) == example["question"].split()
 
 
 def test_a_capital_after_any_scripts_sentence_end_is_no_name():
@@ -247,13 +248,13 @@ def test_what_is_cut_or_left_out_is_counted(capsys):
     rows = [("a b c d e", "a", "q"), ("a b c", "z", "q"), ("a", "a", "q"), (" ", "a", "q"), ("a", "a", "")]
     examples = [dict(zip(("context", "answer", "question"), row, strict=True)) for row in rows]
     write_jsonl(Path("a.jsonl"), [example | {"split": split} for split in TOY for example in examples])
-    load_task("a.jsonl", window=2, passage_length=4)
+    load_data("a.jsonl", window=2, passage_length=4)
     printed = capsys.readouterr().out
     assert "Left out 2 train examples" in printed
-    assert "2 are cut to --window, 1 are cut to --passage-length, and 1 do not hold their answer" in printed
+    assert "2 are cut to --window, 1 are cut to --passage-length, and 1 do not contain their answer" in printed
 
 
 def test_questions_on_one_passage_cannot_fill_three_splits():
     write_jsonl(Path("a.jsonl"), [TOY["train"][0] | {"id": n} for n in range(20)])
     with pytest.raises(InputError, match="20 examples have 1 different inputs"):
-        load_task("a.jsonl")
+        load_data("a.jsonl")

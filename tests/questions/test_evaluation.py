@@ -7,23 +7,25 @@ import sacrebleu
 import torch
 from torch import nn
 
-import common.task
+import common.evaluation
+import discriminator_rl as script
 from common.padding import END, pad_rows
-from common.questions.audit import audit, quality
+from common.questions.audit import audit
+from common.questions.evaluate import evaluate_questions, evaluate_reader
 
 from helpers import write_jsonl
-from questions.setups import load_task, make_task
+from questions.setups import load_data, make_model, make_task
 
 
 def evaluate(monkeypatch, examples, texts):
     """The evaluation of a generator that writes these texts for these two examples, and earns 3 and -1."""
     rows = [example | {"split": split} for split in ("train", "valid", "test") for example in examples]
     write_jsonl(Path("a.jsonl"), rows)
-    task = load_task("a.jsonl", window=6)
-    tokens = pad_rows([task.train.question_ids(task.lexicon.split(text)) for text in texts])
-    monkeypatch.setattr(common.task, "beam_search", lambda *_: tokens[:, None])
-    task.reward = lambda *_: {"reward": torch.tensor([[3.0], [-1.0]])}
-    return task.evaluate("test")
+    data = load_data("a.jsonl", window=6)
+    model = make_model(script.Args(width=8, embed_width=8), data.lexicon)
+    tokens = pad_rows([data.train.question_ids(data.lexicon.split(text)) for text in texts])
+    monkeypatch.setattr(common.evaluation, "beam_search", lambda *_: tokens[:, None])
+    return evaluate_questions(model, data.test, 1, None, lambda *_: {"reward": torch.tensor([[3.0], [-1.0]])})
 
 
 @pytest.mark.parametrize(
@@ -46,7 +48,7 @@ def test_scores_in_any_script(tokenizer, context, answer, question, written, mon
     assert result.scores.items() >= expected.items()
 
 
-def test_copy_rate_pools_the_words_and_habits_ignore_the_question_mark(monkeypatch):
+def test_copy_rate_pools_the_words_and_text_stats_ignore_the_question_mark(monkeypatch):
     example = {"context": "bees love clover in warm years far away", "answer": "bees", "question": "Who is far?"}
     result = evaluate(monkeypatch, [example, example], ["Who is far away in?", "Bees?"])
     expected = {"copy_rate": 2 / 8, "length": 3, "dangling": 0.5, "vocabulary": 6, "asks_who": 0.5, "asks_other": 0.5}
@@ -64,16 +66,17 @@ def test_a_column_of_the_data_does_not_hide_the_score_of_its_name(monkeypatch):
 def test_the_readers_f1_counts_word_positions():
     examples = [{"context": "a b c d", "answer": answer, "question": "a"} for answer in ("b", "a b c", "d", "z")]
 
-    def always_b(batch, questions):
-        log_probs = torch.eye(6)[3].log().expand(len(batch), 1, 2, 6)
-        return log_probs, batch.span[:, None]
+    class AlwaysB(nn.Module):
+        def forward(self, batch, questions):
+            log_probs = torch.eye(6)[3].log().expand(len(batch), 1, 2, 6)
+            return log_probs, batch.span[:, None]
 
-    scores = quality("answerability", always_b, make_task(examples, ["a"]).train, ()).scores
+    scores = evaluate_reader(AlwaysB(), make_task(examples, ["a"]).train).scores
     assert scores == pytest.approx({"f1": (1 + 0.5 + 0) / 3, "exact": 1 / 3})
 
 
 def test_the_audit_catches_an_exploitable_reward(capsys):
-    valid = load_task(eval_limit=64).held_out["valid"]
+    valid = load_data(eval_limit=64).valid
 
     def rewards(batch, questions):
         in_passage = (questions[..., None] == batch.passage[:, None, None]).any(3) & (questions > END)
@@ -85,10 +88,10 @@ def test_the_audit_catches_an_exploitable_reward(capsys):
         }
 
     def warnings_for(name):
-        return audit(lambda *inputs: {"reward": rewards(*inputs)[name]}, valid)["warnings"]
+        return audit(lambda *inputs: {"reward": rewards(*inputs)[name]}, valid).warnings
 
     assert "copied questions beat the real ones on reward" in warnings_for("overlap")
     assert "repeated questions beat the real ones on reward" in warnings_for("long")
     found = audit(rewards, valid)
-    assert found["warnings"] == []  # a part may be beaten, as long as the whole is not
-    assert found["means"]["gold"]["reward"] == 1 and "Warning: copied" in capsys.readouterr().out
+    assert found.warnings == []  # a part may be beaten, as long as the whole is not
+    assert found.means["gold"]["reward"] == 1 and "Warning: copied" in capsys.readouterr().out

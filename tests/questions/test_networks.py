@@ -5,13 +5,14 @@ import itertools
 import pytest
 import torch
 
+import discriminator_rl as script
 from common.decoding import beam_search, sample
 from common.padding import END, PAD, START, UNKNOWN
-from common.questions.data import copyable
+from common.questions.data import window_ids
 from common.scoring import teacher_force
 
 from helpers import gradient
-from questions.setups import DISCRIMINATORS, make_task, whole_batch
+from questions.setups import make_task, whole_batch
 
 EXAMPLES = [
     {"id": 1, "context": "a Zed b Zed", "answer": "b", "question": "a Zed rare"},
@@ -31,7 +32,7 @@ def setup(examples=EXAMPLES, device="cpu", **flags):
         for weight in model.parameters():
             weight.add_(0.2 * torch.randn_like(weight))
         model.head.weight.mul_(0.5)  # so that samples vary
-    discriminators = {name: task.build_discriminator(name, None) for name in DISCRIMINATORS}
+    discriminators = script.build_discriminators(task.args, len(task.lexicon), torch.device(device))
     return task.args, model, whole_batch(task.train), discriminators
 
 
@@ -80,7 +81,7 @@ def test_scores_and_gradients_follow_the_plain_equations(shape):
     ours = teacher_force(model, memory, tokens, forbid=False).log_prob().sum((1, 2))
 
     memory = model.encode(batch.source)
-    windows = copyable(batch.source)
+    windows = window_ids(batch.source)
     plain = torch.stack([plain_log_prob(model, memory, row, windows[row], tokens[row, 0]) for row in range(3)])
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(gradient(model, ours.sum()), gradient(model, plain.sum()), atol=1e-4, rtol=1e-4)
@@ -141,7 +142,7 @@ def test_a_discriminators_score_depends_on_no_other_row(name):
     _, _, batch, discriminators = setup()
 
     def score(batch, questions):
-        output = discriminators[name](batch, questions)
+        output = discriminators.small_networks()[name](batch, questions)
         return output[0].exp()[..., :3] if name == "answerability" else output
 
     together = score(batch, batch.question.repeat(1, 2, 1))

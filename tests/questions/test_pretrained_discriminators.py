@@ -14,7 +14,7 @@ from common.padding import END
 from common.questions.discriminators import best_span
 
 from helpers import train, write_jsonl
-from questions.setups import DISCRIMINATORS, make_task, whole_batch
+from questions.setups import make_task, whole_batch
 
 pytestmark = pytest.mark.usefixtures("real_data")
 NAMES = {
@@ -32,17 +32,16 @@ EXAMPLES = [
 
 
 def make_batch(examples, tokenized=False):
-    return replace(whole_batch(make_task(examples, ["when", "what", "is"], tokenized).train), has_words=True)
+    return replace(whole_batch(make_task(examples, ["when", "what", "is"], tokenized).train), takes_word_ids=True)
 
 
 @torch.no_grad()
 def test_scores_are_those_of_each_model_on_the_plain_text():
-    task = make_task(EXAMPLES, [], copy_penalty=0, chunk_size=2, discriminator_device="cpu")
-    args = task.args
+    args = script.Args(**NAMES, copy_penalty=0, chunk_size=2, discriminator_device="cpu")
     batch = make_batch(EXAMPLES)
-    judges = {name: task.build_discriminator(name, NAMES[f"{name}_model"]) for name in DISCRIMINATORS}
+    judges = script.build_discriminators(args, 9, torch.device("meta"))
     ours = script.learned_reward(args, judges, batch, batch.question)
-    lm, ranker, reader = (judge._model for judge in judges.values())
+    lm, ranker, reader = (judge._model for judge in vars(judges).values())
     lm_tokens, ranker_tokens, reader_tokens = map(transformers.AutoTokenizer.from_pretrained, NAMES.values())
     for n, example in enumerate(EXAMPLES):
         pair = example["question"], example["context"]
@@ -56,7 +55,7 @@ def test_scores_are_those_of_each_model_on_the_plain_text():
         if answer[0] in words:
             expected = (first[words.index(answer[0])] * last[words.index(answer[-1])]).sqrt().item()
         assert ours["answerability"][n].item() == pytest.approx(expected, abs=1e-3)
-    log_probs, spans = judges["answerability"](batch, batch.question)
+    log_probs, spans = judges.answerability(batch, batch.question)
     assert torch.equal(best_span(log_probs)[:2], spans[:2])
 
     spaced = {"context": "Gustave Eiffel 's firm built the tower -LRB- in Paris -RRB- in 1889 .", "answer": "1889"}
@@ -82,10 +81,10 @@ def test_a_runs_audit_shows_their_exploits():
 @pytest.mark.parametrize("role", ["fluency", "answerability"])
 def test_a_model_for_another_task_is_refused(role):
     with pytest.raises(InputError, match=f"--{role}-model .*: it lacks .* of its weights"):
-        make_task(EXAMPLES, []).build_discriminator(role, NAMES["relevance_model"])
+        script.build_discriminators(script.Args(**{f"{role}_model": NAMES["relevance_model"]}), 9, torch.device("cpu"))
 
 
 def test_a_device_that_does_not_exist_is_refused():
-    task = make_task(EXAMPLES, [], discriminator_device="gpu")
+    args = script.Args(relevance_model=NAMES["relevance_model"], discriminator_device="gpu")
     with pytest.raises(InputError, match="--discriminator-device gpu"):
-        task.build_discriminator("relevance", NAMES["relevance_model"])
+        script.build_discriminators(args, 9, torch.device("cpu"))

@@ -10,7 +10,8 @@ import pytest
 import sacrebleu
 import torch
 
-import common.task
+import common.evaluation
+import common.questions.predict
 import discriminator_rl as script
 from common import load
 from common.errors import InputError
@@ -30,6 +31,8 @@ from helpers import (
     write_jsonl,
 )
 from questions.setups import DISCRIMINATORS
+from small_runs import main_locals
+from tiny_models import CHAT_TEMPLATE, tiny_hugging_face
 
 SKIPPED = {f"{name}_epochs": None for name in ("xe", *DISCRIMINATORS)}
 NO_DISCRIMINATORS = SKIPPED | {"xe_epochs": 2} | {f"{name}_gamma": 0 for name in DISCRIMINATORS}
@@ -182,13 +185,13 @@ def test_each_checkpoint_is_the_best_by_its_own_rule(rule, flags):
         return [{name.removeprefix(prefix): value for name, value in row.items()} for row in rows]
 
     rows = validations("valid/")
-    supervised = min(rows[:7], key=lambda row: row["perplexity"])
-    rl = [supervised, *rows[7:]]  # RL's checkpoints compete with the model that it began from
+    supervised = min(rows[:6], key=lambda row: row["perplexity"])
+    rl = [supervised, *rows[6:]]  # RL's checkpoints compete with the model that it began from
     rules = {
         "fluency": (validations("valid_fluency/"), lambda row: -row["perplexity"]),
         "relevance": (validations("valid_relevance/"), lambda row: row["ranked"]),
         "answerability": (validations("valid_answerability/"), lambda row: row["f1"]),
-        "xe": (rows[:7], lambda row: -row["perplexity"]),
+        "xe": (rows[:6], lambda row: -row["perplexity"]),
         "best_bleu": (rl, lambda row: row["bleu4"]),
         "best": (rl, lambda row: row["reward"] - 3 * math.log(row["perplexity"])),
     }
@@ -275,9 +278,10 @@ def test_predict_and_load_write_as_the_run_did_and_keep_the_order_and_the_blanks
 
 def test_load_takes_the_runs_beam_and_opens_a_checkpoint_without_settings(fluent, monkeypatch):
     saved = torch.load(fluent / "best.pt")
-    del saved["model"]["settings"], saved["model"]["rules"]
+    del saved["model"]["settings"], saved["model"]["rules"], saved["model"]["decoding"]
+    del saved["model"]["reading"]["answer"]
     torch.save(saved, "released.pt")
-    searches = calls_of(monkeypatch, common.task, "beam_search")
+    searches = calls_of(monkeypatch, common.evaluation, "beam_search")
     for path in (fluent / "best.pt", "released.pt"):
         assert load(path, "cpu").generate([{"context": "Ada built a bridge in 1889.", "answer": 1889}])[0]
     assert [search[2:4] for search in searches] == [(3, 9), (1, 30)]
@@ -307,8 +311,8 @@ def test_plain_passages_need_a_model_without_answers(flags, fluent):
         script.main(script.Args(init=fluent / "best.pt", predict="new.txt", run_dir="new"))
 
 
-OWN_CLASS = """
-class Scaled(PointerGenerator):
+SUBCLASS = """
+class Mine(PointerGenerator):
     def __init__(self, *args, **sizes):
         super().__init__(*args, **sizes)
         self.scale = nn.Parameter(torch.ones(()))
@@ -318,36 +322,153 @@ class Scaled(PointerGenerator):
         return memory | {"states": self.scale * memory["states"]}
 
 
-_GENERATOR_CLASS = Scaled
+def choose_model(args, built_in=choose_model):
+    return Mine, built_in(args)[1]
+"""
+
+# Written from the docstring of `choose_model`. It has settings of its own, no attention, and cannot copy.
+NEW_CLASS = """
+from common.padding import known
+
+
+class Mine(Generator):
+    def __init__(self, vocab_size, tag_count, dropout, hidden):
+        super().__init__()
+        self.words = nn.Embedding(vocab_size, hidden, PAD)
+        self.scale = nn.Parameter(torch.ones(()))
+        self.cell = nn.GRUCell(hidden, hidden)
+        self.head = nn.Linear(hidden, vocab_size)
+
+    def encode(self, source):
+        return {"passage": self.scale * self.words(known(source[:, 0], len(self.words.weight))).sum(1)}
+
+    def start(self, memory, max_length):
+        return {"h": memory["passage"].tanh()}
+
+    def step(self, memory, state, previous, position):
+        h = self.cell(self.words(previous), state["h"])
+        return self.head(h), {"h": h}
+
+
+def choose_model(args):
+    return Mine, {"hidden": 12}
 """
 
 
-def test_a_generator_class_of_a_copy_trains_resumes_predicts_and_loads(flags, monkeypatch):
+def edited_copy(monkeypatch, addition):
+    """The script with more code before its run, where that replaces any function of the same name."""
     source = (ROOT / "discriminator_rl.py").read_text()
-    Path("mine.py").write_text(source.replace("\nNEGATIVES =", f"{OWN_CLASS}\nNEGATIVES ="))
+    assert source.count("\ndef main(") == 1
+    Path("mine.py").write_text(source.replace("\ndef main(", f"{addition}\n\ndef main("))
     spec = importlib.util.spec_from_file_location("mine", Path("mine.py").absolute())
     mine = importlib.util.module_from_spec(spec)
     monkeypatch.setitem(sys.modules, "mine", mine)
     spec.loader.exec_module(mine)
+    return mine
 
-    stop_before(mine, flags | NO_DISCRIMINATORS, "rl", 3)
-    assert mine.main(mine.Args(run_dir="run"))["rl_updates"] == 4
+
+@pytest.mark.parametrize("code", [SUBCLASS, NEW_CLASS], ids=["subclass", "new class"])
+def test_a_generator_class_of_a_copy_trains_resumes_predicts_and_loads(code, flags, monkeypatch):
+    mine = edited_copy(monkeypatch, code)
+    flags = flags | NO_DISCRIMINATORS | {"min_count": 2}  # so that some words are outside the vocabulary
+    stop_before(mine, flags, "rl", 3)
+    results = mine.main(mine.Args(run_dir="run"))
+    assert results["rl_updates"] == 4
     assert weights("run/last.pt")["scale"] != weights("run/xe.pt")["scale"] != 1
+
+    again = train(mine, flags, init="run/best.pt", xe_epochs=None, rl_epochs=0, run_dir="again")
+    assert again["before_rl"] == results["after_rl"]
 
     rows = read_jsonl(Path("run/predictions.jsonl"))
     texts = [row["text"] for row in rows]
     mine.main(mine.Args(init="run/best.pt", predict=f"{flags['data']}/test.jsonl", run_dir="new", cuda=False))
     assert Path("new/predictions.txt").read_text().splitlines() == texts
-    assert load("run/best.pt", "cpu", generator_class=mine.Scaled).generate(rows) == texts
-    with pytest.raises(InputError, match="generator_class=Scaled"):
+    assert load("run/best.pt", "cpu", generator_class=mine.Mine).generate(rows) == texts
+    with pytest.raises(InputError, match="generator_class=Mine"):
         load("run/best.pt", "cpu")
+
+
+def test_a_copy_picks_best_by_a_score_of_its_own(flags, monkeypatch):
+    """The perplexity rises in RL, so the built-in score would not pick the last update."""
+    mine = edited_copy(monkeypatch, "def rl_score(args, scores):\n    return scores['perplexity']")
+    results = train(mine, flags | NO_DISCRIMINATORS, xe_epochs=6, lr=0.1, nll_weight=0, eval_every=1)
+    perplexities = logged("run", "valid/perplexity")[-4:]
+    assert results["after_rl"]["valid"]["perplexity"] == max(perplexities) > results["before_rl"]["valid"]["perplexity"]
+
+
+def test_nothing_is_scored_twice_on_the_same_weights_and_untrained_ones_not_at_all(flags, monkeypatch):
+    evaluations = []
+    evaluate = script.evaluate_questions
+
+    def watched(model, split, beam_size, *rest):
+        evaluations.append((model.head.weight.sum().item(), split.examples[0]["id"], beam_size))
+        return evaluate(model, split, beam_size, *rest)
+
+    monkeypatch.setattr(script, "evaluate_questions", watched)
+    train(script, flags | NO_DISCRIMINATORS, control_beam_size=2)
+    assert len(evaluations) == len(set(evaluations))
+    assert len({weight for weight, _, _ in evaluations}) == 4  # each phase has two validations
+
+
+def test_a_discriminators_checkpoint_skips_only_its_own_phase(flags, whole):
+    started_from = flags | SKIPPED | {"init": str(whole / "fluency.pt"), "relevance_gamma": 0}
+    args = main_locals(script, started_from).args
+    assert args.fluency_epochs == args.relevance_epochs == 0
+    assert args.answerability_epochs > 0 and args.xe_epochs > 0
+
+
+def test_a_lone_test_file_is_scored_whole_and_never_trained_on(flags, whole, refusal):
+    Path("only").mkdir()
+    write_jsonl(Path("only/test.jsonl"), read_jsonl(Path(flags["data"], "test.jsonl")))
+    evaluation = flags | SKIPPED | {"data": "only", "init": str(whole / "best.pt"), "rl_epochs": 0}
+    for training in ({"rl_epochs": 1}, {"xe_epochs": 1}, {"fluency_epochs": 1}, {"init": str(whole / "last.pt")}):
+        assert "train" in refusal(script, evaluation | training) and not Path("run").exists()
+
+    scores = train(script, evaluation)["after_rl"]["test"]
+    expected = read_json(whole, "results.json")["after_rl"]["test"]
+    del expected["constant_rouge_l"]  # the constant question comes from the training split
+    assert scores == expected
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [("sep", "built <unk:Rome> in <end> <unk:Rome>"), ("none", "<unk:Ada> built <unk:Rome> <end>")],
+)
+def test_the_first_input_is_printed_as_the_model_reads_it(answer, expected, capsys):
+    first = {"context": "Ada built Rome in a day", "answer": "Rome", "question": "What was built?"}
+    second = {"context": "Bob built it in a week", "answer": "it", "question": "What?"}
+    write_jsonl(Path("a.jsonl"), [example | {"split": split} for split in TOY for example in (first, second)])
+    main_locals(script, {"data": "a.jsonl", "window": 3, "min_count": 2, "answer": answer, "cuda": False})
+    assert f"\n  {expected}\nIts first reference: What was built?\n" in capsys.readouterr().out
+
+
+def test_template_options_take_effect_on_a_checkpoint_and_another_prompt_is_refused(flags, monkeypatch, capsys):
+    model = tiny_hugging_face("llama", "llama")
+    Path(model, "chat_template.jinja").write_text("{{ mood | default('calm') }}:" + CHAT_TEMPLATE)
+    flags = flags | NO_DISCRIMINATORS | {"xe_epochs": 0, "rl_epochs": 0, "eval_limit": 1, "window": 3, "max_length": 2}
+    train(script, flags, model=model, prompt="ask:{answer}")
+    assert "\n  calm:<turn>system:be kind</turn><turn>user:ask:" in capsys.readouterr().out
+
+    train(script, flags, init="run/best.pt", template_options=("mood='wild'",), run_dir="more")
+    assert "\n  wild:<turn>" in capsys.readouterr().out
+
+    def prompt_read(**changes):
+        write_jsonl(Path("new.jsonl"), [{"context": "a b", "answer": "b"}])
+        calls = calls_of(monkeypatch, common.questions.predict, "decode")
+        script.main(script.Args(predict="new.jsonl", run_dir="new", cuda=False, **changes))
+        return calls[0][1].first_input()
+
+    assert prompt_read(init="more/best.pt").startswith("wild:")
+    assert prompt_read(init="more/best.pt", template_options=("mood='sad'",)).startswith("sad:")
+    with pytest.raises(InputError, match=r"--prompt tell:\{answer\}: the model of --init has ask:"):
+        prompt_read(init="run/best.pt", prompt="tell:{answer}")
 
 
 def test_a_mistake_ends_with_status_2_and_its_name(flags, whole, refusal):
     write_jsonl(Path("bare.jsonl"), [example | {"answer": ""} for example in TOY["train"][:20]])
     pretrained = {"fluency_epochs": None, "fluency_model": flags["data"]}
     mistakes = [
-        ({"samples": 1}, "Raise --samples"),
+        ({"samples": 1}, "--samples must be 2 or more"),
         ({"temperature": 0}, "--temperature"),
         ({"plateau_decay": 2}, "--plateau-decay"),
         ({"width": 15}, "15 must be even"),
@@ -355,7 +476,7 @@ def test_a_mistake_ends_with_status_2_and_its_name(flags, whole, refusal):
         ({"predict": "bare.jsonl"}, "needs --init"),
         ({"min_count": 9999}, "--min-count"),
         ({"relevance_epochs": 0}, "untrained"),
-        ({"data": "bare.jsonl"}, "holds its answer"),
+        ({"data": "bare.jsonl"}, "contains its answer"),
         ({"data": "bare.jsonl", "tag_feature": True}, '"tags"'),
         (pretrained, f"--fluency-model {flags['data']}: cannot load"),
     ]
@@ -366,8 +487,9 @@ def test_a_mistake_ends_with_status_2_and_its_name(flags, whole, refusal):
 def test_hotpotqas_own_file_trains_in_every_phase(real_data):
     sizes = {"width": 32, "embed_width": 32, "discriminator_width": 8, "batch_size": 8, "control_beam_size": 0}
     lengths = {f"{name}_epochs": 0.3 for name in DISCRIMINATORS} | {"xe_epochs": 2, "rl_steps": 2, "eval_limit": 4}
-    results = train(script, {"data": str(real_data / "hotpotqa"), "run_dir": "run", "cuda": False} | sizes | lengths)
+    flags = {"data": str(real_data / "hotpotqa"), "run_dir": "run", "cuda": False} | sizes | lengths
+    results = train(script, flags)
 
-    untrained = next(row["valid/perplexity"] for row in metrics("run") if "valid/perplexity" in row)
-    assert results["before_rl"]["valid"]["perplexity"] < untrained / 2
+    untrained = train(script, flags | NO_DISCRIMINATORS, xe_epochs=0, rl_steps=0, run_dir="untrained")
+    assert results["before_rl"]["valid"]["perplexity"] < untrained["before_rl"]["valid"]["perplexity"] / 2
     assert results["rl_updates"] == 2

@@ -15,8 +15,8 @@ from common.data.batches import Step
 from common.log import Logger
 from common.models.generator import frozen_copy
 from common.padding import END, PAD, START, UNKNOWN
-from common.questions.audit import with_false_questions
-from common.questions.discriminators import best_span, span_log_prob
+from common.questions.discriminators import Discriminators, best_span, span_log_prob
+from common.questions.negatives import with_false_questions
 from common.scoring import teacher_force
 
 from helpers import OneDevice, Recorder, gradient
@@ -98,11 +98,11 @@ def perturbed(model):
 def fixed_discriminators():
     """Perplexity 8 and relevance 0.9. The reader is 0.75 sure of its best span, and less so of the real one."""
     reading = torch.tensor([[[[0.1, 0.9, 0.0], [0.375, 0.0, 0.625]]]]).log()
-    return {
-        "fluency": lambda *_: torch.tensor([[math.log(8)]]),
-        "relevance": lambda *_: torch.tensor([[0.9]]).logit(),
-        "answerability": lambda *_: (reading, torch.tensor([[[0, 0]]])),
-    }
+    return Discriminators(
+        fluency=lambda *_: torch.tensor([[math.log(8)]]),
+        relevance=lambda *_: torch.tensor([[0.9]]).logit(),
+        answerability=lambda *_: (reading, torch.tensor([[[0, 0]]])),
+    )
 
 
 def test_the_papers_advantages():
@@ -125,7 +125,9 @@ def test_each_gamma_and_alpha_has_its_place_in_the_default_reward():
 
 def test_repeats_and_truncation_cost():
     questions = [[4, 5, 4, END, PAD, PAD], [4, 5, 4, 5, 4, END], [4, 4, 4, 4, 5, 7]]
-    rewards = reward_of(script.Args(repeat_penalty=1, truncation_penalty=10, copy_penalty=0), {}, questions)
+    rewards = reward_of(
+        script.Args(repeat_penalty=1, truncation_penalty=10, copy_penalty=0), Discriminators(), questions
+    )
     assert rewards["reward"][0].tolist() == pytest.approx([0, -2, -12])
 
 
@@ -234,7 +236,9 @@ def test_the_expected_gradient_is_the_exact_one(baseline, temperature, monkeypat
         ours, _ = rl_update(args, model, batch, reward)
         expected += (1 if i == j else 2) * (p[i] * p[j]).item() * ours
     torch.testing.assert_close(expected, exact, atol=1e-4, rtol=1e-3)
-    assert all(weight.grad is None for network in discriminators.values() for weight in network.parameters())
+    assert all(
+        weight.grad is None for network in discriminators.small_networks().values() for weight in network.parameters()
+    )
 
 
 def plain_advantage(baseline, rewards, k):
@@ -309,7 +313,7 @@ def test_the_reward_reads_copied_words_by_their_ids():
         assert questions[0, 0, 1] == batch.question[0, 0, 1]  # Zed
         return torch.zeros(3, 3)
 
-    script.learned_reward(args, {"fluency": fluency}, batch, SAMPLES)
+    script.learned_reward(args, Discriminators(fluency), batch, SAMPLES)
     assert read == batch.texts(SAMPLES) == ["a Zed", "b", "Zed Zed a", "Yon", "", "a b", "Xi Psi", "b b b", "a"]
 
 
@@ -321,7 +325,7 @@ def test_accumulation_gives_the_gradient_of_the_joined_batch(size, monkeypatch):
     some_missing[0, 1:] = PAD
 
     def updates(args):
-        for name, network in discriminators.items():
+        for name, network in discriminators.small_networks().items():
             questions = some_missing if name == "relevance" else batch.question
             ours, logger = discriminator_update(args, name, network, batch, questions)
             yield ours, logger.take_means()
@@ -355,13 +359,14 @@ def test_updates_never_read_the_device_or_mix_devices(shape, reads):
     args, model, batch, judges = setup(device="meta", sign_balancing=True, span="best", max_length=2, **shape)
     questions = with_false_questions(batch, make_task(EXAMPLES, ["a", "b"], True).train, script.NEGATIVES)
     if shape:  # it does not concern the discriminators
-        judges = {}
+        judges = Discriminators()
     reward = partial(script.learned_reward, args, judges)
     with OneDevice():
-        updates = [discriminator_update(args, name, judge, batch, questions) for name, judge in judges.items()]
+        networks = judges.small_networks()
+        updates = [discriminator_update(args, name, networks[name], batch, questions) for name in networks]
         updates.append(xe_update(args, model, batch))
         updates.append(rl_update(args, model, batch, reward, True, model))
-    logged = [values for _, logger in updates for values in logger.pending]
+    logged = [values for _, logger in updates for values in logger._state.pending]
     assert all(x.is_meta for values in logged for name, x in values.items() if name != "charts/learning_rate")
 
 
