@@ -236,6 +236,16 @@ def test_what_a_reward_logs_is_kept_for_its_latest_call():
         score(OwnReward(lambda completions, log_extra, **_: log_extra("short", [0]) or [0] * 4))
 
 
+@pytest.mark.parametrize("name", ["scst", "grpo"])
+def test_what_a_reward_logs_reaches_the_runs_files(name):
+    script, flags = small_run(name)
+    train(script, flags, reward_fn=logging_reward)
+    rollouts = [row for row in read_jsonl(Path("run/rollouts.jsonl")) if row["phase"] == "rl"]
+    assert rollouts and all(row["letters"] == row["reward"] for row in rollouts)
+    updates = [row for row in metrics("run") if "charts/episodic_return" in row]
+    assert {value for row in updates for key, value in row.items() if key.endswith("parsed")} == {0.25}
+
+
 @pytest.mark.parametrize(
     ("files", "line"),
     [

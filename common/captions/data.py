@@ -3,6 +3,7 @@
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from common.data.batches import Example, stable_hash
 from common.data.caption_files import CaptionReader
 from common.data.photos import identify_photos, image_name, match, split_of_photo
 from common.data.preview import print_first_input
-from common.data.splits import Images, Splits, hold_out, older_splits, placement_of
+from common.data.splits import Images, Splits, hold_out, older_splits, placement_of, split_in_name
 from common.data.text import (
     Vocabulary,
     caption_text,
@@ -158,7 +159,7 @@ def _split_by_folders(examples: list[Example], indexes: list[tuple[str, Index]])
 
 
 def _hold_out_images(
-    found: Splits, indexes: list[tuple[str, Index]], start: Checkpoint | None, will_train: bool
+    found: Splits, names_splits: bool, indexes: list[tuple[str, Index]], start: Checkpoint | None, will_train: bool
 ) -> tuple[Splits, dict[str, Any]]:
     """`hold_out` for images. A photo is known by its pixels, and an image that has only features by its name."""
     examples = [example for split in found.values() for example in split]
@@ -176,9 +177,9 @@ def _hold_out_images(
     if start and is_older(start.model):
         older_placement = placement_of(older_splits(found), found, input_of)
 
-    # Folders give the splits if the captions do not. A resumed run splits as it did when it began.
+    # Unless the captions' files or columns name splits, the folders may. A resumed run splits as it did when it began.
     by_folders = start.model["split_by_folders"] if start and start.is_resumed else True
-    if by_folders and list(found) == ["train"]:
+    if by_folders and not names_splits:
         found = _split_by_folders(examples, indexes)
     splits, record = hold_out(found, input_of, start, will_train=will_train, older_placement=older_placement)
     return splits, record | {"split_by_folders": by_folders}
@@ -241,17 +242,20 @@ def load_captions(
     """
     saved = start.model if start else {}
     if path:
-        found = CaptionReader(fields).read_splits(path)
+        records = CaptionReader(fields).read_records(path)
+        found = {name: [record.values for record in records[name]] for name in records}
+        names_splits = any(record.split or split_in_name(record.file.name) for record in chain(*records.values()))
         indexes = [(source, open_index(Path(source))) for source in features]
     else:
         print("No --data: using a small generated toy task")
         found, index = toy_captions()
+        names_splits = True
         indexes = [("the toy task", {name: array.copy for name, array in index.items()})]
     if bool(path) != bool(features):
         raise InputError("--data (the captions) and --features (their images or features) go together. Give both")
 
     # Split the data, and the captions into words.
-    splits, record = _hold_out_images(found, indexes, start, will_train)
+    splits, record = _hold_out_images(found, names_splits, indexes, start, will_train)
     texts = (text for example in splits["train"] for text in example["refs"])
     splitting = saved.get("splitting") or choose_splitting(texts)
     examples, images = _with_words(splits, splitting)

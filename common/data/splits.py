@@ -6,8 +6,9 @@ that it was trained on and of those that were held out here. A run that starts f
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -65,9 +66,10 @@ class Images:
 class _Hashes:
     """The hashes of one example's input."""
 
-    identity: list[int]  # examples that share one of these have the same input, or a photo in common
+    whole: int  # of the text, the name, or the set of photos
+    parts: list[int]  # examples that share one of these have the same input, or a photo in common
     recorded: list[int]  # what a checkpoint records of the input
-    looked_up: list[int]  # under which a checkpoint may have recorded it, the most exact first
+    looked_up: list[int]  # under which a checkpoint may have recorded it. The first two are of the whole input
 
 
 def _hash(content: object) -> int:
@@ -78,20 +80,25 @@ def _hash(content: object) -> int:
 
 def _hashes(content: object) -> _Hashes:
     if not isinstance(content, Images):
-        only = [_hash(content)]
-        return _Hashes(only, only, only)
+        text = _hash(content)
+        return _Hashes(text, [text], [text], [text])
 
     # A name is compared only if one side has no pixels to compare: two datasets may both have a 1.jpg.
-    features_name = [_hash(content.name)] if content.name else []
-    photo_name = [_hash(f"photo {content.name}")] if content.name else []
+    features_name = _hash(content.name)
+    photo_name = _hash(f"photo {content.name}")
     if not content.photos:
-        return _Hashes(features_name, features_name, features_name + photo_name)
+        return _Hashes(features_name, [features_name], [features_name], [features_name, photo_name])
 
     # The file's hash still finds a JPEG that another decoder gives slightly different pixels.
+    whole = _hash(sorted({photo.pixels for photo in content.photos}))
     pixels = [_hash(photo.pixels) for photo in content.photos]
     files = [_hash([photo.file]) for photo in content.photos]
     all_files = _hash([photo.file for photo in content.photos])
-    return _Hashes(pixels, pixels + files + photo_name, [*pixels, all_files, *files, *features_name])
+    hashes = _Hashes(whole, pixels, [whole, *pixels, *files], [whole, all_files, *pixels, *files])
+    if content.name:
+        hashes.recorded.append(photo_name)
+        hashes.looked_up.append(features_name)
+    return hashes
 
 
 def _missing(found: dict[str, list[_E]]) -> list[str]:
@@ -108,7 +115,7 @@ def _moved(found: dict[str, list[_E]], names: list[str]) -> dict[str, list[_E]]:
 
 
 def _groups(inputs: list[_Hashes], labels: list[int]) -> list[int]:
-    """Examples that share an input, a photo or a label form a group. Gives each example its group's lowest label."""
+    """Examples that share an input, a photo or a label form a group. Returns each example's group, as a hash."""
     parent = {label: label for label in labels}
 
     def root(label: int) -> int:
@@ -119,15 +126,23 @@ def _groups(inputs: list[_Hashes], labels: list[int]) -> list[int]:
 
     first_label: dict[int, int] = {}
     for hashes, label in zip(inputs, labels, strict=True):
-        for key in hashes.identity:
+        for key in hashes.parts:
             low, high = sorted([root(label), root(first_label.setdefault(key, label))])
             parent[high] = low
-    return list(map(root, labels))
+
+    # The lowest of several labels tends to be low, and so to go to the test split. Hash it again.
+    roots = list(map(root, labels))
+    joined = {lowest for lowest, label in zip(roots, labels, strict=True) if lowest != label}
+    return [_hash(lowest) if lowest in joined else lowest for lowest in roots]
 
 
 def _choose_splits(inputs: list[_Hashes], labels: list[int], missing: list[str], earlier: Placement) -> list[str]:
     """The split of each training example. A group that was placed `earlier` stays where it was."""
     groups = _groups(inputs, labels)
+    if len(set(groups)) <= _FEWEST * len(missing) and any(len(hashes.parts) > 1 for hashes in inputs):
+        print("Shared photos link nearly all examples, so only those with the same set of photos stay in one split")
+        inputs = [replace(hashes, parts=[hashes.whole], looked_up=hashes.looked_up[:2]) for hashes in inputs]
+        groups = _groups(inputs, labels)
 
     # "train" comes last, so a group that was in several splits is never scored.
     places: Placement = {}
@@ -136,6 +151,9 @@ def _choose_splits(inputs: list[_Hashes], labels: list[int], missing: list[str],
             if name in map(earlier.get, hashes.looked_up):
                 places[group] = name
     learned = list(places.values()).count("train")
+    [(largest, size)] = Counter(groups).most_common(1)
+    if size > len(groups) / 2:  # holding it out would leave little to train on
+        places.setdefault(largest, "train")
 
     # Test takes the lowest tenth of all possible hashes, and validation the highest. The limits on a split's size
     # count from the same end, so adding data can push an example out of a split, and never into it.
@@ -191,7 +209,7 @@ def _without_learned(
     splits: dict[str, list[_E]], hashes_of: Callable[[_E], _Hashes], learned: set[int]
 ) -> dict[str, list[_E]]:
     """Leave out what only --init has `learned`. Where the data's own splits overlap, that is the user's choice."""
-    trained = {key for example in splits["train"] for key in hashes_of(example).identity}
+    trained = {key for example in splits["train"] for key in hashes_of(example).parts}
     if learned:
         learned = learned.difference(*(hashes_of(example).looked_up for example in splits["train"]))
 
@@ -200,7 +218,7 @@ def _without_learned(
         if name == "train":
             continue
         kept[name] = [example for example in examples if learned.isdisjoint(hashes_of(example).looked_up)]
-        overlap = sum(not trained.isdisjoint(hashes_of(example).identity) for example in examples)
+        overlap = sum(not trained.isdisjoint(hashes_of(example).parts) for example in examples)
         left_out = len(examples) - len(kept[name])
         if overlap:
             warn(f"{overlap:,} {name} inputs also occur in the training split, which can raise the scores")
@@ -265,7 +283,7 @@ def hold_out(
     elif group_of:
         names = _choose_splits(inputs, [_hash(group_of(example)) for example in found["train"]], missing, earlier)
     else:
-        names = _choose_splits(inputs, [min(one.identity) for one in inputs], missing, earlier)
+        names = _choose_splits(inputs, [one.whole for one in inputs], missing, earlier)
     if is_resumed and not set(missing) <= set(names):
         raise InputError("--data: the data has changed since the run in --run-dir began. Name a new folder")
     for name in missing:

@@ -5,9 +5,7 @@ import gzip
 import io
 import json
 import random
-from contextlib import suppress
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +19,8 @@ import codraw_teller_rl
 import discriminator_rl
 import scst
 from common.codraw.data import GameReader
-from common.run import Run
+
+from small_runs import main_locals
 
 SIZES = {"train": 6, "valid": 2, "test": 2}
 WORDS = ["dog", "cat's", '"big"', '12"', "a,b", "x;y", "p|q", "café", "狗", "[sic]", "{1}", "\\n", "NA", "7", "array("]
@@ -98,6 +97,21 @@ def every_way(splits, name):
             yield folder
     Path(f"{name}.json").write_text(json.dumps(splits))
     yield Path(f"{name}.json")
+    yield save_to_disk(splits, Path(f"{name} saved"))
+
+
+def save_to_disk(splits, folder):
+    """The files that `datasets` writes, and the cache that its `map` leaves among them."""
+    for split, rows in splits.items():
+        (folder / split).mkdir(parents=True)
+        for file, some in [("data-00000-of-00001.arrow", rows), ("cache-9af3.arrow", rows[:1])]:
+            columns = pa.Table.from_pylist(some)
+            with pa.ipc.new_stream(str(folder / split / file), columns.schema) as stream:
+                stream.write_table(columns)
+        (folder / split / "dataset_info.json").write_text('{"description": "", "features": {}}')
+        (folder / split / "state.json").write_text('{"_data_files": [{"filename": "data-00000-of-00001.arrow"}]}')
+    (folder / "dataset_dict.json").write_text(json.dumps({"splits": list(splits)}))
+    return folder
 
 
 def sentence(rng):
@@ -144,14 +158,11 @@ def tensors(value):
 
 
 def loaded(script, path, **flags):
-    """The task, as `main` has it when the run opens."""
-    with patch.object(Run, "open", side_effect=StopIteration) as opening, suppress(StopIteration):
-        script.main(script.Args(data=str(path), min_count=1, width=4, cuda=False, **flags))
-    return opening.call_args.args[0]
+    return main_locals(script, {"data": str(path), "min_count": 1, "width": 4, "cuda": False} | flags).data
 
 
-def batches(task):
-    return [tensors(vars(whole(split))) for split in (task.train, *task.held_out.values())]
+def batches(data):
+    return [tensors(vars(whole(split))) for split in (data.train, data.valid, data.test)]
 
 
 def caption_batches(path):
@@ -167,9 +178,9 @@ def question_batches(path):
 
 
 def game_batches(path):
-    task = loaded(codraw_teller_rl, path, embed_width=4, tag_width=2, drawer_width=4)
-    parts = [*task.halves.values(), *(split.examples for split in task.held_out.values())]
-    return task.fingerprint, [[game["id"] for game in part] for part in parts]
+    data = loaded(codraw_teller_rl, path, embed_width=4, tag_width=2, drawer_width=4)
+    parts = [data.train.examples, data.other_half, data.valid.examples, data.test.examples]
+    return data.fingerprint, [[game["id"] for game in part] for part in parts]
 
 
 # An example, its batches, and the rows that other people's column names make of it.

@@ -95,6 +95,26 @@ def test_examples_that_share_any_photo_stay_together():
     assert all(len({places[n, key] for key in chain}) == 1 for n in range(40))
 
 
+def test_linked_examples_are_held_out_as_often_as_others_and_never_if_they_are_most_of_the_data():
+    rows = {(n, k): Images([photo(n), photo(f"{n} {k}")]) for n in range(500) for k in range(5)}
+    places = list(place_of_each(rows)[0].values())
+    assert 150 < places.count("test") < 350 and 150 < places.count("valid") < 350
+
+    for seed in range(30):
+        rows = {n: Images([photo(f"{seed} {n}"), photo("shared" if n < 20 else f"own {n}")]) for n in range(30)}
+        places, _ = place_of_each(rows)
+        assert {places[n] for n in range(20)} == {"train"}
+
+
+def test_if_photos_link_all_examples_each_set_of_photos_stays_together_with_a_warning(capsys):
+    rows = {(n, step): Images([photo(n), photo((n + 1) % 12)][::step]) for n in range(12) for step in (1, -1)}
+    places, record = place_of_each(rows)
+    assert all(places[n, 1] == places[n, -1] for n in range(12))
+    assert "test inputs also occur in the training split" in capsys.readouterr().out
+    for is_resumed in (True, False):
+        assert place_of_each(rows, checkpoint(record, is_resumed))[0] == places
+
+
 def test_a_photos_name_and_file_play_no_part_in_its_split():
     named, _ = place_of_each({n: Images([photo(n)], f"{n}.png") for n in range(60)})
     resaved, _ = place_of_each({n: Images([photo(n, f"resaved {n}")]) for n in range(60)})

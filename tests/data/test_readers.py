@@ -13,9 +13,8 @@ from captions.loading import read_captions, read_pairs, read_questions
 from common import files
 from common.captions import features
 from common.codraw.data import GameReader
-from common.data.text import Vocabulary
 from common.errors import InputError
-from common.pairs.task import _set_word_vectors
+from common.pairs.word_vectors import load_word_vectors
 
 from helpers import write_jsonl
 
@@ -34,7 +33,7 @@ def document(value):
 def vectors(path):
     table = torch.nn.Embedding.from_pretrained(torch.zeros(6, 2))
     table.scale = 1
-    _set_word_vectors(table, path, Vocabulary(["café", "狗"]))
+    load_word_vectors(table, path, ["café", "狗"])
     return table.weight.tolist()
 
 

@@ -12,8 +12,8 @@ import discriminator_rl
 from common.errors import InputError
 from examples import grpo
 
-from helpers import read_jsonl, train, write_jsonl
-from small_runs import SCRIPTS, small_run, tiny_hugging_face
+from helpers import read_jsonl, same, train, weights, write_jsonl
+from small_runs import ALL_SCRIPTS, SCRIPTS, small_run, tiny_hugging_face, without
 
 TINY = {"data": "pairs.csv", "run_dir": "run", "width": 8, "embed_width": 8, "xe_epochs": 1, "rl_epochs": 0}
 TINY |= {"control_beam_size": 0, "eval_every": 50}
@@ -139,6 +139,28 @@ def test_what_init_learned_is_left_out_of_the_users_own_test_split(name):
     results = train(script, flags, run_dir="run", init="first/best.pt", rl_steps=0)
     assert [row["id"] for row in predictions()] == [row["id"] for row in predictions("first")]
     assert f"{len(moved)} test examples are left out, as --init has learned from their inputs" in results["warnings"]
+
+
+@pytest.mark.parametrize("name", ALL_SCRIPTS)
+def test_a_lone_test_file_is_never_trained_on_and_is_scored_whole(name):
+    script, flags = quick_run(name)
+    first = train(script, flags, run_dir="first", rl_steps=0)
+    folder = Path(flags["data"])
+    if name == "codraw_teller_rl":
+        games = json.loads((folder / "games.json").read_text())["data"]
+        only_test = {key: game for key, game in games.items() if key.startswith("test")}
+        (folder / "games.json").write_text(json.dumps({"data": only_test}))
+    else:
+        (folder / "train.jsonl").unlink()
+        (folder / "valid.jsonl").unlink()
+
+    flags = without(flags, *(flag for flag in flags if flag.endswith("epochs"))) | {"init": "first/best.pt"}
+    with pytest.raises(InputError, match="marks all of it as test"):
+        train(script, flags, rl_steps=1)
+    results = train(script, flags, rl_steps=0)
+    assert predictions() == predictions("first")
+    assert same(weights("run/best.pt"), weights("first/best.pt"))
+    assert results["after_rl"]["test"]["length"] == first["after_rl"]["test"]["length"]
 
 
 def test_two_ids_of_one_photo_stay_in_one_split():
