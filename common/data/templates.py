@@ -31,7 +31,7 @@ def place_photos(chat: Chat, photo_count: int) -> Chat:
     """Each image part or <image> takes the next photo. Without any, the photos open the user's first message."""
     messages = []
     for message in chat.messages:
-        parts = []
+        parts: list[dict[str, Any]] = []
         for part in parts_of(message):
             parts += [_PHOTO_PART] if is_photo_part(part) else _split_at_marks(part["text"])
         messages.append(message | {"content": parts})

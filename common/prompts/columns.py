@@ -112,8 +112,8 @@ def _prompt_columns(records: list[Record], columns: list[str], path: Path) -> li
 
 def _photo_columns(records: list[Record], columns: list[str], folders: list[Path], path: Path) -> list[str]:
     """The columns whose values are photos: one, or a numbered series such as image_1 and image_2."""
-    at_hand = []
-    elsewhere = []  # web addresses, or names of files that are not in the folders
+    at_hand: list[str] = []
+    elsewhere: list[str] = []  # web addresses, or names of files that are not in the folders
     for column in columns:
         if column not in records[0].values and column.partition(".")[0] in at_hand + elsewhere:
             continue

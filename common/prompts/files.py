@@ -13,7 +13,6 @@ from common.data.pair_files import example_of, read_pair_format, usual_pair_file
 from common.data.photos import image_name, match, photos_in, split_of_photo, walk
 from common.data.reader import Fields, Reader, columns_of, list_columns
 from common.data.records import Record
-from common.data.splits import SPLITS, split_in_name
 from common.errors import InputError
 from common.prompts.columns import PROMPT_NAMES, REFERENCE_NAMES, choose_columns, has_prompts
 from common.prompts.examples import PromptExample, make_example, name_photos
@@ -25,19 +24,20 @@ class Found:
     """An example as its file gives it."""
 
     example: PromptExample
-    split: str | None = None  # that a column, a file's name or a photo's folder names
+    split: str | None = None  # that a column, a file or its photos' folder names
     record: Record | None = None
     has_own_id: bool = False
-    is_split_by_folder: bool = False
 
-    def split_by_folder(self, root: Path) -> None:
-        """Unless its file names a split, take the one that its photos' folders below `root` name."""
-        if self.split or (self.record and split_in_name(self.record.file.name)):
-            return
-        names = [photo.relative_to(root) for photo in self.example.photos if photo.is_relative_to(root)]
-        splits = {split_of_photo(name.as_posix()) for name in names if not name.is_absolute()}
-        self.split = next((split for split in reversed(SPLITS) if split in splits), None)  # a held-out split wins
-        self.is_split_by_folder = bool(self.split)
+
+def _split_by_folders(found: list[Found], root: Path, root_counts: bool) -> list[Found]:
+    """If the data holds nothing out, a photo's folder below `root` may name its split, as in test/1.jpg."""
+    if all(one.split in (None, "train") for one in found):
+        top = root.name if root_counts else ""
+        for one in found:
+            names = [photo.relative_to(root) for photo in one.example.photos if photo.is_relative_to(root)]
+            splits = {split_of_photo(f"{top}/{name}") for name in names if not name.is_absolute()}
+            one.split = next((split for split in ("test", "valid") if split in splits), one.split)
+    return found
 
 
 class _PromptReader(Reader):
@@ -165,11 +165,9 @@ def _photo_example(row: Example, photo: Path, system: str | None) -> PromptExamp
 
 def read_photos(path: str, system: str | None) -> list[Found]:
     """A folder of photos, or one photo."""
-    found = []
-    for name, photo in photos_in(Path(path)).items():
-        found.append(Found(_photo_example({"id": name, "src": PHOTO_PROMPT}, photo, system)))
-        found[-1].split_by_folder(Path(path))
-    return found
+    photos = photos_in(Path(path))
+    found = [Found(_photo_example({"id": name, "src": PHOTO_PROMPT}, photos[name], system)) for name in photos]
+    return _split_by_folders(found, Path(path), root_counts=True)
 
 
 def _from_captions(records: list[Record], photos: str, system: str | None, need_captions: bool) -> list[Found]:
@@ -183,7 +181,6 @@ def _from_captions(records: list[Record], photos: str, system: str | None, need_
             raise InputError(f"--photos {photos}: found no photo, or several, for {image_name(record.values)}")
         example = _photo_example(record.values | {"src": PHOTO_PROMPT, "refs": refs}, photo, system)
         found.append(Found(example, record.split, record))
-        found[-1].split_by_folder(Path(photos))
     if len(found) < len(records):
         print(f"Left out {len(records) - len(found):,} photos without a caption")
     return found
@@ -212,19 +209,18 @@ def read_file(path: str, photos: str | None, fields: tuple[str, ...], system: st
     for_training = flag != "--predict"
     if photos and _is_caption_file(path, fields, flag):
         splits = records_of(CaptionReader(fields, need_output=for_training))
-        return [one for records in splits for one in _from_captions(records, photos, system, for_training)]
+        found = [one for records in splits for one in _from_captions(records, photos, system, for_training)]
+        return _split_by_folders(found, Path(photos), root_counts=True)
 
     reader = _PromptReader(fields, Path(path), photos, for_training)
     records = [record for split in records_of(reader) for record in split]
     found = _from_records(reader, records, photos, system)
-    for one in found:
-        one.split_by_folder(reader.photo_folder)
     if photos and not any(one.example.photos for one in found):
         raise InputError(
             f"--photos {photos}: cannot tell which column of {path} names the photos. "
             f"Say which with --fields photos=COLUMN. {list_columns(records, Path(path))}"
         )
-    return found
+    return _split_by_folders(found, reader.photo_folder, root_counts=bool(photos))
 
 
 def read_inputs(

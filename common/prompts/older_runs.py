@@ -32,7 +32,7 @@ def _misreadings(description: dict[str, Any], one: Found) -> Iterator[str]:
         yield f"replaced the prompt with {PHOTO_PROMPT!r}"
     if not settings.get("photos") and not has_prompt and "src" not in columns:
         yield "took the caption for the prompt"
-    if one.split in ("valid", "test") and one.is_split_by_folder:
+    if example.photos and one.split != (one.record and one.record.split):
         yield f"trained on the photos in the {one.split} folder"
 
 
