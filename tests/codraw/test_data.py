@@ -11,16 +11,16 @@ import numpy as np
 import pytest
 import torch
 
-from codraw_teller_rl import Args
 from common import errors
-from common.codraw.data import BREAK, IGNORED, Rounds, before_the_peek, script, stack
+from common.checkpoint import Checkpoint
+from common.codraw.data import IGNORED, before_the_peek, human_messages, load_games, stack
 from common.codraw.drawer import Drawer
-from common.codraw.scenes import format_scene, parse_scene, placed, scene_similarity
-from common.codraw.task import load_games
+from common.codraw.evaluate import reference_scores
+from common.codraw.scenes import format_scene, parse_scene, placed_pieces, scene_similarity
+from common.codraw.tokenizer import BREAK, Decoding
 from common.data.text import frequent_words
 from common.migration import upgrade_description
 from common.padding import END
-from common.run import Run
 
 from helpers import read_jsonl
 
@@ -36,17 +36,19 @@ GAME = {
 }
 
 
-def task_of(games=None, resumed=None, **flags):
-    """The task with tiny agents. Of a list of games, the first half is the Teller's."""
+def data_of(games=None, path=None, resumed=None, **limits):
+    """Of a list of games, the first half is the Teller's. `resumed` is the description in a stopped run's last.pt."""
     if games:
+        path = "g.json"
         keyed = {f"train_{n}": game for n, game in enumerate(games)} | {"val_8": GAME, "test_9": GAME}
-        Path("g.json").write_text(json.dumps({"data": keyed}))
-        flags["data"] = "g.json"
-    sizes = {"width": 4, "embed_width": 4, "tag_width": 2, "drawer_width": 2, "min_count": 1, "cuda": False}
-    run = Run(Args(**sizes | flags), "codraw_teller_rl", "codraw")
-    if resumed:
-        run.resumed = run.earlier = resumed
-    return load_games(run)
+        Path(path).write_text(json.dumps({"data": keyed}))
+    start = resumed and Checkpoint(Path("last.pt"), resumed, {}, {}, is_resumed=True)
+    options = {"fields": (), "half": "a", "min_count": 1, "eval_limit": None, "device": torch.device("cpu")}
+    return load_games(path, limits=Decoding(**limits), start=start, **options)
+
+
+def ids_of(games):
+    return [game["id"] for game in games]
 
 
 def random_scene(rng):
@@ -58,7 +60,7 @@ def random_scene(rng):
 
 
 def by_the_formula(first, second):
-    a, b = ({row[0]: row[1:] for row in placed(scene)} for scene in (first, second))
+    a, b = ({row[0]: row[1:] for row in placed_pieces(scene)} for scene in (first, second))
     shared, total = sorted(a.keys() & b.keys()), 0
     for i in shared:
         (x, y, depth, flip, kind), (x2, y2, depth2, flip2, kind2) = a[i], b[i]
@@ -99,53 +101,68 @@ def test_similarity_matches_the_original_code(real_data):
 
 
 def test_the_real_games_have_the_known_counts_and_human_scores(real_data):
-    task = task_of(data=str(real_data / "codraw"))
-    assert task.fingerprint == "220a2447d425f13851da022901d1c97ab17821b0b3138a46ab4db2bea243eef7"
-    scores = {name: task.yardsticks(games) for name, games in task.held_out.items()}
-    assert [len(games) for games in task.held_out.values()] == [1002, 1002]
+    data = data_of(path=str(real_data / "codraw"))
+    assert data.fingerprint == "220a2447d425f13851da022901d1c97ab17821b0b3138a46ab4db2bea243eef7"
+    scores = {name: reference_scores(data, games) for name, games in data.held_out.items()}
+    assert [len(games) for games in data.held_out.values()] == [1002, 1002]
     assert [scores[name]["human"] for name in ("test", "valid")] == pytest.approx([4.173860, 4.196871], abs=1e-5)
     assert [scores["test"][name] for name in ("human_before_peek", "no_positions")] == pytest.approx(
         [3.97, 4.41], abs=0.005
     )
 
-    words = task.description["words"]
-    for name, facts in {"a": ("train_05016", 2898, 26555), "b": ("train_10017", 3164, 29739)}.items():
-        half = task.halves[name]
-        assert (half[-1]["id"], len(words[f"drawer_{name}"]), sum(len(script(game)) for game in half)) == facts
+    words = data.description["words"]
+    assert [ids_of(data.train.examples)[-1], ids_of(data.other_half)[-1]] == ["train_05016", "train_10017"]
+    assert [len(words[name]) for name in ("drawer_a", "drawer_b")] == [2898, 3164]
+    assert [len(data.rounds[name]) for name in ("drawer_a", "drawer_b")] == [26555, 29739]
     assert len(words["teller"]) - 1 == 2522
-    told = (message for game in task.halves["b"] for message in script(before_the_peek(game)))
+    told = (message for game in data.other_half for message in human_messages(before_the_peek(game)))
     assert len(frequent_words(map(str.split, told), 1)) == 2764
 
 
 def test_the_toy_games_keep_the_fingerprint_that_stored_runs_have():
-    assert task_of().fingerprint == "94da8393441a52f2bb556909775de35cc4dfbf25176c78d9a6e38215acbc35a9"
+    assert data_of().fingerprint == "94da8393441a52f2bb556909775de35cc4dfbf25176c78d9a6e38215acbc35a9"
 
 
 def test_scene_strings_with_their_oddities():
-    assert placed(parse_scene(f"1,{BOY}")) == [[18, 100, 250, 1, 0, 10]]
+    assert placed_pieces(parse_scene(f"1,{BOY}")) == [[18, 100, 250, 1, 0, 10]]
     palette = "s_7s.png,1,7,0,-10000,-10000,0,0,a_1s.png,2,1,4,-10000,30,0,0,t_0s.png,3,0,7,5,-10000.2,0,0"
-    assert placed(parse_scene(f"4,{palette},p_2s.png,4,2,1,-40.5,703.5,2,1,")) == [[10, -40, 704, 2, 1, 0]]
+    assert placed_pieces(parse_scene(f"4,{palette},p_2s.png,4,2,1,-40.5,703.5,2,1,")) == [[10, -40, 704, 2, 1, 0]]
     assert not parse_scene("").any() and not parse_scene(f"3,{palette},").any()
     rng = random.Random(1)
     assert all((parse_scene(format_scene(s)) == s).all() for s in (random_scene(rng) for _ in range(100)))
 
 
 def test_what_each_agent_learns_from_a_game():
-    task = task_of([GAME, GAME])
-    words, before, added = Rounds(task.halves["a"], Drawer(["a", "sun"], 2, False, 0)).batch([0, 1, 2])
+    data = data_of([GAME, GAME])
+    rounds = data.rounds["drawer_a"].batch([0, 1, 2])
+    words = Drawer(["a", "sun"], 2, False, 0).word_ids(rounds.messages)
     assert words.tolist() == [[4, 0], [4, 5], [5, 0]]  # unknown words are deleted
-    assert [[p[0] for p in placed(scene)] for scene in before] == [[], [18], []]  # each round's own abs_b
-    assert [[p[0] for p in placed(scene)] for scene in added] == [[18], [3], [3]]  # the boy's move is ignored
-    assert task.model.vocabulary.words == ["\n", "a", "boy", "sun"]
-    batch = task.monologues.batch([0])
+    assert [[p[0] for p in placed_pieces(scene)] for scene in rounds.canvases] == [
+        [],
+        [18],
+        [],
+    ]  # each round's own abs_b
+    assert [[p[0] for p in placed_pieces(scene)] for scene in rounds.added] == [
+        [18],
+        [3],
+        [3],
+    ]  # the boy's move is ignored
+    assert data.words["teller"] == ["\n", "a", "boy", "sun"]
+    batch = data.with_messages.batch([0])
     assert batch.targets.tolist() == [[[5, 6, BREAK, 5, 7, BREAK, END]]]
-    assert batch.rarity.flatten().tolist() == pytest.approx([1 / 3, 1 / 2, 0, 1 / 3, 1 / 2, 0, 0])
+    assert batch.word_dropout.flatten().tolist() == pytest.approx([1 / 3, 1 / 2, 0, 1 / 3, 1 / 2, 0, 0])
     assert batch.undrawn[0][:, [18, 3]].tolist() == [[1, 1], [0, 1], [0, 0]] and (batch.undrawn != IGNORED).sum() == 6
 
 
+def test_the_first_scene_is_printed_with_the_messages_that_the_teller_imitates(capsys):
+    data_of([GAME | {"dialog": []}, GAME, GAME, GAME])
+    scene = "  small sun, 93% across, 6% down, mirrored\n  medium angry boy, kicking, 20% across, 62% down\n"
+    assert scene + "Its first reference: a boy | a sun\n" in capsys.readouterr().out
+
+
 def test_cuts_are_counted(capsys):
-    task = task_of([GAME, GAME | {"dialog": []}, GAME, GAME], message_length=2, max_length=3)
-    assert len(task.monologues) == 1 and task.monologues.batch([0]).targets.tolist() == [[[5, BREAK, 5]]]
+    data = data_of([GAME, GAME | {"dialog": []}, GAME, GAME], message_length=2, max_length=3)
+    assert len(data.with_messages) == 1 and data.with_messages.batch([0]).targets.tolist() == [[[5, BREAK, 5]]]
     assert "imitates 1 of its 2 games" in capsys.readouterr().out
     assert errors.warnings[-2:] == [
         "2 of the 2 train messages are cut to 2 tokens",
@@ -156,11 +173,12 @@ def test_cuts_are_counted(capsys):
 def test_one_long_game_pads_only_the_batches_that_hold_it():
     turn = {"msg_t": "a boy", "abs_b": "", "abs_d": f"1,{BOY}"}
     long = GAME | {"dialog": [turn | {"msg_t": "a " * 900}, *[turn] * 40]}
-    task = task_of([GAME, long, GAME, GAME])
-    rounds = Rounds(task.halves["a"], task.partner)
-    assert [rounds.batch([0, n])[0].shape for n in (1, 3)] == [(2, 2), (2, 900)]
-    short, both = task.monologues.batch([0]), task.monologues.batch([0, 1])
-    assert (short.targets.shape, both.targets.shape, short.most_pieces) == ((1, 1, 7), (2, 1, 171), 2)
+    data = data_of([GAME, long, GAME, GAME])
+    drawer = Drawer(data.words["drawer_a"], 2, False, 0)
+    batches = [data.rounds["drawer_a"].batch([0, n]) for n in (1, 3)]
+    assert [drawer.word_ids(batch.messages).shape for batch in batches] == [(2, 2), (2, 900)]
+    short, both = data.with_messages.batch([0]), data.with_messages.batch([0, 1])
+    assert (short.targets.shape, both.targets.shape, short.max_pieces) == ((1, 1, 7), (2, 1, 171), 2)
     assert (short.undrawn.shape, both.undrawn.shape) == ((1, 3, 58), (2, 42, 58))
 
 
@@ -176,12 +194,12 @@ def test_one_rule_splits_all_messages_and_a_checkpoint_keeps_its_own(usual, odd,
     dialog = [{"msg_t": text, "abs_b": "", "abs_d": ""} for text in (usual, usual, usual, odd)]
     keys = ["train_1", "train_2", "val_3", "test_4"]
     Path("g.json").write_text(json.dumps({"data": dict.fromkeys(keys, GAME | {"dialog": dialog})}))
-    new = task_of(data="g.json")
-    stored = task_of(data="g.json", resumed=new.description | {"splitting": {"rules": 2, "characters": True}})
+    new = data_of(path="g.json")
+    stored = data_of(path="g.json", resumed=new.description | {"splitting": {"rules": 2, "characters": True}})
     first_release = {name: value for name, value in new.description.items() if name not in ("splitting", "splits")}
     upgrade_description(first_release)
-    old = task_of(data="g.json", resumed=first_release)
-    last_messages = [script(task.held_out["test"].examples[0])[-1] for task in (new, old, stored)]
+    old = data_of(path="g.json", resumed=first_release)
+    last_messages = [human_messages(data.held_out["test"].examples[0])[-1] for data in (new, old, stored)]
     assert last_messages[:2] == [expected, released] and ("太" not in odd or "太 阳" in last_messages[2])
     assert new.fingerprint == old.fingerprint
 
@@ -192,8 +210,9 @@ def test_halves_go_by_key_however_the_file_is_saved():
     Path("plain.json").write_text(text)
     Path("folder").mkdir()
     Path("folder/CoDraw_1_0.json.gz").write_bytes(gzip.compress(text.replace("\n", "\r\n").encode("utf-16")))
-    plain, packed = task_of(data="plain.json"), task_of(data="folder")
-    assert [[game["id"][6:] for game in half] for half in plain.halves.values()] == [["0", "1"], ["10", "2", "3"]]
+    plain, packed = data_of(path="plain.json"), data_of(path="folder")
+    assert ids_of(plain.train.examples) == ["train_0", "train_1"]
+    assert ids_of(plain.other_half) == ["train_10", "train_2", "train_3"]
     assert plain.fingerprint == packed.fingerprint
     Path("plain.json").write_text(text.replace("467", "466"))
-    assert task_of(data="plain.json").fingerprint != packed.fingerprint
+    assert data_of(path="plain.json").fingerprint != packed.fingerprint

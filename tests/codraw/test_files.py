@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from common.codraw.data import GameReader
-from common.codraw.scenes import placed
+from common.codraw.files import GameReader
+from common.codraw.scenes import placed_pieces
 from common.errors import InputError
 
 SUN = "s_3s.png,1,3,0,467,24,2,1"
@@ -44,4 +44,4 @@ def test_a_bad_game_is_named(change, message):
 def test_scenes_to_describe(text):
     Path("scenes").write_text(text)
     (scene,) = GameReader(need_output=False).read_examples("scenes")
-    assert str(scene["id"]) == "2" and placed(scene["target"]) == [[3, 467, 24, 2, 1, 0]]
+    assert str(scene["id"]) == "2" and placed_pieces(scene["target"]) == [[3, 467, 24, 2, 1, 0]]

@@ -1,4 +1,4 @@
-"""The nearest-neighbour Drawer, the similarity's parts, and the yardsticks."""
+"""The nearest-neighbour Drawer, the similarity's parts, and the reference scores."""
 
 import numpy as np
 import pytest
@@ -6,10 +6,11 @@ import torch
 
 from common.codraw.data import Games
 from common.codraw.drawer import NearestDrawer
-from common.codraw.scenes import BOY, placed, scene_similarity, similarity_parts
+from common.codraw.evaluate import reference_scores
+from common.codraw.scenes import BOY, placed_pieces, scene_similarity, similarity_parts
 from common.errors import InputError
 
-from codraw.test_data import GAME, task_of
+from codraw.test_data import GAME, data_of
 
 SUN, CAT, DOG = 3, 21, 22
 
@@ -43,7 +44,7 @@ def test_the_nearest_drawer_stores_only_rounds_that_add_one_piece():
         ]
     )
     dialogues = [["sun on teh lfet", "a cat and a dog"], ["sun on the left", "the sun on the right"], [""], []]
-    canvases = [placed(canvas) for canvas in drawer.draw(dialogues)]
+    canvases = [placed_pieces(canvas) for canvas in drawer.draw(dialogues)]
     assert canvases == [[[SUN, 10, 20, 0, 0, 0], [CAT, 5, 6, 2, 1, 0]], [[SUN, 400, 20, 0, 0, 0]], [], []]
 
 
@@ -72,8 +73,9 @@ def test_the_parts_add_up_to_what_the_similarity_lacks():
 
 
 def test_without_positions_a_piece_is_put_where_it_usually_is():
-    task = task_of([GAME, GAME])
+    data = data_of([GAME, GAME])
+    options = data.train.tokenizer, data.train.device
     targets = scene((SUN, 0, 40)), scene((SUN, 100, 40)), scene((CAT, 9, 9))
-    task.train = Games(task, [{"target": target, "rounds": []} for target in targets])
-    games = Games(task, [{"target": scene((SUN, 150, 40, 2, 1)), "rounds": []}])
-    assert task.yardsticks(games)["no_positions"] == pytest.approx(5 - 100 / 500)
+    data.train = Games([{"target": target, "rounds": []} for target in targets], *options)
+    games = Games([{"target": scene((SUN, 150, 40, 2, 1)), "rounds": []}], *options)
+    assert reference_scores(data, games)["no_positions"] == pytest.approx(5 - 100 / 500)

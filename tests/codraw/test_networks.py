@@ -6,10 +6,11 @@ import itertools
 import pytest
 import torch
 
-from common.codraw.data import BREAK, stack
+from common.codraw.data import stack
 from common.codraw.drawer import Drawer
 from common.codraw.scenes import BOY, DEPTH, FLIP, GIRL, PRESENT, SUBTYPE, X, Y
 from common.codraw.teller import Teller
+from common.codraw.tokenizer import BREAK
 from common.codraw.toy import toy_games
 from common.decoding import beam_search, sample
 from common.padding import END, PAD, START

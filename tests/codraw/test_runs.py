@@ -114,7 +114,8 @@ def test_when_rl_does_harm_the_best_is_the_start_and_final_shows_the_harm(learne
     # The KL term's reference is still the first run's supervised Teller, and the skipped phases are on record.
     assert same(weights("run/best.pt", "supervised"), weights(learned / "xe.pt"))
     settings = torch.load("run/best.pt")["model"]["settings"]
-    assert (settings["drawer_epochs"], settings["xe_epochs"], settings["width"]) == (0, 0, 48)
+    assert (settings["xe_epochs"], settings["width"]) == (0, 48)
+    assert [results["seconds"][name] for name in ("drawer_a", "drawer_b", "xe")] == [0, 0, 0]
 
 
 def test_the_temperature_reaches_the_sampled_scores_and_not_the_greedy_ones(learned):
@@ -140,7 +141,9 @@ def test_the_flags_of_the_networks_reach_them(flags, monkeypatch):
     assert drawer.encoder.words.embedding_dim == 8
 
     said = [word for key in KEYS[:8] for turn in TOY[key]["dialog"] for word in turn["msg_t"].split()]
-    assert set(teller.vocabulary.words) == {word for word in said if said.count(word) >= 6} | {"\n"}
+    assert set(torch.load("run/best.pt")["model"]["words"]["teller"]) == {
+        word for word in said if said.count(word) >= 6
+    } | {"\n"}
     assert teller.message_length == 3
 
 
@@ -221,8 +224,7 @@ def test_rl_plays_with_the_own_drawer_and_the_other_judges(half, flags, monkeypa
     assert any(abs(row["similarity"] - row["similarity_own"]) > 1e-4 for row in predictions)
 
     # The judge's score picks the checkpoints, and --predict takes the roles from the checkpoint.
-    # The first validation is the untrained Teller's, which never wins against a trained one.
-    validations = [row for row in metrics("run") if "valid/similarity" in row][1:]
+    validations = [row for row in metrics("run") if "valid/similarity" in row]
     for name, phases in {"xe": ["xe"], "best": ["xe", "rl"]}.items():
         best = max(row["valid/similarity"] for row in validations if row["phase"] in phases)
         assert torch.load(f"run/{name}.pt")["progress"]["valid"]["similarity"] == best
@@ -293,6 +295,39 @@ def test_the_nearest_drawer_changes_no_checkpoint(flags, whole):
     assert judged["after_rl"]["test"]["drawer_nearest"] > 0
 
 
+@pytest.mark.parametrize("rl_epochs", [0, 2])
+def test_nothing_is_scored_twice_on_the_same_weights(rl_epochs, flags, monkeypatch):
+    calls = []
+
+    def watch(name, games_at):
+        function = getattr(script, name)
+
+        def watched(*arguments):
+            network = arguments[0]
+            total = sum(weight.double().sum().item() for weight in network.parameters())
+            calls.append((name, total, arguments[games_at].examples[0]["id"]))
+            return function(*arguments)
+
+        monkeypatch.setattr(script, name, watched)
+
+    watch("evaluate_teller", 4)
+    watch("evaluate_drawer", 1)
+    train(script, flags, rl_epochs=rl_epochs)
+    assert len(set(calls)) == len(calls)
+
+    # Each network has two validations in each phase, and none before it is trained.
+    validations = [name for name, _, first_game in calls if first_game.startswith("val")]
+    assert validations == ["evaluate_drawer"] * 4 + ["evaluate_teller"] * (2 + rl_epochs)
+
+
+def test_predict_does_not_score_with_drawers_that_the_checkpoint_lacks(whole, capsys):
+    Path("new.txt").write_text("\n".join(scenes_in(whole)))
+    script.main(script.Args(init=whole / "last.pt", predict="new.txt", run_dir="new", cuda=False))
+    assert texts_in("new") == load(whole / "last.pt", "cpu").generate(scenes_in(whole))
+    assert read_jsonl(Path("new/predictions.jsonl"))[0].keys() == {"id", "text", "messages"}
+    assert "holds no Drawers" in capsys.readouterr().out and not Path("new/games.html").exists()
+
+
 def test_markup_stays_text_on_the_page_and_in_wandb(flags):
     scene = TOY[KEYS[0]]["abs_t"]
     game = {"abs_t": scene, "dialog": [{"msg_t": MARKUP, "abs_b": "", "abs_d": scene}]}
@@ -344,44 +379,85 @@ def test_load_takes_the_limits_of_the_run_or_else_the_defaults(whole):
     saved = torch.load(whole / "best.pt")
     saved["states"]["generator"]["output.bias"][5] = 1000  # it says one word for ever
     torch.save(saved, "stored.pt")
-    del saved["model"]["settings"]
+    del saved["model"]["settings"], saved["model"]["decoding"]
     torch.save(saved, "bare.pt")
     (stored,), (bare,) = (load(name, "cpu").generate(scenes_in(whole)[:1]) for name in ("stored.pt", "bare.pt"))
     assert len(stored.split()) == 12
     assert [len(message.split()) for message in bare.split("\n")] == [50] * 4
 
 
-OWN_TELLER = """
-class Mirrored(Teller):
-    def __init__(self, *arguments, **sizes):
-        super().__init__(*arguments, **sizes)
-        self.gain = nn.Parameter(torch.ones(()))
-
-    def encode(self, scenes, most_pieces=None):
-        memory = super().encode(scenes, most_pieces)
-        return memory | {"after": -self.gain * memory["after"]}
-
-
-_GENERATOR_CLASS = Mirrored"""
-
-
-def test_a_teller_defined_in_a_copy_trains_resumes_predicts_and_loads(flags, monkeypatch):
-    Path("mine.py").write_text(Path(script.__file__).read_text().replace("_GENERATOR_CLASS = Teller", OWN_TELLER))
+def edited_copy(edits, monkeypatch):
+    source = Path(script.__file__).read_text()
+    for old, new in edits.items():
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    Path("mine.py").write_text(source)
     spec = importlib.util.spec_from_file_location("mine", "mine.py")
     mine = importlib.util.module_from_spec(spec)
     monkeypatch.setitem(sys.modules, "mine", mine)
     spec.loader.exec_module(mine)
+    return mine
 
-    before_update(monkeypatch, "rl", 3, lambda *_: sys.exit(9))
+
+THIRD_PHASE = """    polish = Phase("polish", len(data.with_messages), args.batch_size, updates=2)
+    optimizer = optim.Adam(teller.parameters(), lr=0.1)
+    for step in run.steps(polish, generator=teller, optimizer=optimizer):
+        xe_update(args, run.logger, teller, optimizer, data.with_messages.batch(step.index()))
+        if step.validation_due:
+            validate(polish)
+    best_step = run.load("""
+
+
+def test_a_copy_picks_by_its_own_score_and_resumes_a_phase_that_it_adds(flags, monkeypatch):
+    edits = {
+        'metric = "similarity"': 'metric = "age"',
+        "evaluate_teller(teller, supervised, partner, judge, games, args.temperature, args.seed)": (
+            'Evaluation({"age": run.state.global_step})'
+        ),
+        "    best_step = run.load(": THIRD_PHASE,
+    }
+    mine = edited_copy(edits, monkeypatch)
+    before_update(monkeypatch, "polish", 2, lambda *_: sys.exit(9))
     with pytest.raises(SystemExit):
         train(mine, flags)
+    results = train(mine, flags)
+    assert (results["metric"], results["rl_updates"], results["best_step"]) == ("age", 4, 8 + 4 + 4 + 2)
+    assert same(weights("run/best.pt"), weights("run/last.pt"))
+
+
+OWN_TELLER = """
+class Mirrored(Teller):
+    def __init__(self, *arguments, gain, **sizes):
+        super().__init__(*arguments, **sizes)
+        self.gain = nn.Parameter(torch.tensor(gain))
+
+    def encode(self, scenes, max_pieces=None):
+        memory = super().encode(scenes, max_pieces)
+        return memory | {"after": -self.gain * memory["after"]}
+
+
+def choose_model("""
+
+
+def test_a_teller_defined_in_a_copy_trains_resumes_predicts_and_loads(flags, monkeypatch):
+    edits = {
+        "def choose_model(": OWN_TELLER,
+        "return Teller, sizes | {": 'return Mirrored, sizes | {"gain": args.gain, ',
+        "    rows: Positive": "    gain: float = 1.0\n    rows: Positive",
+    }
+    mine = edited_copy(edits, monkeypatch)
+    before_update(monkeypatch, "rl", 3, lambda *_: sys.exit(9))
+    with pytest.raises(SystemExit):
+        train(mine, flags, gain=2.0)
     assert mine.main(mine.Args(run_dir="run"))["rl_updates"] == 4
-    assert weights("run/last.pt")["gain"] != 1
+    assert 0 < abs(weights("run/last.pt")["gain"] - 2) < 0.5
 
     Path("new.txt").write_text("\n".join(scenes_in("run")))
     mine.main(mine.Args(init="run/best.pt", predict="new.txt", run_dir="new", cuda=False))
     model = load("run/best.pt", "cpu", generator_class=mine.Mirrored)
     assert texts_in("new") == model.generate(scenes_in("run")) == texts_in("run")
+    train(mine, flags | SKIPPED, init="run/best.pt", run_dir="more", rl_epochs=0)
+    assert texts_in("more") == texts_in("run")
     with pytest.raises(InputError, match="generator_class=Mirrored"):
         load("run/best.pt")
     with pytest.raises(InputError, match="is a Mirrored"):

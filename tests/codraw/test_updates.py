@@ -5,14 +5,17 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import codraw_teller_rl as script
-from common.codraw.data import BREAK, Games, Rounds
+from common.codraw.data import Games, Rounds
 from common.codraw.drawer import Drawer
 from common.codraw.scenes import scene_similarity
+from common.codraw.tokenizer import BREAK, Decoding, Tokenizer
 from common.data.text import frequent_words
 from common.log import Logger
 from common.padding import END, PAD, START, UNKNOWN
+from common.run_state import RunState
 
 from codraw.test_networks import GAMES, SCENES, A, B, every_monologue, tiny_teller
 from helpers import OneDevice, Recorder, gradient
@@ -26,9 +29,12 @@ def args_with(**flags):
     return script.Args(**{"message_length": 50, "max_messages": 50, "max_length": 200} | flags)
 
 
-def batch_of(teller, games, max_length=200):
-    task = SimpleNamespace(model=teller, args=args_with(max_length=max_length), device=teller.output_scale.device)
-    return Games(task, games).batch(list(range(len(games))))
+def tokenizer_of(words=("a", "b"), message_length=3, max_messages=50, max_length=200):
+    return Tokenizer(["\n", *words], Decoding(message_length, max_messages, max_length))
+
+
+def batch_of(games, tokenizer, device="cpu"):
+    return Games(games, tokenizer, torch.device(device)).batch(list(range(len(games))))
 
 
 def rl_update(args, teller, supervised, partner, games):
@@ -36,7 +42,8 @@ def rl_update(args, teller, supervised, partner, games):
     logger = Logger()
     optimizer = Recorder(teller)
     teller.zero_grad()
-    script.rl_update(args, logger, teller, supervised, partner, optimizer, batch_of(teller, games))
+    batch = batch_of(games, tokenizer_of(message_length=teller.message_length, max_messages=args.max_messages))
+    script.rl_update(args, logger, teller, supervised, partner, optimizer, batch)
     assert all(weight.grad is None for weight in teller.parameters())  # so the next update starts from none
     return optimizer.gradient, logger.take_means()
 
@@ -89,7 +96,7 @@ def test_the_worked_example_of_rewards_and_returns():
     target = torch.zeros(58, 6)
     target[:7, :3] = torch.tensor([[1, 10 * n, 20 * n] for n in range(7)])
     tokens = torch.tensor([[[A, A, BREAK, B, BREAK, A, B, A, BREAK, END]]])
-    _, ends, dialogues = tiny_teller(message_length=50).as_messages(tokens, 50)
+    _, ends, dialogues = tokenizer_of(message_length=50).split_messages(tokens)
     assert dialogues == [["a a", "b", "a b a"]]
 
     canvases = exact_drawer(target, {"a a": 2, "a b a": 5}).play(dialogues)
@@ -100,6 +107,29 @@ def test_the_worked_example_of_rewards_and_returns():
     assert torch.allclose(script.subtract_baseline(args_with(baseline="constant"), rewards), returns - 0.8, atol=5e-5)
     args = args_with(baseline="constant", baseline_value=0.5, gamma=0)
     assert torch.allclose(script.subtract_baseline(args, rewards), rewards - 0.5)
+
+
+class EmulatedTF32(TorchDispatchMode):
+    """Matrix products keep 10 bits of their inputs' mantissas, as on a GPU, unless the precision is "highest"."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        is_product = function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.bmm)
+        if is_product and torch.get_float32_matmul_precision() != "highest":
+            args = [(x.contiguous().view(torch.int32) & -(2**13)).view(torch.float32) for x in args]
+        return function(*args, **(kwargs or {}))
+
+
+def test_close_rewards_stay_apart_under_tf32():
+    rewards = torch.tensor([[[0, 100.0], [0, 100.03]]])
+    torch.set_float32_matmul_precision("high")  # as `choose_device` sets it on a GPU
+    try:
+        with EmulatedTF32():
+            rounded = rewards @ torch.ones(2, 2)
+            advantages = script.subtract_baseline(args_with(samples=2, gamma=1), rewards)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert torch.equal(rounded[0, 0], rounded[0, 1])
+    assert advantages.flatten().tolist() == pytest.approx([-0.03, -0.03, 0.03, 0.03], abs=1e-4)
 
 
 def test_a_harmful_message_costs_what_an_idle_one_does():
@@ -118,7 +148,7 @@ def test_a_harmful_message_costs_what_an_idle_one_does():
     ],
 )
 def test_limits(tokens, limit, kept, ends, messages):
-    cut, found, dialogues = tiny_teller().as_messages(torch.tensor([[tokens]]), limit)
+    cut, found, dialogues = tokenizer_of(max_messages=limit).split_messages(torch.tensor([[tokens]]))
     assert cut.flatten().tolist() == tokens[:kept]
     assert found.flatten().nonzero().flatten().tolist() == ends
     assert dialogues == [messages]
@@ -151,7 +181,7 @@ def test_the_expected_gradient_is_exact_at_another_temperature(monkeypatch):
 
     def expected_return(row):
         drawn = 0
-        for message in teller.as_messages(row[None, None], 50)[2][0]:
+        for message in tokenizer_of().split_messages(row[None, None])[2][0]:
             drawn, earned = (1, 5 / len(PIECES)) if message == "a" and not drawn else (drawn, -0.3)
             yield earned
 
@@ -218,8 +248,8 @@ def test_rl_samples_within_the_limits_and_clips_the_gradient():
 def supervised_batch(max_length=200):
     """With its Teller. No word is replaced by UNKNOWN."""
     teller = tiny_teller(["\n", *WORDS], 50)
-    batch = batch_of(teller, GAMES, max_length)
-    batch.rarity.zero_()
+    batch = batch_of(GAMES, tokenizer_of(WORDS, 50, max_length=max_length))
+    batch.word_dropout.zero_()
     return teller, batch
 
 
@@ -285,7 +315,7 @@ def test_the_supervised_loss_is_summed_over_a_game_and_averaged_over_games(max_l
 def test_rare_words_are_read_as_unknown_but_still_predicted(monkeypatch):
     teller, batch = supervised_batch()
     rare = batch.targets == A
-    batch.rarity[rare] = 1
+    batch.word_dropout[rare] = 1
     calls = []
     force = script.teacher_force
 
@@ -301,10 +331,13 @@ def test_rare_words_are_read_as_unknown_but_still_predicted(monkeypatch):
 
 def test_the_drawers_loss():
     drawer = Drawer(WORDS, 4, attention=True, dropout=0)
-    words, canvas, added = Rounds(GAMES, drawer).batch([1, 2])
-    ours = gradient(drawer, script.drawer_loss(args_with(position_weight=2), drawer(drawer.read(words), canvas), added))
+    batch = Rounds(GAMES, torch.device("cpu")).batch([1, 2])
+    optimizer = Recorder(drawer)
+    script.drawer_update(args_with(position_weight=2), Logger(), drawer, optimizer, batch)
+    ours = optimizer.gradient
 
-    outputs = drawer(drawer.read(words), canvas)
+    added = batch.added
+    outputs = drawer(drawer.read(drawer.word_ids(batch.messages)), batch.canvases)
     loss = 0
     for n, piece in enumerate(added[..., 0].argmax(1)):
         _, x, y, depth, flip, subtype = added[n, piece].long()
@@ -322,18 +355,19 @@ def test_updates_read_the_device_only_to_hand_the_text_over(monkeypatch, reads):
     args = args_with(max_length=4, samples=2, micro_batch_size=1, piece_weight=1)
     teller = tiny_teller(["\n", *WORDS]).to(meta)
     drawer = Drawer(WORDS, 4, attention=True, dropout=0.1).to(meta)
-    words, canvas, added = Rounds(GAMES, drawer).batch([0, 1, 2])
-    batch = batch_of(teller, GAMES[:2])
-    logger = Logger()
+    rounds = Rounds(GAMES, meta).batch([0, 1, 2])
+    batch = batch_of(GAMES[:2], tokenizer_of(WORDS), meta)
+    state = RunState()
+    logger = Logger(state)
 
     moves = []
     told = torch.tensor([[[A, BREAK, B, BREAK], [0, 1, 0, 1]]] * 4)
     monkeypatch.setattr(torch.Tensor, "cpu", lambda x: moves.append(x.shape) or told)
     with OneDevice():
-        script.drawer_loss(args, drawer(drawer.read(words), canvas), added).backward()
+        script.drawer_update(args, logger, drawer, Recorder(drawer), rounds)
         script.xe_update(args, logger, teller.train(), Recorder(teller), batch)
         script.rl_update(args, logger, teller.eval(), teller, drawer.eval(), Recorder(teller), batch)
-    logged = [value for log in logger.pending for name, value in log.items() if name != "charts/learning_rate"]
+    logged = [value for log in state.pending for name, value in log.items() if name != "charts/learning_rate"]
     assert logged and all(value.is_meta for value in logged)
     assert moves == [(4, 2, 4)]
 
@@ -342,7 +376,7 @@ def test_the_distance_penalty_charges_a_misplaced_piece_again(monkeypatch):
     misplaced = TARGET.clone()
     misplaced[:, 1] += 100  # a fifth of the canvas
     teller = tiny_teller()
-    drawer = exact_drawer(misplaced, {teller.vocabulary.words[A - BREAK]: PIECES[0]})
+    drawer = exact_drawer(misplaced, {"a": PIECES[0]})
     monkeypatch.setattr(script, "sample", lambda *_, **__: torch.tensor([[[A, BREAK, END]]]))
     for penalty in (0, 3):
         args = args_with(samples=1, baseline="constant", distance_penalty=penalty)
