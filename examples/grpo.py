@@ -140,7 +140,7 @@ class Args:
     micro_batch_size: MayChange[Positive[int | None]] = None
     """sample for at most this many prompts at once, which bounds the memory of the key-value cache"""
     micro_batch_tokens: MayChange[Positive[Auto[int]]] = None
-    """the most tokens in a backward pass, which bounds its memory (default: 2048 on a GPU, else 512)"""
+    """the most tokens in a backward pass, which bounds its memory (default: 2048 on a GPU, else 384)"""
     shard: MayChange[bool] = False
     """under torchrun, with --lora-rank 0: split the weights, gradients and Adam's moments among the processes"""
     cuda: MayChange[bool] = True
@@ -307,7 +307,7 @@ def main(args: Args) -> Results | None:
         raise InputError("--samples must be 2 or more, as the baseline compares a prompt's samples")
     device = ranks.choose_device(args.cuda, args.torch_deterministic)
     fill_in(args, bf16=device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False))
-    fill_in(args, micro_batch_tokens=2048 if device.type == "cuda" else 512)
+    fill_in(args, micro_batch_tokens=2048 if device.type == "cuda" else 384)
     at_once = (args.micro_batch_size or args.batch_size) * args.samples  # outputs, in evaluation as in training
 
     # A checkpoint brings its model, its prompt and its lengths.

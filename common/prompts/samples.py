@@ -26,6 +26,7 @@ class Decoding:
     forbidden: Tensor  # the ids that are never written
     decoder_opening: list[int]  # what an encoder-decoder's decoder reads first. Other models have none
     use_cache: bool = False
+    use_cpu_copy: bool = False
     cuda_graphs: bool = False
     longest_packed_row: int = 0  # outputs can be scored side by side in a row of at most so many tokens
 

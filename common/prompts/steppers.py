@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 from common.errors import require
 from common.hub import Network
+from common.prompts.cpu_copy import cpu_copy
 from common.prompts.samples import Decoding, Inputs, Sample, accepted, rope_switch
 from common.prompts.scoring import logits_of, padded, split_into_passes, with_photos
 
@@ -112,7 +113,8 @@ class LibraryCache:
             return
         self.mask = pad(self.mask, (0, 1), value=1)
         self.position = self.position + 1
-        inputs = {"input_ids": tokens[:, None], "attention_mask": self.mask}
+        attends = any(hasattr(layer, "keys") for layer in self.cache.layers)  # Mamba would misread a mask of the past
+        inputs = {"input_ids": tokens[:, None], "attention_mask": self.mask if attends else None}
         self.logits, self.cache = _forward(self._model, inputs, self.cache, self.position)
 
 
@@ -198,5 +200,7 @@ def start_stepper(model: Network, samples: list[Sample], decoding: Decoding) -> 
     if not decoding.use_cache or longest > rope_switch(model):
         return NoCache(model, samples, decoding)
     if is_plain_transformer(model):
+        if decoding.use_cpu_copy and not torch.is_autocast_enabled("cpu"):
+            model = cpu_copy(model)
         return StaticCache(model, samples, decoding)
     return LibraryCache(model, samples, decoding)

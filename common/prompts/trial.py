@@ -38,16 +38,19 @@ def prepare_decoding(
                 return bool(error < (1e-3 if model.dtype == torch.float32 else 0.1))
             return False
 
-        use_cache = is_right(replace(plain, use_cache=True))
+        # The fastest way to sample that is right, and then the fastest way to score.
+        cached = replace(plain, use_cache=True)
+        ways = [cached]
+        if model.device.type == "cpu" and model.dtype == torch.float32:
+            ways.insert(0, replace(cached, use_cpu_copy=True))
+        decoding = next(filter(is_right, ways), plain)
         longest = _longest_packed_row(model, subwords, prompts[0])
         if longest and not is_right(replace(plain, longest_packed_row=longest)):
             longest = 0
-    if not use_cache:
+    if not decoding.use_cache:
         warn(f"--model {subwords.model}: its cache disagrees with its plain pass, so it samples slowly, without one")
     cuda_graphs = cuda_graphs and model.device.type == "cuda"
-    return replace(
-        plain, max_length=max_length, use_cache=use_cache, cuda_graphs=cuda_graphs, longest_packed_row=longest
-    )
+    return replace(decoding, max_length=max_length, cuda_graphs=cuda_graphs, longest_packed_row=longest)
 
 
 def _longest_packed_row(model: Network, subwords: Subwords, prompt: Sample) -> int:
