@@ -17,7 +17,7 @@ from common.errors import InputError
 from common.migration import is_older
 from common.prompts.examples import PromptExample, make_example, name_photos
 from common.prompts.files import Found, read_file, read_photos
-from common.prompts.older_runs import READER, check_resumable
+from common.prompts.older_runs import READER, check_resumable, fields_as_begun
 
 TEXT_TASK = "text to text"
 PHOTO_TASK = "photos to text"
@@ -109,8 +109,8 @@ def load_prompts(
 
     `start` is the checkpoint that the run resumes or starts from. Without data or photos, `toy` makes the rows.
     """
-    if start and start.is_resumed and start.model["task"] == TEXT_TASK:
-        fields = (*fields, "photos=")  # a run that began on text goes on with text
+    if start and start.is_resumed:
+        fields = fields_as_begun(start, fields)
     if data:
         rows = read_file(data, photos, fields, system, "--data")
     elif photos:

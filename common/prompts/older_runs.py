@@ -36,6 +36,15 @@ def _misreadings(description: dict[str, Any], one: Found) -> Iterator[str]:
         yield f"trained on the photos in the {one.split} folder"
 
 
+def fields_as_begun(last: Checkpoint, fields: tuple[str, ...]) -> tuple[str, ...]:
+    """A run that began on text goes on without photos. One that recorded no splits did not read references."""
+    if last.model["task"] == "text to text":
+        fields = (*fields, "photos=")
+    if is_older(last.model):
+        fields = tuple(entry for entry in fields if not entry.startswith("refs="))
+    return fields
+
+
 def check_resumable(last: Checkpoint, rows: list[Found]) -> None:
     """A stopped run that had misread its data cannot go on, now that the data is read rightly."""
     if READER.keys() <= last.model.keys():
