@@ -2,8 +2,10 @@
 
 import pytest
 
+from common import errors
+from common.evaluation import Evaluation
 from common.metrics.text_stats import text_stats, worsened_text_stats
-from common.report import cautions
+from common.report import Report
 
 from helpers import read_jsonl, train
 from small_runs import TEXT_SCRIPTS, small_run
@@ -39,7 +41,7 @@ def test_the_vocabulary_counts_each_word_once():
         ({"vocabulary": 200}, "different words from 400 to 200"),
     ],
 )
-def test_each_much_worse_habit_is_named(change, words):
+def test_each_much_worse_text_statistic_is_named(change, words):
     (sentence,) = worsened_text_stats(HEALTHY, HEALTHY | change)
     assert words in sentence
     assert worsened_text_stats(HEALTHY | change, HEALTHY) == []
@@ -50,13 +52,14 @@ def test_small_changes_bring_no_warning():
 
 
 @pytest.mark.parametrize(("control", "warned"), [(61, True), (59, False)])
-def test_a_control_that_wins_is_named(control, warned):
-    scores = {"before_rl": 50, "control": control, "after_rl": 60}
-    results = {stage: {"valid": HEALTHY | {"m": score}} for stage, score in scores.items()} | {
-        "metric": "m",
-        "best_rl_step": 9,
-    }
-    assert bool(cautions(results)) == warned
+def test_a_control_that_wins_is_named(control, warned, monkeypatch):
+    def scoring(score):
+        return {"valid": Evaluation(HEALTHY | {"m": score})}
+
+    monkeypatch.setattr(errors, "warnings", [])
+    report = Report("m", scoring(50), scoring(60), scoring(60), range(9), best_step=9, control=scoring(control))
+    expected = ["on validation, beam search alone reaches as high a m as RL"] if warned else []
+    assert report.warnings() == expected
 
 
 def test_a_reward_for_loops_ends_with_a_warning(capsys):

@@ -11,7 +11,6 @@ import beam_baseline
 import scst
 from common.log import Logger
 from common.padding import PAD
-from common.pairs.task import TextToText
 
 from defaults.test_splits import quick_run
 from helpers import assert_same_run, before_update, metrics, read_jsonl, train, write_jsonl
@@ -127,16 +126,16 @@ def test_keeping_the_moments_goes_on_counting_and_survives_a_stop(monkeypatch):
 def test_a_phase_ends_below_the_least_rate(monkeypatch):
     """Every validation is worse than the last, so the rates are 1, 1, 1/2 and 1/4 of the peak. 1/8 is too low."""
     script, flags = quick_run("a2c_seq2seq")
-    evaluate = TextToText.evaluate
+    evaluate = script.evaluate_pairs
     count = itertools.count(1)
 
-    def ever_worse(*arguments):
-        evaluation = evaluate(*arguments)
+    def ever_worse(*arguments, **options):
+        evaluation = evaluate(*arguments, **options)
         number = next(count)
         evaluation.scores |= {"perplexity": number, "sentence_bleu": -number}
         return evaluation
 
-    monkeypatch.setattr(TextToText, "evaluate", ever_worse)
+    monkeypatch.setattr(script, "evaluate_pairs", ever_worse)
     schedule = {"anneal_lr": False, "plateau_decay": 0.5, "min_lr": 0.002, "xe_lr": 0.01, "lr": 0.01}
     train(script, flags, xe_epochs=9, rl_epochs=9, baseline="loo", **schedule)
     for phase in ("xe", "rl"):

@@ -13,7 +13,7 @@ import torch
 import wandb
 
 from benchmarks import table
-from common import load, run
+from common import load, progress
 from common.checkpoint import Checkpoint
 from common.errors import InputError
 
@@ -149,7 +149,7 @@ def test_load_refuses_what_holds_no_generator():
 
 def test_piped_output_gets_lines_of_progress(monkeypatch, capsys):
     script, flags = small_run("scst")
-    monkeypatch.setattr(run, "_SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
     train(script, flags, xe_epochs=2)
     lines = [line for line in capsys.readouterr().out.splitlines() if line.endswith(" left")]
     assert [line.split(":")[0].split() for line in lines] == [["xe", f"{n}/8"] for n in range(1, 9)] + [

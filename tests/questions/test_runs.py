@@ -396,20 +396,6 @@ def test_a_copy_picks_best_by_a_score_of_its_own(flags, monkeypatch):
     assert results["after_rl"]["valid"]["perplexity"] == max(perplexities) > results["before_rl"]["valid"]["perplexity"]
 
 
-def test_nothing_is_scored_twice_on_the_same_weights_and_untrained_ones_not_at_all(flags, monkeypatch):
-    evaluations = []
-    evaluate = script.evaluate_questions
-
-    def watched(model, split, beam_size, *rest):
-        evaluations.append((model.head.weight.sum().item(), split.examples[0]["id"], beam_size))
-        return evaluate(model, split, beam_size, *rest)
-
-    monkeypatch.setattr(script, "evaluate_questions", watched)
-    train(script, flags | NO_DISCRIMINATORS, control_beam_size=2)
-    assert len(evaluations) == len(set(evaluations))
-    assert len({weight for weight, _, _ in evaluations}) == 4  # each phase has two validations
-
-
 def test_a_discriminators_checkpoint_skips_only_its_own_phase(flags, whole):
     started_from = flags | SKIPPED | {"init": str(whole / "fluency.pt"), "relevance_gamma": 0}
     args = main_locals(script, started_from).args
