@@ -118,7 +118,7 @@ class Args:
     reward_fn: RewardFn = None
     """your own reward in place of the built-in one: a function(texts, examples) that gives a number for each text"""
     xe_epochs: Epochs[Auto[float]] = None
-    """supervised epochs before RL (default: 8, more on small data, or 0 with --init)"""
+    """supervised epochs before RL (default: 8, more on small data, or 0 if --init includes a generator)"""
     rl_epochs: Epochs[float] = 0.5
     """RL epochs"""
     rl_steps: NonNegative[int | None] = None
@@ -255,7 +255,7 @@ class Args:
     bf16: bool = False
     """train the generator in bfloat16; weights, log-probabilities and rewards stay float32"""
     compile: MayChange[bool] = False
-    """on a GPU, replay decoding as CUDA graphs, which saves the time of launching its kernels"""
+    """on a GPU, replay the small generator's decoding as CUDA graphs, which saves the time of launching its kernels"""
     track: bool = False
     """also log to Weights & Biases"""
     wandb_project_name: str = "seqrl"
