@@ -923,6 +923,7 @@ def main(args: Args) -> Results | None:
     run.start(description, data.fingerprint)
 
     # Evaluation. `scores` is a dict of numbers by name, and `predictions` has each input's `id`, `text` and scores.
+    # To pick checkpoints by a score of your own, add it to `scores` in `evaluate`, and name it as the metric here.
     bleu_settings = choose_bleu_settings(data, codenn=args.bleu_variant == "codenn")
     mrr_retrievers = {"mrr": retrievers["retriever"], "judge_mrr": retrievers["judge"]} if is_retrieval else {}
     xe_metric = "mrr" if is_retrieval else "sentence_bleu"  # this score picks xe.pt. Higher is better

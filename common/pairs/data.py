@@ -91,16 +91,17 @@ def _without_blanks(rows: Splits, has_refs: bool) -> Splits:
     return splits
 
 
-def _older_placement(start: Checkpoint | None) -> Placement | None:
+def _older_placement(start: Checkpoint | None, fields: tuple[str, ...]) -> Placement | None:
     """Older checkpoints do not record their splits. If their run's data is still there, split it as that run did."""
     if not start or start.is_resumed or not is_older(start.model) or not start.model["settings"].get("data"):
         return None
     settings = start.model["settings"]
-    reader = PairReader(settings["fields"], need_output=bool(start.model["target"]["words"]))
-    with suppress(InputError), redirect_stdout(StringIO()):
-        rows = reader.read_splits(settings["data"])
-        found = _without_blanks(rows, reader.need_output)
-        return placement_of(older_splits(found), found, itemgetter("src"))
+    for columns in (settings["fields"], fields):  # columns that the run had guessed may now have to be named
+        reader = PairReader(columns, need_output=bool(start.model["target"]["words"]))
+        with suppress(InputError), redirect_stdout(StringIO()):
+            rows = reader.read_splits(settings["data"])
+            found = _without_blanks(rows, reader.need_output)
+            return placement_of(older_splits(found), found, itemgetter("src"))
     return None
 
 
@@ -183,9 +184,8 @@ def load_pairs(
     found = _without_blanks(rows, has_refs)
     by_id = "id" in reader.other_columns and _has_shared_ids(found.get("train", []))
     group_of = itemgetter("id") if by_id else None
-    splits, record = hold_out(
-        found, itemgetter("src"), start, group_of, will_train=will_train, older_placement=_older_placement(start)
-    )
+    older = _older_placement(start, fields)
+    splits, record = hold_out(found, itemgetter("src"), start, group_of, will_train=will_train, older_placement=older)
     resumes_older_run = start and start.is_resumed and is_older(start.model)  # such a run began without joining rows
     if has_refs and not resumes_older_run:
         splits = {name: _join_equal_inputs(splits[name], name, readers[name]) for name in splits}

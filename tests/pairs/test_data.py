@@ -4,28 +4,31 @@ import gzip
 import json
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from a2c_seq2seq import Args
+import a2c_seq2seq as a2c
 from common.errors import InputError
 from common.metrics import bleu
 from common.padding import END, FIRST_WORD, UNKNOWN
+from common.pairs.evaluate import best_constant_output
 from common.pairs.files import PairReader
-from common.pairs.task import load_pairs
 from common.pairs.toy import toy_pairs
-from common.run import Run
 
 from helpers import write_jsonl
+from small_runs import main_locals
 
 PAIRS = [(f'select "café {n % 3} from t{n % 4}', f"rows {n % 3} of t{n % 4} ?") for n in range(12)]
 
 
+def set_up(data, **flags):
+    """The script's data and networks, just before it starts its run."""
+    return main_locals(a2c, {"data": str(data), "cuda": False, "width": 8, "embed_width": 6} | flags)
+
+
 def load(data, **flags):
-    flags = {"data": str(data), "cuda": False, "width": 8, "embed_width": 6} | flags
-    return load_pairs(Run(Args(**flags), "a2c_seq2seq", "text to text"))
+    return set_up(data, **flags).data
 
 
 def write(layout):
@@ -107,7 +110,7 @@ def test_an_odd_example_costs_only_itself(monkeypatch):
         write_jsonl(Path("a.jsonl"), [example | {"split": "train"} for example in examples] + held_out)
         data = load("a.jsonl", max_length=3)
         compared.clear()
-        assert data.constant_output
+        assert best_constant_output(data.train)
         costs.append((sum(len(row) for group in data.train.refs for row in group), sum(compared)))
     (plain_stored, plain_compared), (odd_stored, odd_compared) = costs
     assert odd_stored - plain_stored <= 200 * 12
@@ -119,7 +122,7 @@ def test_an_odd_example_costs_only_itself(monkeypatch):
 def test_the_constant_baseline_finds_the_text_that_most_references_share():
     refs = [["a b c d"]] * 30 + [["a"], ["a b"], ["a b c"]] * 4 + [["d c x y z"] * 40]
     write_jsonl(Path("a.jsonl"), [{"src": f"x {n}", "refs": some} for n, some in enumerate(refs)])
-    assert load("a.jsonl").constant_output == "a b c d"
+    assert best_constant_output(load("a.jsonl").train) == "a b c d"
 
 
 def test_the_limits_on_words_and_examples():
@@ -139,20 +142,17 @@ def test_micro_batches_are_the_batch_in_order():
 
 
 def networks_of(**flags):
-    task = load(write("parallel"), **flags)
-    critic = task.build_critic()
-    judge = task.build_retriever("judge", task.source)
-    return SimpleNamespace(task=task, generator=task.model, critic=critic, judge=judge)
+    return set_up(write("parallel"), reward="retrieval", **flags)
 
 
 def test_the_size_flags_shape_the_networks():
     build = partial(networks_of, critic_width=4, retriever_width=10)
     usual = build()
     other = build(layers=2, brnn="off", attention=False, input_feeding=True, modern=False, dropout=0.4)
-    assert usual.generator.head.weight is usual.generator.words.weight
-    assert other.generator.head.weight is not other.generator.words.weight
-    assert usual.judge.query(usual.task.train.batch([0, 1]).queries[:, 0]).shape == (2, 10)
-    for name, width in (("generator", 8), ("critic", 4)):
+    assert usual.actor.head.weight is usual.actor.words.weight
+    assert other.actor.head.weight is not other.actor.words.weight
+    assert usual.retrievers["judge"].query(usual.data.train.batch([0, 1]).queries[:, 0]).shape == (2, 10)
+    for name, width in (("actor", 8), ("critic", 4)):
         for networks, layers, directions, is_usual in ((usual, 1, 2, True), (other, 2, 1, False)):
             model = getattr(networks, name)
             weights = model.state_dict()
@@ -168,8 +168,8 @@ def test_word_vectors_start_the_actor_and_the_critic(header):
     Path("vectors.txt").write_text(f"{header}select 1 2 \nrows 3 4\nselect all 5 6\n")
     build = partial(networks_of, embed_width=2, source_vectors="vectors.txt", target_vectors="vectors.txt")
     networks = build(init_range=0.01)
-    data = networks.task
-    for model in (networks.generator, networks.critic):
+    data = networks.data
+    for model in (networks.actor, networks.critic):
         for words, side, word, vector in (
             (model.encoder.words, data.source, "select", [1, 2]), (model.words, data.target, "rows", [3, 4]),
         ):  # fmt: skip

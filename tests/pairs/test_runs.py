@@ -1,6 +1,5 @@
 """a2c_seq2seq.py from end to end."""
 
-import importlib.util
 import json
 import shutil
 import sys
@@ -18,12 +17,14 @@ from common.checkpoint import Checkpoint
 from common.cli import launch
 from common.data.batches import Split
 from common.errors import InputError
+from common.evaluation import Evaluation
+from common.pairs.evaluate import best_constant_output, prediction_files
+from common.pairs.files import PairReader
 from common.pairs.toy import toy_pairs
 from common.run import Run
 
 from helpers import (
     assert_same_run,
-    before_update,
     command_line,
     metrics,
     read_jsonl,
@@ -34,8 +35,9 @@ from helpers import (
     weights,
     write_jsonl,
 )
-from pairs.test_data import load as load_task
-from small_runs import tiny_hugging_face, without
+from pairs.test_data import load as load_data
+from small_runs import without
+from tiny_models import tiny_hugging_face
 
 TOY = toy_pairs()
 RETRIEVAL = {"reward": "retrieval", "retriever_width": 8, "pool_size": 5, "retriever_epochs": 2, "search_epochs": 2}
@@ -134,7 +136,7 @@ def test_the_reported_bleu_is_sacrebleus_on_the_written_files(refs, tokenized, t
     printed = capsys.readouterr().out
     assert f"bleu (corpus, tok:{tokenizer})" in printed
 
-    constant = load_task(flags["data"], tokenized=tokenized).constant_output
+    constant = best_constant_output(load_data(flags["data"], tokenized=tokenized).train)
     for split, file in (("test", "predictions"), ("train_file", "predictions_train_file")):
         texts, scores = Path(f"run/{file}.txt").read_text().splitlines(), results["after_rl"][split]
         streams = [[ref] * len(texts) for ref in refs]
@@ -166,6 +168,7 @@ def test_load_decodes_as_the_run_did_unless_told_otherwise(trained):
     # As the release saved it.
     released = Checkpoint.load(trained / "best.pt")
     released.path = Path("released.pt")
+    del released.model["decoding"], released.model["actor_sizes"]
     del released.model["settings"], released.model["source"]["rules"], released.model["target"]["rules"]
     released.save()
     model = load("released.pt", "cpu")
@@ -284,16 +287,20 @@ def test_rl_and_the_critic_run_without_dropout(flags, monkeypatch):
             {"xe_epochs": 0, "critic_epochs": 0.1, "retriever_epochs": 4},
         ),
         ({"reward": "retrieval"}, ["generator", "retriever", "judge", "searcher"], {"search_epochs": 4}),
-        ({"reward": "retrieval", "rl_steps": 0}, ["generator", "searcher"], {"search_epochs": 0, "critic_epochs": 0}),
+        (
+            {"reward": "retrieval", "rl_steps": 0},
+            ["generator", "searcher"],
+            {"search_epochs": None, "critic_epochs": 0},
+        ),
         ({"reward": "retrieval", "rl_steps": 0, "xe_epochs": 1}, ["generator", "searcher"], {"search_epochs": 4}),
     ],
 )
 def test_the_defaults_that_depend_on_other_flags(given, held, expected):
-    init = Checkpoint(Path(), {}, dict.fromkeys(held), {}) if held else None
     train_split = Split()
     train_split.examples = [{}] * 100_000
+    data = SimpleNamespace(train=train_split, has_refs=True, min_count=2, target=SimpleNamespace(max_length=50))
     args = a2c.Args(**given)
-    a2c.fill_in_defaults(args, SimpleNamespace(train=train_split, init=init, has_refs=True), args.rl_steps != 0)
+    a2c.fill_in_defaults(args, data, held, args.rl_steps != 0)
     assert {name: getattr(args, name) for name in expected} == expected
 
 
@@ -313,7 +320,7 @@ def test_a_plateau_lowers_the_logged_rate(flags):
     write_jsonl(valid, [row | {"refs": [" ".join(row["refs"][0].split()[::-1])]} for row in read_jsonl(valid)])
     train(a2c, flags, anneal_lr=False, plateau_decay=0.5, xe_lr=0.3, xe_epochs=6, rl_epochs=0, critic_epochs=0)
     rows, rate, previous = metrics("run"), 0.3, np.inf
-    for row in rows[1:]:
+    for row in rows:
         assert row.get("charts/learning_rate", rate) == pytest.approx(rate)
         if "valid/perplexity" in row:
             rate, previous = rate * 0.5 ** (row["valid/perplexity"] > previous), row["valid/perplexity"]
@@ -332,7 +339,10 @@ def test_a_plateau_lowers_the_logged_rate(flags):
     ],
 )  # fmt: skip
 def test_a_mistake_ends_with_status_2_and_its_name(words, message, flags, monkeypatch, capsys):
-    torch.save({"format": 1, "model": {"task": "captioning", "words": []}, "states": {}, "progress": {}}, "other.pt")
+    torch.save(
+        {"format": 1, "model": {"task": "captioning", "words": [], "image_encoder": []}, "states": {}, "progress": {}},
+        "other.pt",
+    )
     monkeypatch.setattr(sys, "argv", ["script", *command_line(flags), *words.split()])
     with pytest.raises(SystemExit) as stop:
         launch(a2c.main, a2c.Args)
@@ -371,16 +381,16 @@ def test_a_released_run_that_stopped_in_the_search_reports_no_final_rather_than_
     flags, _, results = whole
     stop_before(a2c, flags, "searcher", 1, terminate)
     last = Checkpoint.load(Path("run/last.pt"))
-    del last.progress["final"]
+    del last.progress["notes"]["final"]
     last.save()
     resumed = train(a2c, flags)
-    assert "final" not in resumed and resumed["after_rl"] == results["after_rl"]
+    assert not resumed["final"] and resumed["after_rl"] == results["after_rl"]
 
 
 def test_a_resumed_run_keeps_the_splitting_that_it_began_with(flags, monkeypatch):
     rewrite(lambda row: row | {"refs": ["نعم، لا؟ ok."]})
     with monkeypatch.context() as patch:
-        patch.setattr("common.pairs.task.RULES", 1)  # as the release did
+        patch.setattr("common.pairs.data.RULES", 1)  # as the release did
         stop_before(a2c, flags, "xe", 1, terminate)
     train(a2c, flags)
     train(a2c, flags, run_dir="new", xe_epochs=0, rl_epochs=0)
@@ -404,35 +414,39 @@ def test_test_data_changes_no_weight(whole):
     assert metrics("run") == metrics(folder) and other["after_rl"]["valid"] == results["after_rl"]["valid"]
 
 
-OWN_ACTOR = """
-class Mirrored(Seq2Seq):
-    def encode(self, inputs):
-        memory = super().encode(inputs)
-        return memory | {"states": -memory["states"]}
+def test_no_weights_are_scored_twice_and_untrained_ones_not_at_all(flags, monkeypatch):
+    calls = []
+    evaluate_pairs = a2c.evaluate_pairs
+
+    def recording(actor, split, beam_size, *rest, **options):
+        total = sum(weight.double().sum().item() for weight in actor.parameters())
+        calls.append((total, split.examples[0]["id"], beam_size))
+        return evaluate_pairs(actor, split, beam_size, *rest, **options)
+
+    monkeypatch.setattr(a2c, "evaluate_pairs", recording)
+    train(a2c, flags | RETRIEVAL, control_beam_size=2)
+    assert len(calls) == len(set(calls))
+    assert next(row["global_step"] for row in metrics("run") if "valid/mrr" in row) == 10  # 4 + 4 + an epoch of 2
 
 
-_GENERATOR_CLASS = Mirrored
-"""
+def test_the_first_input_is_printed_as_the_model_reads_it(flags, capsys):
+    rewrite(lambda row: row | {"src": f"select {row['id']} from cars"})
+    train(a2c, flags, tokenized="yes", min_count=2, max_source_length=3, xe_epochs=0, rl_epochs=0, critic_epochs=0)
+    assert f"\n  select <unk> from\nIts first reference: {TOY['train'][0]['refs'][0]}\n" in capsys.readouterr().out
 
 
-def test_an_actor_class_of_a_copy_trains_resumes_predicts_and_loads(flags, monkeypatch):
-    Path("mine.py").write_text(Path(a2c.__file__).read_text().replace("_GENERATOR_CLASS = Seq2Seq", OWN_ACTOR))
-    spec = importlib.util.spec_from_file_location("mine", "mine.py")
-    mine = importlib.util.module_from_spec(spec)
-    monkeypatch.setitem(sys.modules, "mine", mine)
-    spec.loader.exec_module(mine)
+def test_rows_with_one_input_and_different_columns_keep_their_own_lines(flags):
+    write_jsonl(Path("data/test.jsonl"), [TOY["test"][0] | {"id": name} for name in "ab"])
+    data = load_data("data")
+    evaluation = Evaluation({}, [{"id": "a", "text": "one"}, {"id": "b", "text": "two"}])
+    assert prediction_files(data, {"test": evaluation})["predictions.tsv"] == "a\tone\nb\ttwo\n"
 
-    classes = []
-    before_update(monkeypatch, "rl", 4, lambda saved: classes.append(type(saved["generator"])))
-    stop_before(mine, flags | {"xe_epochs": 10, "eval_every": 20}, "rl", 2, terminate)
-    mine.main(mine.Args(run_dir="run"))
-    mine.main(mine.Args(init="run/best.pt", predict="data/test.jsonl", run_dir="new"))
-    loaded = load("run/best.pt", "cpu", generator_class=mine.Mirrored)
-    assert classes == [mine.Mirrored] == [type(loaded.model)]
-    assert loaded.generate([example["src"] for example in TOY["test"][:10]]) == texts_of("new") == texts_of("run")
 
-    # The weights would fit the stock class, which would write something else.
-    with pytest.raises(InputError, match="generator_class=Mirrored"):
-        load("run/best.pt")
-    with pytest.raises(InputError, match="is a Mirrored"):
-        a2c.main(a2c.Args(init="run/best.pt", predict="data/test.jsonl", run_dir="stock"))
+def test_a_run_whose_input_column_must_now_be_named_is_told_so_and_resumes(flags, monkeypatch, refusal):
+    rewrite(lambda row: {"src": row["src"], "question": "why?", "answer": row["refs"][0]})
+    whole = train(a2c, flags, fields=("src=src",), run_dir="whole")
+    with monkeypatch.context() as patch:  # as earlier releases chose it
+        patch.setitem(PairReader.usual_columns, "src", ("src",))
+        stop_before(a2c, flags, "rl", 1, terminate)
+    assert "cannot tell which column holds src" in refusal(a2c, {"run_dir": "run"})
+    assert train(a2c, {"run_dir": "run", "fields": ("src=src",)})["after_rl"] == whole["after_rl"]

@@ -8,12 +8,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 from test_decoding import all_sequences
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import a2c_seq2seq as a2c
 from common.data.batches import Step
 from common.log import Logger
 from common.padding import END, PAD, START
-from common.pairs.data import Batch, Side, Split
+from common.pairs.splits import Batch, Side, Split
 from common.scoring import teacher_force
 
 from helpers import OneDevice, Recorder, gradient, same
@@ -40,9 +41,8 @@ MASK = SAMPLES != PAD
 
 
 def make_split(pairs, device="cpu", target=WORDS):
-    task = SimpleNamespace(device=torch.device(device), source=side("abcde", 5), target=target, subwords=None)
     examples = [{"id": n, "src": src, "refs": refs} for n, (src, refs) in enumerate(pairs)]
-    return Split(task, "train", examples, has_refs=True)
+    return Split("train", examples, side("abcde", 5), target, None, torch.device(device))
 
 
 PAIRS = [("a b", ["a", "a b"]), ("e d c b", ["b b"]), ("c", ["b", "b a"])]  # SOURCES and REFS in words
@@ -243,6 +243,39 @@ def test_the_advantages_follow_gaes_recursion(gamma, gae_lambda):
     torch.testing.assert_close(a2c.subtract_baseline(args, rewards, values, MASK), expected)
 
 
+@pytest.mark.parametrize(
+    ("baseline", "expected"), [("loo", [0.2, -0.2]), ("none", [0.6, 0.4]), ("group", [0.7066, -0.7066])]
+)
+@pytest.mark.parametrize("discount", [{"gae_lambda": 0.95}, {"gamma": 0.95}], ids=str)
+def test_without_a_critic_every_token_has_its_samples_advantage(baseline, expected, discount):
+    args = Args(baseline=baseline, samples=2, **discount)
+    mask = torch.ones(1, 2, 14, dtype=torch.bool)
+    advantages = a2c.subtract_baseline(args, torch.tensor([[0.6, 0.4]]), torch.zeros(1, 2, 14), mask)
+    torch.testing.assert_close(advantages[0], torch.tensor(expected)[:, None].expand(2, 14), atol=1e-4, rtol=0)
+
+
+class EmulatedTF32(TorchDispatchMode):
+    """Unless the precision is the highest, the factors of a matrix product keep 10 bits of mantissa, as on a GPU."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.overloadpacket.__name__ in ("mm", "bmm") and torch.get_float32_matmul_precision() != "highest":
+            args = [x.half().float() for x in args]
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("baseline", ["both", "critic", "loo", "none"])
+def test_close_rewards_stay_apart_under_tf32(baseline, request):
+    request.addfinalizer(partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()))
+    torch.set_float32_matmul_precision("high")
+    rewards = torch.tensor([[100.0, 100.03]])
+    mask = torch.ones(1, 2, 3, dtype=torch.bool)
+    with EmulatedTF32():
+        assert (rewards @ torch.eye(2)).tolist() == [[100, 100]]
+        advantages = a2c.subtract_baseline(Args(baseline=baseline, samples=2), rewards, torch.zeros(1, 2, 3), mask)
+    gap = 0.06 if baseline in ("both", "loo") else 0.03
+    assert (advantages[0, 1] - advantages[0, 0]).tolist() == pytest.approx([gap] * 3, abs=1e-4)
+
+
 def test_pretraining_teaches_the_critic_the_expected_reward_and_leaves_the_actor_untouched():
     actor, critic, batch, sequences = network(), network(critic=True), make_batch(), all_sequences(2, 2)
     before, optimizer = copy.deepcopy(actor.state_dict()), torch.optim.Adam(critic.parameters())
@@ -284,8 +317,8 @@ def test_the_optimiser_is_the_named_one(kind):
 
 def test_the_rate_warms_up_anneals_and_decays_after_a_worse_validation():
     def factor(args, number, scores):
-        run = SimpleNamespace(history=[{"mrr": score} for score in scores])
-        return a2c.lr_factor(args, run, "mrr", Step(number, 100, 1, 1, (0, "rl"), False))
+        history = [{"mrr": score} for score in scores]
+        return a2c.lr_factor(args, history, "mrr", Step(number, 100, 1, 1, (0, "rl"), False))
 
     assert [factor(Args(), number, []) for number in (0, 3, 5, 99)] == pytest.approx([0.2, 0.8, 0.95, 0.01])
     scores, args = [5, 4, 6, 3, 3, 4, 2], partial(Args, anneal_lr=False, plateau_decay=0.5)
