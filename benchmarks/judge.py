@@ -2,15 +2,16 @@
 
     python -m benchmarks.judge runs/mine
 
-It writes judged.json into the folder, and `benchmarks.table` then knows its scores. They are, for
+It writes judged.json into the folder, and `benchmarks.table` can then show its scores. They are, for
     captions:      `outside_finds_photo`, under a sentence encoder;
     text pairs:    `outside_perplexity`, under a language model;
-    questions:     `outside_f1`, of a reader, beside the copy rate and a cloze's score.
+    questions:     `outside_f1`, of a model that answers them, with the share of words copied from the passage.
 """
 
 import re
 import string
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from statistics import fmean
@@ -28,8 +29,9 @@ from common.errors import InputError
 from common.files import write_json
 from common.hub import from_pretrained, load_model
 from common.metrics.text_stats import text_stats
-from common.questions.audit import cloze
-from common.questions.data import Lexicon
+from common.progress import progress
+from common.questions.negatives import cloze
+from common.questions.passages import Lexicon
 
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _WINDOW = 40  # the copy rate looks at so many words around the answer, as discriminator_rl.py does by default
@@ -45,7 +47,7 @@ class Args:
     model: str | None = None
     """the judge, by Hugging Face name or folder (default: all-MiniLM-L6-v2, distilgpt2 or flan-t5-base)"""
     every: Positive[int] = 1
-    """pairs and questions: judge only one test output in so many"""
+    """for text pairs and questions: judge only every Nth test output"""
     bf16: bool = False
     """run the judge in bfloat16"""
 
@@ -68,7 +70,7 @@ def _mean_of(name: str, values: list[float]) -> dict[str, Any]:
 def _judge_captions(args: Args, run: Record, texts: _Texts) -> _Judged:
     """A caption finds its photo if it is nearer to the mean of that photo's references than to any other photo's.
 
-    Each photo's first reference is left out of the mean, and stands for people.
+    Each photo's first reference is left out of the mean, and is scored as people's caption.
     """
     references = [example["refs"] for example in run.examples(CaptionReader, run.rows("after_rl"))]
     if min(map(len, references)) < 2:
@@ -77,24 +79,24 @@ def _judge_captions(args: Args, run: Record, texts: _Texts) -> _Judged:
 
     tokenizer, model = _load(args, "AutoModel", "sentence-transformers/all-MiniLM-L6-v2")
 
-    def stacked(captions: list[str]) -> torch.Tensor:
+    def stacked(captions: Iterable[str]) -> torch.Tensor:
         vectors = []
         for caption in captions:
             states = model(_encode(tokenizer, caption, truncation=True)).last_hidden_state
             vectors.append(states.float().mean(1))
         return normalize(torch.cat(vectors))
 
-    photos = normalize(torch.stack([stacked(refs[1:]).mean(0) for refs in references]))
+    photos = normalize(torch.stack([stacked(refs[1:]).mean(0) for refs in progress(references, "Judging")]))
     judged = {}
     for stage in texts:
-        cosines = photos @ stacked(texts[stage]).T  # [photos, captions]
+        cosines = photos @ stacked(progress(texts[stage], f"Judging {stage}")).T  # [photos, captions]
         found = (cosines >= cosines.diagonal()).sum(0) == 1
         judged[stage] = _mean_of("outside_finds_photo", found.int().tolist())
     return judged
 
 
 def _judge_pairs(args: Args, rows: list[Any], texts: _Texts) -> _Judged:
-    """Perplexity for each token, over all judged outputs. A loop has a low one, so read it beside `repetition`."""
+    """The perplexity per token of all judged outputs. Repeated text scores well, so also look at `repetition`."""
     if "refs" in rows[0]:
         texts["people"] = [row["refs"][0] for row in rows]
     tokenizer, model = _load(args, "AutoModelForCausalLM", "distilbert/distilgpt2")
@@ -106,7 +108,8 @@ def _judge_pairs(args: Args, rows: list[Any], texts: _Texts) -> _Judged:
 
     judged = {}
     for stage in texts:
-        loss = torch.cat([losses(text) for text in texts[stage][:: args.every]]).mean()
+        chosen = progress(texts[stage][:: args.every], f"Judging {stage}")
+        loss = torch.cat(list(map(losses, chosen))).mean()
         judged[stage] = {"scores": {"outside_perplexity": loss.exp().item()}}
     if "people" in texts:
         judged["people"]["scores"] |= text_stats(texts["people"])
@@ -124,8 +127,12 @@ def squad_f1(answer: str, truth: str) -> float:
 
 
 def _judge_questions(args: Args, rows: list[Any], texts: _Texts) -> _Judged:
-    """A reader's F1 on whole passages. It pays for copying, as a cloze shows: the answer's sentence with "what"."""
-    lexicon = Lexicon({"lexicon": {"words": [], "tags": [], "tokenized": False}, "rules": RULES})
+    """The F1 of a model that answers each question from the whole passage.
+
+    Copying from the passage scores well. To show how well, a cloze is judged too: the answer's sentence, with "what" in
+    place of the answer.
+    """
+    lexicon = Lexicon(words=[], tags=[], tokenized=False, rules=RULES)
     passages = [lexicon.passage(row) for row in rows]
     texts["people"] = [row["question"] for row in rows]
     texts["cloze"] = [f"{lexicon.join(cloze(passage))}?" for passage in passages]
@@ -139,7 +146,8 @@ def _judge_questions(args: Args, rows: list[Any], texts: _Texts) -> _Judged:
 
     judged = {}
     for stage in texts:
-        judged[stage] = _mean_of("outside_f1", [f1(n, texts[stage][n]) for n in range(0, len(rows), args.every)])
+        chosen = progress(range(0, len(rows), args.every), f"Judging {stage}")
+        judged[stage] = _mean_of("outside_f1", [f1(n, texts[stage][n]) for n in chosen])
 
     for stage in ("people", "cloze"):  # the run has measured its own copy rate
         copied = []

@@ -26,11 +26,14 @@ from torch.nn.functional import pad
 import beam_baseline
 import scst
 from benchmarks.stopwatch import now
-from common.captions.task import Batch, Captioning, load_captions
+from common import ranks
+from common.captions.data import Batch, CaptionData, load_captions
+from common.captions.evaluate import training_cider_d
+from common.data.batches import stable_hash
 from common.errors import InputError
 from common.log import Logger
+from common.models.generator import Generator
 from common.padding import END, PAD, pad_rows
-from common.run import Run
 
 _WIDTH = 256
 _LAYERS = 2
@@ -49,18 +52,18 @@ _METHODS: dict[str, tuple[Any, dict[str, Any]]] = {
 
 
 def _theirs(ids: Tensor) -> Tensor:
-    """The peer ends and pads with 0."""
+    """Our ids in the peer's form: it uses 0 both for the end token and for padding."""
     return ids.masked_fill(ids == END, PAD).long()
 
 
 class _Peer:
-    def __init__(self, checkout: Path, model: str, task: Captioning) -> None:
+    def __init__(self, checkout: Path, model: str, data: CaptionData) -> None:
         sys.path[:0] = [str(checkout), str(checkout / "cider")]
         del sys.argv[1:]  # the peer parses them
         self._losses = importlib.import_module("captioning.modules.loss_wrapper")
         self._options = importlib.import_module("captioning.utils.opts").parse_opt()
-        size = len(task.vocabulary)
-        [features] = task.description["feature_widths"]
+        size = len(data.vocabulary)
+        [features] = data.feature_widths
         vars(self._options).update(
             dict.fromkeys(("rnn_size", "input_encoding_size", "d_model"), _WIDTH),
             caption_model="newfc" if model == "show_tell" else model,
@@ -81,7 +84,7 @@ class _Peer:
             structure_loss_weight=1,
         )
         self.build = partial(importlib.import_module("captioning.models").setup, self._options)
-        self.model = self.build().to(task.device)
+        self.model = self.build().to(data.train.device)
 
         # Its CIDEr-D gets the training split's document frequencies, as if from its cache file.
         rewards: Any = importlib.import_module("captioning.utils.rewards")
@@ -89,9 +92,9 @@ class _Peer:
         ngrams = sys.modules["pyciderevalcap.ciderD.ciderD_scorer"].precook
         scorer = rewards.CiderD_scorer.cider_scorer
         scorer.df_mode = "cached"
-        scorer.ref_len = math.log(len(task.train))
+        scorer.ref_len = math.log(len(data.train))
         scorer.document_frequency = defaultdict(float)
-        for refs in task.train.refs:
+        for refs in data.train.refs:
             texts = map(rewards.array_to_str, _theirs(pad_rows(refs)).numpy())
             for ngram in set().union(*map(ngrams, texts)):
                 scorer.document_frequency[ngram] += 1
@@ -119,16 +122,16 @@ class _Peer:
         optimizer.step()
 
 
-def _race_method(method: str, task: Captioning, peer: _Peer, batches: list[Batch]) -> str:
+def _race_method(method: str, data: CaptionData, trained: Generator, peer: _Peer, batches: list[Batch]) -> str:
     """Time copies of the two trained models, whose learning rate is too low to change them. Returns table cells."""
     script, changes = _METHODS[method]
     args = script.Args(max_length=_LENGTH, kl_coef=0, **changes)
-    model = copy.deepcopy(task.model).eval()
+    model = copy.deepcopy(trained).eval()
     our_optimizer = torch.optim.Adam(model.parameters(), 1e-6, fused=True)
-    reward = partial(script.reward_terms, args, task)
+    reward = partial(script.reward_terms, args, training_cider_d(data.train, args.reward_end_token), None)
     logger = Logger()
 
-    rival = peer.build().to(task.device)
+    rival = peer.build().to(data.train.device)
     rival.load_state_dict(peer.model.state_dict())
     their_optimizer = torch.optim.Adam(rival.parameters(), 1e-6, fused=True)
     written: list[Tensor] = []
@@ -151,22 +154,36 @@ def _race_method(method: str, task: Captioning, peer: _Peer, batches: list[Batch
 
 
 def _race_model(checkout: Path, args: scst.Args) -> list[str]:
-    run = Run(args, "race", "captioning")
-    task = load_captions(run)
-    peer = _Peer(checkout, args.model, task)
-    indexes = torch.randint(len(task.train), (_SUPERVISED_UPDATES, _IMAGES))
-    batches = list(map(task.train.batch, indexes.tolist()))
+    device = ranks.choose_device(args.cuda, args.torch_deterministic)
+    data = load_captions(
+        args.data,
+        args.features,
+        fields=(),
+        image_encoders=args.image_encoder,
+        skip_missing=False,
+        min_count=None,
+        max_length=_LENGTH,
+        eval_limit=None,
+        device=device,
+    )
+    torch.manual_seed(stable_hash(args.seed))
+    model_class, sizes = scst.choose_model(args)
+    model = model_class(len(data.vocabulary), data.feature_widths, args.dropout, **sizes).to(device)
+    model.set_speed(args.bf16, args.compile)
+    peer = _Peer(checkout, args.model, data)
+    indexes = torch.randint(len(data.train), (_SUPERVISED_UPDATES, _IMAGES))
+    batches = list(map(data.train.batch, indexes.tolist()))
 
     # Both sides learn from the same batches, so that their captions have real lengths.
     lr = 5e-4 if args.model == "transformer" else 3e-3
-    our_optimizer = torch.optim.Adam(task.model.parameters(), lr, fused=True)
+    our_optimizer = torch.optim.Adam(model.parameters(), lr, fused=True)
     their_optimizer = torch.optim.Adam(peer.model.parameters(), lr, fused=True)
     for batch in batches:
-        scst.xe_update(args, run.logger, task.model, our_optimizer, batch, 0)
+        scst.xe_update(args, Logger(), model, our_optimizer, batch, 0)
         peer.update(peer.model, their_optimizer, peer.inputs(batch), "")
 
     timed = batches[: _WARM_UP + _TIMED_UPDATES]
-    return [f"| {args.model} | {method} | {_race_method(method, task, peer, timed)} |" for method in _METHODS]
+    return [f"| {args.model} | {method} | {_race_method(method, data, model, peer, timed)} |" for method in _METHODS]
 
 
 def race(checkout: Path, data: str | None, features: str | None) -> None:
@@ -177,7 +194,7 @@ def race(checkout: Path, data: str | None, features: str | None) -> None:
     print("| Model | Update | Tokens: peer, ours | Peer, s | Ours, s | Ratio |")
     print("|---" * 6 + "|")
     for model in ("show_tell", "transformer"):
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):  # both sides' chatter
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):  # hide what both sides print
             rows = _race_model(checkout, replace(args, model=model))
         print(*rows, sep="\n")
     print()

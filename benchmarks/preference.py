@@ -3,8 +3,9 @@
     python -m benchmarks.preference runs/mine                          # writes runs/mine/pairs.jsonl
     python -m benchmarks.preference runs/mine --verdicts verdicts.txt  # counts them, into runs/mine/preference.json
 
-Give the reader only pairs.jsonl. Its lines have an `input`, and the outputs `A` and `B` in random order. The reader
-writes one line for each: the pair's number, and A, B or tie.
+Show the person or model that judges, the "reader", only pairs.jsonl.
+Its lines have an `input`, and the outputs `A` and `B` in random order.
+The reader writes one line for each: the pair's number, and A, B or tie.
 """
 
 import math
@@ -18,7 +19,7 @@ import tyro
 
 from benchmarks.run_groups import Record
 from common.cli import Positive, launch
-from common.codraw.data import GameReader
+from common.codraw.files import GameReader
 from common.codraw.scenes import describe_scene
 from common.errors import InputError
 from common.files import json_lines, read_text, write_json, write_text
@@ -29,9 +30,9 @@ class Args:
     run: tyro.conf.Positional[str]
     """a finished run's folder"""
     pairs: Positive[int] = 50
-    """how many test examples are drawn, of those whose output RL changed"""
+    """how many test examples to compare, chosen at random from those whose output RL changed"""
     verdicts: str | None = None
-    """the reader's file"""
+    """the file of the reader's verdicts; without it, the pairs are written"""
 
 
 def changed_outputs(run: Record) -> list[Any]:

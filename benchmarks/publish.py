@@ -26,7 +26,7 @@ TASKS = {
     "squad": "SQuAD questions",
     "codraw": "CoDraw",
 }
-COLUMNS = {  # each score's heading and decimal places. The first is the recipe's headline
+COLUMNS = {  # each score's heading and decimal places. The first is the recipe's main score
     "flickr8k": {"cider_d": ("CIDEr-D", 1), "outside_finds_photo": ("Finds its photo", 3)},
     "multi30k": {"bleu": ("BLEU", 2)},
     "staqc": {
@@ -38,7 +38,7 @@ COLUMNS = {  # each score's heading and decimal places. The first is the recipe'
     "squad": {"bleu4": ("BLEU-4", 2), "outside_f1": ("Outside F1", 1), "copy_rate": ("Copy rate", 3)},
     "codraw": {"similarity": ("Crosstalk similarity", 2), "similarity_nearest": ("Nearest-neighbour Drawer", 2)},
 }
-_HABITS = {"length": ("Words", 1), "vocabulary": ("Different words", 0), "repetition": ("Repetition", 3)}
+_TEXT_STATS = {"length": ("Words", 1), "vocabulary": ("Different words", 0), "repetition": ("Repetition", 3)}
 STAGES = {
     "before_rl": "Supervised",
     "control": "Supervised, beam search",
@@ -58,7 +58,7 @@ def _cell(name: str, stage: str, score: str, digits: int) -> str:
 
 def _recipe(name: str) -> str:
     """A row for each stage, one for each seed's gain, and how they were measured."""
-    columns = COLUMNS[name] | _HABITS
+    columns = COLUMNS[name] | _TEXT_STATS
     cells = [["", *(heading for heading, _ in columns.values())]]
     for stage, label in STAGES.items():
         line = [_cell(name, stage, score, digits) for score, (_, digits) in columns.items()]
@@ -98,7 +98,7 @@ def _headlines() -> str:
     for name, task in TASKS.items():
         score, (heading, digits) = next(iter(COLUMNS[name].items()))
         stages = ["before_rl", "control", "after_rl"]
-        if name == "multi30k":  # this recipe searches before RL too
+        if name == "multi30k":  # this recipe always decodes with beam search
             stages = ["", "before_rl", "after_rl"]
         cells.append([task, heading, *(_cell(name, stage, score, digits) for stage in stages)])
     return markdown(cells)

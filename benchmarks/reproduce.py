@@ -36,11 +36,11 @@ class Args:
     recipes: tyro.conf.Positional[tuple[str, ...]] = ()
     """flickr8k, multi30k, staqc, squad or codraw (default: all)"""
     seeds: tuple[int, ...] = (1, 2, 3)
-    """each recipe runs once for each"""
+    """each recipe runs once with each of these seeds"""
     bf16: bool = False
     """passed to every run. It is faster on a GPU, and on a CPU with bfloat16 instructions"""
     train: bool = True
-    """without it, the tables are only rebuilt"""
+    """--no-train only rebuilds the tables from the stored scores"""
 
 
 def _check_ready(name: str) -> None:
@@ -65,7 +65,7 @@ def _run(name: str, seed: int, bf16: bool) -> Record:
 
 
 def _store(name: str, run: Record) -> None:
-    """A gain needs the predictions, which hold the data set's text and so are not stored."""
+    """Store the run's scores. The gains are computed now, as the predictions hold the data set's text and stay out."""
     seed = str(run.args["seed"])
     start = "control" if "control" in run.results else "before_rl"
     with_interval = [score for score in COLUMNS[name] if "bleu" in score or run.per_example(start, score)]
@@ -93,7 +93,7 @@ def _store(name: str, run: Record) -> None:
     curves[seed] = [{"phase": "rl", "global_step": row["global_step"] - earlier, REWARD: row[REWARD]} for row in rows]
     write_text(RESULTS / name / "curves.json", json.dumps(curves))
 
-    if seed == "1":  # the verdicts were on the outputs of the run that this replaces
+    if seed == "1":  # the stored preferences judged the outputs of the run that this one replaces
         (RESULTS / name / "preference.json").unlink(missing_ok=True)
 
 
@@ -102,7 +102,7 @@ def main(args: Args) -> None:
         names = args.recipes or COLUMNS
         for name in names:
             _check_ready(name)
-        # No tracked file changes until all have run, or the later runs' commits would count as edited.
+        # Store the scores only after the last run. Otherwise later runs would record a checkout with changed files.
         runs = [(name, _run(name, seed, args.bf16)) for seed in args.seeds for name in names]
         for name, run in runs:
             _store(name, run)

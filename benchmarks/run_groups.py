@@ -7,11 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from common.cli import flag
+from common.data.batches import Example
+from common.data.reader import Reader
 from common.errors import InputError
 from common.files import parse_json_lines, read_json, read_text
-from common.run_folder import FILE_FLAGS, FREE_FLAGS
+from common.migration import upgrade_config
 
-# Flags that change what a score means, and the endings of those that change the reward.
+# Flags that do not change a run's results, and flags that only say where its data is.
+_NO_EFFECT = {"run_dir", "cuda", "compile", "micro_batch_size", "slice_size", "chunk_size", "keep_checkpoints"}
+_NO_EFFECT |= {"track", "wandb_project_name", "wandb_entity", "export_merged", "clip_art"}
+_DATA_PATHS = {"data", "features", "photos", "eval_files"}
+
+# Flags that change what a score means, and the suffixes of the flags that change the reward.
 _EVALUATION = {"eval_limit", "eval_beam_size", "max_length", "mask_repeats", "pool_size", "reward_fn", "tokenized"}
 _EVALUATION |= {"max_source_length", "message_length", "max_messages", "half", "drawer_attention", "drawer_width"}
 _REWARD = ("_gamma", "_alpha", "_model", "repeat_penalty", "truncation_penalty", "epsilon", "span", "log_perplexity")
@@ -25,12 +32,14 @@ class Record:
         self.config = self._read("config.json", "args", "data_fingerprint")
         if not self.config:
             raise InputError(f"{folder}: no run folder is there")
+        upgrade_config(self.config)
         self.results = self._read("results.json", "metric", "after_rl")
         self.judged = self._read("judged.json")
         self.args = self.config["args"] | {"nproc": self.config.get("ranks", 1)}
         self.fingerprint = self.config["data_fingerprint"]
 
-        # config.json has a hash of the code, or each file's versions with their `from_step`, or else only the commit.
+        # Depending on the release, config.json identifies the code by a hash, by a list of each file's versions with
+        # the update `from_step` at which each came into use, or only by the commit.
         code = self.config.get("code") or self.config.get("commit")
         later_copies = sorted(file.name for file in self.path.glob("code/*_from_[0-9]*.py"))
         self.edited = later_copies or re.search("'from_step': [1-9]", str(code))
@@ -46,15 +55,20 @@ class Record:
         return value
 
     def scores(self, stage: str, split: str = "test") -> dict[str, float]:
-        """The run's own, and on test also those of `benchmarks.judge`."""
+        """The scores in results.json. For the test split, also those that `benchmarks.judge` has added."""
         scores = self.results.get(stage, {}).get(split, {})
         if split == "test" and stage in self.judged:
             return scores | self.judged[stage]["scores"]
         return scores
 
     def rows(self, name: str) -> list[Any]:
-        """The whole lines of NAME.jsonl, as a live run may be in the middle of the last. A stage names its outputs."""
+        """The rows of NAME.jsonl. The name of a stage, such as "after_rl", gives that stage's test predictions.
+
+        A run that is still going may have no metrics.jsonl yet, or may be in the middle of its last line.
+        """
         path = self.path / f"{name.replace('after_rl', 'predictions')}.jsonl"
+        if name == "metrics" and not path.exists():
+            return []
         whole_lines = read_text(path).rpartition("\n")[0]
         return [row for _, row in parse_json_lines(whole_lines, path)]
 
@@ -63,12 +77,11 @@ class Record:
         judged = self.judged.get(stage, {}).get("examples", {})
         return judged.get(name) or [row[name] for row in self.rows(stage) if name in row]
 
-    def examples(self, reader: Any, rows: list[Any]) -> list[Any]:
-        """Each prediction's example, from the run's --data. `reader` is the task's class of that name."""
+    def examples(self, reader: type[Reader], rows: list[Any]) -> list[Example]:
+        """The example of each prediction in `rows`, read from the run's --data with the task's `reader`."""
         if not self.args["data"]:
             raise InputError(f"{self.path}: a run of the toy task has no data on disk")
         path = Path(self.config.get("cwd", "."), self.args["data"])
-        path = next(path.glob("CoDraw_1_0.json*"), path)  # as its loader does, since the folder may hold samples too
         splits = reader(self.args.get("fields", ())).read_splits(path)
         by_id = {example["id"]: example for example in splits.get("test") or splits["train"]}
         try:
@@ -82,9 +95,9 @@ Groups = dict[str, list[Record]]  # by their row's label
 
 def _differing(runs: list[Record], *ignored: str) -> list[str]:
     """The flags in which the runs differ, other than the seed. The same data may have had different paths."""
-    left_out = {"seed", *ignored, *FREE_FLAGS}
+    left_out = {"seed", *ignored, *_NO_EFFECT}
     if len({run.fingerprint for run in runs}) == 1:
-        left_out |= FILE_FLAGS
+        left_out |= _DATA_PATHS
     first: dict[str, Any] = {}
     names = set()
     for run in runs:
@@ -95,7 +108,7 @@ def _differing(runs: list[Record], *ignored: str) -> list[str]:
 
 
 def read_groups(patterns: tuple[str, ...]) -> Groups:
-    """Each is a folder, a pattern, or LABEL=PATTERN. A label that is left out is made of the flags that differ."""
+    """Each argument is a folder, a pattern or LABEL=PATTERN. Runs without a label are named by their flags."""
     found = {}
     for given in patterns:
         label, _, pattern = given.rpartition("=")
@@ -119,8 +132,8 @@ def read_groups(patterns: tuple[str, ...]) -> Groups:
     return groups
 
 
-def cautions(groups: Groups) -> list[str]:
-    """What a reader of the table must know."""
+def table_notes(groups: Groups) -> list[str]:
+    """Warnings to print below the table, such as that its runs differ in their settings."""
     notes = []
     finished = []
     for label, group in groups.items():

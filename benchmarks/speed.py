@@ -43,23 +43,23 @@ _PAPERS = {  # words, regions, flags
     ),
 }
 _EXAMPLES = 1200
-_TOLERANCE = 0.02  # of the gradient. A GPU multiplies in TF32
+_TOLERANCE = 0.02  # as a share of the gradient's norm. It allows for the GPU's TF32 products
 
 
 @dataclass
 class Args:
     scripts: tuple[str, ...] = tuple(_PAPERS)
-    """those to time"""
+    """the scripts to time"""
     flags: str = ""
     """more flags for all of them, as in --flags=--bf16"""
     updates: Positive[int] = 10
     """timed updates, after three to warm up"""
     peer: str | None = None
-    """a checkout of github.com/ruotianluo/ImageCaptioning.pytorch with its submodule cider, to race"""
+    """a checkout of github.com/ruotianluo/ImageCaptioning.pytorch with its submodule cider, to compare speed with"""
     data: str | None = None
-    """the race's captions; without them, the toy task"""
+    """with --peer: the captions to train on; without them, the toy task"""
     features: str | None = None
-    """their features"""
+    """with --peer: the features of those captions' images"""
 
 
 def _timing(args: Args, script: str, folder: Path, graphs: str = "--no-compile") -> str:
@@ -74,7 +74,10 @@ def _timing(args: Args, script: str, folder: Path, graphs: str = "--no-compile")
 
 
 def _check(args: Args, script: str, folder: Path) -> str:
-    """The data has only frequent words. The Teller hides rare ones at random, and devices draw differently."""
+    """Compare the first supervised gradient on the GPU with that on the CPU.
+
+    The data has only frequent words, as the Teller drops rare ones at random and each device has its own generator.
+    """
     _, regions, sizes = _PAPERS[script]
     data = write_data(script, folder, _EXAMPLES, 2, 10, regions)
     flags = [*data, *shlex.split(sizes), "--batch-size=8", "--dropout=0"]

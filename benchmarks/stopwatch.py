@@ -1,7 +1,7 @@
 """Runs a script as it is, and watches it through torch's hooks on every optimiser.
 
-A phase is known by its learning rate: RL's is one that nothing else has, and the supervised one is lower still.
-Both are too small to change a weight.
+It tells the phases apart by their learning rates, which it sets: RL_LR in RL, and at most _XE_LR in supervised
+training. Both are too small to affect the model's outputs.
 """
 
 import importlib
@@ -44,7 +44,7 @@ def now() -> float:
 
 
 def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    """So that it has its own peak memory, and can crash alone."""
+    """Call the function in a new process, which has its own peak memory and may crash without ending this one."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
@@ -75,7 +75,7 @@ def _watch(train: Training, phase: str, is_enough: Callable[[Optimizer], bool]) 
 
 
 def _peak_memory() -> int:
-    """This process's, in bytes. Windows does not tell, and gets 0."""
+    """This process's peak memory in bytes, or 0 on Windows."""
     if sys.platform == "win32":
         return 0
     import resource

@@ -15,11 +15,11 @@ import torch
 import tyro
 
 from benchmarks.curves import plot_curves
-from benchmarks.run_groups import Record, cautions, read_groups
+from benchmarks.run_groups import Record, read_groups, table_notes
 from common.cli import NonNegative, Positive, launch
 from common.errors import InputError
+from common.evaluation import one_line
 from common.metrics.bleu import corpus_bleu
-from common.report import one_line
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$", "-": "-{}"}
 _LATEX |= {sign: f"${sign}$" for sign in "<>|"}
@@ -34,25 +34,25 @@ class Args:
     runs: tyro.conf.Positional[tuple[str, ...]] = ()
     """LABEL=PATTERN makes one row of the matching folders; other folders share a row if they differ only in the seed"""
     columns: tuple[str, ...] = ()
-    """scores from results.json; without it, the headline"""
+    """the scores to show, by their names in results.json (default: the score that picked best.pt)"""
     split: str = "test"
-    """the split that they are from"""
+    """the split whose scores are shown"""
     before: bool = False
-    """add the row "Before RL" from the first row's runs, and "Beam search" if they have that control"""
+    """add the row "Before RL" from the first row's runs, and "Beam search" if those runs tested it"""
     against: str | None = None
-    """a row's label: give the others' lead over it in the first column, with a paired bootstrap's 95% interval"""
+    """the label of a baseline row: show by how much each other row beats it in the first score, with a 95% interval"""
     draws: Positive[int] = 2000
-    """resamplings of the test split"""
+    """how often the paired bootstrap of --against resamples the test split"""
     digits: NonNegative[int] = 2
     """decimal places"""
     format: Literal["markdown", "latex"] = "markdown"
-    """LaTeX needs the booktabs package"""
+    """the table's format; the LaTeX needs the booktabs package"""
     plot: str | None = None
     """also draw a curve for each run into this .svg, .pdf or .png"""
     curve: str | None = None
-    """its name in metrics.jsonl; without it, the headline on validation"""
+    """what to plot, by its name in metrics.jsonl (default: the validation score that picked best.pt)"""
     axis: Literal["updates", "seconds"] = "updates"
-    """what it runs against"""
+    """the plot's x-axis"""
 
 
 def cell(scores: list[dict[str, float]], column: str, digits: int) -> str:
@@ -67,7 +67,7 @@ def cell(scores: list[dict[str, float]], column: str, digits: int) -> str:
 
 
 def lead(base: Row, row: Row, column: str, draws: int = 2000) -> list[float]:
-    """The row's lead over the base on test, and the ends of its 95% interval. Empty if their examples differ.
+    """The row's test score minus the base's, and the ends of its 95% interval. Empty if their examples differ.
 
     It is Koehn's (2004) paired bootstrap: test examples are resampled, and each row is the mean over its seeds.
     """
@@ -160,11 +160,11 @@ def main(args: Args) -> None:
             line.append(lead_cell(lead(base, row, columns[0], args.draws), args.digits) if has_lead else "")
         cells.append([label, str(len(row)), *line])
     render = markdown if args.format == "markdown" else _latex
-    print(render(cells, *cautions(groups)))
+    print(render(cells, *table_notes(groups)))
 
     if args.plot:
         if not (args.curve or headline):
-            raise InputError("--plot: no run is finished, so none names its headline. Give --curve, such as valid/bleu")
+            raise InputError("--plot: no run is finished, so --curve has no default. Give one, such as valid/bleu")
         logs = {label: [run.rows("metrics") for run in runs] for label, runs in groups.items()}
         plot_curves(logs, args.curve or f"valid/{headline[0]}", args.axis, Path(args.plot))
 

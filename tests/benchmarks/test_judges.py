@@ -14,7 +14,8 @@ from common.codraw.toy import toy_games
 from common.errors import InputError
 
 from helpers import read_jsonl, write_jsonl
-from small_runs import as_codraw, tiny_hugging_face
+from small_runs import as_codraw
+from tiny_models import tiny_hugging_face
 
 
 def made_up_run(before, after, examples, data=None):

@@ -13,7 +13,8 @@ from examples import grpo
 
 from helpers import ROOT, command_line
 from models.tiny_vision import noise_photo, tiny_vision_model
-from small_runs import small_run, tiny_hugging_face
+from small_runs import small_run
+from tiny_models import tiny_hugging_face
 
 RECIPES = sorted(path.stem for path in ROOT.glob("benchmarks/recipes/*.sh"))
 SMALLER = {"retriever_width": 4, "retriever_epochs": 1, "search_epochs": 1, "critic_epochs": 1, "drawer_epochs": 1}

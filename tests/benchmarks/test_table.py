@@ -13,7 +13,7 @@ import torch
 from benchmarks import table
 from common.errors import InputError
 
-from helpers import ROOT, read_jsonl, train, write_jsonl
+from helpers import ROOT, read_jsonl, stop_before, train, write_jsonl
 from small_runs import small_run
 
 NOISE = torch.randn(400, generator=torch.Generator().manual_seed(0)).tolist()
@@ -141,6 +141,16 @@ def test_code_that_changed_midway_is_noted_and_kept_apart(printed):
     out = printed("old", "new", "pure")
     assert re.findall(r"code of (\w+) changed", out) == ["old", "new"]
     assert out.count("| s (code") == 3
+
+
+def test_runs_are_drawn_from_their_first_validation_even_if_one_has_logged_nothing(printed):
+    script, flags = small_run("scst")
+    train(script, flags)
+    assert next(row for row in read_jsonl(Path("run/metrics.jsonl")) if "valid/cider_d" in row)["global_step"] > 0
+    stop_before(script, flags | {"run_dir": "new"}, "xe", 1)
+    out = printed("Done=run", "New=new", plot="c.svg", before=True)
+    assert "| Before RL | 1 |" in out and "new is unfinished" in out
+    assert "Done" in Path("c.svg").read_text()
 
 
 def test_a_live_run_of_the_first_release_is_drawn(printed):
