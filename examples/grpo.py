@@ -140,7 +140,7 @@ class Args:
     micro_batch_size: MayChange[Positive[int | None]] = None
     """sample for at most this many prompts at once, which bounds the memory of the key-value cache"""
     micro_batch_tokens: MayChange[Positive[Auto[int]]] = None
-    """the most tokens in a backward pass, which bounds its memory (default: 2048 on a GPU, else 384)"""
+    """the most tokens in a backward pass, which bounds its memory (default: 2048 on a GPU, 384 on a CPU)"""
     shard: MayChange[bool] = False
     """under torchrun, with --lora-rank 0: split the weights, gradients and Adam's moments among the processes"""
     cuda: MayChange[bool] = True
@@ -200,9 +200,13 @@ def rl_loss(
     return loss, log
 
 
-def passes_for(args: Args, model: Network, samples: list[Sample], decoding: Decoding) -> list[Pass]:
-    passes = split_into_passes(model, samples, decoding, args.micro_batch_tokens)
-    return sharding.equally_many(passes) if args.shard else passes
+def roll_out(args: Args, model: Network, prompts: list[Prompt], decoding: Decoding) -> list[Sample]:
+    """K outputs for each prompt, one group after another. Each has its `ids`, and a `mask` of those in the loss."""
+    samples = []
+    for some in evaluation.batches(prompts, args.micro_batch_size):
+        with autocast(args, model):
+            samples += sample(model, some, args.samples, decoding)
+    return samples
 
 
 # One update of each phase. `learner` is the model that is trained: `model` itself, or with --shard its sharded copy
@@ -211,31 +215,26 @@ def passes_for(args: Args, model: Network, samples: list[Sample], decoding: Deco
 def rl_update(
     args: Args,
     logger: Logger,
-    model: Network,
     learner: Network,
     start_model: Network | None,
     optimizer: optim.Optimizer,
-    prompts: list[Prompt],
+    samples: list[Sample],
     decoding: Decoding,
     reward: evaluation.TextReward,
 ) -> None:
-    """Sample, reward, subtract the baseline, and learn. Later PPO epochs learn from the same samples."""
-    samples = []
-    for some in evaluation.batches(prompts, args.micro_batch_size):
-        with autocast(args, model):
-            samples += sample(model, some, args.samples, decoding)
+    """Reward the samples, subtract the baseline, and learn. Later PPO epochs learn from the same samples."""
     rewards = evaluation.rewards_of(samples, decoding, reward)  # each [B * K]
     advantages = subtract_baseline(args.baseline, rewards["reward"].view(-1, args.samples))
     evaluation.log_samples(logger, samples, decoding, rewards, advantages)
 
     # A sample without advantage has no gradient, except from the KL. One is always scored, so that there is a step.
     useful = [n for n, advantage in enumerate(advantages.flatten()) if advantage or start_model] or [0]
-    advantages = advantages.flatten()[useful].to(model.device)
-    passes = passes_for(args, model, [samples[n] for n in useful], decoding)
+    advantages = advantages.flatten()[useful].to(learner.device)
+    passes = split_into_passes(learner, [samples[n] for n in useful], decoding, args.micro_batch_tokens)
     for _ in range(args.ppo_epochs):
         logs = []
         for part in passes:
-            with autocast(args, model):
+            with autocast(args, learner):
                 loss, log = rl_loss(args, learner, start_model, decoding, part, advantages)
             (loss.sum() / len(samples)).backward()
             logs.append({name: values.detach() for name, values in log.items()})
@@ -249,7 +248,7 @@ def xe_update(
     """Cross-entropy, summed over a reference's tokens and averaged over the references, which are the `samples`."""
     decoding = replace(decoding, temperature=1.0)
     losses = []
-    for part in passes_for(args, learner, samples, decoding):
+    for part in split_into_passes(learner, samples, decoding, args.micro_batch_tokens):
         with autocast(args, learner):
             loss = nn.functional.nll_loss(score(learner, part, decoding), part.tokens, reduction="none")
         (loss.sum() / len(samples)).backward()
@@ -306,8 +305,9 @@ def main(args: Args) -> Results | None:
     if args.samples < 2:
         raise InputError("--samples must be 2 or more, as the baseline compares a prompt's samples")
     device = ranks.choose_device(args.cuda, args.torch_deterministic)
-    fill_in(args, bf16=device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False))
-    fill_in(args, micro_batch_tokens=2048 if device.type == "cuda" else 384)
+    if device.type == "cuda":
+        fill_in(args, micro_batch_tokens=2048, bf16=torch.cuda.is_bf16_supported(including_emulation=False))
+    fill_in(args, micro_batch_tokens=384, bf16=False)
     at_once = (args.micro_batch_size or args.batch_size) * args.samples  # outputs, in evaluation as in training
 
     # A checkpoint brings its model, its prompt and its lengths.
@@ -411,8 +411,8 @@ def main(args: Args) -> Results | None:
     optimizer = make_optimizer(args, model, learner)
     for step in run.steps(rl, generator=weights, optimizer=optimizer):
         optimizer.param_groups[0]["lr"] = args.lr * (1 - step.progress)
-        prompts = [train[i] for i in step.index()]
-        rl_update(args, run.logger, model, learner, start_model, optimizer, prompts, decoding, reward)
+        samples = roll_out(args, model, [train[i] for i in step.index()], decoding)
+        rl_update(args, run.logger, learner, start_model, optimizer, samples, decoding, reward)
         if step.validation_due:
             validate(rl)
 

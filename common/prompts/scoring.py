@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from common import ranks
 from common.errors import InputError
 from common.hub import Network
 from common.models.generator import MASKED_LOGIT
@@ -31,6 +32,10 @@ class Pass:
     old_log_prob: Tensor | None = None  # for the script to fill in: as scored before the first optimiser step
 
 
+def _is_sharded(model: Network) -> bool:
+    return hasattr(model, "unshard")
+
+
 def _length(row: Row) -> int:
     return len(row[0].prompt_ids) - 1 + sum(len(sample.ids) for sample in row)
 
@@ -45,6 +50,7 @@ def _same_photos(a: Sample, b: Sample) -> bool:
 
 def split_into_passes(model: Network, samples: list[Sample], decoding: Decoding, max_tokens: int) -> list[Pass]:
     """Passes of at most `max_tokens`, padding included. A sample that is longer than that has a pass to itself."""
+    samples = list(map(copy.copy, samples))  # so that each is known by its identity, even if it was given twice
     max_tokens = int(min(max_tokens, rope_switch(model)))
     row_limit = min(max_tokens, decoding.longest_packed_row)
     if max(_length([sample]) for sample in samples) > decoding.longest_packed_row:
@@ -70,7 +76,14 @@ def split_into_passes(model: Network, samples: list[Sample], decoding: Decoding,
             groups.append([row])
 
     places = {id(sample): n for n, sample in enumerate(samples)}
-    return [_as_pass(group, places, model.device) for group in groups]
+    passes = [_as_pass(group, places, model.device) for group in groups]
+
+    # A sharded model needs every process in every pass. So one that has fewer adds passes in which no token counts.
+    if _is_sharded(model):
+        last = passes[-1]
+        empty = Pass(last.rows, last.tokens[:0], last.sample_index[:0], last.sampled_log_prob[:0])
+        passes += [empty] * (ranks.all_reduce_max(len(passes)) - len(passes))
+    return passes
 
 
 def _as_pass(rows: list[Row], places: dict[int, int], device: torch.device) -> Pass:
@@ -139,7 +152,7 @@ def _with_encoder(model: Network, rows: list[Row], decoder_ids: Tensor) -> Input
     mask = padded([[1] * len(row[0].prompt_ids) for row in rows], model.device)
     row_of_output = ids.new_tensor([n for n, row in enumerate(rows) for _ in row])
     inputs = {"attention_mask": mask[row_of_output], "decoder_input_ids": decoder_ids}
-    if hasattr(model, "unshard"):
+    if _is_sharded(model):
         return inputs | {"input_ids": ids[row_of_output]}
     encoded = model.get_encoder()(input_ids=ids, attention_mask=mask)
     return inputs | {"encoder_outputs": type(encoded)(last_hidden_state=encoded.last_hidden_state[row_of_output])}
@@ -178,4 +191,4 @@ def score(model: Network, one_pass: Pass, decoding: Decoding) -> Tensor:
     if torch.is_grad_enabled() and model.is_activation_checkpointing and not model.training:
         raise InputError("transformers ignores activation checkpointing in eval mode. Also call model.train()")
     log_probs = to_log_probs(logits_of(model, one_pass.rows, decoding), decoding)
-    return log_probs if len(one_pass.tokens) else log_probs[:0]  # the empty pass of `sharding.equally_many`
+    return log_probs if len(one_pass.tokens) else log_probs[:0]  # a sharded model's extra pass has none

@@ -5,7 +5,6 @@ processes need not decode in step, and checkpoints are like any other.
 """
 
 import copy
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +16,6 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from common import ranks
 from common.errors import InputError
 from common.hub import Network
-from common.prompts.scoring import Pass
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -77,11 +75,3 @@ def connect(optimizer: optim.Optimizer, model: Network) -> None:
     optimizer.register_step_post_hook(gather_weights)
     optimizer.register_state_dict_post_hook(gather_state)
     optimizer.register_load_state_dict_pre_hook(scatter_state)
-
-
-def equally_many(passes: list[Pass]) -> list[Pass]:
-    """A sharded model needs every process in every pass. So those with fewer add passes in which no token counts."""
-    last = passes[-1]
-    nothing = last.tokens[:0]
-    empty = replace(last, tokens=nothing, sample_index=nothing, sampled_log_prob=last.sampled_log_prob[:0])
-    return passes + [empty] * (ranks.all_reduce_max(len(passes)) - len(passes))
