@@ -37,7 +37,6 @@ from common.prompts import evaluate as evaluation
 from common.prompts import sharding, stored
 from common.prompts.data import load_prompts
 from common.prompts.encoding import Prompt, reference_ids
-from common.prompts.examples import require_references
 from common.prompts.predict import Predictor
 from common.prompts.samples import Decoding, Sample
 from common.prompts.sampling import reference_samples, sample
@@ -224,12 +223,12 @@ def rl_update(
 ) -> None:
     """Reward the samples, subtract the baseline, and learn. Later PPO epochs learn from the same samples."""
     rewards = evaluation.rewards_of(samples, decoding, reward)  # each [B * K]
-    advantages = subtract_baseline(args.baseline, rewards["reward"].view(-1, args.samples))
-    evaluation.log_samples(logger, samples, decoding, rewards, advantages)
+    advantages = subtract_baseline(args.baseline, rewards["reward"].view(-1, args.samples)).flatten()
+    evaluation.log_samples(logger, samples, decoding, rewards, advantages, args.samples)
 
     # A sample without advantage has no gradient, except from the KL. One is always scored, so that there is a step.
-    useful = [n for n, advantage in enumerate(advantages.flatten()) if advantage or start_model] or [0]
-    advantages = advantages.flatten()[useful].to(learner.device)
+    useful = [n for n, advantage in enumerate(advantages) if advantage or start_model] or [0]
+    advantages = advantages[useful].to(learner.device)
     passes = split_into_passes(learner, [samples[n] for n in useful], decoding, args.micro_batch_tokens)
     for _ in range(args.ppo_epochs):
         logs = []
@@ -237,7 +236,7 @@ def rl_update(
             with autocast(args, learner):
                 loss, log = rl_loss(args, learner, start_model, decoding, part, advantages)
             (loss.sum() / len(samples)).backward()
-            logs.append({name: values.detach() for name, values in log.items()})
+            logs.append(log)
         logger.add(evaluation.means_over_tokens(logs))
         optimizer_step(args, logger, learner, optimizer)
 
@@ -252,7 +251,7 @@ def xe_update(
         with autocast(args, learner):
             loss = nn.functional.nll_loss(score(learner, part, decoding), part.tokens, reduction="none")
         (loss.sum() / len(samples)).backward()
-        losses.append(loss.detach())
+        losses.append(loss)
     loss = torch.cat(losses)
     logger.add({"losses/xe_loss": loss.mean(), "tokens": len(loss)})
     optimizer_step(args, logger, learner, optimizer)
@@ -329,13 +328,11 @@ def main(args: Args) -> Results | None:
 
     # Load the reward and the data.
     own_reward = OwnReward(args.reward_fn) if args.reward_fn else None
-    is_toy = not (args.data or args.photos)
+    is_toy = not args.data and not args.photos
     will_train = bool(args.xe_steps or args.rl_steps)
     data = load_prompts(
         args.data, args.photos, args.fields, args.eval_files, args.system, start, format_task.toy_prompts, will_train
     )
-    if args.xe_steps:
-        require_references(data.train, "--xe-steps")
     if is_toy and not start:
         fill_in(args, max_length=16)
     fill_in(args, lr=1e-3 if args.lora_rank else 1e-5, cider_weight=0.0 if is_toy or own_reward else 1.0)
@@ -364,8 +361,7 @@ def main(args: Args) -> Results | None:
     xe = Phase("xe", len(train), args.batch_size, updates=args.xe_steps, eval_every=args.eval_every)
     rl = Phase("rl", len(train), args.batch_size, updates=args.rl_steps, eval_every=args.eval_every)
     run.watch_reward(own_reward, rl)
-    description = data.description | stored.describe_model(subwords, args.max_source_length, args.max_length)
-    run.start(description, data.fingerprint)
+    run.start(data.description | stored.describe(subwords, args.max_source_length, args.max_length), data.fingerprint)
 
     @once_per_weights(weights)
     def evaluate(prompts: tuple[Prompt, ...]) -> Evaluation:

@@ -11,7 +11,7 @@ from common.data.subwords import Subwords
 from common.errors import InputError, require
 from common.padding import Groups
 from common.progress import progress
-from common.prompts.examples import PromptExample
+from common.prompts.examples import PromptExample, require_references
 
 _MARGIN = 16  # tokens. An estimated length that comes this near to the limit is measured
 
@@ -90,6 +90,7 @@ def encode_prompts(
 
 def reference_ids(examples: list[PromptExample], subwords: Subwords, max_length: int, name: str) -> Groups:
     """Each example's references. One that is not cut to `max_length` is closed by the end token."""
+    require_references(examples, "--xe-steps")
     return subwords.target_ids([example.refs for example in examples], max_length, f"{name} references")
 
 

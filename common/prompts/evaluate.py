@@ -71,9 +71,10 @@ def with_cider_d(weight: float, data: PromptData, own_reward: OwnReward | None) 
 
 
 def log_samples(
-    logger: Logger, samples: list[Sample], decoding: Decoding, rewards: Tensors, advantages: Tensor
+    logger: Logger, samples: list[Sample], decoding: Decoding, rewards: Tensors, advantages: Tensor, group_size: int
 ) -> None:
-    """For B * K samples, their rewards [B * K] and their advantages [B, K]."""
+    """For B * K samples, in groups of K, with their rewards and their advantages, each [B * K]."""
+    advantages = advantages.view(-1, group_size)
 
     def describe() -> Columns:
         return {

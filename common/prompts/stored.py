@@ -9,7 +9,7 @@ from common.errors import InputError
 _USUAL_MAX_LENGTH = 1024
 
 
-def describe_model(subwords: Subwords, max_source_length: int, max_length: int) -> dict[str, Any]:
+def describe(subwords: Subwords, max_source_length: int, max_length: int) -> dict[str, Any]:
     """For a run's description. `source` and `target` are as a2c_seq2seq.py has them, but without a vocabulary."""
     side = {"words": [], "tokenized": False}
     return {
