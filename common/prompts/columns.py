@@ -76,8 +76,8 @@ def _says_origin(records: list[Record], column: str, columns: list[str]) -> bool
     if plain_name(column) not in ("source", "src"):
         return False
     texts = [_text(record, column) for record in records]
-    are_labels = len(set(texts)) <= len(texts) / 2 or not any(" " in text for text in texts if text.isascii())
-    return are_labels and any(map(str.isascii, texts)) and _has_longer_text(records, column, columns)
+    are_labels = len(set(texts)) <= len(texts) / 2 or all(text.isascii() and " " not in text for text in texts)
+    return are_labels and _has_longer_text(records, column, columns)
 
 
 def _prompt_candidates(records: list[Record], columns: list[str]) -> list[str]:
