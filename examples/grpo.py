@@ -33,11 +33,12 @@ from common.log import Logger
 from common.models.export import export
 from common.models.generator import frozen_copy
 from common.models.hugging_face import Weights, load_network
-from common.prompts import evaluate as evaluation
 from common.prompts import sharding, stored
 from common.prompts.data import load_prompts
-from common.prompts.encoding import Prompt, reference_ids
+from common.prompts.encoding import Prompt, encode_splits, reference_ids
+from common.prompts.evaluate import batches, evaluate_prompts, pass_rates, prediction_files
 from common.prompts.predict import Predictor
+from common.prompts.rollouts import TextReward, log_samples, means_over_tokens, rewards_of, with_cider_d
 from common.prompts.samples import Decoding, Sample
 from common.prompts.sampling import reference_samples, sample
 from common.prompts.scoring import Pass, score, split_into_passes
@@ -140,7 +141,7 @@ class Args:
     """sample for at most this many prompts at once, which bounds the memory of the key-value cache"""
     micro_batch_tokens: MayChange[Positive[Auto[int]]] = None
     """the most tokens in a backward pass, which bounds its memory (default: 2048 on a GPU, 384 on a CPU)"""
-    shard: MayChange[bool] = False
+    shard: bool = False
     """under torchrun, with --lora-rank 0: split the weights, gradients and Adam's moments among the processes"""
     cuda: MayChange[bool] = True
     """use a GPU if there is one"""
@@ -175,8 +176,7 @@ def rl_loss(
     args: Args, model: Network, start_model: Network | None, decoding: Decoding, part: Pass, advantages: Tensor
 ) -> tuple[Tensor, Tensors]:
     """The loss in the module's docstring for each of a pass's tokens [M], and what to log for each."""
-    log_probs = score(model, part, decoding)  # [M, V]
-    log_prob = log_probs.gather(1, part.tokens[:, None])[:, 0]
+    log_prob, log_probs = score(model, part, decoding)  # of the written tokens [M], and of the vocabulary [M, V]
     if part.old_log_prob is None:  # in the first epoch, the policy is still the one that sampled
         part.old_log_prob = log_prob.detach()
 
@@ -192,8 +192,11 @@ def rl_loss(
         "losses/clipfrac": ratio != clipped,
         "charts/sampler_scorer_gap": (part.old_log_prob - part.sampled_log_prob).abs(),
     }
+
+    # The gradient through the KL's log ratio sums to 0, as probabilities sum to 1. So it is left out.
     if start_model:
-        kl = (log_probs.exp() * (log_probs - score(start_model, part, decoding))).sum(1)
+        _, start_log_probs = score(start_model, part, decoding)
+        kl = (log_probs.exp() * (log_probs.detach() - start_log_probs)).sum(1)
         loss = loss + args.kl_coef * kl
         log["losses/kl_to_start"] = kl
     return loss, log
@@ -202,7 +205,7 @@ def rl_loss(
 def roll_out(args: Args, model: Network, prompts: list[Prompt], decoding: Decoding) -> list[Sample]:
     """K outputs for each prompt, one group after another. Each has its `ids`, and a `mask` of those in the loss."""
     samples = []
-    for some in evaluation.batches(prompts, args.micro_batch_size):
+    for some in batches(prompts, args.micro_batch_size):
         with autocast(args, model):
             samples += sample(model, some, args.samples, decoding)
     return samples
@@ -219,12 +222,12 @@ def rl_update(
     optimizer: optim.Optimizer,
     samples: list[Sample],
     decoding: Decoding,
-    reward: evaluation.TextReward,
+    reward: TextReward,
 ) -> None:
     """Reward the samples, subtract the baseline, and learn. Later PPO epochs learn from the same samples."""
-    rewards = evaluation.rewards_of(samples, decoding, reward)  # each [B * K]
+    rewards = rewards_of(samples, decoding, reward)  # each [B * K]
     advantages = subtract_baseline(args.baseline, rewards["reward"].view(-1, args.samples)).flatten()
-    evaluation.log_samples(logger, samples, decoding, rewards, advantages, args.samples)
+    log_samples(logger, samples, decoding, rewards, advantages, args.samples)
 
     # A sample without advantage has no gradient, except from the KL. One is always scored, so that there is a step.
     useful = [n for n, advantage in enumerate(advantages) if advantage or start_model] or [0]
@@ -237,7 +240,7 @@ def rl_update(
                 loss, log = rl_loss(args, learner, start_model, decoding, part, advantages)
             (loss.sum() / len(samples)).backward()
             logs.append(log)
-        logger.add(evaluation.means_over_tokens(logs))
+        logger.add(means_over_tokens(logs))
         optimizer_step(args, logger, learner, optimizer)
 
 
@@ -249,9 +252,9 @@ def xe_update(
     losses = []
     for part in split_into_passes(learner, samples, decoding, args.micro_batch_tokens):
         with autocast(args, learner):
-            loss = nn.functional.nll_loss(score(learner, part, decoding), part.tokens, reduction="none")
-        (loss.sum() / len(samples)).backward()
-        losses.append(loss)
+            log_prob, _ = score(learner, part, decoding)
+        (-log_prob.sum() / len(samples)).backward()
+        losses.append(-log_prob)
     loss = torch.cat(losses)
     logger.add({"losses/xe_loss": loss.mean(), "tokens": len(loss)})
     optimizer_step(args, logger, learner, optimizer)
@@ -340,7 +343,7 @@ def main(args: Args) -> Results | None:
     # Choose the reward, what evaluations report, and the score that picks best.pt.
     metric = "reward" if own_reward else "cider_d"
     if args.cider_weight:
-        reward = reported = evaluation.with_cider_d(args.cider_weight, data, own_reward)
+        reward = reported = with_cider_d(args.cider_weight, data, own_reward)
     elif own_reward:
         reward = reported = own_reward.score
     elif is_toy:
@@ -352,7 +355,7 @@ def main(args: Args) -> Results | None:
 
     # Build the model, and turn the data into its ids. `weights` is what checkpoints hold of the model.
     model, subwords = build_model(args, start, data.has_photos, data.has_text)
-    train, held_out = evaluation.encode_splits(data, subwords, args.max_source_length, args.max_length, args.eval_limit)
+    train, held_out = encode_splits(data, subwords, args.max_source_length, args.max_length, args.eval_limit)
     references = reference_ids(data.train, subwords, args.max_length, "train") if args.xe_steps else []
     decoding = prepare_decoding(model.to(device), subwords, args.max_length, args.temperature, args.compile)
     learner = sharding.shard(model) if args.shard else model
@@ -365,9 +368,9 @@ def main(args: Args) -> Results | None:
 
     @once_per_weights(weights)
     def evaluate(prompts: tuple[Prompt, ...]) -> Evaluation:
-        greedy = evaluation.evaluate_prompts(model, sample, prompts, decoding, reported, at_once)
+        greedy = evaluate_prompts(model, sample, prompts, decoding, reported, at_once)
         if args.eval_samples:
-            greedy.scores |= evaluation.pass_rates(model, sample, prompts, decoding, reward, at_once, args.eval_samples)
+            greedy.scores |= pass_rates(model, sample, prompts, decoding, reward, at_once, args.eval_samples)
         return greedy
 
     def evaluate_held_out() -> dict[str, Evaluation]:
@@ -418,7 +421,7 @@ def main(args: Args) -> Results | None:
     after = evaluate_held_out()
     export(model, subwords, run.dir / "model", args.max_length, merged=args.export_merged)
     report = Report(metric, before, after, final, run.updates_of(rl), best_step)
-    return run.finish(report, evaluation.prediction_files(after))
+    return run.finish(report, prediction_files(after))
 
 
 if __name__ == "__main__":

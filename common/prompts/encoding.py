@@ -11,6 +11,7 @@ from common.data.subwords import Subwords
 from common.errors import InputError, require
 from common.padding import Groups
 from common.progress import progress
+from common.prompts.data import PromptData
 from common.prompts.examples import PromptExample, require_references
 
 _MARGIN = 16  # tokens. An estimated length that comes this near to the limit is measured
@@ -102,3 +103,18 @@ def show_first(prompt: Prompt) -> None:
     else:
         text = subwords.as_read(prompt.ids)
     print_first_input(text, len(example.photos), example.refs[0] if example.refs else None)
+
+
+def encode_splits(
+    data: PromptData, subwords: Subwords, max_source_length: int, max_length: int, eval_limit: int | None
+) -> tuple[list[Prompt], dict[str, tuple[Prompt, ...]]]:
+    """The training prompts, and the first `eval_limit` of every other split by its name. Prints the first prompt."""
+    train = encode_prompts(data.train, subwords, max_source_length, max_length, "train")
+    held_out: dict[str, tuple[Prompt, ...]] = {}
+    for name, examples in {"valid": data.valid, "test": data.test, **data.extra}.items():
+        if name == "test" and examples == data.valid:  # data with only a test split is evaluated once
+            held_out[name] = held_out["valid"]
+        else:
+            held_out[name] = tuple(encode_prompts(examples[:eval_limit], subwords, max_source_length, max_length, name))
+    show_first((train or held_out["test"])[0])
+    return train, held_out

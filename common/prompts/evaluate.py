@@ -1,4 +1,4 @@
-"""Rewards, logs and evaluates the outputs for prompts."""
+"""Evaluates a model's outputs for held-out prompts."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,94 +6,21 @@ from dataclasses import replace
 from statistics import fmean
 
 import torch
-from torch import Tensor
 
 from common import errors, ranks
-from common.data.batches import Columns, Example, Tensors, row_of
+from common.data.batches import Columns, Example, row_of
 from common.data.output_files import output_files
 from common.data.photos import photo_page
-from common.data.subwords import Subwords
 from common.evaluation import Evaluation, make_evaluation
 from common.hub import Network
-from common.log import Logger
 from common.metrics.cider import TextCiderD
 from common.models.generator import keep_rng
-from common.prompts.data import PromptData
-from common.prompts.encoding import Prompt, encode_prompts, show_first
-from common.prompts.examples import require_references
-from common.prompts.samples import Decoding, Sample
+from common.prompts.encoding import Prompt
+from common.prompts.rollouts import TextReward, rewards_of
+from common.prompts.samples import Decoding
 from common.prompts.sampling import Sampler
-from common.rewards import OwnReward, summed
-
-# N texts, with their examples and their ids -> `reward` and its parts, each [N]. `OwnReward.score` is one.
-TextReward = Callable[[list[str], list[Example], list[list[int]]], Tensors]
 
 _PHOTOS_ON_PAGE = 200  # in a run's captions.html
-
-
-def encode_splits(
-    data: PromptData, subwords: Subwords, max_source_length: int, max_length: int, eval_limit: int | None
-) -> tuple[list[Prompt], dict[str, tuple[Prompt, ...]]]:
-    """The training prompts, and the first `eval_limit` of every other split by its name. Prints the first prompt."""
-    train = encode_prompts(data.train, subwords, max_source_length, max_length, "train")
-    held_out: dict[str, tuple[Prompt, ...]] = {}
-    for name, examples in {"valid": data.valid, "test": data.test, **data.extra}.items():
-        if name == "test" and examples == data.valid:  # data with only a test split is evaluated once
-            held_out[name] = held_out["valid"]
-        else:
-            held_out[name] = tuple(encode_prompts(examples[:eval_limit], subwords, max_source_length, max_length, name))
-    show_first((train or held_out["test"])[0])
-    return train, held_out
-
-
-def rewards_of(samples: list[Sample], decoding: Decoding, reward: TextReward) -> Tensors:
-    texts = [sample.text(decoding) for sample in samples]
-    examples = [{"truncated": sample.is_truncated(decoding)} | sample.example for sample in samples]
-    return reward(texts, examples, [sample.ids for sample in samples])
-
-
-def with_cider_d(weight: float, data: PromptData, own_reward: OwnReward | None) -> TextReward:
-    """CIDEr-D plus the user's reward. It counts a text's end as a word, and has the training data's frequencies."""
-    purpose = "--cider-weight" if own_reward else "without --reward-fn FILE.py:FUNCTION the reward is CIDEr-D, which"
-    for examples in (data.train, data.valid, data.test, *data.extra.values()):
-        require_references(examples, purpose)
-    cider_d = TextCiderD([example.refs for example in data.train or data.test], end_token=True)
-
-    def reward(texts: list[str], examples: list[Example], ids: list[list[int]]) -> Tensors:
-        terms = {"cider_d": weight * torch.tensor(cider_d(texts, examples))}
-        if own_reward:
-            own = own_reward.score(texts, examples, ids)
-            parts = {name.removeprefix("reward_"): part for name, part in own.items() if name != "reward"}
-            terms |= parts or {"own": own["reward"]}
-        return summed(**terms)
-
-    return reward
-
-
-def log_samples(
-    logger: Logger, samples: list[Sample], decoding: Decoding, rewards: Tensors, advantages: Tensor, group_size: int
-) -> None:
-    """For B * K samples, in groups of K, with their rewards and their advantages, each [B * K]."""
-    advantages = advantages.view(-1, group_size)
-
-    def describe() -> Columns:
-        return {
-            "id": [sample.example["id"] for sample in samples],
-            "input": [sample.example.get("photo") or sample.example["src"] for sample in samples],
-            "text": [sample.text(decoding) for sample in samples],
-        }
-
-    lengths = torch.tensor([sum(sample.mask) for sample in samples]).view_as(advantages)
-    truncated = torch.tensor([sample.is_truncated(decoding) for sample in samples]).view_as(advantages)
-    by_group = {name: part.view_as(advantages) for name, part in rewards.items()}
-    logger.add_groups(by_group, advantages, lengths, truncated, describe)
-    log_prob = sum(sum(sample.log_probs) for sample in samples)
-    logger.add({"losses/entropy": -log_prob / lengths.sum()})  # for each token, estimated from the samples
-
-
-def means_over_tokens(logs: list[Tensors]) -> Tensors:
-    """For each name, the mean of all passes' values [M]."""
-    return {name: torch.cat([log[name] for log in logs]).float().mean() for name in logs[0]}
 
 
 def batches(prompts: Sequence[Prompt], size: int | None) -> list[Sequence[Prompt]]:

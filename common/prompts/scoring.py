@@ -186,9 +186,12 @@ def to_log_probs(logits: Tensor, decoding: Decoding) -> Tensor:
     return logits.log_softmax(1)
 
 
-def score(model: Network, one_pass: Pass, decoding: Decoding) -> Tensor:
-    """For each of the pass's M tokens, the log-probabilities [M, V] of all tokens that could stand in its place."""
-    if torch.is_grad_enabled() and model.is_activation_checkpointing and not model.training:
+def score(model: Network, part: Pass, decoding: Decoding) -> tuple[Tensor, Tensor]:
+    """The log-probabilities of the pass's tokens [M], and of all tokens that could stand in their places [M, V]."""
+    is_training = torch.is_grad_enabled() and any(weight.requires_grad for weight in model.parameters())
+    if is_training and not model.training and model.is_activation_checkpointing:
         raise InputError("transformers ignores activation checkpointing in eval mode. Also call model.train()")
-    log_probs = to_log_probs(logits_of(model, one_pass.rows, decoding), decoding)
-    return log_probs if len(one_pass.tokens) else log_probs[:0]  # a sharded model's extra pass has none
+    log_probs = to_log_probs(logits_of(model, part.rows, decoding), decoding)
+    if not len(part.tokens):  # a sharded model's extra pass
+        log_probs = log_probs[:0]
+    return log_probs.gather(1, part.tokens[:, None])[:, 0], log_probs

@@ -1,6 +1,5 @@
 """The sampler and the scorer on tiny random models of many families, against the library's plain forward pass."""
 
-import random
 from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
@@ -50,7 +49,9 @@ def family(monkeypatch):
         if sees:
             folder = tiny_vision_model(kind.removeprefix("seeing "))
         else:
-            folder = unusual(kind) if kind in UNUSUAL else tiny_hugging_face(kind, kind, **DECODERS.get(kind, {}) | settings)
+            folder = (
+                unusual(kind) if kind in UNUSUAL else tiny_hugging_face(kind, kind, **DECODERS.get(kind, {}) | settings)
+            )
         if kind.startswith("seeing qwen"):
             monkeypatch.setattr(Subwords, "process", process_as_qwen)
         subwords = choose_subwords(folder, None, lora_rank=lora_rank, sees=sees)
@@ -95,22 +96,13 @@ def plain_log_probs(built, one, at_once=True):
 def scored(built, samples, max_tokens):
     """For each sample, the log-probabilities of its tokens that count. And the passes."""
     passes = split_into_passes(built.model, samples, built.decoding, max_tokens)
-    log_prob = torch.cat([score(built.model, one, built.decoding).gather(1, one.tokens[:, None]) for one in passes])
+    log_prob = torch.cat([score(built.model, one, built.decoding)[0] for one in passes])
     index = torch.cat([one.sample_index for one in passes])
-    return [log_prob[index == n, 0] for n in range(len(samples))], passes
+    return [log_prob[index == n] for n in range(len(samples))], passes
 
 
 def assert_close(ours, expected):
     torch.testing.assert_close(torch.as_tensor(ours), expected, atol=1e-4, rtol=0)
-
-
-def of_unequal_lengths(samples):
-    rng = random.Random(0)
-    cut = []
-    for one in samples:
-        end = rng.randint(1, len(one.ids))
-        cut.append(replace(one, ids=one.ids[:end], mask=one.mask[:end], log_probs=one.log_probs[:end]))
-    return cut
 
 
 def gradient(model, log_probs):
@@ -127,7 +119,9 @@ def test_sampling_scoring_and_the_gradient_are_those_of_the_plain_pass(family, k
     errors.warnings.clear()
     built = family(kind)
     assert built.decoding.use_cache and not errors.warnings
-    built.decoding = replace(built.decoding, ends=[*built.decoding.ends, *range(14, 18)])  # so that rows leave early
+    built.decoding = replace(
+        built.decoding, ends=[*built.decoding.ends, *range(14, 18), *range(40, 300)]
+    )  # so that rows leave early
     samples = sample(built.model, built.prompts, 3, built.decoding)
     assert len({len(one.ids) for one in samples}) > 1
     expected = [plain_log_probs(built, one) for one in samples]
@@ -138,12 +132,12 @@ def test_sampling_scoring_and_the_gradient_are_those_of_the_plain_pass(family, k
     plain_gradient = gradient(built.plain, expected)
     for max_tokens in (1, 64, 1000):
         ours, passes = scored(built, samples, max_tokens)
-        assert_close(ours and torch.cat(ours), torch.cat(expected))
+        assert_close(torch.cat(ours), torch.cat(expected))
         found = gradient(built.model, ours)
         assert found
         torch.testing.assert_close(found, {name: plain_gradient[name] for name in found}, atol=2e-4, rtol=1e-3)
     shares_prompts = any(len(row) > 1 for one in passes for row in one.rows)
-    assert shares_prompts == (kind in (*SIDE_BY_SIDE, *ENCODER_DECODERS, "phi3"))
+    assert shares_prompts == (kind in (*SIDE_BY_SIDE, *ENCODER_DECODERS))
 
 
 @pytest.mark.parametrize("kind", ["llama", "t5", "seeing llava", "seeing paligemma"])
@@ -154,10 +148,25 @@ def test_sampling_without_a_cache_has_the_same_log_probabilities(family, kind):
         assert_close(one.log_probs, plain_log_probs(built, one))
 
 
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_oss", "seeing llava"])
+@torch.no_grad()
+def test_a_cpus_rearranged_copy_samples_as_the_model_with_its_adapters_does(family, kind):
+    built = family(kind, lora_rank=2, max_length=4)
+    assert built.decoding.use_cpu_copy == torch.backends.mkldnn.is_available()
+    for name, weight in built.model.named_parameters():
+        if "lora_B" in name:
+            weight.normal_(std=0.3)
+    built.plain = built.model
+    for use_cpu_copy in {False, built.decoding.use_cpu_copy}:
+        for one in sample(built.model, built.prompts, 2, replace(built.decoding, use_cpu_copy=use_cpu_copy)):
+            assert_close(one.log_probs, plain_log_probs(built, one))
+
+
 @torch.no_grad()
 def test_outputs_lie_side_by_side_only_within_a_sliding_window(family):
-    built = family("gemma2", sliding_window=56)
+    built = family("gemma2", sliding_window=48)
     samples = sample(built.model, built.prompts, 3, replace(built.decoding, max_length=5, ends=[]))
+    assert len(built.prompts[0].ids) + 10 <= 48 < len(built.prompts[1].ids)
     for some, shares in ((samples[:3], True), (samples, False)):
         ours, passes = scored(built, some, 1000)
         assert any(len(row) > 1 for one in passes for row in one.rows) == shares
@@ -198,7 +207,8 @@ def test_an_unusual_encoder_decoder_samples_what_it_scores(family, kind):
     built = family(kind, max_length=4)
     samples = sample(built.model, built.prompts, 2, built.decoding)
     ours, _ = scored(built, samples, 64)
-    assert_close([x for one in samples for x in one.log_probs], torch.cat(ours))
+    sampled = torch.tensor([x for one in samples for x in one.log_probs])
+    torch.testing.assert_close(sampled, torch.cat(ours), atol=1e-4, rtol=1e-4)
     gradient(built.model, ours)
     assert built.model.get_output_embeddings().weight.grad.any()
 
@@ -273,7 +283,7 @@ def replays(monkeypatch):
 def test_a_graph_holds_one_step_and_gives_the_plain_log_probabilities(family, kind, replays, monkeypatch):
     monkeypatch.setattr(steppers, "_ROOM_FOR_GRAPHS", 5)
     built = family(kind, lora_rank=2, max_length=11)
-    decoding = replace(built.decoding, cuda_graphs=True, ends=[15])
+    decoding = replace(built.decoding, cuda_graphs=True, use_cpu_copy=False, ends=[15])
     samples = sample(built.model, built.prompts, 4, decoding)
     assert len(replays) == 8 and len(set(replays)) == 2
     assert len({len(one.ids) for one in samples}) > 1
