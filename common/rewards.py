@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common.data.batches import Batch, Example, Tensors, stable_hash
+from common.data.batches import Batch, Example, Split, Tensors, stable_hash
 from common.errors import InputError
 from common.files import read_text
 from common.padding import END, send
@@ -139,6 +139,11 @@ class OwnReward:
         needs_ids = any(_has_trl_form(function) for _, function in self._functions)
         rewards = self.score(batch.texts(on_host), examples, batch.model_ids(on_host) if needs_ids else [])
         return {name: send(values.view(len(batch), -1), tokens.device) for name, values in rewards.items()}
+
+    def try_out(self, split: Split) -> None:
+        """Score a few references, so that a mistake in the function shows before any time is spent on training."""
+        batch = split.batch(list(range(min(len(split), 8))))
+        self(batch, batch.targets[:, :1])
 
     def score(self, texts: list[str], examples: list[Example], completion_ids: list[list[int]]) -> Tensors:
         """N texts, each with its example and its token ids -> `reward`, and `reward_NAME` for each named part, [N]."""

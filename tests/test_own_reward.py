@@ -74,8 +74,9 @@ def test_each_text_comes_with_its_own_example_and_rollouts_show_whole_groups(nam
 
 def test_a_constant_reward_brings_one_warning(capsys, name="scst"):
     script, flags = rewarded_run(name, "[0.1] * len(texts)")
-    train(script, flags, rl_epochs=5)
-    assert capsys.readouterr().out.count("learning nothing") == 1
+    warnings = train(script, flags, rl_epochs=5)["warnings"]
+    during_the_run, _, _ = capsys.readouterr().out.partition("valid before")
+    assert during_the_run.count("learning nothing") == str(warnings).count("learning nothing") == 1
     script, flags = rewarded_run(name, "[n % 3 for n in range(len(texts))]")
     train(script, flags, rl_epochs=5, run_dir="varied")
     assert "learning nothing" not in capsys.readouterr().out
@@ -108,6 +109,14 @@ def test_a_resume_is_exact_and_refuses_another_reward(where, monkeypatch):
 def test_a_bad_result_is_refused_before_any_training(expression, message):
     script, flags = rewarded_run("scst", expression)
     with pytest.raises(InputError, match=f"--reward-fn mine.py:reward: .*{message}"):
+        train(script, flags)
+    assert not Path("run/metrics.jsonl").exists()
+
+
+@every_script
+def test_a_reward_that_crashes_does_so_before_any_training(name):
+    script, flags = rewarded_run(name, "[example['absent'] for example in examples]")
+    with pytest.raises(KeyError, match="absent"):
         train(script, flags)
     assert not Path("run/metrics.jsonl").exists()
 

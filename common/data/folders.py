@@ -75,8 +75,7 @@ def find_files(path: Path, usual: str, flag: str) -> dict[str | None, list[Path]
         if not best or rank(file) == rank(best[0]):
             best.append(file)
     unnamed = found.pop(None, [])
-    named = found.get("train") or min(found.values(), key=lambda shards: rank(shards[0]), default=[])
-    if unnamed and (not named or rank(unnamed[0]) < rank(named[0])):
+    if unnamed and ("train" not in found or rank(unnamed[0]) < rank(found["train"][0])):
         found = {_held_out_split(path): [file for file in files if _has(usual, file)] or likely or files}
 
     for first, *others in found.values():

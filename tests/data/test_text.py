@@ -63,7 +63,7 @@ def test_vowel_signs_stay_in_their_words_and_accents_are_composed():
     )
 
     side = {"words": ["e\u0301", "a\u0301", "á"]}
-    upgrade_description({"task": "questions", "lexicon": side})
+    upgrade_description({"task": "questions", "lexicon": side, "reading": {}, "architecture": {}})
     assert side["words"] == ["é", "a\u0301", "á"]
 
 
@@ -117,7 +117,7 @@ def test_one_space_does_not_change_how_a_caption_is_split():
 
 
 def test_a_released_checkpoint_keeps_its_splitting():
-    description = {"task": "captioning", "words": sorted(set(THAI[0]))}
+    description = {"task": "captioning", "words": sorted(set(THAI[0])), "image_encoder": []}
     upgrade_description(description)
     released = description["splitting"]
     assert caption_words(THAI[0], **released) == list(THAI[0])

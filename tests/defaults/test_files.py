@@ -158,7 +158,7 @@ def test_a_resume_with_another_learning_rate_names_it_even_if_that_is_the_defaul
 IDLE = {
     "scst": {"ppo_epochs": 1, "clip_coef": 0.1, "layers": 3, "warmup_steps": 5, "image_encoder": ("a/b",)},
     "beam_baseline": {"decay_epochs": 1, "top_words_weight": 2},
-    "a2c_seq2seq": {"margin": 0.1, "min_lr": 0.001, "languages": ("de", "en"), "lora_rank": 2, "prompt": "x"},
+    "a2c_seq2seq": {"margin": 0.1, "min_lr": 0.001, "languages": ("de", "en"), "lora_rank": 2},
     "discriminator_rl": {"chunk_size": 3, "plateau_patience": 1, "nll_below": -1},
     "codraw_teller_rl": {"baseline_value": 1},
 }
@@ -171,6 +171,11 @@ def test_a_flag_that_another_makes_idle_changes_nothing(name, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["script", *command_line(flags | IDLE[name] | {"rl_epochs": 0, "rl_steps": 2})])
     launch(script.main, script.Args)
     assert_same_run("run", "plain")
+
+
+def test_a_prompt_for_a_model_that_takes_none_is_refused(refusal):
+    script, flags = quick_run("a2c_seq2seq")
+    assert "for a pretrained --model" in refusal(script, flags | {"prompt": "x"})
 
 
 def test_a_refusal_shows_each_column_and_picks_none(refusal):

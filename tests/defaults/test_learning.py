@@ -44,21 +44,23 @@ def test_rl_finds_short_targets_and_its_best_checkpoint_is_kept():
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_untrained_weights_lose_even_with_the_best_score_and_those_of_init_do_not(name, monkeypatch):
-    validate = Run.validate
+    save_if_best = Run.save_if_best
 
-    def with_worse_scores_after_the_start(run, evaluation, keep_best, **networks):
-        if not run.is_new and "xe" in keep_best:
-            keep_best = dict.fromkeys(keep_best, -1e6)
-        validate(run, evaluation, keep_best, **networks)
+    def with_the_best_score_before_training(run, file, score, valid, **options):
+        if file == "xe.pt":
+            score = -1e6 if run.state.phase == "xe" and run.state.step else 1e6
+        return save_if_best(run, file, score, valid, **options)
 
-    monkeypatch.setattr(Run, "validate", with_worse_scores_after_the_start)
+    monkeypatch.setattr(Run, "save_if_best", with_the_best_score_before_training)
     script, flags = quick_run(name)
     train(script, flags, rl_epochs=0)
     train(script, flags, rl_epochs=0, init="run/xe.pt", run_dir="again")
 
-    for folder, start_is_kept in [("run", False), ("again", True)]:
-        start = next(row["global_step"] for row in metrics(folder) if row["phase"] == "xe")
-        assert (torch.load(f"{folder}/xe.pt")["progress"]["global_step"] == start) == start_is_kept
+    last_update = torch.load("run/last.pt")["progress"]["global_step"]
+    assert torch.load("run/xe.pt")["progress"]["global_step"] == last_update
+    assert same(weights("again/xe.pt"), weights("run/xe.pt"))
+    assert not same(weights("again/xe.pt"), weights("again/last.pt"))
+    for folder in ("run", "again"):
         assert same(weights(f"{folder}/best.pt"), weights(f"{folder}/xe.pt"))
 
 
@@ -67,9 +69,9 @@ def test_every_supervised_phase_has_enough_updates_and_rare_words_are_known(name
     updates = {}
     steps = Run.steps
 
-    def count_and_take_one(run, phase, *lengths, **stateful):
-        for step in steps(run, phase, *lengths, **stateful):
-            updates[phase] = step.total
+    def count_and_take_one(run, phase, **stateful):
+        for step in steps(run, phase, **stateful):
+            updates[phase.name] = step.total
             step.validation_due = True
             yield step
             run.end_phase("for this test")
@@ -114,6 +116,13 @@ def test_attributes_in_brackets_are_cut_at_their_punctuation():
     write_csv([(f"name[{name}], kind[{kind}]", f"{name} is a {kind}.") for name, kind in pairs], ("mr", "ref"))
     train(a2c, NARROW, xe_epochs=0, rl_epochs=0)
     assert {"name", "kind", "bakery"} <= set(torch.load("run/best.pt")["model"]["source"]["words"])
+
+
+def test_a_pretrained_model_that_is_no_better_than_a_constant_is_not_told_to_try_one():
+    write_csv(noise(30))
+    flags = {"data": "pairs.csv", "run_dir": "run", "max_length": 4, "xe_epochs": 0, "rl_epochs": 0}
+    [warning] = [one for one in train(a2c, flags, model=tiny_hugging_face("t5", "t5"))["warnings"] if "constant" in one]
+    assert "--model" not in warning
 
 
 def test_a_pretrained_model_needs_no_critic_and_takes_label_smoothing():

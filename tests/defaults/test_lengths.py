@@ -10,7 +10,7 @@ import transformers
 import a2c_seq2seq as a2c
 from common import load
 from common.cli import launch
-from common.pairs.data import Split
+from common.pairs.splits import Split
 from examples import grpo
 
 from defaults.test_splits import TINY, predictions, quick_run, write_csv
@@ -28,7 +28,8 @@ def test_a_pretrained_model_reads_an_input_longer_than_any_in_training_as_its_ex
     train(a2c, TINY, model=tiny_hugging_face(kind, kind), xe_lr=1e-6, max_length=8)
     inputs = [f"{'ab ' * 50}{letter * 20}" for letter in "xyz"]
     ours = load("run/best.pt", "cpu")
-    split = Split(ours, "new", [{"src": text} for text in inputs], has_refs=False)
+    examples = [{"id": n, "src": text} for n, text in enumerate(inputs)]
+    split = Split("new", examples, ours.source, ours.target, ours.subwords, ours.device, has_refs=False)
     assert min(map(len, split.prompts)) >= 170
 
     auto = transformers.AutoModelForCausalLM if kind == "gpt2" else transformers.AutoModelForSeq2SeqLM
@@ -75,7 +76,8 @@ def test_grpo_reads_prompts_as_long_as_the_model_can():
     config.save_pretrained(model)
     write_jsonl(Path("prompts.jsonl"), [{"prompt": "a" * (1100 + n)} for n in range(6)])
     flags = {"data": "prompts.jsonl", "model": model, "run_dir": "run", "rl_steps": 0, "max_length": 2}
-    assert train(grpo, flags, reward_fn=lambda texts, _: [0] * len(texts))["warnings"] == []
+    warnings = train(grpo, flags, reward_fn=lambda texts, _: [0] * len(texts))["warnings"]
+    assert [warning for warning in warnings if "--max-length 2" not in warning] == []
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
