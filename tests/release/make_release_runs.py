@@ -24,8 +24,8 @@ def letters(texts, examples):
 """
 
 
-def _run_until(script, args, function):
-    """Stop the run as a user would, during the first call of that function."""
+def _run_until(script, args, phase, function):
+    """Stop the run as a user would, during the first call of that function in that phase."""
     original = getattr(script, function)
 
     def interrupted(*arguments):
@@ -35,6 +35,8 @@ def _run_until(script, args, function):
     with patch.object(script, function, interrupted), suppress(SystemExit):
         script.main(args)
     assert not Path("run/results.json").exists()
+    if torch.load("run/last.pt")["progress"]["phase"] != phase:  # the critic's phase calls rl_update too
+        _run_until(script, args, phase, function)
 
 
 def _new_inputs(name, trained):
@@ -153,7 +155,7 @@ def _make_runs(case):
     Path("flags.json").write_text(json.dumps(runs))
     trained = runs.pop("finished")
     for phase, function in case["stops"].items():
-        _run_until(script, script.Args(**trained), function)
+        _run_until(script, script.Args(**trained), phase, function)
         shutil.copytree("run", f"stopped_{phase}")
     script.main(script.Args(**trained))
     Path("run").rename("finished")

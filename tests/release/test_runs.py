@@ -10,6 +10,8 @@ from statistics import fmean
 import pytest
 import torch
 
+from common import load
+from common.checkpoint import Checkpoint
 from common.data.subwords import Subwords
 from common.decoding import beam_search
 from common.errors import InputError
@@ -90,6 +92,23 @@ def optimizer_steps(checkpoint):
     return {number: (int(state["step"]), state["exp_avg"].shape) for number, state in moments.items()}
 
 
+def assert_same_description():
+    """That includes the record of the splits. Folders may differ, as these runs are copies."""
+    ours, theirs = (Checkpoint.load(Path(folder, "last.pt")).model for folder in ("run", "finished"))
+    config = json.loads(Path("finished/config.json").read_text())
+    flags = config.get("flags", {}).keys() - {"data", "features"}
+    theirs["settings"] = {name: value for name, value in theirs["settings"].items() if name in flags}
+    theirs.get("pretrained", {}).get("lora", {}).pop("base", None)
+
+    # Releases also described what a run did not use: a small generator, and in grpo.py words and beams.
+    if "pretrained" in theirs:
+        theirs.pop("actor_sizes", None)
+        theirs.get("architecture", {}).pop("width", None)
+    if config["script"] == "grpo":
+        theirs = {name: theirs[name] for name in theirs.keys() & {"task", "pretrained", "splits", "settings"}}
+    assert_holds(ours, theirs, "model")
+
+
 def assert_trained_as_the_release():
     assert held_out_ids("run") == held_out_ids("finished")
     assert_holds(supervised_losses("run"), supervised_losses("finished"), "losses", rel=2e-3)
@@ -98,14 +117,9 @@ def assert_trained_as_the_release():
     if kept == released:
         assert_holds(results("run")["before_rl"], results("finished")["before_rl"], "before_rl", rel=1e-2)
     assert results("run")["after_rl"]["test"].keys() >= results("finished")["after_rl"]["test"].keys() - RETIRED
+    assert_same_description()
 
     ours, theirs = (torch.load(f"{folder}/last.pt") for folder in ("run", "finished"))
-    if "settings" in theirs["model"]:  # they also held defaults for other scripts' flags
-        flags = json.loads(Path("finished/config.json").read_text())["flags"].keys()
-        compared = flags - {"data", "features"}  # these folders are copies
-        theirs["model"]["settings"] = {name: x for name, x in theirs["model"]["settings"].items() if name in compared}
-    theirs["model"].get("pretrained", {}).get("lora", {}).pop("base", None)
-    assert_holds(ours["model"], theirs["model"], "model")
     assert ours["states"].keys() >= theirs["states"].keys()
     if ours["progress"]["phase"] == "rl":  # each weight has gone on with its own moments
         assert optimizer_steps(ours) == optimizer_steps(theirs)
@@ -133,6 +147,14 @@ def test_a_released_checkpoint_scores_and_predicts_the_same(script, released_fla
         expected = read_jsonl(Path(theirs, "predictions.jsonl"))
         assert expected
         assert_holds(read_jsonl(Path(ours, "predictions.jsonl")), expected, theirs)
+
+
+@pytest.mark.parametrize("case", [name for name in RUNS if RUNS[name]["data"] == "prompts"])
+def test_load_writes_what_a_released_grpo_run_did(released_flags):
+    rows = read_jsonl(Path("prompts.jsonl"))
+    released = read_jsonl(Path("finished/predictions.jsonl"))
+    written = load("finished/best.pt", "cpu").generate([rows[row["id"] - 1]["prompt"] for row in released])
+    assert any(written) and written == [row["text"] for row in released]
 
 
 @pytest.mark.parametrize("case", ["generators"])
