@@ -540,7 +540,8 @@ def main(args: Args) -> Results | None:
     init = run.load_init(args.init, "codraw")
     trained = set(init.states) if init else set()  # the names of its networks. The Teller is "generator"
     saved_decoding = Decoding(**init.model["decoding"]) if init else Decoding()
-    fill_in(args, **asdict(saved_decoding))
+    fill_in(args, message_length=saved_decoding.message_length, max_messages=saved_decoding.max_messages)
+    fill_in(args, max_length=saved_decoding.max_length)
     if init and "generator" in trained:
         inherit(args, init.model["architecture"])
     elif init:
