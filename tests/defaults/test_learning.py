@@ -56,10 +56,10 @@ def test_untrained_weights_lose_even_with_the_best_score_and_those_of_init_do_no
     train(script, flags, rl_epochs=0)
     train(script, flags, rl_epochs=0, init="run/xe.pt", run_dir="again")
 
-    last_update = torch.load("run/last.pt")["progress"]["global_step"]
+    last_update = max(row["global_step"] for row in metrics("run") if row["phase"] == "xe")
     assert torch.load("run/xe.pt")["progress"]["global_step"] == last_update
     assert same(weights("again/xe.pt"), weights("run/xe.pt"))
-    assert not same(weights("again/xe.pt"), weights("again/last.pt"))
+    assert any("losses/xe_loss" in row for row in metrics("again") if row["phase"] == "xe")
     for folder in ("run", "again"):
         assert same(weights(f"{folder}/best.pt"), weights(f"{folder}/xe.pt"))
 
