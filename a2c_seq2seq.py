@@ -670,9 +670,9 @@ def mrr(cosines: Tensor) -> float:
 def annotate(args: Args, actor: Generator, data: PairData) -> dict[str, list[str]]:
     """The actor's output for every input of every split. No output repeats a token."""
     annotations = {}
-    at_once = outputs_at_once(args)
+    write = partial(decode, mask_repeats=True, outputs_at_once=outputs_at_once(args))
     for name, split in {"train": data.train, **data.held_out}.items():
-        annotations[name] = decode(actor, split, args.eval_beam_size, args.max_length, True, at_once) if split else []
+        annotations[name] = write(actor, split, args.eval_beam_size, args.max_length) if split else []
     return annotations
 
 
@@ -746,8 +746,8 @@ def outputs_at_once(args: Args) -> int:
     return OUTPUTS_AT_ONCE
 
 
-def fill_in_defaults(args: Args, data: PairData, pretrained_networks: list[str], has_rl: bool) -> None:
-    """Set the flags whose defaults depend on other flags or on the data. The first value that a flag gets stands."""
+def fill_in_defaults(args: Args, data: PairData, init_networks: list[str], has_rl: bool) -> None:
+    """Set the flags whose defaults depend on other flags or on the data. A flag keeps the first value it gets."""
     if not data.has_refs:
         args.xe_epochs = args.nll_weight = 0
     if args.model and args.lora_rank:
@@ -766,9 +766,9 @@ def fill_in_defaults(args: Args, data: PairData, pretrained_networks: list[str],
     fill_in(args, kl_coef=0.0, nll_weight=0.0, repeat_penalty=0.0, repeat_order=2, bleu_weight=0.0)
 
     # The actor and the retrievers of --init skip their pretraining. Its critic does not, as the reward may be new.
-    if "generator" in pretrained_networks:
+    if "generator" in init_networks:
         fill_in(args, xe_epochs=0)
-    if "judge" in pretrained_networks:
+    if "judge" in init_networks:
         fill_in(args, retriever_epochs=0)
     if not has_rl:
         fill_in(args, critic_epochs=0)
@@ -784,11 +784,10 @@ def fill_in_defaults(args: Args, data: PairData, pretrained_networks: list[str],
     retriever_epochs = enough(4, 100, args.retriever_batch_size)
     fill_in(args, retriever_epochs=retriever_epochs)
 
-    # The searcher of --init still fits if the actor does not change. --search-epochs then stays None: search, but do
-    # not train.
+    # If the actor does not change, the searcher of --init is used without training. --search-epochs then stays None.
     if not is_retrieval:
         fill_in(args, search_epochs=0)
-    elif "searcher" not in pretrained_networks or args.xe_epochs or has_rl:
+    elif "searcher" not in init_networks or args.xe_epochs or has_rl:
         fill_in(args, search_epochs=retriever_epochs)
 
 
@@ -796,7 +795,7 @@ def check_model_flags(args: Args, subwords: Subwords | None) -> None:
     if args.model and (not subwords or args.model != subwords.model):
         raise InputError(f"--model {args.model}: the run in --run-dir began with another model")
     if not subwords and (args.prompt != "{src}" or args.template_options):
-        raise InputError("--prompt and --template-options are for a pretrained --model, and this actor is none")
+        raise InputError("--prompt and --template-options are for a pretrained --model, and this run has none")
 
 
 def check_flags(args: Args, data: PairData) -> None:
@@ -850,8 +849,8 @@ def main(args: Args) -> Results | None:
     own_reward = OwnReward(args.reward_fn) if args.reward_fn else None
     is_retrieval = args.reward == "retrieval"
     has_rl = bool(args.rl_epochs if args.rl_steps is None else args.rl_steps)
-    pretrained_networks = list(init.states) if init else []
-    has_xe = "generator" not in pretrained_networks if args.xe_epochs is None else args.xe_epochs > 0
+    init_networks = list(init.states) if init else []  # the names of the networks that --init holds
+    has_xe = "generator" not in init_networks if args.xe_epochs is None else args.xe_epochs > 0
     data = load_pairs(
         args.data,
         subwords,
@@ -868,8 +867,10 @@ def main(args: Args) -> Results | None:
         has_own_reward=bool(own_reward),
     )
     train = data.train
-    fill_in_defaults(args, data, pretrained_networks, has_rl)
+    fill_in_defaults(args, data, init_networks, has_rl)
     check_flags(args, data)
+    if own_reward:
+        own_reward.try_out(data.valid)
 
     # Build the actor, and the critic. The critic reads the input as words, and the output as the actor's tokens.
     torch.manual_seed(stable_hash(args.seed))
@@ -883,7 +884,7 @@ def main(args: Args) -> Results | None:
     if not init:
         for network in [critic] if subwords else [actor, critic]:
             initialise(args, network, data, writes_words=not subwords)
-    elif "generator" in pretrained_networks:
+    elif "generator" in init_networks:
         restore_generator(init, actor)
     actor.to(device).set_speed(args.bf16, args.compile)
     optimizer = make_optimizer(args, actor)
@@ -897,19 +898,20 @@ def main(args: Args) -> Results | None:
         if args.search_epochs != 0:
             searcher = build_retriever(args, data.target.words, data.target.words)
     for name, helper in {"critic": critic, **retrievers, "searcher": searcher}.items():
-        if helper and init and name in pretrained_networks:
+        if helper and init and name in init_networks:
             init.restore(**{name: helper})
         if helper:
             helper.to(device).eval()
     networks: dict[str, Any] = {"generator": actor, **retrievers}  # what xe.pt and best.pt hold
 
     # Plan the phases, and start the run. Every checkpoint stores the description, from which `load` builds the actor.
-    plan = partial(Phase, examples=len(train), eval_every=args.eval_every)
-    xe = plan("xe", batch_size=args.batch_size, epochs=args.xe_epochs)
-    critic_only = plan("critic", batch_size=args.batch_size, epochs=args.critic_epochs)
-    rl = plan("rl", batch_size=args.batch_size, epochs=args.rl_epochs, updates=args.rl_steps)
-    searching = plan("searcher", batch_size=args.retriever_batch_size, epochs=args.search_epochs or 0)
+    xe = Phase("xe", len(train), args.batch_size, args.xe_epochs, eval_every=args.eval_every)
+    critic_only = Phase("critic", len(train), args.batch_size, args.critic_epochs, eval_every=args.eval_every)
+    rl = Phase("rl", len(train), args.batch_size, args.rl_epochs, args.rl_steps, eval_every=args.eval_every)
+    search_epochs = args.search_epochs or 0
+    searching = Phase("searcher", len(train), args.retriever_batch_size, search_epochs, eval_every=args.eval_every)
     architecture = {
+        "width": args.width,
         **lstm_options(args),
         **sizes,
         "critic_width": args.critic_width,
@@ -960,12 +962,12 @@ def main(args: Args) -> Results | None:
 
     # Phase 0, for retrieval: train the retriever that gives the reward, and the judge.
     for name, retriever in retrievers.items():
-        phase = plan(name, batch_size=args.retriever_batch_size, epochs=args.retriever_epochs)
+        phase = Phase(name, len(train), args.retriever_batch_size, args.retriever_epochs, eval_every=args.eval_every)
         train_retriever(args, run, phase, retriever, train, data.valid)
 
     # Phase 1: imitate the references. If training never beats the weights of --init or --model, they are kept.
     # `run.steps` counts and seeds the updates. It saves the actor and the optimiser, and restores them on a resume.
-    if (subwords or "generator" in pretrained_networks or not xe.total) and not run.has_begun(xe):
+    if (subwords or "generator" in init_networks or not xe.total) and not run.has_begun(xe):
         validate(xe)
     for step in run.steps(xe, generator=actor, optimizer=optimizer):
         set_lr(run.logger, optimizer, args.xe_lr * lr_factor(args, run.state.history, "perplexity", step))
@@ -1014,6 +1016,8 @@ def main(args: Args) -> Results | None:
         if step.validation_due:
             validate(rl)
             stop_at_min_lr(args, run, args.lr, plateau_metric)
+
+    # A phase of your own goes here: a `Phase`, and a loop over `run.steps` that calls `validate` as the one above does.
 
     # Test the last weights, and then those of best.pt. A run that resumes in phase 4 no longer has the last weights,
     # so their scores are kept in `notes`, which is saved with the run.

@@ -135,7 +135,7 @@ def prediction_files(data: PairData, evaluations: dict[str, Evaluation]) -> dict
     files: dict[str, str] = {}
     for split, evaluation in evaluations.items():
         predictions = lines = evaluation.predictions
-        if split in data.file_rows:
+        if predictions and split in data.file_rows:
             lines = []
             for row_id, number in data.file_rows[split]:
                 lines.append({"id": row_id, "text": "" if number is None else predictions[number]["text"]})

@@ -80,7 +80,9 @@ class PairReader(Reader):
             return False
         characters: Counter[str] = Counter()
         for record in records:
-            characters.update({name: len(value) for name, value in record.values.items() if isinstance(value, str)})
+            for name, value in record.values.items():
+                if isinstance(value, str) and any(map(str.isalpha, value)):  # in a table, numbers are strings too
+                    characters[name] += len(value)
         used = [*chain(*fields.values()), *self.usual_matches("refs", list(characters)), *_NEVER_INPUTS]
         return any(0 < characters[column] < characters[name] for name in characters if name not in used)
 

@@ -49,7 +49,7 @@ class Gru(Generator):
 def choose_model("""
 USUAL_MODEL = 'return Seq2Seq, {"width": args.width, **lstm_options(args)}'
 
-POLISH = """    polish = plan("polish", batch_size=args.batch_size, epochs=2)
+POLISH = """    polish = Phase("polish", len(train), args.batch_size, epochs=2)
     for step in run.steps(polish, **networks, **optimizers):
         set_lr(run.logger, optimizer, 0.03)
         xe_update(args, run.logger, actor, optimizer, train.batch(step.index()))

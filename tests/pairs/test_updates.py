@@ -381,9 +381,9 @@ def test_updates_never_read_the_device_or_mix_devices(shape, reads):
         logger = update(args, actor, critic, batch, retrieval, start_model)
         if not shape:
             a2c.retriever_loss(args, retriever, batch).backward()
-            logger.pending += pretrain(args, actor, critic, batch).pending
+            logger._state.pending += pretrain(args, actor, critic, batch)._state.pending
         a2c.xe_update(args, logger, actor.train(), Recorder(actor), batch)
-    assert all(x.is_meta for values in logger.pending for x in values.values())
+    assert all(x.is_meta for values in logger._state.pending for x in values.values())
 
 
 @pytest.mark.parametrize("order", [1, 2, 3, 4])
