@@ -27,7 +27,7 @@ from torch import Tensor, nn, optim
 
 from common import ranks
 from common.captions.data import Batch, CaptionData, Split, load_captions
-from common.captions.evaluate import best_constant_caption, coco_results, evaluate_captions, training_cider_d
+from common.captions.evaluate import best_constant_caption, evaluate_captions, training_cider_d
 from common.captions.networks import Fusion, Meshed, ReviewNet, ShowTell, Transformer, top_words_loss
 from common.captions.predict import Captioner, Decoding
 from common.captions.retriever import PhotoRetriever
@@ -48,6 +48,7 @@ from common.cli import (
     launch,
 )
 from common.data.batches import Phase, Step, Tensors, stable_hash
+from common.data.output_files import coco_results
 from common.decoding import beam_search, mix_in_samples
 from common.evaluation import Evaluation, once_per_weights
 from common.log import Logger

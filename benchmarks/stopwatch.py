@@ -84,13 +84,13 @@ def _peak_memory() -> int:
     return peak if sys.platform == "darwin" else 1024 * peak
 
 
-def time_updates(train: Training, updates: int) -> dict[str, float]:
-    """The median `seconds` from one RL update to the next, and the peak `memory` of the device in bytes.
+def time_updates(train: Training, updates: int, warm_up: int = _WARM_UP) -> dict[str, float]:
+    """The median `seconds` from one RL update to the next, their `total`, and the device's peak `memory` in bytes.
 
     On a GPU, one more update is profiled. `busy` is the time of its kernels and copies, as a share of `seconds`.
     """
     times: list[float] = []
-    last = _WARM_UP + updates
+    last = warm_up + updates
     profiler = profile(activities=[ProfilerActivity.CUDA]) if torch.cuda.is_available() else None
 
     def is_enough(_: Optimizer) -> bool:
@@ -101,14 +101,16 @@ def time_updates(train: Training, updates: int) -> dict[str, float]:
         return len(times) >= last
 
     _watch(train, "rl", is_enough)
-    seconds = median(end - start for start, end in pairwise(times[_WARM_UP - 1 : last]))
+    seconds = median(end - start for start, end in pairwise(times[warm_up - 1 : last]))
+    total = times[last - 1] - times[warm_up - 1]
     if not profiler:
-        return {"seconds": seconds, "memory": _peak_memory()}
+        return {"seconds": seconds, "total": total, "memory": _peak_memory()}
 
     profiler.stop()
     events = [event for event in profiler.events() or [] if event.device_type == DeviceType.CUDA]
     device_seconds = sum(event.device_time for event in events if not event.is_user_annotation) / 1e6
-    return {"seconds": seconds, "memory": torch.cuda.max_memory_allocated(), "busy": device_seconds / seconds}
+    memory = torch.cuda.max_memory_allocated()
+    return {"seconds": seconds, "total": total, "memory": memory, "busy": device_seconds / seconds}
 
 
 def start_up_memory(train: Training) -> int:

@@ -1,8 +1,6 @@
 """A captioner's scores, as the COCO scorer computes them."""
 
-import json
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -91,9 +89,3 @@ def evaluate_captions(
     scores["xe_loss"] = decoded.xe_loss
     references = [example["refs"][0] for example in split.examples]
     return make_evaluation(columns, scores, decoded.truncated, [""] * len(split), references)
-
-
-def coco_results(predictions: list[dict[str, Any]]) -> dict[str, str]:
-    """The file that the official COCO scorer reads, as its text by its name."""
-    rows = [{"image_id": row["id"], "caption": row["text"]} for row in predictions]
-    return {"coco_results.json": json.dumps(rows)}

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from common.captions.data import CaptionVocabulary, Split, check_widths
-from common.captions.evaluate import coco_results
 from common.captions.features import Index, Source, open_index, open_sources
 from common.captions.networks import MODELS
 from common.checkpoint import Checkpoint, decoding_from
 from common.data.batches import Example
 from common.data.caption_files import CaptionReader
+from common.data.output_files import coco_results
 from common.data.photos import open_photo, photo_encoder, photo_page
 from common.errors import InputError, input_list
 from common.evaluation import decode

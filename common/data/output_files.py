@@ -1,4 +1,6 @@
-"""The files in which a run, or --predict, writes outputs for text inputs."""
+"""The files in which a run, or --predict, writes its outputs."""
+
+import json
 
 from common.data.batches import Example
 from common.evaluation import one_line
@@ -24,3 +26,9 @@ def output_files(name: str, predictions: list[Example], lines: list[Example]) ->
         f"{name}.txt": "".join(texts),
         f"{name}.tsv": "".join(table),
     }
+
+
+def coco_results(predictions: list[Example]) -> dict[str, str]:
+    """The file that the official COCO scorer reads, as its text by its name."""
+    rows = [{"image_id": row["id"], "caption": row["text"]} for row in predictions]
+    return {"coco_results.json": json.dumps(rows)}

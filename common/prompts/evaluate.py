@@ -9,7 +9,7 @@ import torch
 
 from common import errors, ranks
 from common.data.batches import Columns, Example, row_of
-from common.data.output_files import output_files
+from common.data.output_files import coco_results, output_files
 from common.data.photos import photo_page
 from common.evaluation import Evaluation, make_evaluation
 from common.hub import Network
@@ -105,16 +105,19 @@ def pass_rates(
     }
 
 
-def captions_page(predictions: list[Example]) -> dict[str, str]:
-    rows = [row for row in predictions if row["photo"]]
-    return {"captions.html": photo_page([row["photo"] for row in rows], rows)}
+def photo_files(predictions: list[Example], on_page: int | None = None) -> dict[str, str]:
+    """For the predictions that have a photo: the COCO scorer's file, and a page that shows the first `on_page`."""
+    rows = [row for row in predictions if row.get("photo")]
+    if not rows:
+        return {}
+    shown = rows[:on_page]
+    return coco_results(rows) | {"captions.html": photo_page([row["photo"] for row in shown], shown)}
 
 
 def prediction_files(evaluations: dict[str, Evaluation]) -> dict[str, str]:
-    """Every split's predictions as texts by file name, and for photos a page of the test split's first ones."""
-    files = {}
+    """Every split's predictions, as texts by file name."""
+    files = photo_files(evaluations["test"].predictions, _PHOTOS_ON_PAGE)
     for split, evaluation in evaluations.items():
         name = "predictions" if split == "test" else f"predictions_{split}"
         files |= output_files(name, evaluation.predictions, evaluation.predictions)
-    tested = evaluations["test"].predictions
-    return files | (captions_page(tested[:_PHOTOS_ON_PAGE]) if "photo" in tested[0] else {})
+    return files

@@ -16,7 +16,7 @@ from common.hub import Network
 from common.models.export import generation_rules
 from common.models.hugging_face import load_network
 from common.prompts.encoding import Prompt, encode_prompts
-from common.prompts.evaluate import captions_page, in_batches
+from common.prompts.evaluate import in_batches, photo_files
 from common.prompts.examples import PromptExample
 from common.prompts.files import as_examples, read_inputs
 from common.prompts.samples import Decoding, Sample
@@ -94,7 +94,7 @@ class Predictor:
         rows = []
         for example, text in zip(examples, self._texts(examples), strict=True):
             rows.append({"id": example.id, "text": text, shown: example.columns.get(shown)})
-        return output_files("predictions", rows, rows) | (captions_page(rows) if self._subwords.processor else {})
+        return output_files("predictions", rows, rows) | photo_files(rows)
 
 
 def load_model(
