@@ -1,6 +1,7 @@
 """Chats: how rows of data spell them, and the one form in which a tokeniser gets them."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,10 +14,11 @@ Message = dict[str, Any]  # has a "role" and a "content", which is a text or a l
 PHOTO_PROMPT = "Describe this photo in one short sentence."  # for a photo that comes without a prompt
 
 _MESSAGE_KEYS = {"role", "from", "human"}
-# ShareGPT's and ms-swift's names of roles -> those that chat templates know
+# Other projects' names of roles -> those that chat templates know
 _ROLES = {
     "human": "user",
     "gpt": "assistant",
+    "model": "assistant",
     "function_call": "assistant",
     "tool_call": "assistant",
     "observation": "tool",
@@ -61,13 +63,17 @@ def _as_message(message: Any, where: str) -> Message:
     if not isinstance(message, dict):
         message = {}
     if "from" in message:  # ShareGPT
-        message = {"role": message["from"], "content": message.get("value")}
+        names = {"from": "role", "value": "content"}
+        message = {names[key]: message[key] for key in names if key in message}
     if not message.get("role") or not {"content", "tool_calls"} & message.keys():
         raise InputError(f'{where}: expected a text, or messages that each have a "role" and a "content"')
 
     # Parquet gives every message the keys of all the others, as nulls.
     message = {key: value for key, value in message.items() if value is not None}
-    message["role"] = _ROLES.get(str(message["role"]), str(message["role"]))
+    role = str(message["role"]).strip().lower()
+    if not re.fullmatch(r"\w+", role, re.ASCII):
+        raise InputError(f"{where}: a message has the role {role!r:.40}. Expected one such as user or assistant")
+    message["role"] = _ROLES.get(role, role)
     message.setdefault("content", "")
     for part in parts_of(message):
         if not isinstance(part, dict) or not (is_photo_part(part) or isinstance(part.get("text"), str)):

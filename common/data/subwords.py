@@ -416,6 +416,27 @@ def _check_prompt(prompt: str, fields: tuple[str, ...], has_text: bool) -> None:
         raise InputError(f"--prompt {prompt}: it needs one or more of the fields {names} for the input, and no other")
 
 
+def _with_options(
+    description: dict[str, Any], system: str | None, for_template: tuple[str, ...], for_processor: tuple[str, ...]
+) -> dict[str, Any]:
+    """The description with --system, --template-options and --processor-options."""
+    description = dict(description)
+    if system:
+        description["system"] = system
+    if for_template:
+        if "chat_template.jinja" not in description["files"] or "ends" not in description:
+            raise InputError(f"--template-options: --model {description['model']} has no chat template")
+        description["template"] = description.get("template", {}) | _parse_options("--template-options", for_template)
+    if for_processor:
+        if not description.get("sees"):
+            raise InputError("--processor-options: the data has no photos, so no processor is used")
+        options = _parse_options("--processor-options", for_processor)
+        with _folder_with(description["files"]) as folder:
+            processor = from_pretrained("AutoProcessor", folder, "--processor-options, for the copy in", **options)
+        description["files"] = description["files"] | _files_of(processor)
+    return description
+
+
 def model_flags(checkpoint: Checkpoint) -> dict[str, Any]:
     """The flags that a checkpoint's model fixes, for `inherit`. LoRA's base may have moved, so it fixes no --model."""
     saved = checkpoint.model.get("pretrained", {})
@@ -459,20 +480,9 @@ def choose_subwords(
     else:
         return None
 
-    if system:
-        description["system"] = system
-    if template_options:
-        given = _parse_options("--template-options", template_options)
-        description["template"] = description.get("template", {}) | given
-    if processor_options and description.get("sees"):
-        options = _parse_options("--processor-options", processor_options)
-        with _folder_with(description["files"]) as folder:
-            processor = from_pretrained("AutoProcessor", folder, "--processor-options, for the copy in", **options)
-        description["files"] = description["files"] | _files_of(processor)
-
+    if not (start and start.is_resumed):
+        description = _with_options(description, system, template_options, processor_options)
     subwords = Subwords(description)
-    if template_options and not subwords.template:
-        raise InputError(f"--template-options: --model {subwords.model} has no chat template")
     if _can_see(subwords.config) and not sees:
         warn(f"--model {subwords.model} can read photos, and gets none from this data")
     return subwords

@@ -72,6 +72,10 @@ class _PromptReader(Reader):
         return choose_columns(records, path, given, self.photo_folders(path), self.for_training)
 
     def convert(self, records: list[Record]) -> list[Record]:
+        for record in records:
+            for column in record.columns.get("refs", []):
+                if self.for_training and record.in_table and column.partition(".")[0] not in record.values:
+                    raise InputError(f"{record.where}: it lacks {column!r}")
         return records
 
 

@@ -185,6 +185,19 @@ def test_a_column_that_says_where_a_row_came_from_is_not_the_prompt(column):
     assert read([{column: "why?", "answer": "that is a long story"}])[0].columns["src"] == "why?"
 
 
+def test_roles_are_read_in_any_case_and_damaged_messages_are_refused():
+    assert read([{"conversations": sharegpt(" Human :why?", "GPT:so")}])[0].refs == ["so"]
+    for messages in (sharegpt("human.:why?"), [{"from": "human"}], [{"role": "user", "content": [{"type": "video"}]}]):
+        with pytest.raises(InputError, match="line 1"):
+            read([{"prompt": messages}] * 2)
+
+
+def test_a_row_of_a_table_that_lacks_its_reference_is_refused():
+    Path("rows.csv").write_text("question,answer\nwhy?,so\nthe end\n")
+    with pytest.raises(InputError, match="line 3 has 1 of 2 columns"):
+        read_file("rows.csv", None, (), None, "--data")
+
+
 def test_verls_answer_is_named_with_dots():
     assert read([{"prompt": chat("user:why?")} | VERL], ("refs=reward_model.ground_truth",))[0].refs == ["so"]
 

@@ -13,6 +13,7 @@ from PIL import Image
 
 from common import load
 from common.checkpoint import Checkpoint
+from common.data.subwords import choose_subwords
 from common.errors import InputError
 from common.prompts.data import load_prompts
 
@@ -118,6 +119,15 @@ def test_flags_of_the_template_take_effect_with_init_or_are_refused(run, model_f
     assert text == "<turn>system:be kind</turn><turn>user:a</turn><turn>assistant:"
     with pytest.raises(InputError, match="--prompt"):
         run(None, init="run/best.pt", predict=rows, prompt="b {src}", run_dir="other")
+
+
+def test_processor_options_take_effect_with_a_checkpoint_or_are_refused(model_folders):
+    first = choose_subwords(model_folders["photos"], None, sees=True)
+    init = Checkpoint(Path("best.pt"), {"pretrained": first.description}, {}, {})
+    changed = choose_subwords(None, init, sees=True, processor_options=("do_normalize=False",))
+    assert first.processor.image_processor.do_normalize and not changed.processor.image_processor.do_normalize
+    with pytest.raises(InputError, match="--processor-options"):
+        choose_subwords(model_folders["text"], None, processor_options=("do_normalize=False",))
 
 
 def test_generate_takes_photos_in_every_form(run, photos):
