@@ -1,6 +1,7 @@
 """Copy, change, run, compare: what a run records, how it resumes, and what it says when RL lost."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -151,12 +152,14 @@ def test_piped_output_gets_lines_of_progress(monkeypatch, capsys):
     script, flags = small_run("scst")
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
     train(script, flags, xe_epochs=2)
-    lines = [line for line in capsys.readouterr().out.splitlines() if line.endswith(" left")]
-    assert [line.split(":")[0].split() for line in lines] == [["xe", f"{n}/8"] for n in range(1, 9)] + [
-        ["rl", f"{n}/4"] for n in range(1, 5)
-    ]
+    lines = [line for line in capsys.readouterr().out.splitlines() if re.match(r"(xe|rl) .* left", line)]
+
+    # A phase's last update gets the line of its validation instead.
+    expected = [f"xe {n}/8" for n in range(1, 8)] + [f"rl {n}/4" for n in range(1, 4)]
+    assert [line.partition(",")[0] for line in lines] == expected
     assert "xe_loss" in lines[0] and "learning_rate" in lines[0]
-    assert f"episodic_return {metrics('run')[-2]['charts/episodic_return']:.3g}" in lines[-1]
+    third_rl_update = metrics("run")[-3]
+    assert f"episodic_return {third_rl_update['charts/episodic_return']:.3g}" in lines[-1]
 
 
 def test_a_signal_during_a_phases_last_save_stops_the_run(monkeypatch):
