@@ -28,7 +28,7 @@ REFERENCE_NAMES = (
     "|captions?",
 )
 _PROMPT_PARTS = "choices|options|passage|hint"  # never the whole prompt, but the model would need them
-_CAPTIONS = "text|description|sentences?"  # beside a photo that has no prompt
+_CAPTIONS = "text|description|sentences?|comment|raw"  # beside a photo that has no prompt
 _PHOTO_NAMES = r"(image|img|photo|picture)s?(_?\d+|_path|_url|_file|_name)?|file_name"
 _OTHER_MEDIA = "videos?|audios?"
 
@@ -163,12 +163,21 @@ def _reference_columns(records: list[Record], columns: list[str], patterns: Iter
     return []
 
 
-def has_prompts(records: list[Record], columns: list[str]) -> bool:
-    """For data with photos. A column `text` holds their captions, unless it stands beside a column of answers."""
+def may_have_prompts(records: list[Record], columns: list[str]) -> bool:
+    """Whether data with photos has more than their captions. `text` is a caption, unless it stands beside answers."""
     candidates = _prompt_candidates(records, columns)
-    if candidates == named("text", candidates):
-        return bool(candidates and named("refs|answer|response|solution", columns))
-    return True
+    if candidates != named("text", candidates) or (candidates and named("refs|answer|response|solution", columns)):
+        return True
+    captions = named(rf"({'|'.join([*REFERENCE_NAMES, _CAPTIONS])})(_?\d+)?(\..*)?", columns)
+    others = [records[0].get(column) for column in columns if column not in captions]
+    return any(isinstance(text, str) and len(text.split()) > 2 and not has_photo_name(text) for text in others)
+
+
+def _is_photo(value: object, folders: list[Path]) -> bool:
+    for source in sources_in(value):
+        if is_embedded_photo(source) or (has_photo_name(source) and find_file(str(source), folders)):
+            return True
+    return False
 
 
 def choose_columns(records: list[Record], path: Path, given: Fields, folders: list[Path], for_training: bool) -> Fields:
@@ -190,28 +199,27 @@ def choose_columns(records: list[Record], path: Path, given: Fields, folders: li
                 "To go on without it, give --fields photos=COLUMN, or photos= if there are none"
             )
     if "photos" not in fields:
-        texts = named("|".join(PROMPT_NAMES + REFERENCE_NAMES), columns)
-        others = [column for column in columns if column.partition(".")[0] not in {*texts, *taken}]
+        # A prompt or an answer may end like a photo's name. But a prompt that is a photo's whole path is that photo.
+        prompts = named("|".join(PROMPT_NAMES), columns)
+        texts = {column for column in prompts if not _is_photo(records[0].get(column), folders)}
+        texts |= {*named("|".join(REFERENCE_NAMES), columns), *taken}
+        others = [column for column in columns if column.partition(".")[0] not in texts]
         fields["photos"] = _photo_columns(records, others, folders, path)
     columns = [column for column in columns if column.partition(".")[0] not in fields["photos"]]
 
-    if "src" not in fields:
-        has_captions = for_training and "refs" not in given and fields["photos"]
-        if has_captions and not has_prompts(records, columns):
-            fields["src"] = []
-        else:
-            fields["src"] = _prompt_columns(records, columns, path)
+    if "src" not in fields and fields["photos"] and not may_have_prompts(records, columns):
+        # Where no captions are wanted, a column `text` is the prompt after all.
+        fields["src"] = [] if for_training and "refs" not in given else named("text", columns)
+    elif "src" not in fields:
+        fields["src"] = _prompt_columns(records, columns, path)
+        if not fields["src"]:
+            no_prompt = ", or give src= if the photos have no prompts" if fields["photos"] else ""
+            raise InputError(
+                f"{path}: cannot tell which column holds the prompt. Say which with --fields src=COLUMN{no_prompt}. "
+                f"In a table with no header they are 1, 2 and so on. {list_columns(records, path)}"
+            )
 
-    # A photo needs no prompt, but a text beside it that has no field may be one.
     columns = [column for column in columns if column not in fields["src"]]
     patterns = REFERENCE_NAMES if fields["src"] else (*REFERENCE_NAMES, _CAPTIONS)
     fields.setdefault("refs", _reference_columns(records, columns, patterns))
-    unused = [column for column in columns if column not in fields["refs"]]
-    has_sentences = any(" " in _text(records[0], column) for column in unused)
-    if not fields["src"] and (not fields["photos"] or (has_sentences and "src" not in given)):
-        no_prompt = ", or give src= if the photos have no prompts" if fields["photos"] else ""
-        raise InputError(
-            f"{path}: cannot tell which column holds the prompt. Say which with --fields src=COLUMN{no_prompt}. "
-            f"In a table with no header they are 1, 2 and so on. {list_columns(records, path)}"
-        )
     return {name: chosen for name, chosen in fields.items() if chosen}

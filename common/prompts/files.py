@@ -12,9 +12,9 @@ from common.data.folders import find_files
 from common.data.pair_files import example_of, read_pair_format, usual_pair_files
 from common.data.photos import image_name, match, photos_in, split_of_photo, walk
 from common.data.reader import Fields, Reader, columns_of, list_columns
-from common.data.records import Record
+from common.data.records import Record, plain_name
 from common.errors import InputError
-from common.prompts.columns import PROMPT_NAMES, REFERENCE_NAMES, choose_columns, has_prompts
+from common.prompts.columns import PROMPT_NAMES, REFERENCE_NAMES, choose_columns, may_have_prompts
 from common.prompts.examples import PromptExample, make_example, name_photos
 from common.prompts.photo_values import Source, file_of, has_photo_name, sources_in
 
@@ -192,16 +192,17 @@ def _from_captions(records: list[Record], photos: str, system: str | None, need_
 
 def _is_caption_file(path: str, fields: tuple[str, ...], flag: str) -> bool:
     """Whether the data that comes with --photos has no prompts."""
-    given = {entry.partition("=")[0] for entry in fields}
-    if given & {"src", "photos"}:
-        return False
+    given = dict(entry.partition("=")[::2] for entry in fields)
+    if "photos" in given or "src" in given:
+        return "photos" not in given and not given["src"]
     reader = CaptionReader(tuple(entry for entry in fields if entry.partition("=")[0] in CaptionReader.usual_columns))
-    [file, *_], *_ = find_files(Path(path), reader.usual_files, flag).values()
-    records = reader.raw_records(file)
+    first_split, *_ = find_files(Path(path), reader.usual_files, flag).values()
+    records = reader.raw_records(first_split[0])
     if not records:
         return True
-    columns = columns_of(records, file)
-    return not has_prompts(records, columns)
+    named_columns = {plain_name(entry.partition("=")[2]) for entry in fields}
+    columns = [column for column in columns_of(records, first_split[0]) if plain_name(column) not in named_columns]
+    return not may_have_prompts(records, columns)
 
 
 def read_file(path: str, photos: str | None, fields: tuple[str, ...], system: str | None, flag: str) -> list[Found]:
@@ -212,7 +213,8 @@ def read_file(path: str, photos: str | None, fields: tuple[str, ...], system: st
 
     for_training = flag != "--predict"
     if photos and _is_caption_file(path, fields, flag):
-        splits = records_of(CaptionReader(fields, need_output=for_training))
+        caption_fields = tuple(entry for entry in fields if entry != "src=")
+        splits = records_of(CaptionReader(caption_fields, need_output=for_training))
         found = [one for records in splits for one in _from_captions(records, photos, system, for_training)]
         return _split_by_folders(found, Path(photos), root_counts=True)
 

@@ -125,7 +125,7 @@ def test_a_layout_of_photos(layout, model_reads, photos):
     assert example.photos == list(map(Path, paths))
 
 
-@pytest.mark.parametrize("column", ["img", "Image", "filename", "path", "image_url", "anything"])
+@pytest.mark.parametrize("column", ["img", "Image", "filename", "path", "image_url", "anything", "input"])
 def test_photos_are_found_by_their_values(column, photos):
     Path(A).rename("photos/0.jfif")
     [example] = read([{"prompt": "why?", column: "photos/0.jfif", "title": "a b"}])
@@ -146,6 +146,22 @@ def test_every_way_to_give_a_photo_gives_its_pixels(form, photos):
     }[form]
     [example] = read([{"prompt": "why?", "x": value}], name="rows.parquet")
     assert [photo.read_bytes() for photo in example.photos] == [content]
+
+
+def test_an_unknown_column_of_sentences_is_not_dropped_from_a_caption_file(photos):
+    rows = [{"image": "3.png", "ask": "why is it so?", "refs": ["so"]}]
+    with pytest.raises(InputError, match="ask: 'why is it so"):
+        read(rows, photos="photos")
+    assert read(rows, ("src=ask",), photos="photos")[0].columns["src"] == "why is it so?"
+    assert read(rows, ("src=",), photos="photos")[0].columns["src"].startswith("Describe this photo")
+
+
+def test_cocos_annotations_are_a_caption_file(photos):
+    images = [{"id": 7, "file_name": "3.png", "date_captured": "2013-11-14 17:02:52"}]
+    notes = [{"image_id": 7, "caption": caption} for caption in ("a dog runs fast", "a dog")]
+    Path("coco.json").write_text(json.dumps({"images": images, "annotations": notes}))
+    [example] = read_inputs("coco.json", (), None, "photos")
+    assert (example.id, example.photos, example.refs) == (7, [Path("photos/3.png")], ["a dog runs fast", "a dog"])
 
 
 def test_fields_name_a_column_of_ids_below_photos(photos):
