@@ -1056,6 +1056,7 @@ def main(args: Args) -> Results | None:
         actor.export(run.dir / "model", args.eval_beam_size, args.max_length, args.mask_repeats, args.export_merged)
     constant_metric = None if is_retrieval else "sentence_bleu"
     report = Report(metric, before, after, final, run.updates_of(rl), best_step, control, constant_metric)
+    report.constant_advice = "" if subwords else "A pretrained --model needs far less data"
     return run.finish(report, prediction_files(data, after))
 
 

@@ -878,6 +878,7 @@ def main(args: Args) -> Results | None:
     if isinstance(model, Pretrained):
         model.export(run.dir / "model", args.eval_beam_size, args.max_length, False, merged=args.export_merged)
     report = Report(metric, before, after, final, run.updates_of(rl), best_step, control, constant_metric="rouge_l")
+    report.constant_advice = "" if subwords else "A pretrained --model needs far less data"
     return run.finish(report)
 
 

@@ -4,7 +4,7 @@
 After a supervised phase, sample K captions y for each image and minimise
     -(reward(y) - baseline) * log p(y) - ent_coef * entropy + kl_coef * KL(p || p before RL).
 Departures from the paper: the default baseline is the mean reward of the other samples (Luo, 2020), the end token
-counts in the reward, dropout is off in RL, and further epochs on a batch use PPO's clipped ratio.
+counts in the reward, dropout is off in RL, and with --ppo-epochs a batch is used again under PPO's clipped ratio.
 
     python scst.py --lr 5e-5
 
@@ -63,8 +63,10 @@ from common.scoring import Scored, teacher_force
 SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
 
 
-# A flag of your own can have a plain type. Positive[...] and its like check a range. Auto[...] is None until `fill_in`
-# gives it a default. A resumed run keeps its flags, but for those marked MayChange[...] or, for paths, MayMove[...].
+# A flag of your own can have a plain type. The wrappers around some types are optional:
+#   Positive, NonNegative, BelowOne, Epochs and LearningRate check the value's range.
+#   Auto is None until `fill_in` gives it a default.
+#   MayChange may differ when a run resumes. MayMove is a path that may differ then, if the data is the same.
 @dataclass
 class Args:
     exp_name: str = SCRIPT
@@ -78,17 +80,19 @@ class Args:
     features: MayMove[tuple[str, ...]] = ()
     """the images: a folder of photos, or a file or folder of their features; several paths give several sources"""
     fields: tuple[str, ...] = ()
-    """which column holds what, as NAME=COLUMN, such as id=photo refs=report; dots reach into nested fields"""
+    """your data's columns, if they are not recognised: id=COLUMN refs=COLUMN, and optionally file_name= or split="""
     run_dir: str | None = None
     """the run's folder (default: a new one under runs/); if it holds a stopped run, that is resumed"""
     init: str | None = None
     """a checkpoint to start from; it brings the vocabulary and architecture"""
     predict: tuple[str, ...] = ()
-    """with --init: caption these photos or features, and do not train. With --features, a file that lists the ids"""
+    """with --init: caption these photos or features, and do not train. Or name a file that lists image ids here, and
+    the images themselves with --features"""
     reward_fn: RewardFn = None
-    """your own reward in place of the built-in one: a function(texts, examples) that gives a number for each text"""
+    """your own reward in place of the built-in one: a function(texts, examples) that returns a number for each text.
+    examples[i] is the data's row for texts[i], a dict with `id`, `refs` and any other columns"""
     xe_epochs: Epochs[Auto[float]] = None
-    """supervised epochs before RL (default: 7, more on small data, or 0 with --init)"""
+    """supervised epochs before RL (default: 7, or on small data enough for 300 updates; 0 with --init)"""
     rl_epochs: Epochs[float] = 12.0
     """RL epochs"""
     rl_steps: NonNegative[int | None] = None
@@ -128,7 +132,7 @@ class Args:
     bleu_weight: NonNegative[float] = 0.0
     """the weight of sentence BLEU-4 (0 to 1) in the reward"""
     discriminability_weight: NonNegative[float] = 0.0
-    """the weight of a reward for captions by which a small retriever finds their photo (Luo et al., 2018)"""
+    """the weight of a reward for captions that let a small retriever pick out the right photo (Luo et al., 2018)"""
     repeat_penalty: NonNegative[float] = 0.0
     """subtracted from the reward for each bigram that a caption repeats"""
 
@@ -170,13 +174,13 @@ class Args:
     max_length: Positive[Auto[int]] = None
     """the most tokens in a caption, its end included (default: 20, or that of --init)"""
     eval_every: Positive[int | None] = None
-    """updates between validations, at which the run is also saved (default: an epoch, or more on small data)"""
+    """updates between validations, at which the run is also saved (default: an epoch; up to 25 if that is short)"""
     eval_limit: Positive[int | None] = None
     """evaluate only this many images from the start of a split"""
     eval_beam_size: Positive[Auto[int]] = None
     """the beam width in evaluation and prediction (default: 1, which is greedy, or that of --init)"""
     control_beam_size: NonNegative[int] = 5
-    """as a control, also test the model before RL with a beam this wide; 0 turns that off"""
+    """for comparison, also test the model before RL with beam search of this width; 0 turns that off"""
     patience: NonNegative[int] = 0
     """end a phase after this many validations without a new best score; 0 turns that off"""
     keep_checkpoints: MayChange[bool] = False
@@ -188,7 +192,7 @@ class Args:
     torch_deterministic: bool = True
     """on a GPU, use only kernels that give the same result every time; they are slower"""
     bf16: bool = False
-    """train the generator in bfloat16; weights, log-probabilities and rewards stay float32"""
+    """train in bfloat16; weights, log-probabilities and rewards stay float32"""
     compile: MayChange[bool] = False
     """on a GPU, replay decoding as CUDA graphs, which saves the time of launching its kernels"""
     track: bool = False
@@ -198,7 +202,7 @@ class Args:
     wandb_entity: str | None = None
     """the wandb team"""
 
-    # A paper's rarely used settings
+    # Rarely needed: these reproduce the settings of particular papers
     reward_end_token: bool = True
     """count the end token as a word in the reward; without it, captions learn to stop in mid-sentence"""
     xe_schedule: Literal["linear", "step", "noam"] = "linear"
@@ -233,10 +237,11 @@ def choose_model(args: Args) -> tuple[Callable[..., Generator], dict[str, int]]:
     """The captioner's class, and its sizes under the names of their flags. To use your own, return it here.
 
     It is built as `Class(vocab_size, feature_widths, dropout, **sizes)`. A subclass of `Generator` has three methods:
-        encode(sources) -> memory. For each source it gets features [B, regions, width], and a mask of the real regions
+        encode(sources) -> memory. Each source is a pair: features [B, regions, width], and which regions are real
         start(memory, max_length) -> the state before the first word
         step(memory, state, previous tokens [N], position) -> the next token's logits [N, vocab_size], and the new state
-    The memory and the state are dicts of tensors, batch first.
+    The memory and the state are dicts of tensors, batch first. `start` and `step` work on N = B * K captions, and get
+    the memory already repeated to N rows. Special tokens are masked for you.
     """
     sizes = {"width": args.width}
     if args.model == "transformer":
@@ -458,7 +463,7 @@ def fill_in_defaults(args: Args, data: CaptionData) -> None:
     if args.model == "meshed":
         fill_in(args, xe_lr=2e-3, lr=5e-5)
     fill_in(args, xe_lr=8e-3, lr=7e-4, weight_decay=0.1 if args.optimizer == "adam" else 0)
-    fill_in(args, xe_epochs=0 if args.init else data.train.enough_epochs(7, 300, args.batch_size))
+    fill_in(args, xe_epochs=0 if args.init else data.train.enough_epochs(7, updates=300, batch_size=args.batch_size))
     fill_in(args, min_count=data.min_count)
 
     # The retriever does not see word order. Without a KL penalty, RL would drop articles and list nouns to please it.
@@ -511,6 +516,8 @@ def main(args: Args) -> Results | None:
     )
     train = data.train
     fill_in_defaults(args, data)
+    if own_reward:
+        own_reward.try_out(data.valid)  # so that an error in it shows before any training
 
     # Build the model.
     torch.manual_seed(stable_hash(args.seed))
@@ -522,45 +529,51 @@ def main(args: Args) -> Results | None:
         model.center_on(train.mean_features())
     optimizer = make_optimizer(args, model)
 
-    # Plan the phases, and start the run. Every checkpoint stores the description, from which `load` builds the model.
+    # Plan the phases, and start the run. Every checkpoint stores the description, for `common.load` and --init.
     xe = Phase("xe", len(train), args.batch_size, args.xe_epochs, eval_every=args.eval_every)
     rl = Phase("rl", len(train), args.batch_size, args.rl_epochs, args.rl_steps, eval_every=args.eval_every)
     description = data.description | describe_class(model)
     description |= {"architecture": {"model": args.model, **sizes}, "decoding": asdict(decoding)}
-    run.watch_reward(own_reward, rl)
+    run.watch_reward(own_reward, rl)  # so that a resume in RL refuses a changed --reward-fn
     run.start(description, data.fingerprint)
 
-    # Evaluation. `scores` is a dict of numbers by name, and `predictions` has each image's `id`, `text` and scores.
-    constant = best_constant_caption(train)
+    # An `Evaluation` has `scores`, a dict to which you may add, and `predictions`, with a dict of `id` and `text` for
+    # each image. One of the scores is that of a trivial baseline, which gives every image the same caption.
+    constant_caption = best_constant_caption(train)
     retriever = None
     if args.discriminability_weight and train:
         retriever = PhotoRetriever(train, args.seed)
-    metric = "reward" if own_reward else "cider_d"  # this score picks best.pt in RL. Higher is better
+    xe_metric = "cider_d"  # this score picks xe.pt in the supervised phase. Higher is better
+    metric = "reward" if own_reward else "cider_d"  # and this one picks best.pt in all later phases
 
     @once_per_weights(model)
     def evaluate(split: Split, beam_size: int) -> Evaluation:
-        return evaluate_captions(model, split, beam_size, constant, own_reward, retriever)
+        return evaluate_captions(model, split, beam_size, constant_caption, own_reward, retriever)
 
     def evaluate_held_out(beam_size: int) -> dict[str, Evaluation]:
         return {"valid": evaluate(data.valid, beam_size), "test": evaluate(data.test, beam_size)}
 
     def validate(phase: Phase) -> None:
         valid = evaluate(data.valid, args.eval_beam_size)
+        name = xe_metric if phase is xe else metric
+        score = valid.scores[name]
         if phase is xe:  # of equal scores the later wins, as it has learned for longer
-            score = valid.scores["cider_d"]
             is_best = run.save_if_best("xe.pt", score, valid, or_equal=True, also="best.pt", generator=model)
         else:
-            is_best = run.save_if_best("best.pt", valid.scores[metric], valid, generator=model)
-        run.logger.validation(phase, valid, metric, is_best)
+            is_best = run.save_if_best("best.pt", score, valid, generator=model)
+        run.logger.validation(phase, valid, name, is_best)
         if args.keep_checkpoints:
             run.save(f"step_{run.state.global_step}.pt", valid, generator=model)
         if 0 < args.patience <= run.state.stale:
             run.end_phase(f"after {args.patience} validations without a new best")
 
-    # Phase 1: imitate the references. If training never beats the weights of --init, they are kept.
-    # `run.steps` counts and seeds the updates. It saves the model and the optimiser, and restores them on a resume.
+    # The starting weights become xe.pt if they come from --init, or if there will be no supervised update.
     if (init or not xe.total) and not run.has_begun(xe):
         validate(xe)
+
+    # Phase 1: imitate the references. `run.steps` counts and seeds the updates. It saves the model and the optimiser,
+    # and restores them on a resume. A resumed run goes through `main` from the top, and finished loops are empty.
+    model.train()
     for step in run.steps(xe, generator=model, optimizer=optimizer):
         optimizer.param_groups[0]["lr"] = args.xe_lr * xe_lr_factor(args, step)
         batch = train.batch(step.index(), upcoming=step.index(ahead=1))
@@ -568,7 +581,7 @@ def main(args: Args) -> Results | None:
         if step.validation_due:
             validate(xe)
 
-    # RL starts from xe.pt, and has to beat it to become best.pt. Beam search on xe.pt is the control.
+    # RL starts from xe.pt, and has to beat it to become best.pt. For comparison, xe.pt is also tested with beam search.
     run.load("xe.pt", generator=model)
     before = evaluate_held_out(args.eval_beam_size)
     control = evaluate_held_out(args.control_beam_size) if args.control_beam_size > args.eval_beam_size else None

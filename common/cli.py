@@ -9,6 +9,7 @@ import os
 import sys
 import typing
 from collections.abc import Callable
+from itertools import pairwise
 from numbers import Integral, Real
 from types import NoneType
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeVar
@@ -139,14 +140,25 @@ def build_optimizer(name: str, network: nn.Module, options: tuple[str, ...], **d
         raise InputError(f"--optimizer-options {' '.join(options)}: {error}") from error
 
 
+def _docstrings(args_type: type) -> dict[str, str]:
+    """Each flag's docstring as one line. tyro would keep the source's line ends."""
+    definition: Any = ast.parse(inspect.getsource(args_type)).body[0]
+    texts = {}
+    for field, below in pairwise(definition.body):
+        if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr):
+            texts[ast.unparse(field.target)] = " ".join(ast.literal_eval(below.value).split())
+    return texts
+
+
 def _print_help(args_type: Any) -> None:
     """Print the help and exit. An empty default is not shown, and nor is None as a choice."""
     hints = typing.get_type_hints(args_type, include_extras=True)
-    no_default = tyro.conf.arg(help_behavior_hint="")
+    docstrings = _docstrings(args_type)
     fields = []
     for field in dataclasses.fields(args_type):
-        if field.default in (None, ()):
-            fields.append((field.name, Annotated[hints[field.name], no_default], field.default))
+        default_hint = "" if field.default in (None, ()) else None
+        shown_as = tyro.conf.arg(help=docstrings.get(field.name), help_behavior_hint=default_hint)
+        fields.append((field.name, Annotated[hints[field.name], shown_as], field.default))
     shown = dataclasses.make_dataclass("Args", fields, bases=(args_type,))
     description = inspect.getdoc(sys.modules.get(args_type.__module__)) or ""
     summary = description.partition("\n\n")[0]

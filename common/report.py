@@ -24,6 +24,7 @@ class Report:
     best_step: int  # the updates of all phases after which the picked checkpoint was saved
     control: Evaluations | None = None  # of the model before RL, with beam search
     constant_metric: str | None = None  # a score in which the model should beat one fixed output, `constant_NAME`
+    constant_advice: str = ""  # ends the warning that it does not
 
     @property
     def _stages(self) -> dict[str, Evaluations]:
@@ -75,7 +76,8 @@ class Report:
             constant = scores[f"constant_{name}"]
             if score <= constant:
                 comparison = f"{name} {score:.1f} against {constant:.1f} on {split}"
-                return [f"the model is no better than a constant output: {comparison}"]
+                warning = f"the model is no better than a constant output: {comparison}"
+                return [f"{warning}. {self.constant_advice}" if self.constant_advice else warning]
         return []
 
     def text(self) -> str:
