@@ -3,7 +3,7 @@
     python make_release_runs.py CASES_AS_JSON
 
 Each case gets a folder with its data, its flags, and these run folders: `stopped_<phase>` for each stop,
-`finished`, and `evaluated` and `predicted`, which start from the finished run's best.pt. The first decodes greedily,
+`finished`, and `evaluated` and `predicted`, which start from the finished run's weights. The first decodes greedily,
 and the second by beam search. The case "generators" gets a file with each architecture's weights and outputs.
 """
 
@@ -89,6 +89,19 @@ def _tiny_photo_encoder():
     return "encoder"
 
 
+def _tiny_vision_model():
+    """Its weights are large, so that its outputs depend on the photo."""
+    import transformers
+
+    from models.tiny_vision import tiny_vision_model
+
+    model = transformers.AutoModelForImageTextToText.from_pretrained(tiny_vision_model("llava"))
+    for weight in model.parameters():
+        weight.data += 0.5 * torch.randn_like(weight)
+    model.save_pretrained("llava")
+    return "llava"
+
+
 def _script_flags(case):
     """One of the five scripts, and the flags of each of its runs."""
     from small_runs import small_run
@@ -129,9 +142,7 @@ def _grpo_flags(case):
         chats = [[{"role": "system", "content": "B"}, {"role": "user", "content": text}] for text in texts[8:]]
         rows = [{"prompt": prompt} for prompt in texts[:8] + chats]
     else:
-        from models.tiny_vision import tiny_vision_model
-
-        model = tiny_vision_model("llava")
+        model = _tiny_vision_model()
         _write_photos(12)
         rows = [{"prompt": text, "image": f"photos/{n % 12}.png"} for n, text in enumerate(texts)]
     Path("prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -141,12 +152,11 @@ def _grpo_flags(case):
 
     shared = {"cuda": False, "max_length": 5}
     trained = {"run_dir": "run", "model": model, "batch_size": 2, "samples": 4, "rl_steps": 3, "lr": 0.03}
-    runs = {
-        "finished": shared | data | trained | case["model"],
-        "evaluated": shared | data | {"init": "finished/best.pt", "rl_steps": 0},
-    }
+    runs = {"finished": shared | data | trained | case["model"]}
+    shared["init"] = "finished/last.pt"  # after so few updates, best.pt may still be the untrained model
+    runs["evaluated"] = shared | data | {"rl_steps": 0}
     if "predict" in grpo.Args.__dataclass_fields__:
-        runs["predicted"] = shared | {"init": "finished/best.pt", "predict": new_inputs}
+        runs["predicted"] = shared | {"predict": new_inputs}
     return grpo, runs
 
 

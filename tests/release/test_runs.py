@@ -152,8 +152,8 @@ def test_a_released_checkpoint_scores_and_predicts_the_same(script, released_fla
 @pytest.mark.parametrize("case", [name for name in RUNS if RUNS[name]["data"] == "prompts"])
 def test_load_writes_what_a_released_grpo_run_did(released_flags):
     rows = read_jsonl(Path("prompts.jsonl"))
-    released = read_jsonl(Path("finished/predictions.jsonl"))
-    written = load("finished/best.pt", "cpu").generate([rows[row["id"] - 1]["prompt"] for row in released])
+    released = read_jsonl(Path("evaluated/predictions.jsonl"))
+    written = load("finished/last.pt", "cpu").generate([rows[row["id"] - 1]["prompt"] for row in released])
     assert any(written) and written == [row["text"] for row in released]
 
 
