@@ -2,62 +2,86 @@
 
     python -m benchmarks.trl_race
 
-Both sides have the same model, LoRA adapters, prompts, reward, batch and precision, and no KL penalty. The prompts
-ask for a long text, so outputs run to the limit. Each measurement has a process of its own.
+Both sides have the same model, LoRA adapters, prompts, reward, batch and precision, and no KL penalty. The reward is
+noise, so it differs in every group and every sample is scored. Each measurement has a process of its own.
+
+short: 2 prompts of 100 tokens x 4 samples x 24 tokens. The prompts ask for a long text, so outputs run to the limit.
+long: 2 short questions x 8 answers, which end by themselves or at 256 tokens. TRL needs about 18 GB for this.
 """
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from benchmarks.stopwatch import RL_LR, in_own_process, run_script, time_updates
-from common.cli import Positive, launch
+from benchmarks.stopwatch import RL_LR, in_own_process, time_updates
+from common.cli import Auto, Positive, launch
 from common.errors import require
 from common.files import json_lines, write_text
 from examples import grpo
 
 _WORDS = ["river", "stone", "garden", "window", "market", "winter", "letter", "bridge", "forest", "engine", "candle"]
-_TEMPLATE_AND_INSTRUCTION = 38  # tokens of a prompt that are not those words
+_PROMPT_WORDS = 62  # which make 100 tokens with the instruction and SmolLM2's template
+_WARM_UP = 1  # updates
 
 
 @dataclass
 class Args:
-    model: str = str(grpo.Args.model)
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """a chat model, by name or folder"""
-    prompt_tokens: Positive[int] = 100
-    """the length of a prompt, with SmolLM2's chat template"""
+    workloads: tuple[Literal["short", "long"], ...] = ("short", "long")
+    """which to measure"""
+    sides: tuple[Literal["ours", "trl", "trl_static"], ...] = ("ours", "trl", "trl_static")
+    """whom to measure; trl_static is TRL with a static cache"""
     batch_size: Positive[int] = 2
     """prompts in an update"""
-    samples: Positive[int] = 4
-    """outputs for each"""
-    max_length: Positive[int] = 24
-    """tokens in each output"""
+    samples: Positive[Auto[int]] = None
+    """outputs for each prompt (default: the workload's)"""
+    max_length: Positive[Auto[int]] = None
+    """the most tokens in an output (default: the workload's)"""
     updates: Positive[int] = 3
-    """timed updates, after three to warm up"""
+    """timed updates, after one to warm up"""
     bf16: bool = False
     """bfloat16 on both sides"""
 
 
-def noise(completions: list[Any], **_: Any) -> list[float]:
-    """Rewards that differ, so that every sample has an advantage."""
-    return [random.random() for _ in completions]
-
-
-def _write_prompts(path: Path, tokens: int) -> None:
+def _write_prompts(path: Path, workload: str) -> None:
     rng = random.Random(0)
     rows = []
     for _ in range(100):
-        words = " ".join(rng.choices(_WORDS, k=tokens - _TEMPLATE_AND_INSTRUCTION))
-        rows.append({"prompt": [{"role": "user", "content": f"{words}. Write a long story with these."}]})
+        if workload == "short":
+            text = " ".join(rng.choices(_WORDS, k=_PROMPT_WORDS)) + ". Write a long story with these."
+        else:
+            text = "What is the difference between a {} and a {}?".format(*rng.sample(_WORDS, 2))
+        rows.append({"prompt": [{"role": "user", "content": text}]})
     write_text(path, json_lines(rows))
 
 
-def _run_trl(args: Args, prompts: Path, cache: str | None) -> None:
+def _run_ours(args: Args, prompts: Path, reward: Any) -> None:
+    flags = grpo.Args(
+        data=str(prompts),
+        reward_fn=reward,
+        model=args.model,
+        run_dir=str(prompts.parent / "run"),
+        batch_size=args.batch_size,
+        samples=args.samples,
+        max_length=args.max_length,
+        lr=RL_LR,
+        rl_steps=10**9,
+        eval_every=10**9,
+        eval_limit=1,
+        bf16=args.bf16,
+        compile=True,
+        torch_deterministic=False,
+    )
+    grpo.main(flags)
+
+
+def _run_trl(args: Args, prompts: Path, reward: Any, cache: str | None) -> None:
     """Without gradient checkpointing, which is on by default and slower."""
     trl = require("trl")
     config = trl.GRPOConfig(
@@ -79,25 +103,42 @@ def _run_trl(args: Args, prompts: Path, cache: str | None) -> None:
     rank = grpo.Args.lora_rank
     adapters = require("peft").LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear", task_type="CAUSAL_LM")
     data = require("datasets").Dataset.from_json(str(prompts), cache_dir=str(prompts.parent))
-    trl.GRPOTrainer(args.model, noise, config, data, peft_config=adapters).train()
+    trl.GRPOTrainer(args.model, reward, config, data, peft_config=adapters).train()
+
+
+def _measure(args: Args, workload: str, side: str) -> dict[str, float]:
+    """What `time_updates` gives, and the `tokens` that the timed updates sampled."""
+    tokens = []
+
+    def noise(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        if len(completion_ids) > 1:  # our evaluations before training have one output
+            tokens.append(sum(map(len, completion_ids)))
+        return [random.random() for _ in completion_ids]
+
+    with TemporaryDirectory() as folder:
+        prompts = Path(folder, "prompts.jsonl")
+        _write_prompts(prompts, workload)
+        train = partial(_run_trl, args, prompts, noise, "static" if side == "trl_static" else None)
+        if side == "ours":
+            train = partial(_run_ours, args, prompts, noise)
+        found = time_updates(train, args.updates, _WARM_UP)
+    return found | {"tokens": sum(tokens[_WARM_UP : _WARM_UP + args.updates])}
 
 
 def main(args: Args) -> None:
-    with TemporaryDirectory() as folder:
-        prompts = Path(folder, "prompts.jsonl")
-        _write_prompts(prompts, args.prompt_tokens)
-        flags = [f"--{name}={getattr(args, name)}" for name in ("model", "batch_size", "samples", "max_length")]
-        flags += [f"--data={prompts}", f"--reward-fn={__file__}:noise", "--eval-limit=1", "--compile"]
-        flags += ["--no-torch-deterministic", "--bf16" if args.bf16 else "--no-bf16"]
-        sides = {
-            "`examples/grpo.py`": partial(run_script, "examples.grpo", flags),
-            "TRL": partial(_run_trl, args, prompts, None),
-            "TRL, with a static cache": partial(_run_trl, args, prompts, "static"),
-        }
-        print("| | An update, s | Peak memory, GB |\n|---|---|---|")
-        for name, train in sides.items():
-            found = in_own_process(time_updates, train, args.updates)
-            print(f"| {name} | {found['seconds']:.2f} | {found['memory'] / 1e9:.2f} |")
+    print("| Workload | Side | An update, s | Tokens in an output | A token, ms | Peak memory, GB |")
+    print("|---|---|---|---|---|---|")
+    for workload in args.workloads:
+        samples, max_length = (4, 24) if workload == "short" else (8, 256)
+        sizes = replace(args, samples=args.samples or samples, max_length=args.max_length or max_length)
+        outputs = args.updates * args.batch_size * sizes.samples
+        for side in args.sides:
+            found = in_own_process(_measure, sizes, workload, side)
+            seconds = found["total"] / args.updates
+            length = found["tokens"] / outputs
+            per_token = 1000 * found["total"] / found["tokens"]
+            memory = found["memory"] / 1e9
+            print(f"| {workload} | {side} | {seconds:.2f} | {length:.0f} | {per_token:.1f} | {memory:.2f} |")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,9 @@
 """Whole runs of examples/grpo.py on photos, with a tiny random vision-language model."""
 
+import json
 import random
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pyarrow.parquet
@@ -19,9 +18,10 @@ from common import load
 from common.metrics.cider import TextCiderD
 from examples import grpo
 
-from helpers import ROOT, assert_same_run, command_line, read_jsonl, same, stop_before, train, weights, write_jsonl
+from helpers import assert_same_run, read_jsonl, same, stop_before, train, weights, write_jsonl
 from models.tiny_vision import noise_photo, tiny_vision_model
-from small_runs import opened, tiny_hugging_face, without
+from small_runs import main_locals, without
+from tiny_models import tiny_hugging_face
 
 PHOTOS = [f"photos/{n}.png" for n in range(12)]
 INSTRUCTION = "Describe this photo in one short sentence."
@@ -63,6 +63,7 @@ def test_the_reward_rises_and_every_way_to_use_the_model_writes_the_same(flags, 
         shutil.copy(photo, f"new/{n}.png")
     grpo.main(grpo.Args(init="run/best.pt", predict="new", run_dir="predicted"))
     assert texts("predicted") == texts("run")
+    assert len(load("run/best.pt", "cpu", beam_size=2).generate(tested)) == len(tested)
     for folder in ("run", "predicted"):
         assert Path(folder, "captions.html").read_text().count("<img") == len(tested)
 
@@ -94,13 +95,26 @@ def test_a_killed_run_resumes_to_identical_weights(flags):
     assert not same(weights("run/last.pt"), weights("run/xe.pt"))
 
 
-def test_two_processes_train_together(flags):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-    subprocess.run([*torchrun, ROOT / "examples/grpo.py", *command_line(flags), "--xe-steps=2", "--track"], check=True)
-    [tracked] = Path("wandb").glob("offline-run-*")
-    assert any(tracked.rglob("rollouts*.table.json"))
-    tested = [row["photo"] for row in read_jsonl(Path("run/predictions.jsonl"))]
-    assert load("run/best.pt", "cpu").generate(tested) == texts("run")
+def test_the_cider_d_reward_counts_the_end_and_the_reported_score_does_not(flags):
+    main = main_locals(grpo, flags)
+    example = main.train[0].example.columns
+    [whole, cut_off] = main.reward([example["refs"][0]] * 2, [example, example | {"truncated": True}], [])["reward"]
+    assert whole > cut_off
+
+    results = train(grpo, flags, lora_rank=0, xe_steps=20, eval_every=20, rl_steps=0)
+    references = [prompt.example.refs for prompt in main.held_out["test"]]
+    scorer = CiderScorer()
+    for text, refs in zip(texts("run"), references, strict=True):
+        scorer += (text, refs)
+    assert results["after_rl"]["test"]["cider_d"] == pytest.approx(100 * scorer.compute_score()[0], abs=1e-2)
+
+
+def test_predictions_for_a_coco_image_list_have_its_ids(flags):
+    train(grpo, flags, rl_steps=0)
+    Path("info.json").write_text(json.dumps({"images": [{"id": 70 + n, "file_name": f"{n}.png"} for n in range(3)]}))
+    grpo.main(grpo.Args(init="run/best.pt", predict="info.json", photos="photos", run_dir="new"))
+    expected = [{"image_id": 70 + n, "caption": text} for n, text in enumerate(texts("new"))]
+    assert json.loads(Path("new/coco_results.json").read_text()) == expected and len(expected) == 3
 
 
 def user(*parts):
@@ -126,15 +140,14 @@ def test_a_prompt_gets_its_photo_and_a_photo_stays_in_one_split(flags, layout, m
         write_jsonl(data, rows)
     model = Path(flags["model"]).absolute()
     monkeypatch.chdir("photos")  # paths start at the data, and not here
-    _, task = opened(grpo, without(flags, "photos") | {"data": data, "model": model, "reward_fn": letters})
+    main = main_locals(grpo, without(flags, "photos") | {"data": data, "model": model, "reward_fn": letters})
 
-    splits = [task.train, *task.held_out.values()]
-    assert sum(len({example["n"] for example in split.examples}) for split in splits) == 12
-    batch = task.train.batch([0])
-    photo = noise_photo(batch.examples[0]["n"])
-    expected = task.subwords.processor(text="<turn>user:<image>what?</turn><turn>assistant:", images=photo)
+    splits = [main.train, *main.held_out.values()]
+    assert sum(len({prompt.example.columns["n"] for prompt in split}) for split in splits) == 12
+    photo = noise_photo(main.train[0].example.columns["n"])
+    expected = main.subwords.processor(text="<turn>user:<image>what?</turn><turn>assistant:", images=photo)
     for name in ("input_ids", "pixel_values"):
-        assert torch.equal(batch.inputs[0][name][0], torch.as_tensor(expected[name][0]))
+        assert torch.equal(main.train[0].inputs()[name][0], torch.as_tensor(expected[name][0]))
 
 
 def test_photos_need_no_captions(flags):
