@@ -809,7 +809,7 @@ def main(args: Args) -> Results | None:
 
     # Evaluation. `scores` is a dict of numbers by name, and `predictions` has each example's `id`, `text` and scores.
     constant = best_constant_question(train)
-    metric = "reward"  # the score that is printed and reported. `xe_score` and `rl_score` pick the checkpoints
+    metric = "reward"  # the headline score in the results. `xe_score` and `rl_score` pick the checkpoints
     outputs_at_once = OUTPUTS_AT_ONCE
     if subwords:  # so that --micro-batch-size bounds a large model's memory in evaluation too
         outputs_at_once = (args.micro_batch_size or args.batch_size) * args.samples
@@ -829,7 +829,7 @@ def main(args: Args) -> Results | None:
         else:
             is_best = run.save_if_best("best.pt", rl_score(args, valid.scores), valid, **networks)
             run.save_if_best("best_bleu.pt", valid.scores["bleu4"], valid, **networks)
-        run.logger.validation(phase, valid, metric, is_best)
+        run.logger.validation(phase, valid, "perplexity" if phase is xe else metric, is_best)
         after_validation(args, run, valid, **networks)
 
     source_lengths = torch.tensor([len(ids) for ids, *_ in train.sources])
