@@ -74,17 +74,19 @@ class PairReader(Reader):
         return fields
 
     def _may_say_origin(self, records: list[Record], fields: Fields) -> bool:
-        """Many data sets use `source` or `src` for where a row came from. Then an unused column has longer texts."""
+        """Whether `source` or `src` may only say where a row came from, as an unused column's texts are longer."""
         column = fields["src"][0]
         if plain_name(column) not in ("source", "src") or "refs" in records[0].values:
             return False
-        characters: Counter[str] = Counter()
+        longer: Counter[str] = Counter()  # for each column, the rows in which it has the longer text
         for record in records:
+            source = str(record.values.get(column))
             for name, value in record.values.items():
-                if isinstance(value, str) and any(map(str.isalpha, value)):  # in a table, numbers are strings too
-                    characters[name] += len(value)
-        used = [*chain(*fields.values()), *self.usual_matches("refs", list(characters)), *_NEVER_INPUTS]
-        return any(0 < characters[column] < characters[name] for name in characters if name not in used)
+                is_text = isinstance(value, str) and any(map(str.isalpha, value))  # a table's numbers are strings too
+                if is_text and len(value) > len(source):
+                    longer[name] += 1
+        used = [*chain(*fields.values()), *self.usual_matches("refs", list(longer)), *_NEVER_INPUTS]
+        return any(rows > len(records) / 2 for name, rows in longer.items() if name not in used)
 
     def convert(self, records: list[Record]) -> list[Record]:
         replies = 0
