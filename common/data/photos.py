@@ -179,7 +179,7 @@ def photo_encoder(name: str, device: torch.device, pooled: bool) -> Callable[[li
     With `pooled`, the first region is the model's pooled output.
     """
     processor = from_pretrained("AutoImageProcessor", name, "--image-encoder")
-    model = load_model("AutoModel", name, "--image-encoder")
+    model: Any = load_model("AutoModel", name, "--image-encoder")
     model = getattr(model, "vision_model", model)  # CLIP and its like also have a text model
     model.eval().to(device)
 

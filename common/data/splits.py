@@ -85,7 +85,7 @@ def _hashes(content: object) -> _Hashes:
 
     # A name is compared only if one side has no pixels to compare: two datasets may both have a 1.jpg.
     features_name = _hash(content.name)
-    photo_name = _hash(f"photo {content.name}")
+    photo_name = features_name ^ 1  # a different hash of the same name
     if not content.photos:
         return _Hashes(features_name, [features_name], [features_name], [features_name, photo_name])
 
@@ -297,10 +297,9 @@ def hold_out(
     # The record goes on from the earlier one. An input that was ever trained on stays in "train".
     placement = dict(earlier)
     for one, name in zip(inputs, names, strict=True):
-        placement |= dict.fromkeys(one.recorded, name)
-        if name == "train":
-            learned.update(one.recorded)
-    placement |= dict.fromkeys(learned, "train")
+        for key in one.recorded:
+            if placement.get(key) != "train":
+                placement[key] = name
     record = {}
     for name in SPLITS:
         keys = sorted(key for key in placement if placement[key] == name)

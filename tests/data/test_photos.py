@@ -16,8 +16,11 @@ import scst
 from common.data import photos
 from common.data.photos import existing_spelling, identify_photos, match, open_photo, photo_page, photos_in
 from common.errors import InputError
+from examples import grpo
 
 from helpers import read_jsonl, train, write_jsonl
+from models.tiny_vision import tiny_vision_model
+from small_runs import main_locals
 
 CPU = torch.device("cpu")
 
@@ -244,6 +247,15 @@ def test_photos_are_in_the_splits_that_their_folders_name_unless_the_captions_na
     flags |= {"data": "marked.jsonl", "features": features, "run_dir": "marked_run"}
     train(scst, flags)
     assert numbers_in_test(flags) == [27, 28, 29]
+
+
+@pytest.mark.usefixtures("encoders")
+def test_scst_and_grpo_hold_out_the_same_photos_of_one_file():
+    flags = noise_photos("photos", lambda n: [f"{n}.png"])
+    ours = main_locals(scst, flags).data
+    theirs = main_locals(grpo, {"data": flags["data"], "photos": "photos", "model": tiny_vision_model("llava")}).data
+    for name in ("train", "valid", "test"):
+        assert [example["id"] for example in getattr(ours, name).examples] == [one.id for one in getattr(theirs, name)]
 
 
 @pytest.mark.usefixtures("encoders")
