@@ -293,7 +293,8 @@ def build_model(args: Args, start: Checkpoint | None, sees: bool, has_text: bool
         has_text=has_text,
     )
     assert subwords
-    fill_in(args, model=subwords.model, **stored.default_lengths(subwords, start))
+    prompt_length, output_length = stored.default_lengths(subwords, start)
+    fill_in(args, model=subwords.model, max_source_length=prompt_length, max_length=output_length)
     torch.manual_seed(stable_hash(args.seed))
     return load_network(subwords, start, args.bf16), subwords
 

@@ -119,5 +119,6 @@ def prediction_files(evaluations: dict[str, Evaluation]) -> dict[str, str]:
     files = photo_files(evaluations["test"].predictions, _PHOTOS_ON_PAGE)
     for split, evaluation in evaluations.items():
         name = "predictions" if split == "test" else f"predictions_{split}"
-        files |= output_files(name, evaluation.predictions, evaluation.predictions)
+        if evaluation.predictions:
+            files |= output_files(name, evaluation.predictions, evaluation.predictions)
     return files

@@ -105,5 +105,6 @@ def load_model(
     require_pretrained(checkpoint, options.get("model"))
     subwords = choose_subwords(options.get("model"), checkpoint, sees=sees(checkpoint))
     assert subwords
-    limits = default_lengths(subwords, checkpoint) | options
+    max_source_length, _ = default_lengths(subwords, checkpoint)
+    limits = options | {"max_source_length": max_source_length}
     return Predictor(load_network(subwords, checkpoint).to(device), subwords, limits)

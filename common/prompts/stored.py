@@ -20,14 +20,12 @@ def describe(subwords: Subwords, max_source_length: int, max_length: int) -> dic
     }
 
 
-def default_lengths(subwords: Subwords, start: Checkpoint | None) -> dict[str, int]:
-    """`max_source_length` and `max_length`: the checkpoint's, or else lengths that suit the model."""
-    lengths = {"max_source_length": subwords.input_limit, "max_length": min(_USUAL_MAX_LENGTH, subwords.positions // 2)}
-    if start:
-        lengths["max_length"] = start.model["decoding"]["max_length"]
-    if start and "source" in start.model:
-        lengths["max_source_length"] = start.model["source"]["max_length"]
-    return lengths
+def default_lengths(subwords: Subwords, start: Checkpoint | None) -> tuple[int, int]:
+    """The most tokens in a prompt and in an output: the checkpoint's, or else lengths that suit the model."""
+    if not start:
+        return subwords.input_limit, min(_USUAL_MAX_LENGTH, subwords.positions // 2)
+    source = start.model.get("source", {"max_length": subwords.input_limit})
+    return source["max_length"], start.model["decoding"]["max_length"]
 
 
 def require_pretrained(start: Checkpoint, model: str | None) -> None:

@@ -4,6 +4,7 @@ import json
 import random
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pyarrow.parquet
@@ -15,6 +16,7 @@ from pycocoevalcap.cider.cider_scorer import CiderScorer
 import beam_baseline
 import scst
 from common import load
+from common.cli import launch
 from common.metrics.cider import TextCiderD
 from examples import grpo
 
@@ -52,7 +54,7 @@ def texts(folder):
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
 def test_the_reward_rises_and_every_way_to_use_the_model_writes_the_same(flags, lora_rank):
-    results = train(grpo, flags, reward_fn=letters, rl_steps=12, eval_every=12, lora_rank=lora_rank)
+    results = train(grpo, flags, reward_fn=letters, samples=16, rl_steps=12, eval_every=12, lora_rank=lora_rank)
     assert results["after_rl"]["test"]["reward"] > results["before_rl"]["test"]["reward"] + 0.3
     tested = [row["photo"] for row in read_jsonl(Path("run/predictions.jsonl"))]
     assert load("run/best.pt", "cpu").generate(tested) == texts("run")
@@ -179,9 +181,12 @@ def test_a_model_that_cannot_see_is_refused(flags, refusal):
 
 
 @pytest.mark.parametrize("script", [scst, beam_baseline])
-def test_the_captioning_scripts_point_to_grpo(script, refusal):
-    message = refusal(script, {"model": "HuggingFaceTB/SmolVLM-256M-Instruct"})
-    assert "examples/grpo.py" in message and message.count("\n") == 1
+def test_the_captioning_scripts_refuse_such_a_model_and_their_help_points_to_grpo(script, refusal, capsys):
+    assert "--help" in refusal(script, {"model": "HuggingFaceTB/SmolVLM-256M-Instruct"})
+    sys.argv = ["script.py", "--help"]  # `refusal` puts the real one back
+    with pytest.raises(SystemExit):
+        launch(script.main, script.Args)
+    assert "examples/grpo.py" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("seed", range(5))

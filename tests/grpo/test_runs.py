@@ -122,7 +122,7 @@ def counting(texts, examples, ids):
 
 
 def test_the_memory_of_the_backward_passes_does_not_grow_with_the_batch(flags):
-    main = main_locals(grpo, flags)
+    main = main_locals(grpo, flags | {"model": tiny_hugging_face("llama", "wide", hidden_size=256)})
 
     def peak(prompts, samples, micro_batch_tokens):
         args = replace(main.args, samples=samples, micro_batch_tokens=micro_batch_tokens)
@@ -131,8 +131,8 @@ def test_the_memory_of_the_backward_passes_does_not_grow_with_the_batch(flags):
             grpo.rl_update(args, Logger(), main.model, None, Recorder(main.model), batch, main.decoding, counting)
         return memory.peak
 
-    assert peak(4, 8, 128) < 1.05 * peak(1, 4, 128)
-    assert peak(4, 8, 1024) > 4 * peak(1, 4, 128)
+    assert peak(4, 8, 128) < 1.01 * peak(2, 4, 128)
+    assert peak(4, 8, 1024) > 4 * peak(2, 4, 128)
 
 
 def test_a_killed_lora_run_resumes_to_identical_weights(flags):
@@ -296,7 +296,7 @@ def test_a2c_takes_prompts_without_references(flags):
     assert json.loads(Path("run/config.json").read_text())["args"]["max_length"] == 64
     assert all(example["prompt"] == rows[example["extra"][0]]["prompt"] for example in seen)
 
-    mistakes = [({"reward_fn": None}, "give --reward-fn"), ({"model": None}, "Name a pretrained model with --model")]
+    mistakes = [({"reward_fn": None}, "give --reward-fn"), ({"model": None}, "must come from --model or --init")]
     for change, message in mistakes:
         with pytest.raises(InputError, match=message):
             train(a2c_seq2seq, flags | change, run_dir="refused")
@@ -390,8 +390,9 @@ def test_a_run_without_spread_says_that_it_learns_nothing(flags, has_spread, cap
     def reward(texts, examples):
         return [has_spread * n for n in range(len(texts))]
 
-    train(grpo, flags, reward_fn=reward, rl_steps=30, eval_every=30, samples=2, max_length=1, batch_size=1)
-    assert capsys.readouterr().out.count("learning nothing") == (not has_spread)
+    results = train(grpo, flags, reward_fn=reward, rl_steps=30, eval_every=30, samples=2, max_length=1, batch_size=1)
+    assert capsys.readouterr().out.partition("valid before")[0].count("learning nothing") == (not has_spread)
+    assert sum("learning nothing" in warning for warning in results["warnings"]) == (not has_spread)
     rows = [row for row in read_jsonl(Path("run/metrics.jsonl")) if "charts/episodic_return" in row]
     assert len(rows) == 30
     assert {row["charts/groups_without_spread"] for row in rows} == {1 - has_spread}
