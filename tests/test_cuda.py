@@ -116,6 +116,8 @@ OPTIONS = [
     ("a2c_seq2seq", {"model": "bart", "bf16": True}),
     ("a2c_seq2seq", {"model": "llama", "lora_rank": 2, "bf16": True, "kl_coef": 0.1}),
     ("a2c_seq2seq", {"model": "llama", "lora_rank": 2, "bf16": True, "compile": True}),
+    *(("grpo", {"bf16": bf16, "compile": graphs}) for bf16 in (False, True) for graphs in (False, True)),
+    ("grpo", {"lora_rank": 0, "kl_coef": 0.1}),
 ]
 
 
