@@ -15,7 +15,7 @@ Network = Any  # a model of transformers, which is an optional dependency
 
 @contextmanager
 def loading(role: str, name: str) -> Iterator[Any]:
-    """Gives the `transformers` module, silenced. A failure names `role`, the flag."""
+    """Gives the `transformers` module, silenced. An error becomes an InputError that names the flag `role`."""
     transformers = require("transformers")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -24,6 +24,8 @@ def loading(role: str, name: str) -> Iterator[Any]:
     except InputError:
         raise
     except Exception as error:  # a damaged or unknown model can raise nearly anything
+        if name.startswith(("/", ".")) and not Path(name).exists():
+            raise InputError(f"{role} {name}: no such folder") from error
         first_line = str(error).strip().partition("\n")[0]
         raise InputError(f"{role} {name}: cannot load it ({first_line})") from error
 

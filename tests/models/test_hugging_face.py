@@ -100,6 +100,7 @@ def test_a_lora_run_survives_a_failed_export_and_a_move_of_its_base_model(name, 
     assert "run/model: cannot write the model" in line and "No space left" in line
 
     Path("llama").rename("moved")
+    assert "llama: no such folder" in refusal(script, flags)
     tiny_hugging_face("llama", "other")
     assert "other: its weights are not those" in refusal(script, flags | {"model": "other"})
     train(script, flags, model="moved")
