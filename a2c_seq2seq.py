@@ -14,11 +14,11 @@ networks are smaller and modernised, and the retriever learns from all negatives
 --reward retrieval trains three more networks of one kind, each of which finds a document for a query:
     retriever: finds an input, with an output as the query. The input's rank gives the reward.
     judge:     does the same with other weights, and only evaluates. It shows whether RL exploits the retriever.
-    searcher:  after RL, finds an input by the actor's output for it (its "annotation"), with a reference as the query.
+    searcher:  after RL, searches the actor's outputs ("annotations") for the one that matches a reference.
 
     python a2c_seq2seq.py --reward retrieval
 
-The method is `reward_terms`, `subtract_baseline`, `actor_loss` and `critic_loss`, which `rl_update` calls.
+The algorithm is in `reward_terms`, `subtract_baseline`, `actor_loss` and `critic_loss`, which `rl_update` calls.
 Shapes: B inputs, K outputs for each, T tokens. "xe" is the supervised phase, named for its cross-entropy loss.
 `memory` is the encoder's output, a dict of tensors. `ranks` are the processes under torchrun. Checkpoints store the
 actor under the name "generator".
@@ -59,7 +59,7 @@ from common.cli import (
 from common.data.batches import Phase, Step, Tensors, stable_hash
 from common.data.subwords import Subwords, choose_subwords, model_flags
 from common.decoding import sample
-from common.evaluation import OUTPUTS_AT_ONCE, Evaluation, decode, once_per_weights
+from common.evaluation import OUTPUTS_AT_ONCE, Evaluation, cache_by_weights, decode
 from common.files import json_lines, write_text
 from common.log import Logger
 from common.metrics.bleu import bleu_counts, codenn_bleu, sentence_bleu, text_counts
@@ -82,8 +82,10 @@ from common.scoring import teacher_force
 SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
 
 
-# A flag of your own can have a plain type. Positive[...] and its like check a range. Auto[...] is None until `fill_in`
-# gives it a default. A resumed run keeps its flags, but for those marked MayChange[...] or, for paths, MayMove[...].
+# A flag of your own can have a plain type. The wrappers around some types are optional:
+#   Positive, NonNegative and their like check the value's range.
+#   Auto is None until `fill_in` gives it a default.
+#   On a resume only MayChange flags may differ, and MayMove paths if the data is the same.
 @dataclass
 class Args:
     exp_name: str = SCRIPT
@@ -93,19 +95,19 @@ class Args:
 
     # The most used flags
     data: MayMove[str | None] = None
-    """a file or folder of text pairs, or with --reward-fn of inputs alone (default: a generated toy task)"""
+    """a file or folder of inputs and references, which are optional with --reward-fn (default: a generated toy task)"""
     run_dir: str | None = None
     """the run's folder (default: a new one under runs/); if it holds a stopped run, that is resumed"""
     init: str | None = None
-    """a checkpoint to start from; the actor and retrievers in it skip their pretraining, unless you give epochs"""
+    """a checkpoint to start from; its networks skip pretraining, unless you give --xe-epochs or --retriever-epochs"""
     predict: str | None = None
     """with --init: write an output for each input in this file, and do not train"""
     reward: Literal["bleu", "retrieval"] = "bleu"
-    """bleu is sentence BLEU; retrieval searches with the output as a query, and pays 1 / the rank of its input"""
+    """bleu: sentence BLEU. retrieval: the output is a search query, and earns 1 / its input's rank among --pool-size"""
     reward_fn: RewardFn = None
     """your own reward in place of the built-in one: a function(texts, examples) that gives a number for each text"""
     xe_epochs: Epochs[Auto[float]] = None
-    """supervised epochs (default: 6 for bleu, 3 for retrieval, more on small data, or 0 with --init)"""
+    """supervised epochs (default: 6 for bleu and 3 for retrieval, or enough for 300 updates; 0 with --init)"""
     rl_epochs: Epochs[float] = 1.0
     """RL epochs"""
     rl_steps: NonNegative[int | None] = None
@@ -138,7 +140,7 @@ class Args:
     gae_lambda: AtMostOne[float] = 1.0
     """the lambda of generalised advantage estimation; used only by the baselines with a critic"""
     critic_epochs: Epochs[Auto[float]] = None
-    """epochs in which only the critic learns, before RL (default: 0.1, or more on small data)"""
+    """epochs in which only the critic learns, before RL (default: 0.1, or enough for 40 updates)"""
     critic_lr: Positive[float] = 1e-3
     """the critic's learning rate"""
 
@@ -152,15 +154,17 @@ class Args:
 
     # Only for --reward retrieval
     pool_size: Positive[int] = 50
-    """the number of inputs that a query ranks, its own input included"""
+    """for --reward retrieval: the candidates for each query, which are the true input and negatives"""
     retriever_model: Literal["lstm", "bag"] = "lstm"
     """lstm is CoaCor's retriever, with a margin loss; bag is a bag of words with a softmax loss, and learns faster"""
     retriever_width: Positive[int] = 128
     """the size of the retrievers' word vectors and hidden states"""
     retriever_epochs: Epochs[Auto[float]] = None
-    """training epochs for the retriever, and for the judge (default: 4, or more on small data)"""
+    """training epochs for the retriever, and for the judge, which is a second retriever that only evaluates
+    (default: 4, or enough for 100 updates)"""
     search_epochs: Epochs[Auto[float]] = None
-    """training epochs for the searcher; 0 skips the search after RL (default: 4, or more on small data)"""
+    """training epochs for the searcher, a retriever over the actor's outputs that tests their use after RL; 0 skips it
+    (default: 4, or enough for 100 updates)"""
     retriever_batch_size: Positive[Auto[int]] = None
     """pairs in each update of a retriever; they serve as each other's negatives (default: --batch-size)"""
     retriever_lr: Positive[float] = 5e-3
@@ -202,7 +206,7 @@ class Args:
     embed_width: Positive[int] = 256
     """the size of the word vectors of the LSTM actor and the critic"""
     critic_width: Positive[int] = 128
-    """the size of the critic's hidden states; its other sizes are the LSTM actor's"""
+    """the size of the critic's hidden states; it is always an LSTM, and also uses --embed-width and --layers"""
 
     # Data and evaluation
     fields: MayChange[tuple[str, ...]] = ()
@@ -219,13 +223,13 @@ class Args:
     eval_files: MayMove[tuple[str, ...]] = ()
     """more files to evaluate on before and after RL"""
     eval_every: Positive[int | None] = None
-    """validate and save after this many updates (default: every epoch, or up to 25 updates on small data)"""
+    """updates between validations, at which the run is also saved (default: an epoch, or several if they are short)"""
     eval_limit: Positive[int | None] = None
     """evaluate only the first this many examples of each split"""
     eval_beam_size: Positive[Auto[int]] = None
     """the beam width in evaluation and prediction (default: 1, which is greedy, or that of --init)"""
     control_beam_size: NonNegative[int] = 5
-    """also evaluate the model before RL with a beam of this width, as a control for RL's gain; 0 skips that"""
+    """for comparison, also test the model before RL with a beam this wide, if that is above --eval-beam-size"""
     mask_repeats: bool = False
     """in evaluation and prediction, never write a token twice"""
     patience: NonNegative[int] = 0
@@ -286,15 +290,16 @@ class Args:
 
 
 def choose_model(args: Args, subwords: Subwords | None) -> tuple[Callable[..., Generator], dict[str, Any]]:
-    """The actor's class, and its sizes under the names of their flags. To use your own, return it here.
+    """The actor's class, and its constructor's sizes. To use your own model, return it here.
 
-    It is built as `Class((input vocab_size, output vocab_size), dropout, **sizes)`. A subclass of `Generator` has three
-    methods:
+    It is built as `Class((input vocab_size, output vocab_size), dropout, **sizes)`. Name each size after its flag, so
+    that --init restores it. A subclass of `Generator` has three methods:
         encode(input tokens [B, S], padded with PAD) -> memory
         start(memory, max_length) -> the state before the first word
         step(memory, state, previous tokens [N], position) -> the next token's logits [N, vocab_size], and the new state
-    The memory and the state are dicts of tensors, batch first. `start` and `step` get a row of memory for each of the N
-    outputs. With --model, `subwords` is its tokeniser, and the class is `Pretrained`, `DecoderOnly` or a subclass.
+    The memory and the state are dicts of tensors, batch first. `start` and `step` work on N = B * K outputs, and get
+    the memory already repeated to N rows. Special tokens are masked for you.
+    With --model, `subwords` is its tokeniser, and the class is `Pretrained`, `DecoderOnly` or a subclass.
     """
     if subwords:
         return (Pretrained if subwords.config.is_encoder_decoder else DecoderOnly), {}
@@ -313,7 +318,7 @@ def lstm_options(args: Args) -> dict[str, Any]:
     }
 
 
-def initialise(args: Args, network: Generator, data: PairData, writes_words: bool) -> None:
+def initialise(args: Args, network: Generator, data: PairData, outputs_are_words: bool) -> None:
     """Apply --init-range and any files of word vectors to a new actor or critic."""
     for module in network.modules():
         if args.init_range and not isinstance(module, nn.LayerNorm):
@@ -321,7 +326,7 @@ def initialise(args: Args, network: Generator, data: PairData, writes_words: boo
                 nn.init.uniform_(weight, -args.init_range, args.init_range)
     if isinstance(network, Seq2Seq) and args.source_vectors:
         load_word_vectors(network.encoder.words, Path(args.source_vectors), data.source.words)
-    if isinstance(network, Seq2Seq) and args.target_vectors and writes_words:
+    if isinstance(network, Seq2Seq) and args.target_vectors and outputs_are_words:
         load_word_vectors(network.words, Path(args.target_vectors), data.target.words)
 
 
@@ -461,7 +466,7 @@ def xe_loss(args: Args, actor: Generator, memory: Tensors, batch: Batch) -> tupl
 def actor_loss(
     args: Args,
     actor: Generator,
-    start_model: Generator | None,
+    pre_rl_model: Generator | None,
     memory: Tensors,
     batch: Batch,
     tokens: Tensor,
@@ -485,9 +490,9 @@ def actor_loss(
     if args.ent_coef:
         entropy = scored.entropy().sum(2).mean()
         loss = loss - args.ent_coef * entropy
-    if start_model:
-        start_memory = start_model.encode(batch.inputs)
-        kl = scored.kl(score(start_model, start_memory))
+    if pre_rl_model:
+        pre_rl_memory = pre_rl_model.encode(batch.inputs)
+        kl = scored.kl(score(pre_rl_model, pre_rl_memory))
         loss = loss + args.kl_coef * kl.sum(2).mean()
         log["losses/kl_to_start"] = kl.sum() / token_count
     if args.nll_weight:
@@ -513,7 +518,7 @@ def retriever_loss(args: Args, retriever: Retriever, batch: Batch) -> Tensor:
     return (hinges.sum() - hinges.trace()) / max(1, negatives)
 
 
-# One update of each phase. Without --micro-batch-size, each loop over micro-batches runs once.
+# The updates, one function for each phase. Without --micro-batch-size, each loop over micro-batches runs once.
 
 
 def rl_update(
@@ -521,7 +526,7 @@ def rl_update(
     logger: Logger,
     actor: Generator,
     critic: Seq2Seq,
-    start_model: Generator | None,
+    pre_rl_model: Generator | None,
     optimizers: dict[str, optim.Optimizer],
     whole_batch: Batch,
     reward: Reward,
@@ -553,7 +558,7 @@ def rl_update(
 
         if "optimizer" in optimizers:
             with actor.autocast():
-                loss, log = actor_loss(args, actor, start_model, memory, batch, tokens, advantages)
+                loss, log = actor_loss(args, actor, pre_rl_model, memory, batch, tokens, advantages)
             share = len(batch) / len(whole_batch)
             (share * loss).backward()
             logger.add(log)
@@ -622,7 +627,7 @@ def stop_at_min_lr(args: Args, run: Run, peak_lr: float, metric: str) -> None:
 def after_validation(args: Args, run: Run, valid: Evaluation, networks: dict[str, Any]) -> None:
     if args.keep_checkpoints:
         run.save(f"step_{run.state.global_step}.pt", valid, **networks)
-    if 0 < args.patience <= run.state.stale:
+    if 0 < args.patience <= run.state.validations_since_best:
         run.end_phase(f"after {args.patience} validations without a new best")
 
 
@@ -648,7 +653,7 @@ def train_retriever(args: Args, run: Run, phase: Phase, retriever: Retriever, tr
         if step.validation_due:
             score = mrr(search(args, retriever, valid))
             evaluation = Evaluation({"mrr": score})
-            is_best = run.save_if_best(checkpoint, score, evaluation, or_equal=True, **networks)
+            is_best = run.save_if_best(checkpoint, score, evaluation, ties_win=True, **networks)
             run.logger.validation(phase, evaluation, "mrr", is_best, prefix=f"valid_{phase.name}")
             after_validation(args, run, evaluation, networks)
     if phase.total:
@@ -700,9 +705,7 @@ def with_search_scores(
     for split, evaluation in evaluations.items():
         scores = {
             "search_by_input": mrr(by_input[split]),
-            "search_by_input_twice": mrr(
-                by_input[split] + by_judge[split]
-            ),  # a control: two retrievers, no annotations
+            "search_by_input_twice": mrr(by_input[split] + by_judge[split]),  # two retrievers, and no annotations
             "search_by_annotation": mrr(by_annotation[split]),
             "search_by_both": mrr_of_mix(split, best_weight),
             "search_weight": best_weight,
@@ -715,7 +718,7 @@ def with_search_scores(
 
 
 def inherit_architecture(args: Args, init: Checkpoint) -> None:
-    """Take the sizes of the networks that the checkpoint holds. Those of the other networks stay free."""
+    """Take the sizes of the networks that the checkpoint holds. Flags still set the sizes of any others."""
     network_of = {"critic_width": "critic", "retriever_width": "retriever", "retriever_model": "retriever"}
     sizes = {}
     for name, size in init.model.get("architecture", {}).items():
@@ -747,7 +750,7 @@ def outputs_at_once(args: Args) -> int:
 
 
 def fill_in_defaults(args: Args, data: PairData, init_networks: list[str], has_rl: bool) -> None:
-    """Set the flags whose defaults depend on other flags or on the data. A flag keeps the first value it gets."""
+    """Set the flags whose defaults depend on other flags or on the data. `fill_in` sets a flag only once."""
     if not data.has_refs:
         args.xe_epochs = args.nll_weight = 0
     if args.model and args.lora_rank:
@@ -815,12 +818,12 @@ def check_flags(args: Args, data: PairData) -> None:
 def main(args: Args) -> Results | None:
     """Train, and return what results.json holds."""
     run = Run(args, SCRIPT, args.data, predict_only=bool(args.predict))
-    args = run.args  # in a resumed run, the flags that were left out have that run's values
+    args = run.args  # on a resume, flags that you do not give keep their saved values
     if run.finished:
         return run.results
     device = ranks.choose_device(args.cuda, args.torch_deterministic)
 
-    # The checkpoint of --init brings its networks, their sizes and its way of decoding.
+    # With --init, the networks, their sizes and the decoding settings come from the checkpoint.
     init = run.load_init(args.init, "text to text")
     start = run.last or init  # `run.last` is the checkpoint that a stopped run resumes from
     if init:
@@ -883,7 +886,7 @@ def main(args: Args) -> Results | None:
     critic = Seq2Seq(vocab_sizes, args.dropout, args.critic_width, **lstm_options(args), critic=True)
     if not init:
         for network in [critic] if subwords else [actor, critic]:
-            initialise(args, network, data, writes_words=not subwords)
+            initialise(args, network, data, outputs_are_words=not subwords)
     elif "generator" in init_networks:
         restore_generator(init, actor)
     actor.to(device).set_speed(args.bf16, args.compile)
@@ -904,7 +907,7 @@ def main(args: Args) -> Results | None:
             helper.to(device).eval()
     networks: dict[str, Any] = {"generator": actor, **retrievers}  # what xe.pt and best.pt hold
 
-    # Plan the phases, and start the run. Every checkpoint stores the description, from which `load` builds the actor.
+    # Plan the phases, and start the run. Every checkpoint stores the description, for `common.load` and --init.
     xe = Phase("xe", len(train), args.batch_size, args.xe_epochs, eval_every=args.eval_every)
     critic_only = Phase("critic", len(train), args.batch_size, args.critic_epochs, eval_every=args.eval_every)
     rl = Phase("rl", len(train), args.batch_size, args.rl_epochs, args.rl_steps, eval_every=args.eval_every)
@@ -924,16 +927,16 @@ def main(args: Args) -> Results | None:
     run.watch_reward(own_reward, rl)
     run.start(description, data.fingerprint)
 
-    # Evaluation. `scores` is a dict of numbers by name, and `predictions` has each input's `id`, `text` and scores.
-    # To pick checkpoints by a score of your own, add it to `scores` in `evaluate`, and name it as the metric here.
+    # An `Evaluation` has `scores`, a dict to which you may add, and `predictions`, with a dict of `id` and `text` for
+    # each input. To pick checkpoints by your own score, add it in `evaluate`, and set `xe_metric` and `metric` to it.
     bleu_settings = choose_bleu_settings(data, codenn=args.bleu_variant == "codenn")
     mrr_retrievers = {"mrr": retrievers["retriever"], "judge_mrr": retrievers["judge"]} if is_retrieval else {}
     xe_metric = "mrr" if is_retrieval else "sentence_bleu"  # this score picks xe.pt. Higher is better
     if not data.has_refs:
         xe_metric = "reward"
-    metric = "reward" if own_reward else xe_metric  # this score picks best.pt in RL
+    metric = "reward" if own_reward else xe_metric  # and this one picks best.pt in all later phases
 
-    @once_per_weights(actor)
+    @cache_by_weights(actor)
     def evaluate(split: Split, beam_size: int) -> Evaluation:
         return evaluate_pairs(
             actor,
@@ -952,12 +955,13 @@ def main(args: Args) -> Results | None:
 
     def validate(phase: Phase) -> None:
         valid = evaluate(data.valid, args.eval_beam_size)
-        if phase is xe:  # of equal scores the later wins, as it has learned for longer
-            score = valid.scores[xe_metric]
-            is_best = run.save_if_best("xe.pt", score, valid, or_equal=True, also="best.pt", **networks)
+        name = xe_metric if phase is xe else metric
+        score = valid.scores[name]
+        if phase is xe:  # on a tie, keep the later checkpoint
+            is_best = run.save_if_best("xe.pt", score, valid, ties_win=True, copy_to="best.pt", **networks)
         else:
-            is_best = run.save_if_best("best.pt", valid.scores[metric], valid, **networks)
-        run.logger.validation(phase, valid, metric, is_best)
+            is_best = run.save_if_best("best.pt", score, valid, **networks)
+        run.logger.validation(phase, valid, name, is_best)
         after_validation(args, run, valid, networks)
 
     # Phase 0, for retrieval: train the retriever that gives the reward, and the judge.
@@ -966,7 +970,7 @@ def main(args: Args) -> Results | None:
         train_retriever(args, run, phase, retriever, train, data.valid)
 
     # Phase 1: imitate the references. If training never beats the weights of --init or --model, they are kept.
-    # `run.steps` counts and seeds the updates. It saves the actor and the optimiser, and restores them on a resume.
+    # `run.steps` yields and seeds the updates. It saves the actor and the optimiser, and restores them on a resume.
     if (subwords or "generator" in init_networks or not xe.total) and not run.has_begun(xe):
         validate(xe)
     for step in run.steps(xe, generator=actor, optimizer=optimizer):
@@ -976,7 +980,7 @@ def main(args: Args) -> Results | None:
             validate(xe)
             stop_at_min_lr(args, run, args.xe_lr, "perplexity")
 
-    # RL starts from xe.pt. Beam search on xe.pt is the control.
+    # RL starts from xe.pt. For comparison, xe.pt is also tested with beam search.
     run.load("xe.pt", generator=actor)
     before = evaluate_held_out(args.eval_beam_size)
     control = evaluate_held_out(args.control_beam_size) if args.control_beam_size > args.eval_beam_size else None
@@ -993,26 +997,26 @@ def main(args: Args) -> Results | None:
     has_critic = args.baseline in ("both", "critic")
     if has_critic:
         critic_optimizer = optimizers["critic_optimizer"] = make_optimizer(args, critic)
-        learning = {"critic_optimizer": critic_optimizer}
-        saved_optimizers = optimizers if args.keep_moments else learning
+        critic_alone = {"critic_optimizer": critic_optimizer}
+        saved_optimizers = optimizers if args.keep_moments else critic_alone
         for step in run.steps(critic_only, critic=critic, **saved_optimizers):
             set_lr(run.logger, critic_optimizer, args.critic_lr)
-            rl_update(args, run.logger, actor, critic, None, learning, train.batch(step.index()), reward)
+            rl_update(args, run.logger, actor, critic, None, critic_alone, train.batch(step.index()), reward)
         networks["critic"] = critic
         if critic_only.total and not run.has_begun(rl):
-            run.attach("xe.pt", critic=critic)
+            run.add_to_checkpoint("xe.pt", critic=critic)
 
     # Phase 3: RL, in which both learn. It has to beat xe.pt to become best.pt.
     if not run.has_begun(rl):
         run.reset_best("best.pt", before["valid"].scores[metric], before["valid"], **networks)
-    start_model = frozen_copy(actor) if args.kl_coef else None
+    pre_rl_model = frozen_copy(actor) if args.kl_coef else None
     plateau_metric = "codenn_bleu" if metric == "sentence_bleu" and args.bleu_variant == "codenn" else metric
     for step in run.steps(rl, **networks, **optimizers):
         factor = lr_factor(args, run.state.history, plateau_metric, step)
         set_lr(run.logger, optimizer, args.lr * factor)
         if has_critic:
             critic_optimizer.param_groups[0]["lr"] = args.critic_lr * factor
-        rl_update(args, run.logger, actor, critic, start_model, optimizers, train.batch(step.index()), reward)
+        rl_update(args, run.logger, actor, critic, pre_rl_model, optimizers, train.batch(step.index()), reward)
         if step.validation_due:
             validate(rl)
             stop_at_min_lr(args, run, args.lr, plateau_metric)
@@ -1022,12 +1026,12 @@ def main(args: Args) -> Results | None:
     # Test the last weights, and then those of best.pt. A run that resumes in phase 4 no longer has the last weights,
     # so their scores are kept in `notes`, which is saved with the run.
     if run.has_begun(searching):
-        final = {name: Evaluation(scores) for name, scores in run.state.notes.get("final", {}).items()}
+        last = {name: Evaluation(scores) for name, scores in run.state.notes.get("final", {}).items()}
     else:
-        final = evaluate_held_out(args.eval_beam_size)
-        run.state.notes["final"] = {name: evaluation.scores for name, evaluation in final.items()}
+        last = evaluate_held_out(args.eval_beam_size)
+        run.state.notes["final"] = {name: evaluation.scores for name, evaluation in last.items()}
     best_step = run.load("best.pt", generator=actor)
-    after = evaluate_held_out(args.eval_beam_size)
+    best = evaluate_held_out(args.eval_beam_size)
 
     # Phase 4, for retrieval: search with the annotations of best.pt, and as a control with those of xe.pt.
     if searcher:
@@ -1041,8 +1045,8 @@ def main(args: Args) -> Results | None:
 
         xe_searcher = copy.deepcopy(searcher)
         by_annotation = search_annotations(args, run, searching, searcher, data, annotations)
-        after = with_search_scores(after, by_input, by_judge, by_annotation)
-        run.attach("best.pt", searcher=searcher)
+        best = with_search_scores(best, by_input, by_judge, by_annotation)
+        run.add_to_checkpoint("best.pt", searcher=searcher)
         if searching.total and has_rl:
             if best_step > run.updates_of(rl).start:  # otherwise best.pt holds the actor of xe.pt
                 run.load("xe.pt", generator=actor)
@@ -1055,9 +1059,9 @@ def main(args: Args) -> Results | None:
     if isinstance(actor, Pretrained):
         actor.export(run.dir / "model", args.eval_beam_size, args.max_length, args.mask_repeats, args.export_merged)
     constant_metric = None if is_retrieval else "sentence_bleu"
-    report = Report(metric, before, after, final, run.updates_of(rl), best_step, control, constant_metric)
+    report = Report(metric, before, best, last, run.updates_of(rl), best_step, control, constant_metric)
     report.constant_advice = "" if subwords else "A pretrained --model needs far less data"
-    return run.finish(report, prediction_files(data, after))
+    return run.finish(report, prediction_files(data, best))
 
 
 if __name__ == "__main__":

@@ -6,13 +6,13 @@ The human games are split into two halves. A Drawer learns from each half, and t
 In RL the Teller plays with its "partner", the frozen Drawer of its own half. A message's reward is how much it raised
 the similarity between the drawing and the scene. The loss is the mean over tokens of
     -(discounted return - baseline) * log p(token) + kl_coef * KL(Teller || supervised Teller).
-Evaluation uses the other half's Drawer, the "judge", so a code that only the partner understands does not score.
+Evaluation uses the other half's Drawer, the "judge", so a private language with the partner gains nothing.
 Departures from the paper: the networks are smaller, the Drawer has attention, the Teller tracks which pieces it has
 named, the baseline comes from a scene's other samples, and there is a KL term.
 
     python codraw_teller_rl.py
 
-The method is `token_rewards`, `subtract_baseline` and `rl_loss`, which `rl_update` calls.
+The algorithm is in `token_rewards`, `subtract_baseline` and `rl_loss`, which `rl_update` calls.
 A "monologue" is all of the Teller's messages in a game, as one sequence. A scene is [58, 6]: six fields for each piece.
 Shapes: B scenes, K monologues for each, T tokens, M messages. "xe" is the supervised phase, after its cross-entropy.
 `memory` is the encoder's output, a dict of tensors. `ranks` are the processes under torchrun.
@@ -54,7 +54,7 @@ from common.codraw.teller import Teller
 from common.codraw.tokenizer import Decoding, message_ends
 from common.data.batches import Phase, Step, Tensors, stable_hash
 from common.decoding import sample
-from common.evaluation import Evaluation, once_per_weights
+from common.evaluation import Evaluation, cache_by_weights
 from common.log import Logger
 from common.models.generator import describe_class, restore_generator
 from common.padding import PAD, UNKNOWN
@@ -65,8 +65,10 @@ from common.scoring import teacher_force
 SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
 
 
-# A flag of your own can have a plain type. Positive[...] and its like check a range. Auto[...] is None until `fill_in`
-# gives it a default. A resumed run keeps its flags, but for those marked MayChange[...] or, for paths, MayMove[...].
+# A flag of your own can have a plain type. The wrappers around some types are optional:
+#   Positive, NonNegative and their like check the value's range.
+#   Auto is None until `fill_in` gives it a default.
+#   On a resume only MayChange flags may differ, and MayMove paths if the data is the same.
 @dataclass
 class Args:
     exp_name: str = SCRIPT
@@ -167,7 +169,7 @@ class Args:
     min_count: Positive[Auto[int]] = None
     """a word must occur this often in the Teller's half to be in its vocabulary (default: 5, or less on small data)"""
     eval_every: Positive[int | None] = None
-    """updates between validations, at which the run is also saved (default: an epoch, or more on small data)"""
+    """updates between validations, at which the run is also saved (default: an epoch, or several if they are short)"""
     eval_limit: Positive[int | None] = None
     """evaluate only this many games from the start of a split"""
     nearest_drawer: bool = False
@@ -193,7 +195,7 @@ class Args:
     wandb_entity: str | None = None
     """the wandb team"""
 
-    # A paper's rarely used settings
+    # Advanced settings and ablations
     baseline_value: float = 0.8
     """for --baseline constant: the number that is subtracted; the default is the paper's"""
     output_scale: Positive[float] = 1.5
@@ -216,7 +218,7 @@ class Args:
 
 
 def choose_model(args: Args) -> tuple[Callable[..., Teller], dict[str, int]]:
-    """The Teller's class, and its sizes under the names of their flags. To use your own, return it here.
+    """The Teller's class, and its constructor's sizes. To use your own model, return it here.
 
     It is built as `Class(words, dropout, message_length, **sizes)`. Subclass `Teller`, and override what you change:
         encode(scenes [B, 58, 6], max_pieces) -> memory, a dict of tensors, batch first
@@ -335,7 +337,7 @@ def rl_loss(
 
 
 def drawer_loss(args: Args, outputs: Tensors, added: Tensor) -> Tensor:
-    """Predict which pieces the person `added`, and their attributes. A sum over pieces, and a mean over rounds."""
+    """Predict which pieces the human Drawer `added`, and their attributes. It sums over pieces, for each round."""
     is_new = added[..., PRESENT]  # [B, 58]
 
     position_error = (outputs["position"] - unit_positions(added)).square().sum(2)
@@ -369,7 +371,7 @@ def undrawn_loss(args: Args, teller: Teller, states: Tensor, batch: Batch) -> Te
     return cross_entropy(logits.view(-1, 2), labels.flatten(), reduction="sum")
 
 
-# One update of each phase. By default there is one micro-batch, which is the whole batch
+# The updates, one function for each phase. By default there is one micro-batch, which is the whole batch
 
 
 def rl_update(
@@ -483,7 +485,7 @@ def check_flags(args: Args) -> None:
 def after_validation(args: Args, run: Run[Args], valid: Evaluation, networks: dict[str, Any]) -> None:
     if args.keep_checkpoints:
         run.save(f"step_{run.state.global_step}.pt", valid, **networks)
-    if 0 < args.patience <= run.state.stale:
+    if 0 < args.patience <= run.state.validations_since_best:
         run.end_phase(f"after {args.patience} validations without a new best")
 
 
@@ -493,7 +495,7 @@ def plan_drawer(args: Args, name: str, rounds: Rounds, is_trained: bool) -> Phas
     if epochs is None:
         epochs = 0 if is_trained else rounds.enough_epochs(6, 300, args.drawer_batch_size)
     if not epochs and not is_trained:
-        raise InputError(f"--drawer-epochs 0 would leave {name} untrained, as no --init holds it")
+        raise InputError(f"--drawer-epochs 0 would leave {name} untrained, because it does not come from --init")
     return Phase(name, len(rounds), args.drawer_batch_size, epochs, eval_every=args.eval_every)
 
 
@@ -508,7 +510,7 @@ def train_drawer(
     drawer = drawers[name].train()
     networks: dict[str, Any] = {"drawer_a": drawers["drawer_a"], name: drawer}  # so drawer_b.pt holds both Drawers
 
-    @once_per_weights(drawer)
+    @cache_by_weights(drawer)
     def evaluate_on_people(games: Games) -> Evaluation:
         return evaluate_drawer(drawer, games)
 
@@ -518,7 +520,7 @@ def train_drawer(
         drawer_update(args, run.logger, drawer, optimizer, data.rounds[name].batch(step.index()))
         if step.validation_due:
             valid = evaluate_on_people(data.valid)
-            is_best = run.save_if_best(f"{name}.pt", valid.scores["similarity"], valid, or_equal=True, **networks)
+            is_best = run.save_if_best(f"{name}.pt", valid.scores["similarity"], valid, ties_win=True, **networks)
             run.logger.validation(phase, valid, "similarity", is_best, prefix=f"valid_{name}")
             after_validation(args, run, valid, networks)
 
@@ -531,12 +533,12 @@ def train_drawer(
 def main(args: Args) -> Results | None:
     """Train, and return what results.json holds."""
     run = Run(args, SCRIPT, args.data, predict_only=bool(args.predict))
-    args = run.args  # in a resumed run, the flags that were left out have that run's values
+    args = run.args  # on a resume, flags that you do not give keep their saved values
     if run.finished:
         return run.results
     device = ranks.choose_device(args.cuda, args.torch_deterministic)
 
-    # The checkpoint of --init brings its networks, their sizes and its way of decoding. It may hold only Drawers.
+    # With --init, the networks, their sizes and the decoding settings come from the checkpoint. It may lack a Teller.
     init = run.load_init(args.init, "codraw")
     trained = set(init.states) if init else set()  # the names of its networks. The Teller is "generator"
     saved_decoding = Decoding(**init.model["decoding"]) if init else Decoding()
@@ -592,7 +594,7 @@ def main(args: Args) -> Results | None:
     nearest = NearestDrawer(data.other_half) if args.nearest_drawer else None
     networks: dict[str, Any] = {"generator": teller, "supervised": supervised, **drawers}  # for xe.pt and best.pt
 
-    # Plan the phases, and start the run. Every checkpoint stores the description, from which `load` builds the model.
+    # Plan the phases, and start the run. Every checkpoint stores the description, for `common.load` and --init.
     drawer_phases = [plan_drawer(args, name, data.rounds[name], name in trained) for name in drawers]
     xe = Phase("xe", len(data.with_messages), args.batch_size, args.xe_epochs, eval_every=args.eval_every)
     rl = Phase("rl", len(train), args.batch_size, args.rl_epochs, args.rl_steps, eval_every=args.eval_every)
@@ -602,8 +604,8 @@ def main(args: Args) -> Results | None:
     description |= {"architecture": architecture, "decoding": asdict(decoding)}
     run.start(description, data.fingerprint)
 
-    # Phase 1: train a Drawer on each half. The results show its score beside the Teller's, as they do people's.
-    # `run.steps` counts and seeds the updates. It saves the model and the optimiser, and restores them on a resume.
+    # Phase 1: train a Drawer on each half. Its score on people's messages is reported for comparison.
+    # `run.steps` yields and seeds the updates. It saves the model and the optimiser, and restores them on a resume.
     references = {split: reference_scores(data, games, nearest) for split, games in data.held_out.items()}
     for phase in drawer_phases:
         for split, score in train_drawer(args, run, phase, drawers, data).items():
@@ -612,11 +614,11 @@ def main(args: Args) -> Results | None:
     # Evaluation. `scores` is a dict of numbers by name, and `predictions` has each game's `id`, `text` and scores.
     metric = "similarity"  # this score picks xe.pt and best.pt. Higher is better
 
-    @once_per_weights(teller, supervised)
+    @cache_by_weights(teller, supervised)
     def evaluate(games: Games) -> Evaluation:
         return evaluate_teller(teller, supervised, partner, judge, games, args.temperature, args.seed)
 
-    @once_per_weights(teller, supervised)
+    @cache_by_weights(teller, supervised)
     def evaluate_in_full(split: str) -> Evaluation:
         """With the scores that are measured only before and after RL."""
         games = data.held_out[split]
@@ -630,8 +632,10 @@ def main(args: Args) -> Results | None:
 
     def validate(phase: Phase) -> None:
         valid = evaluate(data.valid)
-        if phase is xe:  # of equal scores the later wins, as it has learned for longer
-            is_best = run.save_if_best("xe.pt", valid.scores[metric], valid, or_equal=True, also="best.pt", **networks)
+        if phase is xe:  # on a tie, keep the later checkpoint
+            is_best = run.save_if_best(
+                "xe.pt", valid.scores[metric], valid, ties_win=True, copy_to="best.pt", **networks
+            )
         else:
             is_best = run.save_if_best("best.pt", valid.scores[metric], valid, **networks)
         run.logger.validation(phase, valid, metric, is_best)
@@ -672,11 +676,11 @@ def main(args: Args) -> Results | None:
             validate(rl)
 
     # Test the last weights, and then those of best.pt.
-    final = evaluate_held_out()
+    last = evaluate_held_out()
     best_step = run.load("best.pt", generator=teller)
-    after = evaluate_held_out()
-    report = Report(metric, before, after, final, run.updates_of(rl), best_step)
-    plays = {"Before RL": before["test"].predictions, "After RL": after["test"].predictions}
+    best = evaluate_held_out()
+    report = Report(metric, before, best, last, run.updates_of(rl), best_step)
+    plays = {"Before RL": before["test"].predictions, "After RL": best["test"].predictions}
     return run.finish(report, {"games.html": games_page(data.test.examples, plays, judge, clip_art)})
 
 

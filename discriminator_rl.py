@@ -15,7 +15,7 @@ from the passage; and the baseline is the mean reward of the other samples.
 
     python discriminator_rl.py
 
-The method is `learned_reward`, `subtract_baseline` and `rl_loss`, which `rl_update` calls.
+The algorithm is in `learned_reward`, `subtract_baseline` and `rl_loss`, which `rl_update` calls.
 Shapes: B passages, K questions for each, T tokens in a question, S tokens in the generator's input.
 "xe" is the supervised phase, named after its cross-entropy loss.
 `memory` is the encoder's output, a dict of tensors. `ranks` are the processes under torchrun.
@@ -53,7 +53,7 @@ from common.cli import (
 from common.data.batches import Phase, Step, Tensors, stable_hash
 from common.data.subwords import choose_subwords, model_flags
 from common.decoding import sample
-from common.evaluation import OUTPUTS_AT_ONCE, Evaluation, once_per_weights
+from common.evaluation import OUTPUTS_AT_ONCE, Evaluation, cache_by_weights
 from common.files import write_json
 from common.log import Logger
 from common.metrics.bleu import bleu_counts, sentence_bleu
@@ -95,8 +95,10 @@ SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no _
 NEGATIVES = ("mismatched", "outside_entity", "inside_entity", "copied", "cloze")
 
 
-# A flag of your own can have a plain type. Positive[...] and its like check a range. Auto[...] is None until `fill_in`
-# gives it a default. A resumed run keeps its flags, but for those marked MayChange[...] or, for paths, MayMove[...].
+# A flag of your own can have a plain type. The wrappers around some types are optional:
+#   Positive, NonNegative and their like check the value's range.
+#   Auto is None until `fill_in` gives it a default.
+#   On a resume only MayChange flags may differ, and MayMove paths if the data is the same.
 @dataclass
 class Args:
     exp_name: str = SCRIPT
@@ -112,7 +114,7 @@ class Args:
     run_dir: str | None = None
     """the run's folder (default: a new one under runs/); if it holds a stopped run, that is resumed"""
     init: str | None = None
-    """a checkpoint to start from; the supervised phase and the discriminators that it includes default to 0 epochs"""
+    """a checkpoint to start from; by default, the networks in it get no more supervised training"""
     predict: str | None = None
     """with --init: write a question for each passage in this file, and do not train"""
     reward_fn: RewardFn = None
@@ -124,7 +126,7 @@ class Args:
     rl_steps: NonNegative[int | None] = None
     """RL updates, in place of --rl-epochs"""
     lr: LearningRate[Auto[float]] = None
-    """the peak learning rate in RL (default: 7e-4 with LoRA, 1e-4 for a whole --model, else 5e-4)"""
+    """the peak learning rate in RL (default: 7e-4 with LoRA, 1e-4 for full tuning of --model, else 5e-4)"""
     batch_size: Positive[int] = 32
     """passages in an update"""
     micro_batch_size: MayChange[Positive[int | None]] = None
@@ -235,13 +237,13 @@ class Args:
     """the most tokens in a question, counting its end token (default: 30, or the value of --init; with --model, twice
     the longest training question and at least 64)"""
     eval_every: Positive[int | None] = None
-    """updates between validations, at which the run is also saved (default: an epoch, or more on small data)"""
+    """updates between validations, at which the run is also saved (default: an epoch, or several if they are short)"""
     eval_limit: Positive[int | None] = None
     """evaluate only this many examples from the start of a split"""
     eval_beam_size: Positive[Auto[int]] = None
     """the beam width in evaluation and prediction (default: 1, which is greedy, or that of --init)"""
     control_beam_size: NonNegative[int] = 5
-    """as a control, also test the model before RL with a beam this wide; 0 turns that off"""
+    """for comparison, also test the model before RL with a beam this wide, if that is above --eval-beam-size"""
     patience: NonNegative[int] = 0
     """end a phase after this many validations without a new best score; 0 turns that off"""
     keep_checkpoints: MayChange[bool] = False
@@ -263,7 +265,7 @@ class Args:
     wandb_entity: str | None = None
     """the wandb team"""
 
-    # A paper's rarely used settings
+    # Advanced settings and ablations
     nll_every: Positive[int] = 1
     """during RL, add the supervised loss only once in this many updates"""
     nll_below: float | None = None
@@ -279,7 +281,7 @@ class Args:
     """in this many RL epochs at the start, order the examples from the shortest input to the longest"""
     selection: Literal["penalty", "ratio"] = "penalty"
     """the validation score that picks best.pt. penalty: the reward minus --perplexity-weight * ln(perplexity).
-    ratio: the share of positive rewards divided by the perplexity, as in the paper's code"""
+    ratio: the share of questions with a positive reward, divided by the perplexity, as in the paper's code"""
     perplexity_weight: NonNegative[float] = 0.5
     """the weight of ln(perplexity) in --selection penalty"""
     fluency_alpha: Positive[float] = 10.0
@@ -318,14 +320,15 @@ class Args:
 
 
 def choose_model(args: Args) -> tuple[Callable[..., Generator], dict[str, int | str]]:
-    """The generator's class, and its settings under the names of their flags. To use your own, return it here.
+    """The generator's class, and its settings, each named after its flag. To use your own, return it here.
 
     It is built as `Class(vocab_size, tag_count, dropout, **settings)`. A subclass of `Generator` has three methods:
         encode(source) -> memory. `source` [B, 4, S] has word ids, and each word's position, case and tag feature
         start(memory, max_length) -> the state before the first word
         step(memory, state, previous tokens [N], position) -> the next token's logits [N, vocab_size], and the new state
-    The memory and the state are dicts of tensors, batch first. The words are the passage's window, END, the answer and
-    PAD. Rare words have ids of vocab_size or more, which `common.padding.known(ids, vocab_size)` turns into UNKNOWN.
+    The memory and the state are dicts of tensors, batch first. `start` and `step` work on N = B * K questions, and get
+    the memory already repeated to N rows. The input is the passage's window, then END, then the answer, then PAD.
+    Rare words have ids of vocab_size or more, which `common.padding.known(ids, vocab_size)` turns into UNKNOWN.
     If the settings have "copy": True, the model needs S more logits, for copying the rare word at each position.
 
     With --model, it is built as `Class(subwords, checkpoint, bf16)`. Subclass `Pretrained` or `DecoderOnly` for that.
@@ -426,7 +429,7 @@ def subtract_baseline(args: Args, rewards: Tensor) -> Tensor:
 def rl_loss(
     args: Args,
     model: Generator,
-    start_model: Generator | None,
+    pre_rl_model: Generator | None,
     memory: Tensors,
     batch: Batch,
     tokens: Tensor,
@@ -442,9 +445,9 @@ def rl_loss(
     log_prob = scored.log_prob().sum(2)
     loss = -(advantages * log_prob).mean()
     log = {"losses/policy_loss": loss, "losses/entropy": -log_prob.sum() / lengths.sum()}
-    if start_model:
-        start_memory = start_model.encode(batch.inputs)
-        kl = scored.kl(teacher_force(start_model, start_memory, tokens, args.temperature))
+    if pre_rl_model:
+        pre_rl_memory = pre_rl_model.encode(batch.inputs)
+        kl = scored.kl(teacher_force(pre_rl_model, pre_rl_memory, tokens, args.temperature))
         loss = loss + args.kl_coef * kl.sum(2).mean()
         log["losses/kl_to_start"] = kl.sum() / lengths.sum()
     return loss, log
@@ -489,14 +492,14 @@ def discriminator_loss(name: str, network: nn.Module, batch: Batch, questions: T
     return -(class_weight * difficulty * log_p * exists).sum()
 
 
-# One update of each phase. By default there is one micro-batch, which is the whole batch
+# The updates, one function for each phase. By default there is one micro-batch, which is the whole batch
 
 
 def rl_update(
     args: Args,
     logger: Logger,
     model: Generator,
-    start_model: Generator | None,
+    pre_rl_model: Generator | None,
     optimizer: optim.Optimizer,
     whole_batch: Batch,
     reward: Reward,
@@ -524,7 +527,7 @@ def rl_update(
         with model.autocast():
             if not encode_once:
                 memory = model.encode(batch.inputs)
-            loss, log = rl_loss(args, model, start_model, memory, batch, tokens, advantages)
+            loss, log = rl_loss(args, model, pre_rl_model, memory, batch, tokens, advantages)
         share = len(batch) / len(whole_batch)
         (share * loss).backward()
         policy_loss += share * log.pop("losses/policy_loss").detach()
@@ -617,7 +620,7 @@ def fill_in_defaults(args: Args, data: QuestionData) -> None:
     if args.model:
         fill_in(args, xe_lr=3e-4, lr=1e-4)
     fill_in(args, xe_lr=3e-3, lr=5e-4, min_count=data.min_count, max_length=data.max_length)
-    if data.train:  # on small data, a phase gets more epochs, to reach a least number of updates
+    if data.train:  # on small data, a phase gets more epochs, to reach a minimum number of updates
         enough_epochs = partial(data.train.enough_epochs, batch_size=args.batch_size)
         fill_in(args, xe_epochs=enough_epochs(8, updates=60 if args.model else 300))
         fill_in(args, fluency_epochs=enough_epochs(4, updates=100))
@@ -628,7 +631,7 @@ def fill_in_defaults(args: Args, data: QuestionData) -> None:
 def after_validation(args: Args, run: Run, valid: Evaluation, **networks: nn.Module) -> None:
     if args.keep_checkpoints:
         run.save(f"step_{run.state.global_step}.pt", valid, **networks)
-    if 0 < args.patience <= run.state.stale:
+    if 0 < args.patience <= run.state.validations_since_best:
         run.end_phase(f"after {args.patience} validations without a new best")
 
 
@@ -658,7 +661,7 @@ def train_discriminator(args: Args, run: Run, data: QuestionData, name: str, net
         optimizer_step(args, run.logger, network, optimizer)
         if step.validation_due:
             valid, metric, score = validate_discriminator(name, network, data.valid)
-            is_best = run.save_if_best(f"{name}.pt", score, valid, or_equal=True, **saved)
+            is_best = run.save_if_best(f"{name}.pt", score, valid, ties_win=True, **saved)
             run.logger.validation(phase, valid, metric, is_best, prefix=f"valid_{name}")
             after_validation(args, run, valid, **saved)
     if phase.total:
@@ -683,12 +686,12 @@ def rl_score(args: Args, scores: dict[str, float]) -> float:
 def main(args: Args) -> Results | None:
     """Train, and return what results.json holds."""
     run = Run(args, SCRIPT, args.data, predict_only=bool(args.predict))
-    args = run.args  # in a resumed run, the flags that were left out have that run's values
+    args = run.args  # on a resume, flags that you do not give keep their saved values
     if run.finished:
         return run.results
     device = ranks.choose_device(args.cuda, args.torch_deterministic)
 
-    # The checkpoint of --init brings its networks, their sizes, and its way of reading passages and of decoding.
+    # With --init, the networks, their sizes and the settings for reading and decoding come from the checkpoint.
     init = run.load_init(args.init, "questions")
     saved_decoding = Decoding(**init.model["decoding"]) if init else Decoding()
     fill_in(args, eval_beam_size=saved_decoding.eval_beam_size, passage_length=saved_decoding.passage_length)
@@ -779,11 +782,11 @@ def main(args: Args) -> Results | None:
     needs_spans = discriminators.answerability and (args.answerability_epochs or args.span == "gold")
     if needs_spans and train and train.unanswerable == len(train):
         raise InputError(
-            "--data: no passage contains its answer, so a reader cannot be trained on it or asked for it. "
+            "--data: no passage contains its answer, so the reader has no answer span to learn or to score. "
             "Use --answerability-gamma 0, or --answerability-model with --span best"
         )
 
-    # Plan the phases, and start the run. Every checkpoint stores the description, from which `load` builds the model.
+    # Plan the phases, and start the run. Every checkpoint stores the description, for `common.load` and --init.
     xe = Phase("xe", len(train), args.batch_size, args.xe_epochs, eval_every=args.eval_every)
     rl = Phase("rl", len(train), args.batch_size, args.rl_epochs, args.rl_steps, eval_every=args.eval_every)
     description = data.description | describe_class(model)
@@ -804,7 +807,7 @@ def main(args: Args) -> Results | None:
         train_discriminator(args, run, data, name, network, epochs[name])
     reward = own_reward or partial(learned_reward, args, discriminators)
     without_bleu = partial(learned_reward, replace(args, bleu_weight=0), discriminators)
-    findings = audit(own_reward or without_bleu, data.valid)  # a real question would win BLEU by matching itself
+    findings = audit(own_reward or without_bleu, data.valid)  # BLEU would score a real question against itself
     write_json(run.dir / "audit.json", asdict(findings))
 
     # Evaluation. `scores` is a dict of numbers by name, and `predictions` has each example's `id`, `text` and scores.
@@ -814,7 +817,7 @@ def main(args: Args) -> Results | None:
     if subwords:  # so that --micro-batch-size bounds a large model's memory in evaluation too
         outputs_at_once = (args.micro_batch_size or args.batch_size) * args.samples
 
-    @once_per_weights(model)
+    @cache_by_weights(model)
     def evaluate(split: Split, beam_size: int) -> Evaluation:
         return evaluate_questions(model, split, beam_size, constant, reward, outputs_at_once)
 
@@ -823,9 +826,9 @@ def main(args: Args) -> Results | None:
 
     def validate(phase: Phase) -> None:
         valid = evaluate(data.valid, args.eval_beam_size)
-        if phase is xe:  # of equal scores the later wins, as it has learned for longer
+        if phase is xe:  # on a tie, keep the later checkpoint
             score = xe_score(valid.scores)
-            is_best = run.save_if_best("xe.pt", score, valid, or_equal=True, also="best.pt", **networks)
+            is_best = run.save_if_best("xe.pt", score, valid, ties_win=True, copy_to="best.pt", **networks)
         else:
             is_best = run.save_if_best("best.pt", rl_score(args, valid.scores), valid, **networks)
             run.save_if_best("best_bleu.pt", valid.scores["bleu4"], valid, **networks)
@@ -839,7 +842,7 @@ def main(args: Args) -> Results | None:
         return train.batch(step.index(sort_keys=source_lengths if in_curriculum else None))
 
     # Phase 2: imitate the real questions. If training never beats the weights of --init or --model, they are kept.
-    # `run.steps` counts and seeds the updates. It saves the model and the optimiser, and restores them on a resume.
+    # `run.steps` yields and seeds the updates. It saves the model and the optimiser, and restores them on a resume.
     if (is_trained or not xe.total) and not run.has_begun(xe):
         validate(xe)
     for step in run.steps(xe, generator=model, optimizer=optimizer):
@@ -851,7 +854,7 @@ def main(args: Args) -> Results | None:
         if step.validation_due:
             validate(xe)
 
-    # RL starts from xe.pt, and has to beat it to become best.pt. Beam search on xe.pt is the control.
+    # RL starts from xe.pt, and has to beat it to become best.pt. For comparison, xe.pt is also tested with beam search.
     run.load("xe.pt", generator=model)
     before = evaluate_held_out(args.eval_beam_size)
     control = evaluate_held_out(args.control_beam_size) if args.control_beam_size > args.eval_beam_size else None
@@ -860,24 +863,24 @@ def main(args: Args) -> Results | None:
         run.reset_best("best_bleu.pt", before["valid"].scores["bleu4"], before["valid"], **networks)
 
     # Phase 3: RL.
-    start_model = frozen_copy(model) if args.kl_coef else None
+    pre_rl_model = frozen_copy(model) if args.kl_coef else None
     optimizer = make_optimizer(model, args.optimizer_options)
     for step in run.steps(rl, generator=model, optimizer=optimizer):
         history = [rl_score(args, scores) for scores in run.state.history]
         optimizer.param_groups[0]["lr"] = learning_rate(args, args.lr, step, history)
         batch = next_batch(step, args.rl_curriculum_epochs)
         with_nll = args.nll_weight > 0 and step.number % args.nll_every == 0
-        rl_update(args, run.logger, model, start_model, optimizer, batch, reward, with_nll)
+        rl_update(args, run.logger, model, pre_rl_model, optimizer, batch, reward, with_nll)
         if step.validation_due:
             validate(rl)
 
     # Test the last weights, and then those of best.pt.
-    final = evaluate_held_out(args.eval_beam_size)
+    last = evaluate_held_out(args.eval_beam_size)
     best_step = run.load("best.pt", generator=model)
-    after = evaluate_held_out(args.eval_beam_size)
+    best = evaluate_held_out(args.eval_beam_size)
     if isinstance(model, Pretrained):
         model.export(run.dir / "model", args.eval_beam_size, args.max_length, False, merged=args.export_merged)
-    report = Report(metric, before, after, final, run.updates_of(rl), best_step, control, constant_metric="rouge_l")
+    report = Report(metric, before, best, last, run.updates_of(rl), best_step, control, constant_metric="rouge_l")
     report.constant_advice = "" if subwords else "A pretrained --model needs far less data"
     return run.finish(report)
 

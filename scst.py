@@ -8,8 +8,8 @@ counts in the reward, dropout is off in RL, and with --ppo-epochs a batch is use
 
     python scst.py --lr 5e-5
 
-The method is `reward_terms`, `subtract_baseline` and `rl_loss`, which `rl_update` calls.
-Shapes: B images, K captions for each, T tokens. "xe" is the supervised phase, after its cross-entropy loss.
+The algorithm is in `reward_terms`, `subtract_baseline` and `rl_loss`, which `rl_update` calls.
+Shapes: B images, K captions for each, T tokens. "xe" (cross-entropy) is the supervised phase.
 `memory` is the encoder's output, a dict of tensors. `ranks` are the processes under torchrun.
 A `source` is one set of features for the images. A model may read several.
 """
@@ -48,7 +48,7 @@ from common.cli import (
 from common.data.batches import Phase, Step, Tensors, stable_hash
 from common.data.output_files import coco_results
 from common.decoding import mix_in_samples, sample
-from common.evaluation import Evaluation, once_per_weights
+from common.evaluation import Evaluation, cache_by_weights
 from common.log import Logger
 from common.metrics.bleu import bleu_counts, coco_bleu
 from common.metrics.cider import CiderD
@@ -64,9 +64,9 @@ SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no _
 
 
 # A flag of your own can have a plain type. The wrappers around some types are optional:
-#   Positive, NonNegative, BelowOne, Epochs and LearningRate check the value's range.
+#   Positive, NonNegative and their like check the value's range.
 #   Auto is None until `fill_in` gives it a default.
-#   MayChange may differ when a run resumes. MayMove is a path that may differ then, if the data is the same.
+#   On a resume only MayChange flags may differ, and MayMove paths if the data is the same.
 @dataclass
 class Args:
     exp_name: str = SCRIPT
@@ -86,8 +86,8 @@ class Args:
     init: str | None = None
     """a checkpoint to start from; it brings the vocabulary and architecture"""
     predict: tuple[str, ...] = ()
-    """with --init: caption these photos or features, and do not train. Or name a file that lists image ids here, and
-    the images themselves with --features"""
+    """with --init: caption these photos or features, and do not train. You can also give a file of image ids, and
+    --features for the images"""
     reward_fn: RewardFn = None
     """your own reward in place of the built-in one: a function(texts, examples) that returns a number for each text.
     examples[i] is the data's row for texts[i], a dict with `id`, `refs` and any other columns"""
@@ -174,13 +174,13 @@ class Args:
     max_length: Positive[Auto[int]] = None
     """the most tokens in a caption, its end included (default: 20, or that of --init)"""
     eval_every: Positive[int | None] = None
-    """updates between validations, at which the run is also saved (default: an epoch; up to 25 if that is short)"""
+    """updates between validations, at which the run is also saved (default: an epoch, or several if they are short)"""
     eval_limit: Positive[int | None] = None
     """evaluate only this many images from the start of a split"""
     eval_beam_size: Positive[Auto[int]] = None
     """the beam width in evaluation and prediction (default: 1, which is greedy, or that of --init)"""
     control_beam_size: NonNegative[int] = 5
-    """for comparison, also test the model before RL with beam search of this width; 0 turns that off"""
+    """for comparison, also test the model before RL with a beam this wide, if that is above --eval-beam-size"""
     patience: NonNegative[int] = 0
     """end a phase after this many validations without a new best score; 0 turns that off"""
     keep_checkpoints: MayChange[bool] = False
@@ -204,7 +204,7 @@ class Args:
 
     # Rarely needed: these reproduce the settings of particular papers
     reward_end_token: bool = True
-    """count the end token as a word in the reward; without it, captions learn to stop in mid-sentence"""
+    """count the end token as a word in the reward; without it, the model learns to end captions mid-sentence"""
     xe_schedule: Literal["linear", "step", "noam"] = "linear"
     """the supervised learning rate's schedule. linear: it warms up, and then falls to 0. step: it is multiplied by 0.8
     every --decay-epochs. noam: it warms up for --warmup-steps, and then falls as 1 / sqrt(update)"""
@@ -221,7 +221,7 @@ class Args:
     memory_slots: NonNegative[int] = 40
     """for meshed: learned keys and values in each encoder layer"""
     review_steps: Positive[int] = 4
-    """for review_net and fusion: thought vectors that the decoder attends to"""
+    """for review_net and fusion: review steps; each gives the decoder one summary (thought) vector"""
     fusion_steps: Positive[int] = 4
     """for fusion: steps in which each source is reviewed before the sources are joined"""
     top_words: Positive[int] = 1000
@@ -234,9 +234,10 @@ class Args:
 
 
 def choose_model(args: Args) -> tuple[Callable[..., Generator], dict[str, int]]:
-    """The captioner's class, and its sizes under the names of their flags. To use your own, return it here.
+    """The captioner's class, and its constructor's sizes. To use your own model, return it here.
 
-    It is built as `Class(vocab_size, feature_widths, dropout, **sizes)`. A subclass of `Generator` has three methods:
+    It is built as `Class(vocab_size, feature_widths, dropout, **sizes)`. Name each size after its flag, so that
+    --init restores it. A subclass of `Generator` has three methods:
         encode(sources) -> memory. Each source is a pair: features [B, regions, width], and which regions are real
         start(memory, max_length) -> the state before the first word
         step(memory, state, previous tokens [N], position) -> the next token's logits [N, vocab_size], and the new state
@@ -298,9 +299,9 @@ class Rollout:
 
 
 def rl_loss(
-    args: Args, model: Generator, memory: Tensors, batch: Batch, rollout: Rollout, start_scores: Scored | None
+    args: Args, model: Generator, memory: Tensors, batch: Batch, rollout: Rollout, pre_rl_scored: Scored | None
 ) -> tuple[Tensor, Tensors]:
-    """The loss in the module's docstring, and what to log. `start_scores` come from the model before RL.
+    """The loss in the module's docstring, and what to log. `pre_rl_scored` come from the model before RL.
 
     It is a sum over tokens and a mean over captions. Dividing by the number of sampled tokens would bias it.
     """
@@ -327,21 +328,21 @@ def rl_loss(
     if args.ent_coef:
         entropy = scored.entropy().sum(2).mean()
         loss = loss - args.ent_coef * entropy
-    if start_scores:
-        kl = scored.kl(start_scores)
+    if pre_rl_scored:
+        kl = scored.kl(pre_rl_scored)
         loss = loss + args.kl_coef * kl.sum(2).mean()
         log["losses/kl_to_start"] = kl.sum() / mask.sum()
     return loss, log
 
 
-# One update of each phase. By default there is one micro-batch, which is the whole batch
+# The updates, one function for each phase. By default there is one micro-batch, which is the whole batch
 
 
 def rl_update(
     args: Args,
     logger: Logger,
     model: Generator,
-    start_model: Generator | None,
+    pre_rl_model: Generator | None,
     optimizer: optim.Optimizer,
     whole_batch: Batch,
     reward: Reward,
@@ -351,7 +352,7 @@ def rl_update(
     for epoch in range(args.ppo_epochs):
         for i, batch in enumerate(whole_batch.split(args.micro_batch_size)):
             with torch.no_grad(), keep_rng():  # so that both models get the same dropout mask
-                start_memory = encode(args, start_model, batch) if start_model else {}
+                pre_rl_memory = encode(args, pre_rl_model, batch) if pre_rl_model else {}
             memory = encode(args, model, batch)
 
             if epoch == 0:
@@ -364,10 +365,10 @@ def rl_update(
                 logger.add_samples(batch, tokens, rewards, advantages)
 
             with model.autocast():
-                start_scores = None
-                if start_model:
-                    start_scores = teacher_force(start_model, start_memory, rollouts[i].tokens, args.temperature)
-                loss, log = rl_loss(args, model, memory, batch, rollouts[i], start_scores)
+                pre_rl_scored = None
+                if pre_rl_model:
+                    pre_rl_scored = teacher_force(pre_rl_model, pre_rl_memory, rollouts[i].tokens, args.temperature)
+                loss, log = rl_loss(args, model, memory, batch, rollouts[i], pre_rl_scored)
             share = len(batch) / len(whole_batch)
             loss = share * loss + auxiliary_loss(args, logger, memory, batch, whole_batch)
             loss.backward()
@@ -385,7 +386,7 @@ def xe_update(
             memory = model.encode(batch.inputs)
             if args.scheduled_sampling:
                 inputs = mix_in_samples(model, memory, targets, args.scheduled_sampling * progress)
-            scored = teacher_force(model, memory, targets, forbid=False, inputs=inputs)  # references may hold UNKNOWN
+            scored = teacher_force(model, memory, targets, forbid=False, inputs=inputs)  # references can have UNKNOWN
 
         nll = -scored.log_prob().sum()
         uniform_nll = -scored.mean_log_prob().sum()
@@ -466,19 +467,19 @@ def fill_in_defaults(args: Args, data: CaptionData) -> None:
     fill_in(args, xe_epochs=0 if args.init else data.train.enough_epochs(7, updates=300, batch_size=args.batch_size))
     fill_in(args, min_count=data.min_count)
 
-    # The retriever does not see word order. Without a KL penalty, RL would drop articles and list nouns to please it.
+    # The retriever does not see word order. Without a KL penalty, RL would exploit that and merely list nouns.
     fill_in(args, kl_coef=0.005 if args.discriminability_weight and not args.reward_fn else 0.0)
 
 
 def main(args: Args) -> Results | None:
     """Train, and return what results.json holds."""
     run = Run(args, SCRIPT, args.data, predict_only=bool(args.predict))
-    args = run.args  # in a resumed run, the flags that were left out have that run's values
+    args = run.args  # on a resume, flags that you do not give keep their saved values
     if run.finished:
         return run.results
     device = ranks.choose_device(args.cuda, args.torch_deterministic)
 
-    # The checkpoint of --init brings its model, its sizes and its way of decoding.
+    # With --init, the model, its sizes and the decoding settings come from the checkpoint.
     init = run.load_init(args.init, "captioning")
     saved_decoding = Decoding(**init.model["decoding"]) if init else Decoding()
     fill_in(args, max_length=saved_decoding.max_length, eval_beam_size=saved_decoding.eval_beam_size)
@@ -546,7 +547,7 @@ def main(args: Args) -> Results | None:
     xe_metric = "cider_d"  # this score picks xe.pt in the supervised phase. Higher is better
     metric = "reward" if own_reward else "cider_d"  # and this one picks best.pt in all later phases
 
-    @once_per_weights(model)
+    @cache_by_weights(model)
     def evaluate(split: Split, beam_size: int) -> Evaluation:
         return evaluate_captions(model, split, beam_size, constant_caption, own_reward, retriever)
 
@@ -557,21 +558,21 @@ def main(args: Args) -> Results | None:
         valid = evaluate(data.valid, args.eval_beam_size)
         name = xe_metric if phase is xe else metric
         score = valid.scores[name]
-        if phase is xe:  # of equal scores the later wins, as it has learned for longer
-            is_best = run.save_if_best("xe.pt", score, valid, or_equal=True, also="best.pt", generator=model)
+        if phase is xe:  # on a tie, keep the later checkpoint
+            is_best = run.save_if_best("xe.pt", score, valid, ties_win=True, copy_to="best.pt", generator=model)
         else:
             is_best = run.save_if_best("best.pt", score, valid, generator=model)
         run.logger.validation(phase, valid, name, is_best)
         if args.keep_checkpoints:
             run.save(f"step_{run.state.global_step}.pt", valid, generator=model)
-        if 0 < args.patience <= run.state.stale:
+        if 0 < args.patience <= run.state.validations_since_best:
             run.end_phase(f"after {args.patience} validations without a new best")
 
     # The starting weights become xe.pt if they come from --init, or if there will be no supervised update.
     if (init or not xe.total) and not run.has_begun(xe):
         validate(xe)
 
-    # Phase 1: imitate the references. `run.steps` counts and seeds the updates. It saves the model and the optimiser,
+    # Phase 1: imitate the references. `run.steps` yields and seeds the updates. It saves the model and the optimiser,
     # and restores them on a resume. A resumed run goes through `main` from the top, and finished loops are empty.
     model.train()
     for step in run.steps(xe, generator=model, optimizer=optimizer):
@@ -590,22 +591,22 @@ def main(args: Args) -> Results | None:
 
     # Phase 2: RL. Dropout is off, so the model that scores a caption is the one that sampled it.
     model.eval()
-    start_model = frozen_copy(model) if args.kl_coef else None
+    pre_rl_model = frozen_copy(model) if args.kl_coef else None
     reward = own_reward or partial(reward_terms, args, training_cider_d(train, args.reward_end_token), retriever)
     optimizer = make_optimizer(args, model)
     for step in run.steps(rl, generator=model, optimizer=optimizer):
         optimizer.param_groups[0]["lr"] = args.lr * (1 - step.progress) if args.anneal_lr else args.lr
         batch = train.batch(step.index(), upcoming=step.index(ahead=1))
-        rl_update(args, run.logger, model, start_model, optimizer, batch, reward)
+        rl_update(args, run.logger, model, pre_rl_model, optimizer, batch, reward)
         if step.validation_due:
             validate(rl)
 
     # Test the last weights, and then those of best.pt.
-    final = evaluate_held_out(args.eval_beam_size)
+    last = evaluate_held_out(args.eval_beam_size)
     best_step = run.load("best.pt", generator=model)
-    after = evaluate_held_out(args.eval_beam_size)
-    report = Report(metric, before, after, final, run.updates_of(rl), best_step, control, constant_metric="cider_d")
-    return run.finish(report, coco_results(after["test"].predictions))
+    best = evaluate_held_out(args.eval_beam_size)
+    report = Report(metric, before, best, last, run.updates_of(rl), best_step, control, constant_metric="cider_d")
+    return run.finish(report, coco_results(best["test"].predictions))
 
 
 if __name__ == "__main__":

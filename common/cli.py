@@ -29,7 +29,7 @@ class _Range(NamedTuple):
     holds: Callable[[Any], bool]
 
 
-# A flag's range stands on its field: `lr: Positive[float]`. A number without one only has to be finite.
+# A flag's valid range is part of its type: `lr: Positive[float]`. A number without one only has to be finite.
 Positive = Annotated[_T, _Range("above 0", lambda x: x > 0)]
 NonNegative = Annotated[_T, _Range("0 or more", lambda x: x >= 0)]
 BelowOne = Annotated[_T, _Range("0 or more and below 1", lambda x: 0 <= x < 1)]
@@ -37,13 +37,13 @@ AtMostOne = Annotated[_T, _Range("from 0 to 1", lambda x: 0 <= x <= 1)]
 Epochs = Annotated[_T, _Range("from 0 to a billion", lambda x: 0 <= x <= 1e9)]
 LearningRate = Annotated[Positive[_T], tyro.conf.arg(aliases=["--learning-rate"])]
 
-# `Auto[float]` is None until `fill_in` is called, and its help states the default. mypy takes it as filled in.
+# `Auto[float]` is None until `fill_in` is called, and its help states the default. mypy treats it as never None.
 if TYPE_CHECKING:
     Auto = Annotated[_T | Any, None]
 else:
     Auto = Annotated[_T | None, None]
 
-# A resumed run keeps its flags, but for those of these two types. The data may move, as its hash is compared.
+# On a resume, only flags of these two types may differ. A path may change, as the data is checked by its hash.
 MayChange = Annotated[_T, "may change"]
 MayMove = Annotated[_T, "may move"]
 
@@ -87,7 +87,7 @@ def may_differ_on_resume(args: Any, finished: bool) -> set[str]:
 
 
 def checked_copy(args: _T) -> _T:
-    """A run fills in its flags, and the caller's `Args` stays as it is."""
+    """A copy, so that filling in defaults does not change the caller's `Args`."""
     args = copy.copy(args)
     check_args(args)
     return args
@@ -102,7 +102,7 @@ def check_args(args: Any) -> None:
         items = value if is_tuple and isinstance(value, list | tuple) else [value]
         items = tuple(os.fspath(item) if isinstance(item, os.PathLike) else item for item in items)
         if "" in items and field.default in (None, ()) and field.name != "wandb_entity":
-            raise InputError(f"{flag(field.name)} is empty, as an unset shell variable gives. Name it, or leave it out")
+            raise InputError(f"{flag(field.name)} is empty (is a shell variable unset?). Give a value or omit it")
         parts = _parts(hints[field.name])
         for item in () if value is None and (NoneType in parts or Any in parts) else items:
             _check_value(field.name, item, parts)
@@ -183,7 +183,7 @@ def _parse(args_type: Any) -> Any:
             try:
                 words += [option, *map(str, ast.literal_eval(value))]
             except (ValueError, SyntaxError) as error:
-                raise InputError(f"{word}: not a list. Write {option} a b, or {option}=['a', 'b']") from error
+                raise InputError(f"{word}: not a list. Write {option} a b") from error
         else:
             words.append(word)
 
@@ -212,7 +212,7 @@ def launch(main: Callable[[_T], object], args_type: type[_T]) -> None:
         os._exit(141)
     except Exception as error:
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
-            error = InputError("out of memory. Set a smaller --micro-batch-size, or lower the lengths or the sizes")
+            error = InputError("out of memory. Lower --micro-batch-size (or --micro-batch-tokens), a length or a size")
         if not isinstance(error, InputError) and "File name too long" not in str(error):
             raise
         print(f"error: {error}", file=sys.stderr)

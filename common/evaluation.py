@@ -23,7 +23,7 @@ from common.scoring import teacher_force
 _P = ParamSpec("_P")
 
 _SHOWN = 5  # examples that every evaluation shows
-OUTPUTS_AT_ONCE = 250  # that a small model decodes together
+OUTPUTS_AT_ONCE = 250  # sequences in a small model's evaluation batch, counting each beam
 
 
 @dataclass
@@ -31,17 +31,17 @@ class Evaluation:
     scores: dict[str, float]
     predictions: list[dict[str, Any]] = field(default_factory=list)  # for every example: id, text and its own scores
     samples: list[dict[str, str]] = field(default_factory=list)  # the same few each time: id, input, output, reference
-    variants: dict[str, str] = field(default_factory=dict)  # how a score is computed, where its name does not say
+    variants: dict[str, str] = field(default_factory=dict)  # score name -> its variant, for the closing table
 
 
 def one_line(text: object) -> str:
     return " ".join(str(text).split())
 
 
-def once_per_weights(*networks: Any) -> Callable[[Callable[_P, Evaluation]], Callable[_P, Evaluation]]:
+def cache_by_weights(*networks: Any) -> Callable[[Callable[_P, Evaluation]], Callable[_P, Evaluation]]:
     """A decorator. If the networks' weights and the arguments are those of an earlier call, return that call's result.
 
-    A result is remembered while anything refers to it. The run refers to the validations of its checkpoints.
+    The cache holds weak references. `Run` keeps the validations of its checkpoints alive.
     """
 
     def decorate(evaluate: Callable[_P, Evaluation]) -> Callable[_P, Evaluation]:
@@ -88,7 +88,7 @@ class Decoded:
     texts: list[str]
     tokens: Rows
     rewards: Columns  # `reward` and its parts
-    xe_loss: float  # for each token of the references
+    xe_loss: float  # the mean over the references' tokens
     token_accuracy: float
 
     @property

@@ -49,7 +49,7 @@ def _mean_over_ranks(values: dict[str, Any]) -> dict[str, float]:
 
 
 class Logger:
-    """Collects the values of some updates. They stay on the device until their means become a row of metrics.jsonl."""
+    """Collects values between two rows. They stay on the device until their means become a row of metrics.jsonl."""
 
     def __init__(self, state: RunState | None = None, tracker: Tracker | None = None) -> None:
         self.reward: OwnReward | None = None  # what it gives to TRL's log_metric and log_extra is logged too
@@ -61,17 +61,17 @@ class Logger:
         self._row: dict[str, float] = {}
         self._rollouts: Callable[[], list[dict[str, Any]]] = list
         self._group_size = 0
-        self._validation: Evaluation | None = None  # the latest is referred to, so `once_per_weights` remembers it
+        self._validation: Evaluation | None = None  # this keeps the latest in the cache of `cache_by_weights`
 
     # What an update calls
 
     def add(self, values: dict[str, Any]) -> None:
-        """Numbers or tensors by name. `tokens`, the number that was learned from, is summed and not averaged."""
+        """Numbers or tensors by name. They are averaged, but `tokens`, the count of trained tokens, is summed."""
         self._state.pending.append({name: x.detach() if isinstance(x, Tensor) else x for name, x in values.items()})
 
     def add_samples(self, batch: Batch, tokens: Tensor, rewards: Tensors, advantages: Tensor) -> None:
         """Samples [B, K, T], their `reward` and its parts [B, K], and their advantages [B, K] or [B, K, T]."""
-        samples = advantages.shape[1]  # SCST's greedy caption comes after them
+        samples = advantages.shape[1]  # SCST's greedy caption is a further column, and is left out
         tokens = tokens[:, :samples]
 
         def describe() -> Columns:
@@ -87,12 +87,12 @@ class Logger:
     def add_groups(
         self, rewards: Tensors, advantages: Tensor, lengths: Tensor, truncated: Tensor, describe: Callable[[], Columns]
     ) -> None:
-        """The same for samples in any form, given their `lengths` [B, K] and which were `truncated` [B, K].
+        """Like `add_samples`, but it takes `lengths` [B, K] and `truncated` [B, K] in place of tokens.
 
         `describe` returns each sample's id, input and text. It is called only if they go into rollouts.jsonl.
         """
         inputs, samples = lengths.shape
-        rewarded = rewards["reward"].shape[1]
+        rewards_per_input = rewards["reward"].shape[1]
         rewards = {name: part[:, :samples] for name, part in rewards.items()}
         reward = rewards["reward"]
         values = {
@@ -113,14 +113,14 @@ class Logger:
         else:
             is_token = torch.arange(advantages.shape[2], device=lengths.device) < lengths[..., None]
             values["charts/abs_advantage"] = (advantages.abs() * is_token).sum() / lengths.sum()
-            advantages = advantages[..., 0]  # a rollout shows that of its first token
+            advantages = advantages[..., 0]  # rollouts.jsonl gets the first token's advantage
         self.add(values)
 
         extras: Columns = {}
         if self.reward:
             self.add(self.reward.metrics)
             for name, column in self.reward.extras.items():
-                extras[name] = [value for n, value in enumerate(column) if n % rewarded < samples]
+                extras[name] = [value for n, value in enumerate(column) if n % rewards_per_input < samples]
 
         def rollouts() -> list[dict[str, Any]]:
             numbers = rewards | {"advantage": advantages, "truncated": truncated}
@@ -141,7 +141,7 @@ class Logger:
         is_finite = {f"validation's {name}": not math.isnan(score) for name, score in scores.items()}
         require_finite(is_finite, state.global_step, self._folder)
         state.history.append(scores)
-        state.stale = 0 if is_best else state.stale + 1
+        state.validations_since_best = 0 if is_best else state.validations_since_best + 1
         self._validation = valid
         if self._tracker and is_best and prefix == "valid":
             self._tracker.best = scores
@@ -237,7 +237,7 @@ class Logger:
                 file.write(data)
 
     def prepare_to_save(self) -> None:
-        """last.pt holds only the first rank's state, so give that the other ranks' pending values."""
+        """last.pt holds only the first rank's state, so average the pending values over the ranks."""
         self._state.pending[:] = map(_mean_over_ranks, self._state.pending)
         self._state.wall = self.seconds
 

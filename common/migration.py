@@ -75,6 +75,7 @@ def upgrade_progress(
     if "first_steps" in progress:
         return
     progress["file_sizes"] = {f"{name}.jsonl": progress.pop(f"{name}_bytes", 0) for name in ("metrics", "rollouts")}
+    progress["validations_since_best"] = progress.pop("stale")
     progress["notes"] = {"final": progress.pop("final")} if "final" in progress else {}
 
     # A phase began where the last row of the one before it was logged.

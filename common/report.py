@@ -18,17 +18,17 @@ _HEADINGS = {"before_rl": "{} before", "control": "+ beam", "after_rl": "after"}
 class Report:
     metric: str  # the name of the headline score
     before: Evaluations  # of the model that RL began from
-    after: Evaluations  # of the checkpoint that was picked
-    final: Evaluations  # of RL's last policy
+    best: Evaluations  # of the checkpoint that was picked
+    last: Evaluations  # of RL's last policy
     rl_updates: range  # as `Run.updates_of` gives them
-    best_step: int  # the updates of all phases after which the picked checkpoint was saved
+    best_step: int  # the global step at which that checkpoint was saved
     control: Evaluations | None = None  # of the model before RL, with beam search
-    constant_metric: str | None = None  # a score in which the model should beat one fixed output, `constant_NAME`
-    constant_advice: str = ""  # ends the warning that it does not
+    constant_metric: str | None = None  # warn if this score is not above `constant_NAME`, that of one fixed output
+    constant_advice: str = ""  # is added to that warning
 
     @property
     def _stages(self) -> dict[str, Evaluations]:
-        stages = {"before_rl": self.before, "control": self.control, "after_rl": self.after}
+        stages = {"before_rl": self.before, "control": self.control, "after_rl": self.best}
         return {name: evaluations for name, evaluations in stages.items() if evaluations}
 
     @property
@@ -37,7 +37,7 @@ class Report:
 
     def results(self) -> Results:
         results: Results = {"metric": self.metric}
-        for stage, evaluations in (self._stages | {"final": self.final}).items():
+        for stage, evaluations in (self._stages | {"final": self.last}).items():
             results[stage] = {split: evaluation.scores for split, evaluation in evaluations.items()}
         results["rl_updates"] = len(self.rl_updates)
         results["best_step"] = self.best_step
@@ -55,21 +55,21 @@ class Report:
         return files
 
     def warnings(self) -> list[str]:
-        """The warnings so far, and what the scores say against the model."""
+        """The warnings so far, and those that follow from the scores."""
         sentences = list(errors.warnings)
         if self._best_rl_step:
             before = self.before["valid"].scores
-            after = self.after["valid"].scores
+            after = self.best["valid"].scores
             sentences += [f"on validation, {sentence}" for sentence in worsened_text_stats(before, after)]
             if self.control and self.control["valid"].scores[self.metric] >= after[self.metric]:
                 sentences.append(f"on validation, beam search alone reaches as high a {self.metric} as RL")
         return sentences + self._constant_warning()
 
     def _constant_warning(self) -> list[str]:
-        """The test split counts too. The model was picked on validation, so a small validation split flatters it."""
+        """Test scores are checked too, as picking a checkpoint inflates those of a small validation split."""
         name = self.constant_metric
         for split in ("valid", "test"):
-            scores = self.after[split].scores if split in self.after else {}
+            scores = self.best[split].scores if split in self.best else {}
             if not name or f"constant_{name}" not in scores:
                 continue
             score = max(self.before[split].scores[name], scores[name])
@@ -82,9 +82,9 @@ class Report:
 
     def text(self) -> str:
         """Every score by split and stage. Then samples, which model "after" is, and the warnings."""
-        shown = "test" if "test" in self.after else next(iter(self.after))
-        after = self.after[shown]
-        columns = [(stage, split) for split in self.after for stage in self._stages]
+        shown = "test" if "test" in self.best else next(iter(self.best))
+        after = self.best[shown]
+        columns = [(stage, split) for split in self.best for stage in self._stages]
         table = [["", *(_HEADINGS[stage].format(split) for stage, split in columns)]]
         for name in after.scores:
             label = f"{name} ({after.variants[name]})" if name in after.variants else name
@@ -106,7 +106,7 @@ class Report:
         if self._best_rl_step:
             return f'"After" is best.pt, from RL update {self._best_rl_step:,} of {updates:,}.'
         if updates:
-            return f'RL did not help: no validation in {updates:,} updates beat the start, so "after" is that model.'
+            return 'RL did not help: no validation beat the model before RL, so "after" is that model.'
         return 'No RL update ran, so "after" is the starting model.'
 
 

@@ -33,7 +33,7 @@ from common.tracking import Tracker
 
 Args = TypeVar("Args")
 
-_PREDICT_FLAGS = "--predict needs --init, a trained model, and goes without --data and --track"
+_PREDICT_FLAGS = "--predict needs --init CHECKPOINT, and cannot be combined with --data or --track"
 
 
 def _weights(stateful: dict[str, Any]) -> list[nn.Parameter]:
@@ -41,7 +41,7 @@ def _weights(stateful: dict[str, Any]) -> list[nn.Parameter]:
 
 
 class Run(Generic[Args]):
-    """A new run, or the stopped run in --run-dir. `data` is the data's path, after which a new folder is named.
+    """A new run, or the stopped run in --run-dir. `data` is the data's path, which names a new folder.
 
     `args` is a checked copy of the script's flags. In a resumed run, flags that were left out have that run's values.
     `last` is the checkpoint that it resumes from. With `predict_only`, the folder only receives predictions.
@@ -90,7 +90,7 @@ class Run(Generic[Args]):
         self.logger = Logger(self.state, tracker)
         self._init: Checkpoint | None = None
         self._reward_phase: Phase | None = None
-        self._saved_validations: dict[str, Evaluation] = {}  # referred to here, so `once_per_weights` remembers them
+        self._saved_validations: dict[str, Evaluation] = {}  # this keeps them in the cache of `cache_by_weights`
 
     @cached_property
     def dir(self) -> Path:
@@ -116,9 +116,9 @@ class Run(Generic[Args]):
         return self._init
 
     def watch_reward(self, reward: OwnReward | None, phase: Phase) -> None:
-        """Keep the code of the user's reward, log what it logs, and tell it how far the phase that uses it has come.
+        """Save the source of the user's reward, log its metrics, and update its `trainer_state` during `phase`.
 
-        Once that phase has begun, the best scores are this reward's. So the run does not resume with other code.
+        Once that phase has begun, a resume with a changed reward is refused, as the best scores would not compare.
         """
         if not reward:
             return
@@ -135,7 +135,7 @@ class Run(Generic[Args]):
     def start(self, description: dict[str, Any], fingerprint: str) -> None:
         """Write config.json. Every checkpoint stores the `description`. The `fingerprint` is a hash of the data."""
         if ranks.broadcast(lambda: fingerprint) != fingerprint:
-            raise InputError(f"--data: rank {ranks.rank()} reads other data than rank 0. Give every machine the same")
+            raise InputError(f"--data: rank {ranks.rank()} has other data than rank 0. Use the same files everywhere")
         if self.last:
             run_folder.check_resume(self.dir, self._config, fingerprint)
             print(f"Resuming after update {self.state.global_step:,}")
@@ -200,7 +200,7 @@ class Run(Generic[Args]):
         self.state.done.append(self.state.phase)
 
     def has_begun(self, phase: Phase) -> bool:
-        """Whether the run has come to the phase's loop. In a resumed run, that may have been before the stop."""
+        """Whether the phase's loop has been reached, in this process or before a resume."""
         return phase.name in self.state.first_steps
 
     def updates_of(self, phase: Phase) -> range:
@@ -234,26 +234,26 @@ class Run(Generic[Args]):
         self._write(name, networks, {"global_step": self.state.global_step, "valid": valid.scores})
 
     def save_if_best(
-        self, name: str, score: float, valid: Evaluation, *, or_equal: bool = False, also: str = "", **networks: Any
+        self, name: str, score: float, valid: Evaluation, *, ties_win: bool = False, copy_to: str = "", **networks: Any
     ) -> bool:
-        """`save`, if the score is the highest that this checkpoint has been offered. Returns whether it is.
+        """`save`, if the score beats this file's best so far. Returns whether it does.
 
-        With `or_equal`, a tie is saved too. `also` names a second file that gets the same weights.
+        With `ties_win`, an equal score is saved too. `copy_to` names a second file that gets the same weights.
         """
         score = ranks.broadcast(lambda: float(score))  # so that all ranks decide alike
         require_finite({f"the score for {name}": not math.isnan(score)}, self.state.global_step, self.dir)
         best = self.state.best.get(Path(name).stem, -math.inf)
-        if score > best or (or_equal and score == best):
-            for file in filter(None, (name, also)):
+        if score > best or (ties_win and score == best):
+            for file in filter(None, (name, copy_to)):
                 self.save(file, valid, **networks)
             self.state.best[Path(name).stem] = score
             self._saved_validations[name] = valid
         return score > best
 
     def reset_best(self, name: str, score: float, valid: Evaluation, **networks: Any) -> None:
-        """Save the networks whatever the checkpoint holds. From now on, theirs is the score to beat."""
+        """Overwrite the checkpoint, and make `score` the one to beat."""
         self.state.best.pop(Path(name).stem, None)
-        self.save_if_best(name, score, valid, or_equal=True, **networks)
+        self.save_if_best(name, score, valid, ties_win=True, **networks)
 
     def load(self, name: str, **networks: Any) -> int:
         """Put a checkpoint's weights into the networks. Returns the number of updates after which it was saved."""
@@ -261,7 +261,7 @@ class Run(Generic[Args]):
         checkpoint.restore(**networks)
         return checkpoint.progress["global_step"]
 
-    def attach(self, name: str, **networks: Any) -> None:
+    def add_to_checkpoint(self, name: str, **networks: Any) -> None:
         """Add more networks to a checkpoint of the folder."""
         checkpoint = Checkpoint.load(self.dir / name)
         checkpoint.states |= {key: network.state_dict() for key, network in networks.items()}
@@ -270,13 +270,13 @@ class Run(Generic[Args]):
     # The end
 
     def finish(self, report: Report, files: dict[str, str] | None = None) -> Results:
-        """Write the report's files, more `files` given as texts by name, and last results.json. Print the report."""
+        """Write the report's files, any more `files` (name -> text), and finally results.json. Print the report."""
         files = report.files() | (files or {})
         for name, text in files.items():
             write_text(self.dir / name, text)
 
         results = {"format": FORMAT, "script": self._script, "seed": self._record.seed} | report.results()
-        self.logger.close(results, report.after["valid"].scores, files)
+        self.logger.close(results, report.best["valid"].scores, files)
         total = self.logger.seconds
         results["seconds"] = self.state.seconds | {"other": total - sum(self.state.seconds.values())}
         write_json(self.dir / "results.json", results)

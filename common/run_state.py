@@ -10,7 +10,7 @@ class RunState:
     phase: str = ""
     step: int = 0  # its updates so far
     history: list[dict[str, float]] = field(default_factory=list)  # the scores of its validations
-    stale: int = 0  # its validations since the last new best
+    validations_since_best: int = 0
     flat: int = 0  # its last update in which some input's samples differed in reward
 
     # The whole run
@@ -33,5 +33,5 @@ class RunState:
         self.phase = phase
         self.step = 0
         self.history = []
-        self.stale = 0
+        self.validations_since_best = 0
         self.flat = 0

@@ -27,7 +27,7 @@ from common.checkpoint import Checkpoint
 from common.cli import Auto, InputError, LearningRate, MayChange, MayMove, NonNegative, Positive, RewardFn, fill_in
 from common.data.batches import Phase, Tensors, stable_hash
 from common.data.subwords import Subwords, choose_subwords, model_flags
-from common.evaluation import Evaluation, once_per_weights
+from common.evaluation import Evaluation, cache_by_weights
 from common.hub import Network
 from common.log import Logger
 from common.models.export import export
@@ -51,8 +51,10 @@ from examples import format_task
 SCRIPT = Path(globals().get("__file__", "notebook")).stem  # a notebook has no __file__
 
 
-# Positive[...] and its like check a range. Auto[...] is None until `fill_in` gives it a default. A resumed run keeps
-# its flags, but for those marked MayChange[...] or, for paths, MayMove[...].
+# A flag of your own can have a plain type. The wrappers around some types are optional:
+#   Positive, NonNegative and their like check the value's range.
+#   Auto is None until `fill_in` gives it a default.
+#   On a resume only MayChange flags may differ, and MayMove paths if the data is the same.
 @dataclass
 class Args:
     exp_name: str = SCRIPT
@@ -173,7 +175,7 @@ def autocast(args: Args, model: Network) -> torch.autocast:
 
 
 def rl_loss(
-    args: Args, model: Network, start_model: Network | None, decoding: Decoding, part: Pass, advantages: Tensor
+    args: Args, model: Network, pre_rl_model: Network | None, decoding: Decoding, part: Pass, advantages: Tensor
 ) -> tuple[Tensor, Tensors]:
     """The loss in the module's docstring for each of a pass's tokens [M], and what to log for each."""
     log_prob, log_probs = score(model, part, decoding)  # of the written tokens [M], and of the vocabulary [M, V]
@@ -194,8 +196,8 @@ def rl_loss(
     }
 
     # The gradient through the KL's log ratio sums to 0, as probabilities sum to 1. So it is left out.
-    if start_model:
-        _, start_log_probs = score(start_model, part, decoding)
+    if pre_rl_model:
+        _, start_log_probs = score(pre_rl_model, part, decoding)
         kl = (log_probs.exp() * (log_probs.detach() - start_log_probs)).sum(1)
         loss = loss + args.kl_coef * kl
         log["losses/kl_to_start"] = kl
@@ -211,14 +213,15 @@ def roll_out(args: Args, model: Network, prompts: list[Prompt], decoding: Decodi
     return samples
 
 
-# One update of each phase. `learner` is the model that is trained: `model` itself, or with --shard its sharded copy
+# The updates, one function for each phase.
+# `learner` is the model that is trained: `model` itself, or with --shard its sharded copy
 
 
 def rl_update(
     args: Args,
     logger: Logger,
     learner: Network,
-    start_model: Network | None,
+    pre_rl_model: Network | None,
     optimizer: optim.Optimizer,
     samples: list[Sample],
     decoding: Decoding,
@@ -230,14 +233,14 @@ def rl_update(
     log_samples(logger, samples, decoding, rewards, advantages, args.samples)
 
     # A sample without advantage has no gradient, except from the KL. One is always scored, so that there is a step.
-    useful = [n for n, advantage in enumerate(advantages) if advantage or start_model] or [0]
+    useful = [n for n, advantage in enumerate(advantages) if advantage or pre_rl_model] or [0]
     advantages = advantages[useful].to(learner.device)
     passes = split_into_passes(learner, [samples[n] for n in useful], decoding, args.micro_batch_tokens)
     for _ in range(args.ppo_epochs):
         logs = []
         for part in passes:
             with autocast(args, learner):
-                loss, log = rl_loss(args, learner, start_model, decoding, part, advantages)
+                loss, log = rl_loss(args, learner, pre_rl_model, decoding, part, advantages)
             (loss.sum() / len(samples)).backward()
             logs.append(log)
         logger.add(means_over_tokens(logs))
@@ -302,7 +305,7 @@ def build_model(args: Args, start: Checkpoint | None, sees: bool, has_text: bool
 def main(args: Args) -> Results | None:
     """Train, and return what results.json holds."""
     run = Run(args, SCRIPT, args.data, predict_only=bool(args.predict))
-    args = run.args  # in a resumed run, the flags that were left out have that run's values
+    args = run.args  # on a resume, flags that you do not give keep their saved values
     if run.finished:
         return run.results
     if args.samples < 2:
@@ -367,7 +370,7 @@ def main(args: Args) -> Results | None:
     run.watch_reward(own_reward, rl)
     run.start(data.description | stored.describe(subwords, args.max_source_length, args.max_length), data.fingerprint)
 
-    @once_per_weights(weights)
+    @cache_by_weights(weights)
     def evaluate(prompts: tuple[Prompt, ...]) -> Evaluation:
         greedy = evaluate_prompts(model, sample, prompts, decoding, reported, at_once)
         if args.eval_samples:
@@ -380,18 +383,18 @@ def main(args: Args) -> Results | None:
     def validate(phase: Phase) -> None:
         valid = evaluate(held_out["valid"])
         value = valid.scores[metric]
-        if phase is xe:  # of equal scores the later wins, as it has learned for longer
-            is_best = run.save_if_best("xe.pt", value, valid, or_equal=True, also="best.pt", generator=weights)
+        if phase is xe:  # on a tie, keep the later checkpoint
+            is_best = run.save_if_best("xe.pt", value, valid, ties_win=True, copy_to="best.pt", generator=weights)
         else:
             is_best = run.save_if_best("best.pt", value, valid, generator=weights)
         run.logger.validation(phase, valid, metric, is_best)
         if args.keep_checkpoints:
             run.save(f"step_{run.state.global_step}.pt", valid, generator=weights)
-        if 0 < args.patience <= run.state.stale:
+        if 0 < args.patience <= run.state.validations_since_best:
             run.end_phase(f"after {args.patience} validations without a new best")
 
     # Phase 1: imitate the references. If training never beats the starting weights, they are kept.
-    # `run.steps` counts and seeds the updates. It saves the weights and the optimiser, and restores them on a resume.
+    # `run.steps` yields and seeds the updates. It saves the weights and the optimiser, and restores them on a resume.
     if not run.has_begun(xe):
         validate(xe)
     optimizer = make_optimizer(args, model, learner)
@@ -407,22 +410,22 @@ def main(args: Args) -> Results | None:
     before = evaluate_held_out()
     if not run.has_begun(rl):
         run.reset_best("best.pt", before["valid"].scores[metric], before["valid"], generator=weights)
-    start_model = frozen_copy(model) if args.kl_coef else None
+    pre_rl_model = frozen_copy(model) if args.kl_coef else None
     optimizer = make_optimizer(args, model, learner)
     for step in run.steps(rl, generator=weights, optimizer=optimizer):
         optimizer.param_groups[0]["lr"] = args.lr * (1 - step.progress)
         samples = roll_out(args, model, [train[i] for i in step.index()], decoding)
-        rl_update(args, run.logger, learner, start_model, optimizer, samples, decoding, reward)
+        rl_update(args, run.logger, learner, pre_rl_model, optimizer, samples, decoding, reward)
         if step.validation_due:
             validate(rl)
 
     # Test the last weights, and then those of best.pt, which are exported.
-    final = evaluate_held_out()
+    last = evaluate_held_out()
     best_step = run.load("best.pt", generator=weights)
-    after = evaluate_held_out()
+    best = evaluate_held_out()
     export(model, subwords, run.dir / "model", args.max_length, merged=args.export_merged)
-    report = Report(metric, before, after, final, run.updates_of(rl), best_step)
-    return run.finish(report, prediction_files(after))
+    report = Report(metric, before, best, last, run.updates_of(rl), best_step)
+    return run.finish(report, prediction_files(best))
 
 
 if __name__ == "__main__":

@@ -137,7 +137,7 @@ def test_an_evaluation_of_ones_own_needs_only_the_scores_that_the_script_reads(n
 """
     mine = copy_of(
         script,
-        lambda text: replace(text, r"^    @once_per_weights.*\n    def evaluate\(.*\n(\n|        .*\n)+", own + "\n"),
+        lambda text: replace(text, r"^    @cache_by_weights.*\n    def evaluate\(.*\n(\n|        .*\n)+", own + "\n"),
     )
     results = train(mine, flags)
     assert results["best_rl_step"] == results["rl_updates"] > 0

@@ -150,9 +150,9 @@ def test_the_rl_curriculum_goes_from_short_sources_to_long_ones(monkeypatch):
     lengths = []
     update = script.rl_update
 
-    def watched(args, logger, model, start_model, optimizer, batch, *rest):
+    def watched(args, logger, model, pre_rl_model, optimizer, batch, *rest):
         lengths.extend((batch.source[:, 0] != PAD).sum(1).tolist())
-        update(args, logger, model, start_model, optimizer, batch, *rest)
+        update(args, logger, model, pre_rl_model, optimizer, batch, *rest)
 
     monkeypatch.setattr(script, "rl_update", watched)
     train(script, flags, window=200, rl_epochs=2, rl_curriculum_epochs=1)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from common import progress
-from common.evaluation import Evaluation, once_per_weights
+from common.evaluation import Evaluation, cache_by_weights
 
 from helpers import metrics, train
 from small_runs import SCRIPTS, small_run
@@ -44,7 +44,7 @@ def test_an_evaluation_is_repeated_only_for_other_weights_or_arguments():
     model = torch.nn.Linear(1, 1).bfloat16()
     calls = []
 
-    @once_per_weights(model)
+    @cache_by_weights(model)
     def evaluate(split):
         calls.append(split)
         return Evaluation({"bias": model.bias.item()})
@@ -71,11 +71,11 @@ def test_no_script_scores_untrained_weights_or_the_same_weights_twice(name, monk
                 scored.append((*arguments, *weights))
                 return evaluate(*arguments)
 
-            return once_per_weights(*networks)(counted)
+            return cache_by_weights(*networks)(counted)
 
         return decorate
 
-    monkeypatch.setattr(script, "once_per_weights", watching)
+    monkeypatch.setattr(script, "cache_by_weights", watching)
     train(script, flags, eval_every=2)
     assert len(scored) == len(set(scored)) > 3
 

@@ -250,7 +250,7 @@ def load_games(
     report_cut("train messages", [len(sentence) + 1 for sentence in imitated], limits.message_length)
     report_cut("train games", with_messages.lengths, limits.max_length)
     first = before_the_peek((with_messages or test).examples[0])
-    print_first_input("\n".join(describe_scene(first["target"])), 0, " | ".join(human_messages(first)) or None)
+    print_first_input("\n".join(describe_scene(first["target"])), None, " | ".join(human_messages(first)) or None)
 
     description = {"task": "codraw", "words": words, "splitting": splitting, **record}
     return CoDrawData(train, with_messages, valid, test, rounds, other_half, words, min_count, description, fingerprint)

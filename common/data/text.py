@@ -167,13 +167,13 @@ def caption_text(words: list[str], rules: int, characters: bool) -> str:
 # Other text: case and punctuation are kept, so that outputs can be joined up again
 
 
-def is_tokenized(texts: Iterable[str], given: str = "auto") -> bool:
+def is_tokenized(texts: Iterable[str], given: str = "auto", name: str = "text") -> bool:
     """Whether the texts mostly have spaces around their punctuation. `given` ("yes" or "no") overrides the guess."""
     sample = "\n".join(islice(texts, 5000))
     patterns = _patterns(sample, RULES)
     looks_so = len(patterns.apart.findall(sample)) > len(patterns.attached.findall(sample))
     tokenized = looks_so if given == "auto" else given == "yes"
-    print("Splitting text at spaces" if tokenized else "Splitting text at spaces and punctuation")
+    print(f"Splitting {name} at spaces" if tokenized else f"Splitting {name} at spaces and punctuation")
     return tokenized
 
 

@@ -135,12 +135,12 @@ def _file_rows(rows: list[Example], split: Split, reader: PairReader) -> list[tu
 
 
 def _describe_side(
-    saved: dict[str, Any], texts: list[str], max_length: int, tokenized: str, min_count: int
+    name: str, saved: dict[str, Any], texts: list[str], max_length: int, tokenized: str, min_count: int
 ) -> dict[str, Any]:
     """A checkpoint's entry for a `Side`. The vocabulary is the `saved` one, or else is counted on the `texts`."""
     side = {"words": [], "tokenized": False, "rules": RULES} | saved | {"max_length": max_length}
     if texts and not side["words"]:
-        at_spaces = is_tokenized(texts, tokenized)
+        at_spaces = is_tokenized(texts, tokenized, name)
         sentences = (split_words(text, at_spaces, RULES) for text in progress(texts, "Counting words"))
         side.update(words=frequent_words(sentences, min_count), tokenized=at_spaces, rules=RULES)
     return side
@@ -202,8 +202,12 @@ def load_pairs(
         max_length = subwords.output_limit(targets)
     saved = start.model if start else {}
     description = {"task": "text to text", **record}
-    description["source"] = _describe_side(saved.get("source", {}), sources, max_source_length, tokenized, min_count)
-    description["target"] = _describe_side(saved.get("target", {}), targets, max_length, tokenized, min_count)
+    description["source"] = _describe_side(
+        "inputs", saved.get("source", {}), sources, max_source_length, tokenized, min_count
+    )
+    description["target"] = _describe_side(
+        "references", saved.get("target", {}), targets, max_length, tokenized, min_count
+    )
     if subwords:
         description["pretrained"] = subwords.description
     source = Side(description["source"], max_source_length)
@@ -219,7 +223,7 @@ def load_pairs(
         if name != "train" and name in rows:
             file_rows[name] = _file_rows(rows[name][:eval_limit], held_out[name], readers[name])
     shown = train or held_out["test"]
-    print_first_input(shown.first_input(), 0, shown.examples[0]["refs"][0] if has_refs else None)
+    print_first_input(shown.first_input(), None, shown.examples[0]["refs"][0] if has_refs else None)
 
     read: object = splits
     if not has_own_reward:

@@ -370,7 +370,7 @@ def load_questions(
             split.references = _pooled_references(split.examples, reader)
     lexicon.report("train passages", [rows[:1] for rows in train.sources])
     shown = train or test
-    print_first_input(shown.first_input(), 0, shown.examples[0]["question"])
+    print_first_input(shown.first_input(), None, shown.examples[0]["question"])
 
     description = {"task": "questions", **lexicon.description(), **record}
     if subwords:

@@ -120,7 +120,7 @@ def test_the_flags_of_the_phases_reach_their_updates(script, flags, monkeypatch)
     assert [update.lr for update in xe] == pytest.approx([0.04, 0.03, 0.02, 0.01])
     assert [update.lr for update in rl] == pytest.approx([0.008, 0.006, 0.004, 0.002])
     assert all(update.dropouts == {0.3} for update in xe) and not any(update.dropouts for update in rl)
-    assert same(rl[-1].start_model.state_dict(), weights("run/xe.pt"))  # the KL's model stays the one before RL
+    assert same(rl[-1].pre_rl_model.state_dict(), weights("run/xe.pt"))  # the KL's model stays the one before RL
 
     changes = {"rl_epochs": 0.5, "anneal_lr": False, "seed": 2, "batch_size": 12, "reward_end_token": False}
     other_xe, other_rl = updates_of(script, flags, monkeypatch, run_dir="other", **changes)

@@ -71,7 +71,7 @@ def test_dapo_clips_higher_and_averages_over_tokens(flags, copy_with, monkeypatc
     assert loss.tolist() == pytest.approx([0.8, 0.9, -1.25, -1.28])
 
     # If each token's loss is one weight, the gradient of their mean is 1. With the KL, every sample is scored.
-    def one_weight(args, model, start_model, decoding, part, advantages):
+    def one_weight(args, model, pre_rl_model, decoding, part, advantages):
         weight = next(weight for weight in model.parameters() if weight.requires_grad)
         return weight[0, 0].expand(len(part.tokens)), {}
 

@@ -54,12 +54,12 @@ def make_batch(size=3):
     return Batch(examples, sources, refs, torch.arange(size), sources, refs, refs, WORDS, None)
 
 
-def update(args, actor, critic, batch, reward=bleu, start_model=None, optimizers=None):
+def update(args, actor, critic, batch, reward=bleu, pre_rl_model=None, optimizers=None):
     """Returns its logger. Without `optimizers`, the weights stay as they are."""
     if not optimizers:
         optimizers = {"optimizer": Recorder(actor)} | ({"critic_optimizer": Recorder(critic)} if critic else {})
     logger = Logger()
-    a2c.rl_update(args, logger, actor, critic, start_model, optimizers, batch, lambda *x: {"reward": reward(*x)})
+    a2c.rl_update(args, logger, actor, critic, pre_rl_model, optimizers, batch, lambda *x: {"reward": reward(*x)})
     return logger
 
 
@@ -161,17 +161,17 @@ def plain_advantages(baseline, rewards, values):
 def test_the_update_is_the_headers_formula_in_parts_of_any_size(
     baseline, slice_size, micro_batch_size, gradients, fixed_samples
 ):
-    actor, start_model, critic = network(), network().requires_grad_(False), network(critic=True)
+    actor, pre_rl_model, critic = network(), network().requires_grad_(False), network(critic=True)
     uses_critic = baseline in ("both", "critic")
     args = Args(baseline=baseline, samples=3, ent_coef=0.3, kl_coef=0.7, temperature=0.8)
     args.slice_size, args.micro_batch_size = slice_size, micro_batch_size
-    log = update(args, actor, critic if uses_critic else None, make_batch(), start_model=start_model).take_means()
+    log = update(args, actor, critic if uses_critic else None, make_batch(), pre_rl_model=pre_rl_model).take_means()
 
     rewards = bleu(make_batch(), SAMPLES)
     assert rewards.std(1).min() > 0.1
     values = critic.values(SOURCES, SAMPLES)
     advantages = plain_advantages(baseline, rewards, values.detach())
-    ours, theirs = (log_softmax_by_steps(model, SAMPLES, 0.8) for model in (actor, start_model))
+    ours, theirs = (log_softmax_by_steps(model, SAMPLES, 0.8) for model in (actor, pre_rl_model))
     entropy = -(ours.exp() * ours).sum(3) * MASK
     kl = (ours.exp() * (ours - theirs)).sum(3) * MASK
     policy_loss = -(advantages * chosen(ours, SAMPLES)).sum() / 9
@@ -370,7 +370,7 @@ def test_the_bleu_rewards_on_known_values():
 @pytest.mark.parametrize("shape", [{}, {"input_feeding": False, "layers": 2}], ids=str)
 def test_updates_never_read_the_device_or_mix_devices(shape, reads):
     actor, critic = (network(critic, dropout=0.1, **shape).to("meta") for critic in (False, True))
-    start_model, retriever = copy.deepcopy(actor).requires_grad_(False), lstm_retriever(0.1).to("meta")
+    pre_rl_model, retriever = copy.deepcopy(actor).requires_grad_(False), lstm_retriever(0.1).to("meta")
     args = Args(ent_coef=0.1, kl_coef=0.1, label_smoothing=0.1, gae_lambda=0.9, micro_batch_size=2, max_length=2)
     args.baseline = "both"
     train = make_split(PAIRS, "meta")
@@ -378,7 +378,7 @@ def test_updates_never_read_the_device_or_mix_devices(shape, reads):
     assert batch.sources.shape == (3, 3)  # cut on the host, to the longest of these
     retrieval = a2c.RetrievalReward(retriever, train, 5)
     with OneDevice():
-        logger = update(args, actor, critic, batch, retrieval, start_model)
+        logger = update(args, actor, critic, batch, retrieval, pre_rl_model)
         if not shape:
             a2c.retriever_loss(args, retriever, batch).backward()
             logger._state.pending += pretrain(args, actor, critic, batch)._state.pending

@@ -62,21 +62,21 @@ def discriminator_update(args, name, network, batch, questions):
     return update(args, network, lambda log: script.discriminator_backward(args, log, name, network, batch, questions))
 
 
-def rl_update(args, model, batch, reward, with_nll=False, start_model=None):
+def rl_update(args, model, batch, reward, with_nll=False, pre_rl_model=None):
     logger = Logger()
     optimizer = Recorder(model)
     optimizer.zero_grad()
-    script.rl_update(args, logger, model, start_model, optimizer, batch, reward, with_nll)
+    script.rl_update(args, logger, model, pre_rl_model, optimizer, batch, reward, with_nll)
     return optimizer.gradient, logger
 
 
-def update_on_samples(monkeypatch, args, model, batch, with_nll=False, start_model=None):
+def update_on_samples(monkeypatch, args, model, batch, with_nll=False, pre_rl_model=None):
     """An RL update whose samples are SAMPLES, however the batch is split."""
     size = args.micro_batch_size or len(SAMPLES)
     samples = iter(SAMPLES.split(size))
     rewards = iter(REWARDS.split(size))
     monkeypatch.setattr(script, "sample", lambda *_: next(samples))
-    ours, logger = rl_update(args, model, batch, lambda *_: {"reward": next(rewards)}, with_nll, start_model)
+    ours, logger = rl_update(args, model, batch, lambda *_: {"reward": next(rewards)}, with_nll, pre_rl_model)
     return ours, logger.take_means()
 
 
@@ -261,15 +261,15 @@ def plain_advantage(baseline, rewards, k):
 )
 def test_the_gradient_is_that_of_the_headers_loss(flags, monkeypatch):
     args, model, batch, _ = setup(samples=3, dropout=0, max_grad_norm=1e9, **flags)
-    start_model = perturbed(model)
+    pre_rl_model = perturbed(model)
     memory = model.encode(batch.source)
-    start_memory = start_model.encode(batch.source)
+    pre_rl_memory = pre_rl_model.encode(batch.source)
 
     loss = args.nll_weight * script.xe_loss(args, model, batch)[0] / 3
     total_kl = 0
     for row, k in itertools.product(range(3), range(3)):
         steps = list(step_by_step(model, memory, row, SAMPLES[row, k], args.temperature))
-        start_steps = step_by_step(start_model, start_memory, row, SAMPLES[row, k], args.temperature)
+        start_steps = step_by_step(pre_rl_model, pre_rl_memory, row, SAMPLES[row, k], args.temperature)
         log_prob = sum(log_probs[token] for token, log_probs in steps)
         kl = sum((p.exp() * (p - q.detach())).sum() for (_, p), (_, q) in zip(steps, start_steps, strict=True))
         advantage = plain_advantage(args.baseline, REWARDS[row].tolist(), k)
@@ -281,10 +281,10 @@ def test_the_gradient_is_that_of_the_headers_loss(flags, monkeypatch):
         total_kl += kl.item()
     expected = gradient(model, loss)
 
-    kl_model = start_model if args.kl_coef else None
+    kl_model = pre_rl_model if args.kl_coef else None
     ours, log = update_on_samples(monkeypatch, args, model, batch, args.nll_weight > 0, kl_model)
     torch.testing.assert_close(ours, expected, atol=1e-5, rtol=1e-4)
-    assert all(weight.grad is None for weight in start_model.parameters())
+    assert all(weight.grad is None for weight in pre_rl_model.parameters())
     assert log["tokens"] == 22 and log["charts/episodic_return"] == REWARDS.mean()
     if args.kl_coef:
         assert log["losses/kl_to_start"] == pytest.approx(total_kl / 22, rel=1e-4)
@@ -320,7 +320,7 @@ def test_the_reward_reads_copied_words_by_their_ids():
 @pytest.mark.parametrize("size", [1, 2])
 def test_accumulation_gives_the_gradient_of_the_joined_batch(size, monkeypatch):
     args, model, batch, discriminators = setup(samples=3, dropout=0, sign_balancing=True, kl_coef=0.5)
-    start_model = perturbed(model)
+    pre_rl_model = perturbed(model)
     some_missing = SAMPLES.clamp(max=5)
     some_missing[0, 1:] = PAD
 
@@ -332,7 +332,7 @@ def test_accumulation_gives_the_gradient_of_the_joined_batch(size, monkeypatch):
         ours, logger = xe_update(args, model, batch)
         log = logger.take_means()
         yield ours, log["tokens"], log["charts/grad_norm"]
-        ours, log = update_on_samples(monkeypatch, args, model, batch, True, start_model)
+        ours, log = update_on_samples(monkeypatch, args, model, batch, True, pre_rl_model)
         yield ours, log["tokens"], log["charts/grad_norm"], log["charts/episodic_return"]
 
     joined = list(updates(args))
