@@ -24,8 +24,6 @@ def loading(role: str, name: str) -> Iterator[Any]:
     except InputError:
         raise
     except Exception as error:  # a damaged or unknown model can raise nearly anything
-        if name.startswith(("/", ".")) and not Path(name).exists():
-            raise InputError(f"{role} {name}: no such folder") from error
         first_line = str(error).strip().partition("\n")[0]
         raise InputError(f"{role} {name}: cannot load it ({first_line})") from error
 
@@ -38,6 +36,8 @@ def from_pretrained(kind: str, name: str, role: str = "--model", **options: Any)
 
 def adapted_model(name: str, role: str = "--model") -> str | None:
     """If `name` is a peft adapter, the model that it names as its base. That can be another adapter."""
+    if name.startswith(("/", ".")) and not Path(name).exists():  # the library would complain of a bad name on the Hub
+        raise InputError(f"{role} {name}: no such folder")
     with loading(role, name) as transformers:
         adapter = transformers.utils.find_adapter_config_file(name)
         return read_json(Path(adapter))["base_model_name_or_path"] if adapter else None
