@@ -90,9 +90,9 @@ class Args:
     predict: str | None = None
     """with --init: describe each scene in this file, and do not train"""
     drawer_epochs: Epochs[Auto[float]] = None
-    """epochs for each Drawer (default: 6, more on small data, or 0 for a Drawer that --init holds)"""
+    """epochs for each Drawer (default: 6, or on small data enough for 300 updates; 0 for a Drawer from --init)"""
     xe_epochs: Epochs[Auto[float]] = None
-    """the Teller's supervised epochs before RL (default: 14, more on small data, or 0 if --init holds a Teller)"""
+    """the Teller's supervised epochs (default: 14, or on small data enough for 300 updates; 0 if it is from --init)"""
     rl_epochs: Epochs[float] = 3.0
     """RL epochs"""
     rl_steps: NonNegative[int | None] = None
@@ -220,7 +220,8 @@ class Args:
 def choose_model(args: Args) -> tuple[Callable[..., Teller], dict[str, int]]:
     """The Teller's class, and its constructor's sizes. To use your own model, return it here.
 
-    It is built as `Class(words, dropout, message_length, **sizes)`. Subclass `Teller`, and override what you change:
+    It is built as `Class(words, dropout, message_length, **sizes)`. Name each size after its flag, so that --init
+    restores it. Subclass `Teller`, and override what you change:
         encode(scenes [B, 58, 6], max_pieces) -> memory, a dict of tensors, batch first
         unroll(memory, state, tokens [N, T]) -> the decoder's outputs and its next state, for training and for decoding
         to_logits(outputs) -> the next tokens' logits
@@ -493,7 +494,7 @@ def plan_drawer(args: Args, name: str, rounds: Rounds, is_trained: bool) -> Phas
     """A Drawer's phase has the Drawer's name."""
     epochs = args.drawer_epochs
     if epochs is None:
-        epochs = 0 if is_trained else rounds.enough_epochs(6, 300, args.drawer_batch_size)
+        epochs = 0 if is_trained else rounds.enough_epochs(6, updates=300, batch_size=args.drawer_batch_size)
     if not epochs and not is_trained:
         raise InputError(f"--drawer-epochs 0 would leave {name} untrained, because it does not come from --init")
     return Phase(name, len(rounds), args.drawer_batch_size, epochs, eval_every=args.eval_every)
@@ -577,8 +578,8 @@ def main(args: Args) -> Results | None:
         will_train=bool(not all_trained or args.drawer_epochs or args.xe_epochs or has_rl),
     )
     train = data.train
-    fill_in(args, xe_epochs=0 if "generator" in trained else train.enough_epochs(14, 300, args.batch_size))
-    fill_in(args, min_count=data.min_count)
+    xe_epochs = 0 if "generator" in trained else train.enough_epochs(14, updates=300, batch_size=args.batch_size)
+    fill_in(args, xe_epochs=xe_epochs, min_count=data.min_count)
 
     # Build the models. `supervised` holds the Teller as it was before RL, for the KL term and for the perplexity.
     torch.manual_seed(stable_hash(args.seed))
@@ -606,12 +607,14 @@ def main(args: Args) -> Results | None:
 
     # Phase 1: train a Drawer on each half. Its score on people's messages is reported for comparison.
     # `run.steps` yields and seeds the updates. It saves the model and the optimiser, and restores them on a resume.
+    # A resumed run goes through `main` from the top, and finished loops are empty.
     references = {split: reference_scores(data, games, nearest) for split, games in data.held_out.items()}
     for phase in drawer_phases:
         for split, score in train_drawer(args, run, phase, drawers, data).items():
             references[split][phase.name] = score
 
-    # Evaluation. `scores` is a dict of numbers by name, and `predictions` has each game's `id`, `text` and scores.
+    # An `Evaluation` has `scores`, a dict to which you may add, and `predictions`, with a dict of `id` and `text` for
+    # each game.
     metric = "similarity"  # this score picks xe.pt and best.pt. Higher is better
 
     @cache_by_weights(teller, supervised)
@@ -632,12 +635,11 @@ def main(args: Args) -> Results | None:
 
     def validate(phase: Phase) -> None:
         valid = evaluate(data.valid)
+        score = valid.scores[metric]
         if phase is xe:  # on a tie, keep the later checkpoint
-            is_best = run.save_if_best(
-                "xe.pt", valid.scores[metric], valid, ties_win=True, copy_to="best.pt", **networks
-            )
+            is_best = run.save_if_best("xe.pt", score, valid, ties_win=True, copy_to="best.pt", **networks)
         else:
-            is_best = run.save_if_best("best.pt", valid.scores[metric], valid, **networks)
+            is_best = run.save_if_best("best.pt", score, valid, **networks)
         run.logger.validation(phase, valid, metric, is_best)
         after_validation(args, run, valid, networks)
 
@@ -648,6 +650,7 @@ def main(args: Args) -> Results | None:
         supervised.load_state_dict(teller.state_dict())
     if ("generator" in trained or not xe.total) and not run.has_begun(xe):
         validate(xe)
+    teller.train()
     optimizer = optim.Adam(teller.parameters(), fused=True)
     for step in run.steps(xe, generator=teller, optimizer=optimizer):
         set_lr(args, optimizer, args.xe_lr, step)

@@ -261,7 +261,7 @@ def test_a_kill_or_a_nan_in_any_phase_loses_nothing(where, number, how, flags, w
 
 
 def test_a_run_in_parts_equals_a_run_in_one(flags, whole, monkeypatch):
-    monkeypatch.setattr(script.Rounds, "enough_epochs", lambda *_: 1)  # the default is 300 updates
+    monkeypatch.setattr(script.Rounds, "enough_epochs", lambda *_, **__: 1)  # the default is 300 updates
     first = train(script, flags | SKIPPED, init=str(whole / "drawer_a.pt"), run_dir="first", rl_epochs=0, xe_epochs=0)
     assert first["seconds"]["drawer_a"] == 0 < first["seconds"]["drawer_b"]  # only what it lacks is trained
     train(script, flags, init=str(whole / "drawer_b.pt"), run_dir="second", drawer_epochs=None, rl_epochs=0)
