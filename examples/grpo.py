@@ -362,7 +362,7 @@ def main(args: Args) -> Results | None:
     train, held_out = encode_splits(data, subwords, args.max_source_length, args.max_length, args.eval_limit)
     references = reference_ids(data.train, subwords, args.max_length, "train") if args.xe_steps else []
     decoding = prepare_decoding(model.to(device), subwords, args.max_length, args.temperature, args.compile)
-    learner = sharding.shard(model) if args.shard else model
+    learner = sharding.shard(model, args.bf16) if args.shard else model
     weights = Weights(model)
 
     xe = Phase("xe", len(train), args.batch_size, updates=args.xe_steps, eval_every=args.eval_every)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from common import ranks
@@ -28,17 +28,19 @@ def _part_of(tensor: Tensor, like: Any) -> Tensor:
     return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
 
 
-def shard(model: Network) -> Network:
+def shard(model: Network, bf16: bool) -> Network:
     """The sharded copy, which is the one to train. Whatever is loaded into `model` from now on reaches it too."""
     if ranks.count() == 1 or hasattr(model, "peft_config"):
         raise InputError("--shard is for full tuning on several processes. It needs torchrun and --lora-rank 0")
     aliases = {id(weight): nn.Parameter(weight.data, weight.requires_grad) for weight in model.parameters()}
     learner = copy.deepcopy(model, aliases)  # so the weights are never held twice
     mesh = init_device_mesh(model.device.type, (ranks.count(),))
+    # Autocast alone would keep every layer's cast weights until the backward pass.
+    precision = MixedPrecisionPolicy(param_dtype=torch.bfloat16 if bf16 else None, reduce_dtype=torch.float32)
     for layer in reversed(list(learner.modules())):
         if type(layer).__name__ in (model._no_split_modules or ()):
-            fully_shard(layer, mesh=mesh)
-    fully_shard(learner, mesh=mesh)
+            fully_shard(layer, mesh=mesh, mp_policy=precision)
+    fully_shard(learner, mesh=mesh, mp_policy=precision)
 
     @torch.no_grad()
     def scatter(*_: object) -> None:

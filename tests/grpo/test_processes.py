@@ -44,6 +44,8 @@ def test_two_processes(flags):
             torch.testing.assert_close(found["gradient"], alone["gradient"], atol=1e-5, rtol=1e-4)
             assert found["norm"] == pytest.approx(alone["gradient"].norm().item(), rel=1e-4)
             assert found["numbers"] == alone["numbers"] / 2
+    exact = first["tied"]["gradient"]
+    assert 1e-4 < (first["bf16"]["gradient"] - exact).norm() / exact.norm() < 0.1
 
     # A killed run resumes bit for bit, and the model that samples keeps up with the one that learns.
     assert_same_run("run", "whole")

@@ -53,6 +53,7 @@ if __name__ == "__main__":
     flags = json.loads(Path("flags.json").read_text())
     text = flags["text"] | {"lora_rank": 0, "shard": True, "reward_fn": varied}
     found = {kind: one_update(text | {"model": kind}, [ranks.rank()]) for kind in flags["kinds"]}
+    found["bf16"] = one_update(text | {"model": flags["kinds"][0], "bf16": True}, [ranks.rank()])
 
     text |= {"micro_batch_tokens": 64, "kl_coef": 0.1, "ppo_epochs": 2, "batch_size": 2}
     grpo.main(grpo.Args(**text | {"run_dir": "whole"}))
