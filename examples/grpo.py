@@ -6,12 +6,12 @@ Sample K outputs y for each prompt x, standardise their rewards within that grou
 With --ppo-epochs above 1, the first term is PPO's clipped loss for each token.
 Departures from GRPO: an output's loss is not divided by its length, which would bias it; and the KL is exact at each
 token, and off by default. With --baseline loo it is RLOO (Ahmadian et al., 2024), except that the KL is in the loss and
-not in the reward. On captions with their photos, that is SCST (Rennie et al., 2017).
+not in the reward. RLOO on photos, with CIDEr-D as the reward, is a form of SCST (Rennie et al., 2017).
 
     python examples/grpo.py
 
-`model` is the object that transformers loads, and all token ids are its own.
-Shapes: B prompts, K outputs for each, M tokens of a pass that count in the loss, V tokens in the vocabulary.
+`model` is a plain transformers model, and token ids are those of its tokeniser.
+Shapes: B prompts, K outputs for each, M tokens of a micro-batch that count in the loss, V tokens in the vocabulary.
 """
 
 from dataclasses import dataclass, replace
@@ -41,7 +41,7 @@ from common.prompts.predict import Predictor
 from common.prompts.rollouts import TextReward, log_samples, means_over_tokens, rewards_of, with_cider_d
 from common.prompts.samples import Decoding, Sample
 from common.prompts.sampling import reference_samples, sample
-from common.prompts.scoring import Pass, score, split_into_passes
+from common.prompts.scoring import MicroBatch, score, split_into_micro_batches
 from common.prompts.trial import prepare_decoding
 from common.report import Report, Results
 from common.rewards import OwnReward
@@ -64,19 +64,20 @@ class Args:
 
     # The task
     data: MayMove[str | None] = None
-    """a file or folder of prompts, as text or chat messages; without it, the task of format_task.py"""
+    """a file or folder of prompts, as text or chat messages; without it, the toy task of format_task.py"""
     photos: MayMove[str | None] = None
-    """the folder of photos; --data is then a caption file or prompts that name them, or is left out"""
+    """a folder of photos; --data then gives their captions or prompts, and without it each photo is to be described"""
     fields: MayChange[tuple[str, ...]] = ()
     """which column holds what, as NAME=COLUMN, such as src=question refs=answer"""
     reward_fn: RewardFn = None
-    """the reward: function(texts, examples) -> a number for each text, or functions in TRL's form, with commas"""
+    """your reward: a function(texts, examples) that returns a number for each text, or one in TRL's form.
+    FILE.py:first,second adds up two"""
     cider_weight: NonNegative[Auto[float]] = None
-    """the weight in the reward of CIDEr-D against the references (default: 1 without --reward-fn, else 0)"""
+    """the weight of CIDEr-D in the reward (default: 1, but 0 with --reward-fn and on the toy task)"""
     run_dir: str | None = None
-    """the run's folder, or else a new one under runs/; a run that it holds is resumed"""
+    """where the run is saved (default: a new folder under runs/); if the folder holds a stopped run, that resumes"""
     init: str | None = None
-    """a checkpoint to start from; it brings the model and the prompt"""
+    """a checkpoint to start from, which also sets --model, --lora-rank and --prompt"""
     predict: str | None = None
     """do not train: write an output for each of these prompts or photos, with the model of --init"""
 
@@ -88,7 +89,7 @@ class Args:
     prompt: str = "{src}"
     """the text of the user's message, in which {src} stands for the data's prompt"""
     system: str | None = None
-    """a system message to put before every prompt; it makes a chat of a plain text"""
+    """a system message to put before every prompt; a reward in TRL's form then gets every prompt as a chat"""
     template_options: tuple[str, ...] = ()
     """keyword arguments for the chat template, such as enable_thinking=False"""
     processor_options: tuple[str, ...] = ()
@@ -96,7 +97,7 @@ class Args:
     max_source_length: Positive[Auto[int]] = None
     """the most tokens in a prompt (default: as many as the model can read)"""
     max_length: Positive[Auto[int]] = None
-    """the most tokens in an output (default: 1024, or half of a smaller model's positions; 16 without --data)"""
+    """the most tokens in an output (default: 1024, or half the context length if that is less; 16 on the toy task)"""
     export_merged: MayChange[bool] = True
     """with LoRA, also export the whole model with the adapters merged in, in float32"""
 
@@ -130,7 +131,8 @@ class Args:
     eval_files: MayMove[tuple[str, ...]] = ()
     """more files to evaluate on before and after RL"""
     eval_samples: Positive[int | None] = None
-    """also sample K outputs for each prompt, for their mean reward, pass@1 and pass@K; a reward of 1 or more passes"""
+    """evaluations also sample this many outputs (K) for each prompt, and report their mean reward, pass@1 and pass@K.
+    A sample passes if its reward is 1 or more"""
     eval_limit: Positive[int | None] = None
     """evaluate only this many examples from the start of a split"""
     patience: NonNegative[int] = 0
@@ -141,8 +143,9 @@ class Args:
     # Memory, devices and tracking
     micro_batch_size: MayChange[Positive[int | None]] = None
     """sample for at most this many prompts at once, which bounds the memory of the key-value cache"""
-    micro_batch_tokens: MayChange[Positive[Auto[int]]] = None
-    """the most tokens in a backward pass, which bounds its memory (default: 2048 on a GPU, 384 on a CPU)"""
+    micro_batch_tokens: MayChange[Positive[int | None]] = None
+    """the most tokens in a backward pass, which bounds its memory (default: 2048 on a GPU and 384 on a CPU, or more
+    for long prompts)"""
     shard: bool = False
     """under torchrun, with --lora-rank 0: split the weights, gradients and Adam's moments among the processes"""
     cuda: MayChange[bool] = True
@@ -164,8 +167,8 @@ class Args:
 def subtract_baseline(baseline: str, rewards: Tensor) -> Tensor:
     """Rewards [B, K] -> advantages [B, K]."""
     if baseline == "loo":  # leave one out
-        leads = rewards[:, :, None] - rewards[:, None]  # [B, K, K]. As differences, equal rewards give exactly 0
-        return leads.sum(2) / (rewards.shape[1] - 1)
+        differences = rewards[:, :, None] - rewards[:, None]  # [B, K, K], so that equal rewards give exactly 0
+        return differences.sum(2) / (rewards.shape[1] - 1)
     std, mean = torch.std_mean(rewards, 1, keepdim=True)
     return (rewards - mean) / (std + 1e-4)
 
@@ -175,30 +178,35 @@ def autocast(args: Args, model: Network) -> torch.autocast:
 
 
 def rl_loss(
-    args: Args, model: Network, pre_rl_model: Network | None, decoding: Decoding, part: Pass, advantages: Tensor
+    args: Args,
+    model: Network,
+    pre_rl_model: Network | None,
+    decoding: Decoding,
+    micro_batch: MicroBatch,
+    advantages: Tensor,
 ) -> tuple[Tensor, Tensors]:
-    """The loss in the module's docstring for each of a pass's tokens [M], and what to log for each."""
-    log_prob, log_probs = score(model, part, decoding)  # of the written tokens [M], and of the vocabulary [M, V]
-    if part.old_log_prob is None:  # in the first epoch, the policy is still the one that sampled
-        part.old_log_prob = log_prob.detach()
+    """The loss in the module's docstring for each of a micro-batch's tokens [M], and what to log for each."""
+    log_prob, log_probs = score(model, micro_batch, decoding)  # of the written tokens [M], and of the vocabulary [M, V]
+    if micro_batch.old_log_prob is None:  # in the first epoch, the policy is still the one that sampled
+        micro_batch.old_log_prob = log_prob.detach()
 
     # PPO's clipped loss. At ratio 1 its gradient is that of -advantage * log p, the plain policy gradient.
-    log_ratio = log_prob - part.old_log_prob
+    log_ratio = log_prob - micro_batch.old_log_prob
     ratio = log_ratio.exp()
     clipped = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
-    advantage = advantages[part.sample_index]
+    advantage = advantages[micro_batch.sample_index]
     loss = -torch.minimum(ratio * advantage, clipped * advantage)
     log = {
         "losses/policy_loss": loss,
         "losses/approx_kl": ratio - 1 - log_ratio,
         "losses/clipfrac": ratio != clipped,
-        "charts/sampler_scorer_gap": (part.old_log_prob - part.sampled_log_prob).abs(),
+        "charts/sampler_scorer_gap": (micro_batch.old_log_prob - micro_batch.sampled_log_prob).abs(),
     }
 
-    # The gradient through the KL's log ratio sums to 0, as probabilities sum to 1. So it is left out.
+    # KL = sum of p * (log p - log q). Detaching log p leaves the gradient as it is, as the sum of p * grad(log p) is 0.
     if pre_rl_model:
-        _, start_log_probs = score(pre_rl_model, part, decoding)
-        kl = (log_probs.exp() * (log_probs.detach() - start_log_probs)).sum(1)
+        _, log_q = score(pre_rl_model, micro_batch, decoding)
+        kl = (log_probs.exp() * (log_probs.detach() - log_q)).sum(1)
         loss = loss + args.kl_coef * kl
         log["losses/kl_to_start"] = kl
     return loss, log
@@ -232,15 +240,16 @@ def rl_update(
     advantages = subtract_baseline(args.baseline, rewards["reward"].view(-1, args.samples)).flatten()
     log_samples(logger, samples, decoding, rewards, advantages, args.samples)
 
-    # A sample without advantage has no gradient, except from the KL. One is always scored, so that there is a step.
+    # Skip the samples whose advantage is 0, unless the KL needs them. If none is left, score the first all the same,
+    # so that the optimiser still takes its step.
     useful = [n for n, advantage in enumerate(advantages) if advantage or pre_rl_model] or [0]
     advantages = advantages[useful].to(learner.device)
-    passes = split_into_passes(learner, [samples[n] for n in useful], decoding, args.micro_batch_tokens)
+    micro_batches = split_into_micro_batches(learner, [samples[n] for n in useful], decoding, args.micro_batch_tokens)
     for _ in range(args.ppo_epochs):
         logs = []
-        for part in passes:
+        for micro_batch in micro_batches:
             with autocast(args, learner):
-                loss, log = rl_loss(args, learner, pre_rl_model, decoding, part, advantages)
+                loss, log = rl_loss(args, learner, pre_rl_model, decoding, micro_batch, advantages)
             (loss.sum() / len(samples)).backward()
             logs.append(log)
         logger.add(means_over_tokens(logs))
@@ -253,9 +262,9 @@ def xe_update(
     """Cross-entropy, summed over a reference's tokens and averaged over the references, which are the `samples`."""
     decoding = replace(decoding, temperature=1.0)
     losses = []
-    for part in split_into_passes(learner, samples, decoding, args.micro_batch_tokens):
+    for micro_batch in split_into_micro_batches(learner, samples, decoding, args.micro_batch_tokens):
         with autocast(args, learner):
-            log_prob, _ = score(learner, part, decoding)
+            log_prob, _ = score(learner, micro_batch, decoding)
         (-log_prob.sum() / len(samples)).backward()
         losses.append(-log_prob)
     loss = torch.cat(losses)
@@ -282,8 +291,8 @@ def make_optimizer(args: Args, model: Network, learner: Network) -> optim.Optimi
 # The run
 
 
-def build_model(args: Args, start: Checkpoint | None, sees: bool, has_text: bool) -> tuple[Network, Subwords]:
-    """The model of --model or of the checkpoint, on the host and without dropout, and its tokeniser."""
+def build_model(args: Args, start: Checkpoint | None, has_photos: bool, has_text: bool) -> tuple[Network, Subwords]:
+    """The model of --model or of the checkpoint, still on the CPU and without dropout, and its tokeniser."""
     subwords = choose_subwords(
         args.model,
         start,
@@ -292,7 +301,7 @@ def build_model(args: Args, start: Checkpoint | None, sees: bool, has_text: bool
         lora_rank=args.lora_rank,
         template_options=args.template_options,
         processor_options=args.processor_options,
-        sees=sees,
+        sees=has_photos,
         has_text=has_text,
     )
     assert subwords
@@ -311,12 +320,9 @@ def main(args: Args) -> Results | None:
     if args.samples < 2:
         raise InputError("--samples must be 2 or more, as the baseline compares a prompt's samples")
     device = ranks.choose_device(args.cuda, args.torch_deterministic)
-    if device.type == "cuda":
-        fill_in(args, micro_batch_tokens=2048, bf16=torch.cuda.is_bf16_supported(including_emulation=False))
-    fill_in(args, micro_batch_tokens=384, bf16=False)
-    at_once = (args.micro_batch_size or args.batch_size) * args.samples  # outputs, in evaluation as in training
+    eval_batch_size = (args.micro_batch_size or args.batch_size) * args.samples  # outputs, in evaluation as in training
 
-    # A checkpoint brings its model, its prompt and its lengths.
+    # A checkpoint sets the model, the prompt and the default lengths.
     init = run.load_init(args.init, "text to text", "photos to text")
     start = run.last or init
     if init:
@@ -325,11 +331,12 @@ def main(args: Args) -> Results | None:
         stored.require_pretrained(start, args.model)
     else:
         fill_in(args, model="HuggingFaceTB/SmolLM2-135M-Instruct")
+    fill_in(args, bf16=device.type == "cuda" and stored.suits_bf16(args.model, start))
 
     if init and args.predict:
         model, subwords = build_model(args, init, stored.sees(init), has_text=True)
         limits = init.model["decoding"] | {"max_source_length": args.max_source_length, "max_length": args.max_length}
-        predictor = Predictor(model.to(device), subwords, limits, sample, at_once, args.compile)
+        predictor = Predictor(model.to(device), subwords, limits, sample, eval_batch_size, args.compile)
         run.save_predictions(predictor.predict(args.predict, args.fields, args.photos), args.predict)
         return None
 
@@ -347,17 +354,17 @@ def main(args: Args) -> Results | None:
     # Choose the reward, what evaluations report, and the score that picks best.pt.
     metric = "reward" if own_reward else "cider_d"
     if args.cider_weight:
-        reward = reported = with_cider_d(args.cider_weight, data, own_reward)
+        reward = eval_reward = with_cider_d(args.cider_weight, data, own_reward)
     elif own_reward:
-        reward = reported = own_reward.score
+        reward = eval_reward = own_reward.score
     elif is_toy:
         reward = OwnReward(format_task.reward).score
-        reported = format_task.checked
+        eval_reward = format_task.checked
         metric = "success"
     else:
         raise InputError("--cider-weight 0 leaves no reward. Give --reward-fn FILE.py:FUNCTION")
 
-    # Build the model, and turn the data into its ids. `weights` is what checkpoints hold of the model.
+    # Build the model, and turn the data into its ids. Checkpoints save `weights`: with LoRA, only the adapters.
     model, subwords = build_model(args, start, data.has_photos, data.has_text)
     train, held_out = encode_splits(data, subwords, args.max_source_length, args.max_length, args.eval_limit)
     references = reference_ids(data.train, subwords, args.max_length, "train") if args.xe_steps else []
@@ -372,9 +379,9 @@ def main(args: Args) -> Results | None:
 
     @cache_by_weights(weights)
     def evaluate(prompts: tuple[Prompt, ...]) -> Evaluation:
-        greedy = evaluate_prompts(model, sample, prompts, decoding, reported, at_once)
+        greedy = evaluate_prompts(model, sample, prompts, decoding, eval_reward, eval_batch_size)
         if args.eval_samples:
-            greedy.scores |= pass_rates(model, sample, prompts, decoding, reward, at_once, args.eval_samples)
+            greedy.scores |= pass_rates(model, sample, prompts, decoding, reward, eval_batch_size, args.eval_samples)
         return greedy
 
     def evaluate_held_out() -> dict[str, Evaluation]:

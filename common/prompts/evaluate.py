@@ -39,9 +39,9 @@ def in_batches(
 
 
 def evaluate_prompts(
-    model: Network, sample: Sampler, prompts: Sequence[Prompt], decoding: Decoding, reward: TextReward, at_once: int
+    model: Network, sample: Sampler, prompts: Sequence[Prompt], decoding: Decoding, reward: TextReward, batch_size: int
 ) -> Evaluation:
-    """Reward the greedy outputs, of which `at_once` are written together.
+    """Reward the greedy outputs, of which `batch_size` are written together.
 
     With references there is also the COCO scorer's CIDEr-D times 100, whose document frequencies are the split's own.
     """
@@ -54,7 +54,7 @@ def evaluate_prompts(
         columns["truncated"] = [output.is_truncated(greedy) for output in outputs]
         return [row_of(columns, n) for n in range(len(outputs))]
 
-    rows = in_batches(rewarded, prompts, at_once, "Evaluating")
+    rows = in_batches(rewarded, prompts, batch_size, "Evaluating")
     examples = [prompt.example.columns for prompt in prompts]
     references = [prompt.example.refs for prompt in prompts]
     columns: Columns = {"id": [example["id"] for example in examples], "text": []}
@@ -79,7 +79,7 @@ def pass_rates(
     prompts: Sequence[Prompt],
     decoding: Decoding,
     reward: TextReward,
-    at_once: int,
+    batch_size: int,
     count: int,
     passing_reward: float = 1.0,
 ) -> dict[str, float]:
@@ -95,7 +95,7 @@ def pass_rates(
 
     with keep_rng():  # every evaluation draws the same random numbers, so its scores depend only on the weights
         torch.manual_seed(ranks.rank())
-        rows = in_batches(rewarded, prompts, at_once // count, "Sampling")
+        rows = in_batches(rewarded, prompts, batch_size // count, "Sampling")
     rewards = torch.tensor([row["rewards"] for row in rows])  # [prompts, count]
     passes = rewards >= passing_reward
     return {

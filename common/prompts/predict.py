@@ -36,7 +36,7 @@ class Limits:
 
 
 class Predictor:
-    """Writes greedily, `at_once` outputs at a time. `model` is the library's own. `limits` has the fields of Limits."""
+    """Writes greedily, `batch_size` outputs at a time. `limits` has the fields of `Limits`."""
 
     def __init__(
         self,
@@ -44,14 +44,14 @@ class Predictor:
         subwords: Subwords,
         limits: dict[str, Any],
         sampler: Sampler = sample,
-        at_once: int = 32,
+        batch_size: int = 32,
         cuda_graphs: bool = False,
     ) -> None:
         self.model = model
         self.args = decoding_from(Limits, limits)
         self._subwords = subwords
         self._sampler = sampler
-        self._at_once = at_once
+        self._batch_size = batch_size
         self._decoding = prepare_decoding(model, subwords, self.args.max_length, cuda_graphs=cuda_graphs)
 
     def _search(self, prompt: Prompt, decoding: Decoding) -> Sample:
@@ -80,7 +80,7 @@ class Predictor:
         has_input = [bool(example.photos or example.columns["src"].strip()) for example in examples]
         asked = list(compress(examples, has_input))
         prompts = encode_prompts(asked, self._subwords, limits.max_source_length, limits.max_length, "new")
-        rows = iter(in_batches(write, prompts, self._at_once, "Predicting"))
+        rows = iter(in_batches(write, prompts, self._batch_size, "Predicting"))
         return [next(rows)["text"] if is_asked else "" for is_asked in has_input]
 
     def generate(self, inputs: Iterable[Any]) -> list[str]:

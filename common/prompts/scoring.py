@@ -1,8 +1,8 @@
-"""Scores samples in passes of a bounded number of tokens, so that memory does not grow with the batch.
+"""Scores samples in micro-batches of a bounded number of tokens, so that memory does not grow with the batch.
 
-A pass has one or more rows. A row is a prompt, followed by as many of its outputs as fit. A mask lets each output see
-only the prompt and itself, so the prompt is read once and no cache is needed. For a model that cannot take such a
-mask, a row has one output, and this is the library's plain forward pass.
+A micro-batch has one or more rows. A row is a prompt, followed by as many of its outputs as fit. A mask lets each
+output see only the prompt and itself, so the prompt is read once and no cache is needed. For a model that cannot take
+such a mask, a row has one output, and this is the library's plain forward pass.
 """
 
 import copy
@@ -20,9 +20,12 @@ from common.prompts.samples import Decoding, Inputs, Sample, accepted, rope_swit
 
 Row = list[Sample]  # all have the same prompt
 
+_USUAL_TOKENS = 2048
+_USUAL_TOKENS_ON_CPU = 384
+
 
 @dataclass
-class Pass:
+class MicroBatch:
     """What the model reads at once. The tensors have an entry for each of the M tokens that count in the loss."""
 
     rows: list[Row]
@@ -48,8 +51,13 @@ def _same_photos(a: Sample, b: Sample) -> bool:
     return a.photo_inputs is b.photo_inputs or not (a.photo_inputs or b.photo_inputs)
 
 
-def split_into_passes(model: Network, samples: list[Sample], decoding: Decoding, max_tokens: int) -> list[Pass]:
-    """Passes of at most `max_tokens`, padding included. A sample that is longer than that has a pass to itself."""
+def split_into_micro_batches(
+    model: Network, samples: list[Sample], decoding: Decoding, max_tokens: int | None
+) -> list[MicroBatch]:
+    """Each has at most `max_tokens`, padding included, or else a single sample that is longer than that."""
+    if not max_tokens:  # a long prompt gets more room, or it would be read again for every output
+        usual = _USUAL_TOKENS_ON_CPU if model.device.type == "cpu" else _USUAL_TOKENS
+        max_tokens = max(usual, usual // 2 + max(len(sample.prompt_ids) for sample in samples))
     samples = list(map(copy.copy, samples))  # so that each is known by its identity, even if it was given twice
     max_tokens = int(min(max_tokens, rope_switch(model)))
     row_limit = min(max_tokens, decoding.longest_packed_row)
@@ -65,7 +73,7 @@ def split_into_passes(model: Network, samples: list[Sample], decoding: Decoding,
         else:
             rows.append([sample])
 
-    # Rows of like length share a pass, and its first row is its longest. Photos of different prompts are not mixed.
+    # Short rows share a micro-batch, whose first row is its longest. Photos of different prompts are not mixed.
     groups: list[list[Row]] = []
     for row in sorted(rows, key=_length, reverse=True):
         for group in groups:
@@ -76,17 +84,17 @@ def split_into_passes(model: Network, samples: list[Sample], decoding: Decoding,
             groups.append([row])
 
     places = {id(sample): n for n, sample in enumerate(samples)}
-    passes = [_as_pass(group, places, model.device) for group in groups]
+    micro_batches = [_as_micro_batch(group, places, model.device) for group in groups]
 
-    # A sharded model needs every process in every pass. So one that has fewer adds passes in which no token counts.
+    # A sharded model needs every process in every pass. So a process that has fewer adds some without tokens.
     if _is_sharded(model):
-        last = passes[-1]
-        empty = Pass(last.rows, last.tokens[:0], last.sample_index[:0], last.sampled_log_prob[:0])
-        passes += [empty] * (ranks.all_reduce_max(len(passes)) - len(passes))
-    return passes
+        last = micro_batches[-1]
+        empty = MicroBatch(last.rows, last.tokens[:0], last.sample_index[:0], last.sampled_log_prob[:0])
+        micro_batches += [empty] * (ranks.all_reduce_max(len(micro_batches)) - len(micro_batches))
+    return micro_batches
 
 
-def _as_pass(rows: list[Row], places: dict[int, int], device: torch.device) -> Pass:
+def _as_micro_batch(rows: list[Row], places: dict[int, int], device: torch.device) -> MicroBatch:
     tokens, index, log_probs, mask = [], [], [], []
     for row in rows:
         for sample in row:
@@ -95,7 +103,7 @@ def _as_pass(rows: list[Row], places: dict[int, int], device: torch.device) -> P
             log_probs += sample.log_probs
             mask += sample.mask
     in_loss = torch.tensor(mask)
-    return Pass(rows, *(torch.tensor(values)[in_loss].to(device) for values in (tokens, index, log_probs)))
+    return MicroBatch(rows, *(torch.tensor(values)[in_loss].to(device) for values in (tokens, index, log_probs)))
 
 
 def padded(rows: list[list[int]] | list[list[bool]], device: torch.device) -> Tensor:
@@ -186,12 +194,12 @@ def to_log_probs(logits: Tensor, decoding: Decoding) -> Tensor:
     return logits.log_softmax(1)
 
 
-def score(model: Network, part: Pass, decoding: Decoding) -> tuple[Tensor, Tensor]:
-    """The log-probabilities of the pass's tokens [M], and of all tokens that could stand in their places [M, V]."""
+def score(model: Network, micro_batch: MicroBatch, decoding: Decoding) -> tuple[Tensor, Tensor]:
+    """The log-probabilities of its tokens [M], and of all tokens that could stand in their places [M, V]."""
     is_training = torch.is_grad_enabled() and any(weight.requires_grad for weight in model.parameters())
     if is_training and not model.training and model.is_activation_checkpointing:
         raise InputError("transformers ignores activation checkpointing in eval mode. Also call model.train()")
-    log_probs = to_log_probs(logits_of(model, part.rows, decoding), decoding)
-    if not len(part.tokens):  # a sharded model's extra pass
+    log_probs = to_log_probs(logits_of(model, micro_batch.rows, decoding), decoding)
+    if not len(micro_batch.tokens):  # a sharded model's extra pass
         log_probs = log_probs[:0]
-    return log_probs.gather(1, part.tokens[:, None])[:, 0], log_probs
+    return log_probs.gather(1, micro_batch.tokens[:, None])[:, 0], log_probs

@@ -15,11 +15,10 @@ from common.errors import require
 from common.hub import Network
 from common.prompts.cpu_copy import cpu_copy
 from common.prompts.samples import Decoding, Inputs, Sample, accepted, rope_switch
-from common.prompts.scoring import logits_of, padded, split_into_passes, with_photos
+from common.prompts.scoring import logits_of, padded, split_into_micro_batches, with_photos
 
 _ROOM = 64  # a static cache grows by so many tokens at a time
 _ROOM_FOR_GRAPHS = 256  # and by more with CUDA graphs, as each size needs a new graph
-_UNCACHED_PASS_TOKENS = 2048
 
 
 def is_plain_transformer(model: Network) -> bool:
@@ -52,9 +51,9 @@ class NoCache:
     @property
     def logits(self) -> Tensor:
         asked = [sample.followed_by([0], in_loss=True) for sample in self._samples]  # any token will do
-        passes = split_into_passes(self._model, asked, self._decoding, _UNCACHED_PASS_TOKENS)
-        logits = torch.cat([logits_of(self._model, one.rows, self._decoding) for one in passes])
-        return logits[torch.cat([one.sample_index for one in passes]).argsort()]
+        micro_batches = split_into_micro_batches(self._model, asked, self._decoding, None)
+        logits = torch.cat([logits_of(self._model, one.rows, self._decoding) for one in micro_batches])
+        return logits[torch.cat([one.sample_index for one in micro_batches]).argsort()]
 
     def keep(self, rows: Tensor) -> None:
         self._samples = [self._samples[row] for row in rows.tolist()]

@@ -1,10 +1,13 @@
-"""What a checkpoint records about its model and its lengths. Those of a2c_seq2seq.py record the same."""
+"""What a checkpoint records about its model, as those of a2c_seq2seq.py do, and the defaults that follow from it."""
 
 from typing import Any
+
+import torch
 
 from common.checkpoint import Checkpoint
 from common.data.subwords import Subwords
 from common.errors import InputError
+from common.hub import adapted_model
 
 _USUAL_MAX_LENGTH = 1024
 
@@ -40,3 +43,12 @@ def require_pretrained(start: Checkpoint, model: str | None) -> None:
 def sees(checkpoint: Checkpoint) -> bool:
     """Whether its model was trained on photos."""
     return bool(checkpoint.model["pretrained"].get("sees"))
+
+
+def suits_bf16(model: str | None, start: Checkpoint | None) -> bool:
+    """Whether bfloat16 is the default on this GPU. It would round away an adapter that was given as --model."""
+    base = model
+    if start:  # only LoRA loads a base model again
+        lora = start.model["pretrained"].get("lora")
+        base = lora and (model or lora["base"])
+    return torch.cuda.is_bf16_supported(including_emulation=False) and not (base and adapted_model(base))

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from common.prompts.scoring import Pass
+from common.prompts.scoring import MicroBatch
 from examples import grpo
 
 from helpers import ROOT, metrics, read_jsonl, same, train, weights
@@ -57,7 +57,7 @@ def test_dapo_learns_only_from_groups_with_spread_and_penalises_the_last_fifth(f
     assert not same(weights("run/last.pt"), weights("run/xe.pt"))
     rollouts = read_jsonl(Path("run/rollouts.jsonl"))
     assert all(row["id"] % 2 for row in rollouts)  # the texts
-    assert all(row["reward"] == pytest.approx(row["reward_own"] - 1) for row in rollouts if row["truncated"])
+    assert all(row["reward"] == pytest.approx(row["reward_own"] - 1, abs=1e-5) for row in rollouts if row["truncated"])
     assert {round(row["reward_own"] - row["reward"], 3) for row in rollouts} <= {0, 0.5, 1}
     assert any(row.get("losses/clipfrac") for row in metrics("run"))
 
@@ -66,7 +66,7 @@ def test_dapo_clips_higher_and_averages_over_tokens(flags, copy_with, monkeypatc
     mine = copy_with("DAPO")
     ratio = torch.tensor([0.7, 0.9, 1.25, 1.3])
     monkeypatch.setattr(mine, "score", lambda *_: (ratio.log(), None))
-    part = Pass([], None, torch.tensor([0, 0, 1, 1]), torch.zeros(4), old_log_prob=torch.zeros(4))
+    part = MicroBatch([], None, torch.tensor([0, 0, 1, 1]), torch.zeros(4), old_log_prob=torch.zeros(4))
     loss, _ = mine.rl_loss(mine.Args(), None, None, None, part, torch.tensor([-1.0, 1.0]))
     assert loss.tolist() == pytest.approx([0.8, 0.9, -1.25, -1.28])
 

@@ -18,7 +18,7 @@ from common.prompts import steppers
 from common.prompts.encoding import Prompt, encode_prompts
 from common.prompts.examples import make_example
 from common.prompts.sampling import extend, sample
-from common.prompts.scoring import score, split_into_passes
+from common.prompts.scoring import score, split_into_micro_batches
 from common.prompts.trial import prepare_decoding
 
 from fake_graphs import _Graph
@@ -95,7 +95,7 @@ def plain_log_probs(built, one, at_once=True):
 
 def scored(built, samples, max_tokens):
     """For each sample, the log-probabilities of its tokens that count. And the passes."""
-    passes = split_into_passes(built.model, samples, built.decoding, max_tokens)
+    passes = split_into_micro_batches(built.model, samples, built.decoding, max_tokens)
     log_prob = torch.cat([score(built.model, one, built.decoding)[0] for one in passes])
     index = torch.cat([one.sample_index for one in passes])
     return [log_prob[index == n] for n in range(len(samples))], passes
@@ -119,9 +119,12 @@ def test_sampling_scoring_and_the_gradient_are_those_of_the_plain_pass(family, k
     errors.warnings.clear()
     built = family(kind)
     assert built.decoding.use_cache and not errors.warnings
-    built.decoding = replace(
-        built.decoding, ends=[*built.decoding.ends, *range(14, 18), *range(40, 300)]
-    )  # so that rows leave early
+
+    # With a token of the first sample as another end, some rows leave early.
+    torch.manual_seed(0)
+    first, *_ = sample(built.model, built.prompts, 3, replace(built.decoding, max_length=2))
+    built.decoding = replace(built.decoding, ends=[*built.decoding.ends, first.ids[-1]])
+    torch.manual_seed(0)
     samples = sample(built.model, built.prompts, 3, built.decoding)
     assert len({len(one.ids) for one in samples}) > 1
     expected = [plain_log_probs(built, one) for one in samples]
@@ -152,7 +155,8 @@ def test_sampling_without_a_cache_has_the_same_log_probabilities(family, kind):
 @torch.no_grad()
 def test_a_cpus_rearranged_copy_samples_as_the_model_with_its_adapters_does(family, kind):
     built = family(kind, lora_rank=2, max_length=4)
-    assert built.decoding.use_cpu_copy == torch.backends.mkldnn.is_available()
+    reads_the_weight_itself = kind == "gpt2"  # so the trial turns the copy down
+    assert built.decoding.use_cpu_copy == (torch.backends.mkldnn.is_available() and not reads_the_weight_itself)
     for name, weight in built.model.named_parameters():
         if "lora_B" in name:
             weight.normal_(std=0.3)

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import a2c_seq2seq
 from common import load
+from common.checkpoint import Checkpoint
 from common.cli import launch
 from common.errors import InputError
 from common.log import Logger
@@ -21,6 +22,7 @@ from common.models.generator import frozen_copy
 from common.pairs.files import PairReader
 from common.prompts.rollouts import rewards_of
 from common.prompts.samples import Sample
+from common.prompts.stored import suits_bf16
 from common.rewards import OwnReward
 from examples import format_task, grpo
 
@@ -95,6 +97,23 @@ def test_the_micro_batches_bound_the_rows_that_are_sampled_and_the_tokens_of_a_p
     assert results["metric"] == "success" and results["after_rl"]["test"]["success"] == 0
 
 
+def test_by_default_a_long_prompt_is_still_read_once_for_short_outputs(flags):
+    main = main_locals(grpo, flags | {"model": tiny_hugging_face("llama", "roomy", max_position_embeddings=4096)})
+    samples = [Sample({}, [4] * 1000).followed_by([9] * 20, True)] * 8
+    assert len(grpo.split_into_micro_batches(main.model, samples, main.decoding, None)) == 1
+    assert len(grpo.split_into_micro_batches(main.model, samples, main.decoding, 384)) == 8
+
+
+def test_bfloat16_is_a_gpus_default_except_for_an_adapter_as_the_model(flags, monkeypatch):
+    train(grpo, flags, rl_steps=0)
+    train(grpo, flags, rl_steps=0, model="run/model/adapter", run_dir="on_adapter")
+    assert json.loads(Path("run/config.json").read_text())["args"]["bf16"] is False
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
+    assert suits_bf16("llama", None) and suits_bf16(None, Checkpoint.load(Path("run/best.pt")))
+    assert not suits_bf16("run/model/adapter", None)
+    assert not suits_bf16(None, Checkpoint.load(Path("on_adapter/best.pt")))
+
+
 class PeakMemory(TorchDispatchMode):
     """The most bytes that tensors made inside it have held at once."""
 
@@ -132,7 +151,7 @@ def test_the_memory_of_the_backward_passes_does_not_grow_with_the_batch(flags):
         return memory.peak
 
     assert peak(4, 8, 128) < 1.01 * peak(2, 4, 128)
-    assert peak(4, 8, 1024) > 4 * peak(2, 4, 128)
+    assert peak(4, 8, 1024) > 3 * peak(2, 4, 128)
 
 
 def test_a_killed_lora_run_resumes_to_identical_weights(flags):

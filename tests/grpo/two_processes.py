@@ -43,7 +43,7 @@ def one_update(flags, groups):
     return {
         "gradient": torch.cat(gradients),
         "norm": logger.take_means()["charts/grad_norm"],
-        "passes": len(grpo.split_into_passes(main.model, samples, main.decoding, 24)),
+        "passes": len(grpo.split_into_micro_batches(main.model, samples, main.decoding, 24)),
         "numbers": sum((x.to_local() if flags.get("shard") else x).numel() for x in held),
     }
 
