@@ -139,8 +139,9 @@ def test_sampling_scoring_and_the_gradient_are_those_of_the_plain_pass(family, k
         found = gradient(built.model, ours)
         assert found
         torch.testing.assert_close(found, {name: plain_gradient[name] for name in found}, atol=2e-4, rtol=1e-3)
-    shares_prompts = any(len(row) > 1 for one in passes for row in one.rows)
-    assert shares_prompts == (kind in (*SIDE_BY_SIDE, *ENCODER_DECODERS))
+    if kind != "phi3":  # which shares a prompt only below the length at which its positions change
+        shares_prompts = any(len(row) > 1 for one in passes for row in one.rows)
+        assert shares_prompts == (kind in (*SIDE_BY_SIDE, *ENCODER_DECODERS))
 
 
 @pytest.mark.parametrize("kind", ["llama", "t5", "seeing llava", "seeing paligemma"])
