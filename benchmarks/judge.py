@@ -1,11 +1,12 @@
-"""Score a finished run's test outputs with a pretrained model that gave no reward, beside what people wrote.
+"""Score a finished run's test outputs with a model that gave no reward, beside what people wrote.
 
     python -m benchmarks.judge runs/mine
 
 It writes judged.json into the folder, and `benchmarks.table` can then show its scores. They are, for
     captions:      `outside_finds_photo`, under a sentence encoder;
     text pairs:    `outside_perplexity`, under a language model;
-    questions:     `outside_f1`, of a model that answers them, with the share of words copied from the passage.
+    questions:     `outside_f1`, of a model that answers them, with the share of words copied from the passage;
+    CoDraw:        `outside_similarity`, under a linear Drawer, also for a Teller that fills in a template.
 """
 
 import re
@@ -14,6 +15,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -21,8 +23,11 @@ import torch
 import tyro
 from torch.nn.functional import cross_entropy, normalize
 
+from benchmarks import codraw_controls
 from benchmarks.run_groups import Record
+from common.checkpoint import Checkpoint
 from common.cli import Positive, launch
+from common.codraw.data import Games, Rounds
 from common.data.caption_files import CaptionReader
 from common.data.text import RULES
 from common.errors import InputError
@@ -45,7 +50,7 @@ class Args:
     runs: tyro.conf.Positional[tuple[str, ...]] = ()
     """finished run folders"""
     model: str | None = None
-    """the judge, by Hugging Face name or folder (default: all-MiniLM-L6-v2, distilgpt2 or flan-t5-base)"""
+    """a pretrained judge, by Hugging Face name or folder (default: all-MiniLM-L6-v2, distilgpt2 or flan-t5-base)"""
     every: Positive[int] = 1
     """for text pairs and questions: judge only every Nth test output"""
     bf16: bool = False
@@ -158,6 +163,34 @@ def _judge_questions(args: Args, rows: list[Any], texts: _Texts) -> _Judged:
     return judged
 
 
+def _judge_games(run: Record, rows: list[Any], texts: _Texts) -> _Judged:
+    """The similarity of what a linear Drawer draws. Like the run's judge, it learns from the other half.
+
+    People's messages and the template's also get `similarity`, under the run's judge.
+    """
+    checkpoint = Checkpoint.load(run.path / "best.pt")
+    path = run.args["data"] and str(Path(run.config.get("cwd", "."), run.args["data"]))
+    data = codraw_controls.read_games(path, run.args["half"], checkpoint, run.args.get("fields", ()))
+    if data.fingerprint != run.fingerprint:
+        raise InputError(f"{path}: it is not the data that {run.path} was trained on")
+    games = Games(data.test.examples[: len(rows)], data.test.tokenizer, data.test.device)  # for --eval-limit
+    linear = codraw_controls.train_linear_drawer(Rounds(data.other_half, games.device))
+    neural = codraw_controls.neural_judge(checkpoint, run.args["half"])
+
+    judged = {}
+    for stage in texts:
+        dialogues = [text.split("\n") for text in texts[stage]]
+        judged[stage] = _mean_of("outside_similarity", codraw_controls.similarities(linear, dialogues, games))
+    for stage, dialogues in codraw_controls.control_dialogues(games).items():
+        examples = {
+            "similarity": codraw_controls.similarities(neural, dialogues, games),
+            "outside_similarity": codraw_controls.similarities(linear, dialogues, games),
+        }
+        scores = {name: fmean(values) for name, values in examples.items()}
+        judged[stage] = {"scores": scores, "examples": examples | {"id": [game["id"] for game in games.examples]}}
+    return judged
+
+
 @torch.no_grad()
 def main(args: Args) -> None:
     if not args.runs:
@@ -174,8 +207,10 @@ def main(args: Args) -> None:
             run.judged = _judge_pairs(args, rows, texts)
         elif "context" in rows[0]:
             run.judged = _judge_questions(args, rows, texts)
+        elif "canvas" in rows[0]:
+            run.judged = _judge_games(run, rows, texts)
         else:
-            raise InputError(f"{run.path}: its task has no pretrained judge. For CoDraw, run with --nearest-drawer")
+            raise InputError(f"{run.path}: there is no judge for its task")
         write_json(run.path / "judged.json", run.judged)
 
         print(run.path)

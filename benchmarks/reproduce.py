@@ -28,7 +28,7 @@ from common.errors import InputError
 from common.files import read_json, read_text, write_json, write_text
 
 RECIPES = ROOT / "benchmarks/recipes"
-_JUDGED = ("flickr8k", "staqc", "squad")
+_JUDGED = ("flickr8k", "staqc", "squad", "codraw")
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
     python -m benchmarks.table "Greedy=runs/greedy*" "Others=runs/loo*" --against Greedy --plot curves.svg
 
+A run's scores are those of its best.pt. The columns that end in "last" are for its weights at the end of RL.
 Notes on unfinished runs and on mixed settings stand below the table.
 """
 
@@ -38,7 +39,7 @@ class Args:
     split: str = "test"
     """the split whose scores are shown"""
     before: bool = False
-    """add the row "Before RL" from the first row's runs, and "Beam search" if those runs tested it"""
+    """add the row "Before RL" from the first row's runs, and "Beam search" or "Template" if they have that control"""
     against: str | None = None
     """the label of a baseline row: show by how much each other row beats it in the first score, with a 95% interval"""
     draws: Positive[int] = 2000
@@ -144,6 +145,8 @@ def main(args: Args) -> None:
             rows["Before RL"] = [(run, "before_rl") for run in runs if run.results]
             if controls := [(run, "control") for run in runs if "control" in run.results]:
                 rows["Beam search"] = controls
+            if templates := [(run, "template") for run in runs if "template" in run.judged]:
+                rows["Template"] = templates
         rows[label] = [(run, "after_rl") for run in runs if run.results]
 
     cells = [["", "Seeds", *columns]]
@@ -152,12 +155,20 @@ def main(args: Args) -> None:
         if not base:
             raise InputError(f"--against {args.against}: no row with a finished run has that label: {list(rows)}")
         cells[0].append(f"Lead in {columns[0]} (95%)")
+
+    # If RL never beat its start, best.pt holds that start, and only the last weights show what RL did.
+    known_at_last = {name for run in finished for name in run.scores("final", args.split)}
+    last_columns = [column for column in columns if column in known_at_last]
+    cells[0] += [f"{column}, last" for column in last_columns]
+
     for label, row in rows.items():
         scores = [run.scores(stage, args.split) for run, stage in row]
         line = [cell(scores, column, args.digits) for column in columns]
         if base:
             has_lead = row is not base and line[0]
             line.append(lead_cell(lead(base, row, columns[0], args.draws), args.digits) if has_lead else "")
+        last_scores = [run.scores("final", args.split) for run, stage in row if stage == "after_rl"]
+        line += [cell(last_scores, column, args.digits) for column in last_columns]
         cells.append([label, str(len(row)), *line])
     render = markdown if args.format == "markdown" else _latex
     print(render(cells, *table_notes(groups)))

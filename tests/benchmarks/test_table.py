@@ -80,6 +80,20 @@ def test_rows_form_by_their_flags_and_doubts_are_noted(printed):
     assert "of X repeat a seed" in printed("X=[ad]") and "of X differ in --eval-limit" in printed("X=[ad]")
 
 
+def test_arms_whose_best_is_their_start_differ_in_their_last_scores(printed):
+    for name, seed, last in [("a1", 1, 3.0), ("a2", 2, 1.0), ("b", 1, -4.0)]:
+        made_up_run(name, [5.0], seed)
+        path = Path(name, "results.json")
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"final": {"test": {"m": last}}}))
+    head, _, *rows = printed("A=a?", "B=b", before=True, against="A", columns=("m", "odd"), digits=1).splitlines()
+    assert head == "|  | Seeds | m | odd | Lead in m (95%) | m, last |"
+    assert rows == [
+        "| Before RL | 2 | 4.0 ± 0.0 | 99.0 ± 0.0 | -1.0 (-1.0 to -1.0) |  |",
+        "| A | 2 | 5.0 ± 0.0 | 99.0 ± 0.0 |  | 2.0 ± 1.4 |",
+        "| B | 1 | 5.0 | 99.0 | +0.0 (+0.0 to +0.0) | -4.0 |",
+    ]
+
+
 def test_labels_stay_text_in_tables_and_plots(printed):
     made_up_run("a", [1.0])
     label = r"_a|<b>$x$ & 5%\d"
@@ -92,9 +106,9 @@ def test_corpus_bleu_is_compared_on_real_run_folders(printed):
     script, flags = small_run("a2c_seq2seq")
     results = train(script, flags, xe_epochs=0, rl_epochs=8, lr=0.03)  # so that RL's checkpoint wins
     before, after = (results[stage]["test"]["bleu"] for stage in ("before_rl", "after_rl"))
-    assert f"| {after:.2f} | {after - before:+.2f} (" in printed(
-        "run", before=True, against="Before RL", columns=("bleu",)
-    )
+    out = printed("run", before=True, against="Before RL", columns=("bleu",))
+    assert f"| {after:.2f} | {after - before:+.2f} (" in out
+    assert f") | {results['final']['test']['bleu']:.2f} |" in out
     assert len(read_jsonl(Path("run/before_rl.jsonl"))) == 6 and before != after
 
 
