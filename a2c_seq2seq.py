@@ -8,12 +8,14 @@ reward of the actor's samples. In RL, both learn: sample K outputs y for each in
             + nll_weight * the supervised loss
     critic: mean_t (R - V_t)^2,
 where R is the reward of y, V_t is the critic's value of (x, y_<t), and the papers' advantage is A_t = R - V_t.
+The KL and entropy terms are per token, and ignore a token's effect on later prefixes.
 Departures from the papers: by default A_t also subtracts the other samples' mean of R - V_0, dropout is off in RL, the
 networks are smaller and modernised, and the retriever learns from all negatives in its batch.
 
 --reward retrieval trains three more networks of one kind, each of which finds a document for a query:
     retriever: finds an input, with an output as the query. The input's rank gives the reward.
-    judge:     does the same with other weights, and only evaluates. It shows whether RL exploits the retriever.
+    judge:     the same design and data with other starting weights. It only evaluates, but shares the
+               retriever's weaknesses, so it is no independent check of the reward.
     searcher:  after RL, searches the actor's outputs ("annotations") for the one that matches a reference.
 
     python a2c_seq2seq.py --reward retrieval
@@ -259,7 +261,7 @@ class Args:
     keep_moments: bool = False
     """keep the optimiser's state from the supervised phase in RL, instead of starting a new optimiser"""
     plateau_decay: Positive[AtMostOne[float]] = 1.0
-    """multiply the learning rate by this after each validation that is worse than the one before it"""
+    """multiply the actor's and the critic's learning rates by this whenever a validation is worse than the last"""
     decay_after: Positive[int] = 1
     """--plateau-decay applies only after this many validations of a phase"""
     min_lr: NonNegative[float] = 0.0
@@ -643,7 +645,8 @@ def train_retriever(args: Args, run: Run, phase: Phase, retriever: Retriever, tr
     networks: dict[str, Any] = {phase.name: retriever}
     retriever.train()
     for step in run.steps(phase, retriever=retriever, optimizer=optimizer):
-        set_lr(run.logger, optimizer, args.retriever_lr * lr_factor(args, run.state.history, "mrr", step))
+        factor = step.warm_up_and_decay if args.anneal_lr else 1
+        set_lr(run.logger, optimizer, args.retriever_lr * factor)
         batch = train.batch(step.index())
         loss = retriever_loss(args, retriever, batch)
         loss.backward()

@@ -4,6 +4,7 @@
 After a supervised phase, find each image's K likeliest captions y by beam search and minimise
     -(reward(y) - mean reward of the K) * log p(y) + kl_coef * KL(p || p before RL).
 The captions are not samples, so this is a biased estimate of the policy gradient.
+The KL term is per token, and ignores a token's effect on later prefixes.
 Departures from the paper: the end token counts in the reward, dropout is off in RL, and log p is not divided by
 the length limit, which is only a constant factor.
 

@@ -6,6 +6,7 @@ The human games are split into two halves. A Drawer learns from each half, and t
 In RL the Teller plays with its "partner", the frozen Drawer of its own half. A message's reward is how much it raised
 the similarity between the drawing and the scene. The loss is the mean over tokens of
     -(discounted return - baseline) * log p(token) + kl_coef * KL(Teller || supervised Teller).
+The KL term is per token, and ignores a token's effect on later prefixes.
 Evaluation uses the other half's Drawer, the "judge", so a private language with the partner gains nothing.
 Departures from the paper: the networks are smaller, the Drawer has attention, the Teller tracks which pieces it has
 named, the baseline comes from a scene's other samples, and there is a KL term.
@@ -199,7 +200,8 @@ class Args:
     baseline_value: float = 0.8
     """for --baseline constant: the number that is subtracted; the default is the paper's"""
     output_scale: Positive[float] = 1.5
-    """multiply the Teller's output layer by this before RL, so that its samples are less random"""
+    """multiply the Teller's output layer by this before RL, so that its samples are less random. The KL term's
+    reference is not multiplied"""
     utterance_penalty: NonNegative[float] = 0.0
     """subtracted from the reward of every message"""
     uninformative_penalty: NonNegative[float] = 0.3
@@ -619,7 +621,9 @@ def main(args: Args) -> Results | None:
 
     @cache_by_weights(teller, supervised)
     def evaluate(games: Games) -> Evaluation:
-        return evaluate_teller(teller, supervised, partner, judge, games, args.temperature, args.seed)
+        # Before RL the Teller is not yet rescaled. Sample it as if it were, so that rescaling does not count as a gain.
+        temperature = args.temperature * teller.output_scale.item() / args.output_scale
+        return evaluate_teller(teller, supervised, partner, judge, games, temperature, args.seed)
 
     @cache_by_weights(teller, supervised)
     def evaluate_in_full(split: str) -> Evaluation:

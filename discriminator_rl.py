@@ -9,6 +9,7 @@ where the reward is a weighted sum of three terms, minus penalties for repeating
     relevance:     from a classifier's probability that this is a real question on the passage;
     answerability: from the probability that a reader, a question-answering model, gives to the real answer.
 The paper calls the terms' weights gamma. They are not discount factors.
+The KL term is per token, and ignores a token's effect on later prefixes.
 Departures from the paper, whose rewards are easy to exploit: the generator is shown the answer and the reader must find
 that answer; the fluency term uses the log of the perplexity; the classifier also learns to reject text that is copied
 from the passage; and the baseline is the mean reward of the other samples.

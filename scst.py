@@ -3,6 +3,7 @@
 
 After a supervised phase, sample K captions y for each image and minimise
     -(reward(y) - baseline) * log p(y) - ent_coef * entropy + kl_coef * KL(p || p before RL).
+The KL and entropy terms are per token, and ignore a token's effect on later prefixes.
 Departures from the paper: the default baseline is the mean reward of the other samples (Luo, 2020), the end token
 counts in the reward, dropout is off in RL, and with --ppo-epochs a batch is used again under PPO's clipped ratio.
 

@@ -143,6 +143,23 @@ def test_a_phase_ends_below_the_least_rate(monkeypatch):
         assert [row["charts/learning_rate"] for row in rows] == pytest.approx([0.01] * 8 + [0.005] * 4 + [0.0025] * 4)
 
 
+def test_plateaus_do_not_lower_the_retrievers_rate(monkeypatch):
+    script, flags = quick_run("a2c_seq2seq")
+    falling = itertools.count(0, -1)
+    monkeypatch.setattr(script, "mrr", lambda _: next(falling))
+    retrieval = {"reward": "retrieval", "retriever_width": 4, "retriever_epochs": 3, "search_epochs": 0}
+    train(script, flags | retrieval, anneal_lr=False, plateau_decay=0.5, retriever_lr=0.01, rl_epochs=0)
+    rows = [row for row in metrics("run") if row["phase"] == "retriever" and "charts/learning_rate" in row]
+    assert [row["charts/learning_rate"] for row in rows] == pytest.approx([0.01] * 12)
+
+
+def test_codraws_output_scale_alone_gains_nothing_in_the_sampled_scores():
+    script, flags = quick_run("codraw_teller_rl")
+    results = train(script, flags, output_scale=4, lr=1e-30, rl_steps=1)
+    before, last = (results[stage]["test"] for stage in ("before_rl", "final"))
+    assert last["sampled_perplexity"] == pytest.approx(before["sampled_perplexity"])
+
+
 def test_the_rl_curriculum_goes_from_short_sources_to_long_ones(monkeypatch):
     script, flags = quick_run("discriminator_rl")
     path = Path(flags["data"], "train.jsonl")

@@ -3,11 +3,13 @@
 #
 # What still differs:
 # - The training split is our own, with 25,451 pairs. The paper's is 3.5 times as large.
-# - Dropout is off in RL, and the actor's loss is a mean over samples, not a sum.
+# - Dropout is off in RL. The actor's RL loss is a mean over samples, not a sum, so its gradient is clipped less often.
+# - A reference is cut to 20 tokens with its end token, and not before it.
 # - RL starts from the best supervised epoch, and its rate can decay from its 15th epoch, not its 21st.
 # - The critic keeps --critic-lr in RL, where the original gives it the actor's rate.
 # - The retrievers have a shortcut and layer norms, word vectors as wide as their states, and the actor's dropout.
-#   They learn from every negative in a batch, for a fixed number of epochs.
+#   They learn from every negative in a batch, for a fixed number of epochs, with a clipped gradient and with
+#   Adam's second beta at 0.98.
 # - Padding never reaches any network, and ties count against the true code.
 data="${SEQRL_DATA:-data}"
 exec python "$(dirname "$0")/../../a2c_seq2seq.py" \

@@ -7,6 +7,8 @@
 # - The dialogue can end only between messages, and a message that reaches the limit keeps its last word.
 # - Tokens are scored under the same masks that sampled them.
 # - The people's empty messages are left out.
+# - The Drawers and the supervised Teller keep the weights that validated best, and not their last ones.
+# - A Drawer's logits for adding a piece start at -6.
 data="${SEQRL_DATA:-data}"
 exec python "$(dirname "$0")/../../codraw_teller_rl.py" \
     --data "$data/codraw" --no-anneal-lr --min-count 1 --max-length 2500 \

@@ -5,7 +5,10 @@
 # - The data is Flickr8k with two sources of 5 vectors each. The paper has COCO, five CNNs, and 10 crops of each photo.
 #   Give --data and --features for those.
 # - Regions are projected to the model's width, attention is a quarter as wide, and word vectors are tied.
+# - Dropout acts on the image features, the word vectors and the output, and not on the decoder's carried state.
+# - Weights do not start uniform between -0.1 and 0.1.
 # - Scheduled sampling rises evenly to 0.25, and not in steps of 0.05 every 5 epochs.
+# - RL's rate is constant, as in the run scripts. The original can also decay it in steps, and we have no flag for that.
 # - The original stops early and has no last epoch. The epochs here are only ceilings.
 # - Unknown words are never written, and the reward sees whole references.
 data="${SEQRL_DATA:-data}"

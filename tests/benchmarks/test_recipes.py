@@ -5,10 +5,15 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
+import discriminator_rl
 from common.cli import launch
+from common.padding import END
+from common.questions.discriminators import Discriminators
 from examples import grpo
 
 from helpers import ROOT, command_line
@@ -52,6 +57,20 @@ def test_it_trains_with_the_flags_that_it_is_given(recipe, monkeypatch, tmp_path
     assert settings["batch_size"] == flags["batch_size"]
     guards = {"paper_coacor": ["kl_coef", "nll_weight", "repeat_penalty", "bleu_weight"], "paper_xie": ["copy_penalty"]}
     assert not any(settings[name] for name in guards.get(recipe, []))
+
+
+def test_xies_fluency_term_stays_as_small_as_the_other_terms(monkeypatch):
+    """Under the small language model, SQuAD's real questions have perplexities from 6 to 1,016, and typically 57."""
+    given = []
+    monkeypatch.setattr(sys, "argv", command_of("paper_xie"))
+    launch(given.append, discriminator_rl.Args)
+
+    perplexities = torch.tensor([[6.0, 57.0, 1016.0]])
+    batch = SimpleNamespace(to_word_ids=lambda tokens: (batch, tokens), count_copied=lambda _: torch.zeros(2, 1, 3))
+    fluency_alone = Discriminators(fluency=lambda *_: perplexities.log())
+    rewards = discriminator_rl.learned_reward(given[0], fluency_alone, batch, torch.full((1, 3, 2), END))
+    best, typical, worst = rewards["reward"][0].tolist()
+    assert -1.5 < worst < -0.5 and abs(typical) < 0.1 and 0.5 < best < 1.5
 
 
 def test_the_vision_language_recipe_takes_the_first_photos(monkeypatch):
