@@ -2,7 +2,10 @@
 
 import unicodedata
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+
+from common.errors import InputError
 
 # A run that does not record these flags ran without the terms that they weigh.
 _NEWER_TERMS = ("kl_coef", "nll_weight", "repeat_penalty", "bleu_weight", "copy_penalty")
@@ -94,6 +97,20 @@ def upgrade_progress(
             scores = saved_scores(name)
             if progress["best"][name] == scores.get("bleu") and "mrr" not in scores:
                 progress["best"][name] = scores["sentence_bleu"]
+
+
+def predates_chats(description: dict[str, Any]) -> bool:
+    """Whether a checkpoint is from before all of a row's chat reached a pretrained model."""
+    return "reader" not in description.get("pretrained", {})
+
+
+def refuse_resume(last: Path | None, cause: str) -> None:
+    """A stopped run that had misread its data cannot go on. `last` is its last.pt, or None if it is no such run."""
+    if last:
+        raise InputError(
+            f"--run-dir {last.parent}: the version of seqrl that began this run {cause}, so the run cannot be "
+            "resumed. Its checkpoints still work with --init"
+        )
 
 
 def is_older(description: dict[str, Any] | None) -> bool:

@@ -12,8 +12,9 @@ from common.errors import InputError
 Message = dict[str, Any]  # has a "role" and a "content", which is a text or a list of parts
 
 PHOTO_PROMPT = "Describe this photo in one short sentence."  # for a photo that comes without a prompt
+CONTEXT_COLUMNS = ("system", "system_prompt", "history")
 
-_MESSAGE_KEYS = {"role", "from", "human"}
+_MESSAGE_KEYS = {"role", "from", "human", "user"}
 # Other projects' names of roles -> those that chat templates know
 _ROLES = {
     "human": "user",
@@ -85,8 +86,8 @@ def as_messages(value: Any, where: str) -> list[Message]:
     """A chat in the form that chat templates read."""
     messages = []
     for item in value if is_array_of_objects(value) else [None]:
-        if isinstance(item, dict) and item.get("human") is not None:  # ms-swift has an object for each exchange
-            speakers = [role for role in ("human", "assistant") if item.get(role) is not None]
+        if isinstance(item, dict) and "role" not in item and {"human", "user"} & item.keys():  # a whole exchange
+            speakers = [role for role in ("human", "user", "assistant") if item.get(role) is not None]
             messages += [_as_message({"role": role, "content": item[role]}, where) for role in speakers]
         else:
             messages.append(_as_message(item, where))
@@ -101,16 +102,33 @@ def as_input(value: Any, where: str) -> Example:
     return {"src": text_of(messages), "src_messages": messages}
 
 
+def _joined(record: Record) -> str:
+    """Several columns as one input, with a line for each. So has each item of a list of texts. An object is JSON."""
+    lines = []
+    for column in record.columns["src"]:
+        value = record.values.get(column, record.get(column))
+        if is_chat(value):
+            raise InputError(f'{record.where}: "{column}" is a chat, which cannot be joined with other columns')
+        if isinstance(value, list) and column.endswith("tokens"):
+            value = " ".join(map(str, value))
+        for item in value if isinstance(value, list) else [value]:
+            if item not in (None, ""):
+                lines.append(item if isinstance(item, str) else json.dumps(item, ensure_ascii=False, default=str))
+    return "\n".join(lines)
+
+
 def input_and_reply(record: Record) -> tuple[Example, list[str]]:
     """`as_input` of the record's `src` field, and the text of the assistant's message if the chat ends with one.
 
     In a column called prompt, that message is no reply but a prefill: it stays, and the model continues it.
     """
     column, *more_columns = record.columns["src"]
+    if more_columns:
+        return {"src": _joined(record)}, []
     value = record.get(column)
     # In a table, a cell of code may only look like a list of objects.
     holds_chat = is_chat(value) if record.in_table else is_array_of_objects(value)
-    if more_columns or not holds_chat:
+    if not holds_chat:
         return {"src": record.text("src")}, []
 
     messages = as_messages(value, record.where)
@@ -157,8 +175,8 @@ def add_context(example: Example, system: Any, history: Any, where: str) -> Exam
 
 
 def with_context(example: Example, where: str) -> Example:
-    """`add_context` for the columns `system` and `history`."""
-    return add_context(example, example.get("system"), example.get("history"), where)
+    """`add_context` for the `CONTEXT_COLUMNS`."""
+    return add_context(example, example.get("system") or example.get("system_prompt"), example.get("history"), where)
 
 
 def _json_column(example: Example, column: str, kind: type, name: str) -> Any:

@@ -21,6 +21,7 @@ from common.data.chats import PHOTO_PROMPT, Chat, Message, is_photo_part, parts_
 from common.data.templates import TEXT_MARK, ChatTemplate, place_photos
 from common.errors import InputError, report_cut, require, warn
 from common.hub import base_model, from_pretrained
+from common.migration import predates_chats, refuse_resume
 from common.padding import Groups, Rows
 from common.progress import progress
 
@@ -84,10 +85,14 @@ class Subwords:
     ends: the ids of a decoder-only model's end tokens. A reference is closed by the first.
     sees: true if the model is given photos. The files then hold its processor too.
     template: the options of `apply_chat_template`. Among them is the template, with the run's first day as its date.
+    reader: the version of the rules by which rows became prompts. Earlier releases stored none.
+
+    `older_run` is the last.pt of a run that such a release began, and that is now resumed.
     """
 
-    def __init__(self, description: dict[str, Any]) -> None:
+    def __init__(self, description: dict[str, Any], older_run: Path | None = None) -> None:
         self.description = description
+        self.older_run = older_run
         self.model: str = description["model"]
         self.system: str | None = description.get("system")
         self.lora: dict[str, Any] = description.get("lora", {})
@@ -180,6 +185,8 @@ class Subwords:
                 f"{chat.name}: it is a chat, or has a system message or a history, and "
                 f"--model {self.model} has no chat template"
             )
+        if self.older_run and self.template.ignores_tools(chat):
+            refuse_resume(self.older_run, f'dropped the column "tools" ({chat.name})')
         return self.template.render(chat)
 
     def _lacks_start(self, text: str) -> bool:
@@ -217,6 +224,10 @@ class Subwords:
         add_start = self.template.needs_parts and self._lacks_start(text)
         return self.tokenizer(text, add_special_tokens=add_start).input_ids
 
+    def _keeps_start(self, chat: Chat) -> bool:
+        """An older run of a decoder-only model goes on as it began, with the end of a long text."""
+        return chat.is_text and not (self.older_run and self.ends)
+
     def _cut(self, chat: Chat, limit: int, ids_of: Callable[[Chat], list[int]]) -> list[int]:
         """The ids of a chat that is too long for a decoder-only model. Every text keeps its role.
 
@@ -242,7 +253,7 @@ class Subwords:
                     f"{chat.name}: it is over {limit:,} tokens long, and to cut it would break its template"
                 )
             ids = self.tokenizer(text, add_special_tokens=False).input_ids
-            kept = self.tokenizer.decode(ids[:-excess] if chat.is_text else ids[excess:])
+            kept = self.tokenizer.decode(ids[:-excess] if self._keeps_start(chat) else ids[excess:])
             chat = _with_content(chat, texts.index(text), kept[: len(text) - 1])  # always shorter, so the loop ends
         return row
 
@@ -255,7 +266,7 @@ class Subwords:
                 raise InputError(f"{chat.name}: it has an image part, and this run gives its model no photos")
             text = text_of([message])
             if len(text) > most and not (self.template and self.template.is_in(text)):
-                kept = text[:most] if chat.is_text else text[-most:]
+                kept = text[:most] if self._keeps_start(chat) else text[-most:]
                 if len(self.tokenizer(kept).input_ids) > limit:
                     text = kept
             messages.append(message | {"content": text})
@@ -480,9 +491,10 @@ def choose_subwords(
     else:
         return None
 
-    if not (start and start.is_resumed):
-        description = _with_options(description, system, template_options, processor_options)
-    subwords = Subwords(description)
+    if start and start.is_resumed:
+        subwords = Subwords(description, start.path if predates_chats(start.model) else None)
+    else:
+        subwords = Subwords(_with_options(description, system, template_options, processor_options) | {"reader": 2})
     if _can_see(subwords.config) and not sees:
         warn(f"--model {subwords.model} can read photos, and gets none from this data")
     return subwords

@@ -12,13 +12,14 @@ import torch
 
 from common.checkpoint import Checkpoint
 from common.data.batches import Example, stable_hash
+from common.data.chats import CONTEXT_COLUMNS
 from common.data.preview import print_first_input
 from common.data.records import MOST_REFERENCES, check_outputs
 from common.data.splits import SPLITS, Placement, Splits, hold_out, older_splits, placement_of
 from common.data.subwords import Subwords
 from common.data.text import RULES, default_min_count, frequent_words, is_tokenized, split_words
 from common.errors import InputError, NoOutputs
-from common.migration import is_older
+from common.migration import is_older, refuse_resume
 from common.pairs.files import PairReader
 from common.pairs.splits import Side, Split
 from common.pairs.toy import toy_pairs
@@ -65,10 +66,12 @@ def _read(path: str | None, fields: tuple[str, ...], may_lack_refs: bool) -> tup
 
 def check_context_columns(rows: list[Example], reader: PairReader, subwords: Subwords | None) -> None:
     """Only a chat template reads `system` and `history`. For other models, --fields must say what the input is."""
-    if (subwords and subwords.template) or "src" in reader.given:
-        return
-    for column in ("system", "history"):
-        if column in reader.other_columns and any(row.get(column) for row in rows):
+    for column in CONTEXT_COLUMNS:
+        if column not in reader.other_columns or not any(row.get(column) for row in rows):
+            continue
+        if subwords and subwords.template:
+            refuse_resume(subwords.older_run, f'dropped the column "{column}"')
+        elif "src" not in reader.given:
             raise InputError(
                 f'the column "{column}" would not reach this model, which has no chat template. Say which column is '
                 "the input with --fields src=COLUMN, or join several: --fields src=A src=B"

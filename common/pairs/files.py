@@ -4,36 +4,27 @@ An example is a dict with an `id`, the input `src` and its references, `refs`. I
 are in `src_messages`, and `src` is their text.
 """
 
-from collections import Counter
-from itertools import chain
 from pathlib import Path
 from typing import ClassVar
 
 from common.data.chats import as_input, input_and_reply
+from common.data.input_columns import INPUT_NAMES, OUTPUT_NAMES, PHOTO_NAMES, TARGET_NAMES, input_columns, named
 from common.data.pair_files import example_of, read_pair_format, usual_pair_files
-from common.data.reader import Fields, Reader, list_columns
-from common.data.records import Record, is_array_of_objects, plain_name
+from common.data.reader import Fields, Reader, columns_of, first_value, list_columns
+from common.data.records import Record, is_array_of_objects
 from common.errors import InputError, NoOutputs
-
-_NEVER_INPUTS = ("id", "partition", "set", "subset", "fold")
 
 
 class PairReader(Reader):
     """Without `need_output`, only the input's column is checked and converted. The others are kept as they are."""
 
     usual_columns: ClassVar = {
-        "src": (
-            "code_tokens",  # CodeSearchNet, whose `code` holds the docstring and would give the answer away
-            "func_code_tokens",
-            "src|(source|input)(_text|_sentence|s)?|text|article|document|dialogue|context|question|problem|prompt"
-            "|instruction|snippet|mr|meaning_representation|messages|conversations?|chat",
-        ),
+        "src": INPUT_NAMES,
         "refs": (
             "docstring_tokens",
             "func_documentation_tokens",
             "refs",
-            "(target|output)(_text|_sentence|s)?|tgt|trg|ref|references?|human_reference|summary|highlights"
-            "|abstract|answer|completion|response|intent",
+            f"{TARGET_NAMES}|{OUTPUT_NAMES}|human_reference|abstract|intent",
         ),
         "id": (),
         "split": ("split",),
@@ -49,11 +40,22 @@ class PairReader(Reader):
         return read_pair_format(self, text, path)
 
     def choose(self, name: str, columns: list[str]) -> list[str]:
-        if name == "src" and {"src", "refs"} <= set(columns):  # seqrl's own format
-            return ["src"]
-        if name == "src" and {"instruction", "input"} <= set(columns) and "src" not in columns:  # Alpaca
-            return ["instruction", "input"]
-        return super().choose(name, columns)
+        return [] if name == "src" else super().choose(name, columns)
+
+    def given_columns(self, records: list[Record], path: Path, required: list[str], strict: bool) -> Fields:
+        """Those that --fields names, and the input's, which depend on the values too."""
+        fields = super().given_columns(records, path, required, strict)
+        if "src" not in fields:
+            taken = {column for given in fields.values() for column in given}
+            columns = [column for column in columns_of(records, path) if column not in taken]
+            for column in named(PHOTO_NAMES, columns):
+                if first_value(records, column) is not None:
+                    raise InputError(
+                        f'{path}: the column "{column}" cannot reach the model, which gets only text. To go on '
+                        f"without it, name the input with --fields src=COLUMN. {list_columns(records, path)}"
+                    )
+            fields["src"] = input_columns(records, columns, path)
+        return fields
 
     def match(self, records: list[Record], path: Path, required: list[str], strict: bool) -> Fields:
         """If no column holds references, but the chats end with the assistant's reply, that reply is the reference."""
@@ -66,27 +68,7 @@ class PairReader(Reader):
             if not reply:
                 raise
             fields["refs"] = fields["src"]
-        if "src" not in self.given and self._may_say_origin(records, fields):
-            raise InputError(
-                f"{path}: cannot tell which column holds src. Say which with --fields src=COLUMN. "
-                f"{list_columns(records, path)}"
-            )
         return fields
-
-    def _may_say_origin(self, records: list[Record], fields: Fields) -> bool:
-        """Whether `source` or `src` may only say where a row came from, as an unused column's texts are longer."""
-        column = fields["src"][0]
-        if plain_name(column) not in ("source", "src") or "refs" in records[0].values:
-            return False
-        longer: Counter[str] = Counter()  # for each column, the rows in which it has the longer text
-        for record in records:
-            source = str(record.values.get(column))
-            for name, value in record.values.items():
-                is_text = isinstance(value, str) and any(map(str.isalpha, value))  # a table's numbers are strings too
-                if is_text and len(value) > len(source):
-                    longer[name] += 1
-        used = [*chain(*fields.values()), *self.usual_matches("refs", list(longer)), *_NEVER_INPUTS]
-        return any(rows > len(records) / 2 for name, rows in longer.items() if name not in used)
 
     def convert(self, records: list[Record]) -> list[Record]:
         replies = 0

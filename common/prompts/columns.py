@@ -1,113 +1,27 @@
 """Which columns of a file hold the prompt, the photos and the references. A doubt is an error that lists them all."""
 
-import re
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 
-from common.data.chats import input_and_reply, is_chat
+from common.data.chats import is_chat
+from common.data.input_columns import (
+    INPUT_NAMES,
+    OUTPUT_NAMES,
+    PHOTO_NAMES,
+    input_candidates,
+    input_columns,
+    named,
+    texts_in,
+)
 from common.data.reader import Fields, columns_of, first_value, list_columns
 from common.data.records import Record, plain_name
 from common.errors import InputError
 from common.prompts.photo_values import find_file, has_photo_name, is_embedded_photo, is_web_address, sources_in
 
-_CHAT = "messages|conversations?|chat"
-# Columns that may be the prompt. Of several that hold the same text, the first is taken.
-PROMPT_NAMES = (
-    "(func_)?code_tokens",  # CodeSearchNet
-    "src",
-    "prompt",
-    "instruction|question|(source|input)(_text|_sentence|s)?|article|document|dialogue|context|snippet|mr"
-    "|meaning_representation",
-    _CHAT,
-    "problem|query|text",
-)
-REFERENCE_NAMES = (
-    "refs",
-    "(target|output)(_text|_sentence|s)?|tgt|ref|references?|summary|highlights|completion|response|answer|solution"
-    "|captions?",
-)
-_PROMPT_PARTS = "choices|options|passage|hint"  # never the whole prompt, but the model would need them
+REFERENCE_NAMES = ("refs", f"target(_text|_sentence|s)?|tgt|ref|references?|{OUTPUT_NAMES}|answers|solution|captions?")
 _CAPTIONS = "text|description|sentences?|comment|raw"  # beside a photo that has no prompt
-_PHOTO_NAMES = r"(image|img|photo|picture)s?(_?\d+|_path|_url|_file|_name)?|file_name"
+_PHOTO_NAMES = f"{PHOTO_NAMES}|file_name"
 _OTHER_MEDIA = "videos?|audios?"
-
-
-def named(pattern: str, columns: Iterable[str]) -> list[str]:
-    return [column for column in columns if re.fullmatch(pattern, plain_name(column))]
-
-
-def _text(record: Record, column: str) -> str:
-    """What the column would give the model, with single spaces. Empty for a value that is no text."""
-    value = record.get(column)
-    if is_chat(value):
-        value = input_and_reply(replace(record, columns={"src": [column]}))[0]["src"]
-    elif isinstance(value, list):
-        value = " ".join(map(str, value))
-    return " ".join(value.split()) if isinstance(value, str) else ""
-
-
-def _holds(records: list[Record], outer: list[str], inner: str) -> bool:
-    """Whether the text of the columns `outer` contains that of `inner`, in every record."""
-    for record in records:
-        whole = " ".join(_text(record, column) for column in outer)
-        value = record.get(inner)
-        is_list = isinstance(value, list) and not is_chat(value)
-        pieces = [" ".join(str(item).split()) for item in value] if is_list else [_text(record, inner)]
-        if not all(piece in whole for piece in pieces):
-            return False
-    return True
-
-
-def _has_longer_text(records: list[Record], column: str, columns: list[str]) -> bool:
-    """Whether another column, which is not one of references, has more words or characters in the first records."""
-
-    def size(name: str) -> tuple[int, int]:
-        values = [record.get(name) for record in records[:100]]
-        text = " ".join(str(value) for value in values if isinstance(value, str) or is_chat(value))
-        return len(text.split()), len(text)
-
-    others = set(columns) - set(named("|".join([*REFERENCE_NAMES, "id"]), columns))
-    return max(map(size, others)) > size(column)
-
-
-def _says_origin(records: list[Record], column: str, columns: list[str]) -> bool:
-    """Whether a column `source` or `src` says where each row came from: with labels, or with addresses."""
-    if plain_name(column) not in ("source", "src"):
-        return False
-    texts = [_text(record, column) for record in records]
-    are_labels = len(set(texts)) <= len(texts) / 2 or all(text.isascii() and " " not in text for text in texts)
-    return are_labels and _has_longer_text(records, column, columns)
-
-
-def _prompt_candidates(records: list[Record], columns: list[str]) -> list[str]:
-    candidates = [column for pattern in PROMPT_NAMES for column in named(pattern, columns)]
-    candidates = [column for column in candidates if first_value(records, column) is not None] or candidates[:1]
-    return [column for column in candidates if not _says_origin(records, column, columns)]
-
-
-def _prompt_columns(records: list[Record], columns: list[str], path: Path) -> list[str]:
-    """The first candidate, provided that no other column holds a part of the prompt which it lacks."""
-    candidates = _prompt_candidates(records, columns)
-    if not candidates:
-        return []
-    chosen = candidates[:1]
-    if "instruction" in candidates and "input" in columns and chosen[0] not in ("src", "prompt"):  # Alpaca
-        chosen = ["instruction", "input"]
-
-    rivals = []
-    for column in candidates + named(_PROMPT_PARTS, columns):
-        # Data sets often add the whole exchange, as `text` or as a chat, beside the prompt that it began with.
-        is_exchange = named("text", [column]) or (named(_CHAT, [column]) and named("src|prompt", chosen))
-        is_copy = is_exchange and _holds(records, [column], chosen[0])
-        if column not in chosen and not is_copy and not _holds(records, chosen, column):
-            rivals.append(column)
-    if rivals or (named("source", chosen) and _has_longer_text(records, chosen[0], columns)):
-        raise InputError(
-            f"{path}: cannot tell whether the prompt is {' or '.join(chosen + (rivals or ['another column']))}. Say "
-            f"which with --fields src=COLUMN, or join several: --fields src=A src=B. {list_columns(records, path)}"
-        )
-    return chosen
 
 
 def _photo_columns(records: list[Record], columns: list[str], folders: list[Path], path: Path) -> list[str]:
@@ -163,14 +77,18 @@ def _reference_columns(records: list[Record], columns: list[str], patterns: Iter
     return []
 
 
+def _is_sentence(text: str) -> bool:
+    return len(text.split()) > 2 or text.endswith(("?", "\N{FULLWIDTH QUESTION MARK}"))
+
+
 def may_have_prompts(records: list[Record], columns: list[str]) -> bool:
     """Whether data with photos has more than their captions. `text` is a caption, unless it stands beside answers."""
-    candidates = _prompt_candidates(records, columns)
+    candidates = input_candidates(records, columns)
     if candidates != named("text", candidates) or (candidates and named("refs|answer|response|solution", columns)):
         return True
     captions = named(rf"({'|'.join([*REFERENCE_NAMES, _CAPTIONS])})(_?\d+)?(\..*)?", columns)
-    others = [records[0].get(column) for column in columns if column not in captions]
-    return any(isinstance(text, str) and len(text.split()) > 2 and not has_photo_name(text) for text in others)
+    others = texts_in([first_value(records, column) for column in columns if column not in captions])
+    return any(_is_sentence(text) and not has_photo_name(text) for text in others)
 
 
 def _is_photo(value: object, folders: list[Path]) -> bool:
@@ -200,7 +118,7 @@ def choose_columns(records: list[Record], path: Path, given: Fields, folders: li
             )
     if "photos" not in fields:
         # A prompt or an answer may end like a photo's name. But a prompt that is a photo's whole path is that photo.
-        prompts = named("|".join(PROMPT_NAMES), columns)
+        prompts = named("|".join(INPUT_NAMES), columns)
         texts = {column for column in prompts if not _is_photo(records[0].get(column), folders)}
         texts |= {*named("|".join(REFERENCE_NAMES), columns), *taken}
         others = [column for column in columns if column.partition(".")[0] not in texts]
@@ -211,7 +129,7 @@ def choose_columns(records: list[Record], path: Path, given: Fields, folders: li
         # Where no captions are wanted, a column `text` is the prompt after all.
         fields["src"] = [] if for_training and "refs" not in given else named("text", columns)
     elif "src" not in fields:
-        fields["src"] = _prompt_columns(records, columns, path)
+        fields["src"] = input_columns(records, columns, path)
         if not fields["src"]:
             no_prompt = ", or give src= if the photos have no prompts" if fields["photos"] else ""
             raise InputError(

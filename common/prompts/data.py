@@ -17,7 +17,7 @@ from common.errors import InputError
 from common.migration import is_older
 from common.prompts.examples import PromptExample, make_example, name_photos
 from common.prompts.files import Found, read_file, read_photos
-from common.prompts.older_runs import READER, check_resumable, fields_as_begun
+from common.prompts.older_runs import check_resumable, fields_as_begun
 
 TEXT_TASK = "text to text"
 PHOTO_TASK = "photos to text"
@@ -164,6 +164,6 @@ def load_prompts(
         extra={name: examples for name, examples in splits.items() if name not in SPLITS},
         has_photos=bool(photo_ids),
         has_text=has_text,
-        description={"task": PHOTO_TASK if sees else TEXT_TASK, **READER, **record},
+        description={"task": PHOTO_TASK if sees else TEXT_TASK, **record},
         fingerprint=_fingerprint(splits, photo_ids),
     )

@@ -9,12 +9,13 @@ from common.data.batches import Example
 from common.data.caption_files import CaptionReader
 from common.data.chats import PHOTO_PROMPT, add_context, as_input, input_and_reply, is_chat, is_photo_part, parts_of
 from common.data.folders import find_files
+from common.data.input_columns import INPUT_NAMES
 from common.data.pair_files import example_of, read_pair_format, usual_pair_files
 from common.data.photos import image_name, match, photos_in, split_of_photo, walk
 from common.data.reader import Fields, Reader, columns_of, list_columns
 from common.data.records import Record, plain_name
 from common.errors import InputError
-from common.prompts.columns import PROMPT_NAMES, REFERENCE_NAMES, choose_columns, may_have_prompts
+from common.prompts.columns import REFERENCE_NAMES, choose_columns, may_have_prompts
 from common.prompts.examples import PromptExample, make_example, name_photos
 from common.prompts.photo_values import Source, file_of, has_photo_name, sources_in
 
@@ -44,7 +45,7 @@ class _PromptReader(Reader):
     """Finds the files' records and columns. An entry NAME= in `fields` says that no column holds that field."""
 
     usual_columns: ClassVar = {
-        "src": PROMPT_NAMES,
+        "src": INPUT_NAMES,
         "refs": REFERENCE_NAMES,
         **dict.fromkeys(["photos", "system", "history", "id", "split"], ()),
     }
@@ -86,13 +87,6 @@ def _references(record: Record) -> list[str]:
     return [as_input(value[-1:], record.where)["src"]]  # a completion, as TRL writes it
 
 
-def _prompt_and_reply(record: Record) -> tuple[Example, list[str]]:
-    columns = record.columns.get("src", [])
-    if len(columns) > 1 and not record.in_table:  # a list, such as that of the choices, gives a line for each item
-        return {"src": "\n".join(filter(None, record.texts("src")))}, []
-    return input_and_reply(record) if columns else ({"src": ""}, [])
-
-
 def _photo_sources(row: Example, in_columns: list[Source]) -> list[Source]:
     """An image part names its photo, or else takes the columns' next one."""
     sources: list[Source] = []
@@ -113,7 +107,7 @@ def _from_record(reader: _PromptReader, record: Record, system: str | None) -> t
         columns = record.columns.get(field)
         return record.values.get(columns[0], record.get(columns[0])) if columns else None
 
-    sides, refs = _prompt_and_reply(record)
+    sides, refs = input_and_reply(record) if "src" in record.columns else ({"src": ""}, [])
     if "refs" in record.columns and (not refs or "refs" in reader.given or record.columns["refs"] == ["refs"]):
         refs = _references(record)
     if "refs" in reader.given:

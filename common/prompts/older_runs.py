@@ -5,11 +5,8 @@ from typing import Any
 
 from common.checkpoint import Checkpoint
 from common.data.chats import PHOTO_PROMPT
-from common.errors import InputError
-from common.migration import is_older
+from common.migration import is_older, predates_chats, refuse_resume
 from common.prompts.files import Found
-
-READER = {"prompt_reader": 2}  # in the description of every later run
 
 
 def _misreadings(description: dict[str, Any], one: Found) -> Iterator[str]:
@@ -47,11 +44,7 @@ def fields_as_begun(last: Checkpoint, fields: tuple[str, ...]) -> tuple[str, ...
 
 def check_resumable(last: Checkpoint, rows: list[Found]) -> None:
     """A stopped run that had misread its data cannot go on, now that the data is read rightly."""
-    if READER.keys() <= last.model.keys():
-        return
-    for one in rows:
-        for cause in _misreadings(last.model, one):
-            raise InputError(
-                f"--run-dir {last.path.parent}: the version of seqrl that began this run {cause} "
-                f"({one.example.chat.name}), so the run cannot be resumed. Its checkpoints still work with --init"
-            )
+    if predates_chats(last.model):
+        for one in rows:
+            for cause in _misreadings(last.model, one):
+                refuse_resume(last.path, f"{cause} ({one.example.chat.name})")

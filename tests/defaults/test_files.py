@@ -182,7 +182,7 @@ def test_a_refusal_shows_each_column_and_picks_none(refusal):
     row = {"instruction": "Add 2 and 3.", "context": "", "response": "It is 5.", "category": "open_qa"}
     write_jsonl(Path("dolly.jsonl"), [row, row | {"context": "Sums are easy."}])
     message = refusal(a2c, {"data": "dolly.jsonl"})
-    assert "--fields src=COLUMN." in message
+    assert "--fields src=COLUMN" in message
     assert "\n  instruction: 'Add 2 and 3.'\n  context: 'Sums are easy.'\n" in message
 
 

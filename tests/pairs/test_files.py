@@ -158,7 +158,7 @@ def test_a_bad_chat_is_named_by_its_line(chat):
         ({"a.json": "[1]"}, "record 1: expected an object"),
         ({"a.txt": "1\t2\ta\tb\t0\n1\t2\ta\n"}, "line 2: expected CodeNN's"),
         ({"a.tsv": "english\tgerman\nA dog\tEin Hund\n"}, "--fields src=COLUMN refs=COLUMN(?s:.*)german: 'Ein Hund'"),
-        ({"a.csv": "context,question,answer\na,b,c\n"}, "which column holds src"),
+        ({"a.csv": "context,question,answer\na,b,c\n"}, "input is context or question"),
     ],
 )
 def test_a_bad_file_is_named(files, message):
@@ -173,8 +173,11 @@ def test_a_column_that_says_where_a_row_came_from_never_becomes_the_input(origin
     question = "what is 1 plus 2?"
     row = {origin: "olympiads", column: [turn("user", question)] if column == "messages" else question, "answer": "3"}
     write_jsonl(Path("a.jsonl"), [row])
-    with pytest.raises(InputError, match=rf"--fields src=COLUMN(?s:.*){origin}: 'olympiads'\n  {column}: "):
-        PairReader(need_output=need_output).read_examples("a.jsonl")
+    if column == "body":
+        with pytest.raises(InputError, match=rf"--fields src=COLUMN(?s:.*){origin}: 'olympiads'\n  {column}: "):
+            PairReader(need_output=need_output).read_examples("a.jsonl")
+    else:
+        assert PairReader(need_output=need_output).read_examples("a.jsonl")[0]["src"] == question
     assert PairReader((f"src={column}",), need_output).read_examples("a.jsonl")[0]["src"] == question
 
 

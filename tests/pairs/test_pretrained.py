@@ -7,7 +7,10 @@ import pytest
 
 import a2c_seq2seq as a2c
 from common import load
+from common.checkpoint import Checkpoint
+from common.data.subwords import choose_subwords
 from common.errors import InputError
+from common.pairs.data import load_pairs
 
 from helpers import stop_before, terminate, train, write_jsonl
 from small_runs import main_locals
@@ -35,8 +38,9 @@ def test_a_long_article_keeps_its_start(kind):
     assert "the ferry stops in may" in text and "goodbye" not in text
 
 
-def test_a_chat_template_gets_the_columns_system_and_history():
-    row = {"instruction": "and now?", "output": "b", "system": "be brief", "history": [["hello", "hi"]]}
+@pytest.mark.parametrize("system", ["system", "system_prompt"])
+def test_a_chat_template_gets_the_columns_system_and_history(system):
+    row = {"instruction": "and now?", "output": "b", system: "be brief", "history": [["hello", "hi"]]}
     turns = ["system:be brief", "user:hello", "assistant:hi", "user:and now?"]
     assert (
         first_input(flags_for("llama", row)) == "".join(f"<turn>{turn}</turn>" for turn in turns) + "<turn>assistant:"
@@ -50,6 +54,28 @@ def test_other_models_need_to_be_told_what_to_do_with_them(kind):
         first_input(flags)
     text = first_input(flags, fields=("src=system", "src=instruction"))
     assert text.startswith("be brief") and "and now" in text
+
+
+def resumed_as_released(flags):
+    """The data of a run that is resumed from a checkpoint which does not say how its rows were read."""
+    train(a2c, flags | NO_TRAINING)
+    last = Checkpoint.load(Path("run/best.pt"))
+    del last.model["pretrained"]["reader"]
+    last.is_resumed = True
+    subwords = choose_subwords(None, last)
+    usual = {"eval_files": (), "fields": (), "tokenized": "auto", "min_count": 1, "eval_limit": None, "device": "cpu"}
+    return load_pairs("data", subwords, max_source_length=9, max_length=4, start=last, **usual)
+
+
+@pytest.mark.parametrize("column", [{"system": "be brief"}, {"tools": [{"name": "add"}]}])
+def test_a_released_run_that_dropped_a_column_is_told_why_it_cannot_be_resumed(column):
+    with pytest.raises(InputError, match=f'dropped the column "{next(iter(column))}"'):
+        resumed_as_released(flags_for("llama", {"prompt": "a", "output": "b"} | column))
+
+
+def test_a_released_run_goes_on_with_the_end_of_a_long_text():
+    data = resumed_as_released(flags_for("gpt2", {"prompt": "hello " + "a " * 20 + "goodbye", "output": "b"}))
+    assert data.train.first_input().endswith("a goodbye")
 
 
 def test_with_a_checkpoint_template_options_take_effect_and_another_prompt_is_refused(monkeypatch, refusal):

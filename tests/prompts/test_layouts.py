@@ -86,6 +86,7 @@ TEXT_LAYOUTS = {
         WITH_HISTORY,
         ["so"],
     ),
+    "docvqa": ({"question": "why?", "question_types": ["form"], "answers": ["so", "no"]}, ASKED, ["so", "no"]),
     "llava without a photo": ({"id": "a", "conversations": sharegpt("human:why?", "gpt:so")}, ASKED, ["so"]),
 }
 
@@ -182,6 +183,8 @@ def test_fields_name_a_column_of_ids_below_photos(photos):
         ({"chosen": chat("user:why?", "assistant:so")}, "chosen: ", ("src=chosen",), "why?"),
         ({"prompt": "why?", "before": A, "after": B}, "before and after", ("photos=before", "photos=after"), "**why?"),
         ({"ask": "why is it?", "image": A}, "ask: 'why is it", ("src=ask",), "*why is it?"),
+        ({"q": "why?", "answer": "so", "image": A}, "q: 'why", ("src=q",), "*why?"),
+        ({"texts": [{"user": "why?", "assistant": "so"}], "images": [A]}, "texts: ", ("src=texts",), "*why?"),
         ({"prompt": "why?", "image": "gone.png"}, "no photo 'gone.png'", ("photos=",), "why?"),
         ({"prompt": "why?", "image": "https://example.invalid/a"}, "nothing is downloaded", ("photos=",), "why?"),
         ({"prompt": "why?", "videos": ["a.mp4"]}, '"videos"', ("photos=",), "why?"),
@@ -196,7 +199,10 @@ def test_a_doubt_is_refused_with_a_flag_that_works(row, named, fields, content, 
 
 @pytest.mark.parametrize("column", ["source", "src"])
 def test_a_column_that_says_where_a_row_came_from_is_not_the_prompt(column):
-    rows = [{column: ["old exams", "forum"][n % 2], "question": f"what is {n} plus one?"} for n in range(6)]
+    rows = [
+        {column: ["old_exams", "https://a.invalid/forum"][n % 2], "question": f"what is {n} plus one?"}
+        for n in range(6)
+    ]
     assert [example.columns["src"] for example in read(rows)] == [row["question"] for row in rows]
     assert read([{column: "why?", "answer": "that is a long story"}])[0].columns["src"] == "why?"
 
