@@ -12,7 +12,7 @@ import torch
 from common import ranks
 from common.decoding import beam_search
 from common.errors import InputError
-from common.questions import audit
+from common.questions import negatives
 
 from helpers import before_update
 from small_runs import SCRIPTS, small_run
@@ -38,8 +38,8 @@ def record(name, run_dir, certain=False, stop=None, **changes):
         if stop:
             before_update(patch, "rl", 1, lambda *_: ranks.rank() and os.kill(os.getpid(), stop))
         if certain:
-            false = audit._false_question
-            patch.setattr(audit, "_false_question", lambda *a: false(*a[:3], random.Random(a[1].example["id"])))
+            false = negatives._false_question
+            patch.setattr(negatives, "_false_question", lambda *a: false(*a[:3], random.Random(a[1].example["id"])))
             patch.setattr(script, "sample", search, raising=False)
             patch.setattr(torch, "rand_like", torch.ones_like)
             fields = vars(script.Args())
