@@ -12,8 +12,8 @@
 # - The batch and the beam in evaluation are Cornia's 10 and 5, not X-modaler's 8 and 2, and labels are not smoothed.
 # - The reward counts each image, and not each caption, as one document.
 #
-# The original divides log p by the length limit of 20, and clips the gradient's entries at 0.1. We do not divide, so the
-# same clipping is 2.
+# The original divides log p by the length limit of 20, and clips the gradient's entries at 0.1. We do not divide,
+# so the same clipping is 2.
 # The peak rate is Noam's: 512^-0.5 * 10000^-0.5. As in the original, the reward does not see the end token.
 data="${SEQRL_DATA:-data}"
 exec python "$(dirname "$0")/../../beam_baseline.py" \
