@@ -189,7 +189,7 @@ class NearestDrawer:
     """Finds the human message with the smallest edit distance, and draws the piece that a person drew for it.
 
     It stores the rounds in which a person added one piece and changed nothing else. If a message occurs twice, the
-    later round is kept. Being no neural network, it does not share the weaknesses of the Drawer that gave the reward.
+    later round is kept.
     """
 
     def __init__(self, games: list[Example]) -> None:
