@@ -24,7 +24,7 @@ from common.errors import require
 from common.files import json_lines, write_text
 from examples import grpo
 
-_WORDS = ["river", "stone", "garden", "window", "market", "winter", "letter", "bridge", "forest", "engine", "candle"]
+_WORDS = ["river", "stone", "garden", "window", "market", "winter", "letter", "bridge", "forest", "mirror", "candle"]
 _PROMPT_WORDS = 62  # which make 100 tokens with the instruction and SmolLM2's template
 _WARM_UP = 1  # updates
 
@@ -56,7 +56,7 @@ def _write_prompts(path: Path, workload: str) -> None:
         if workload == "short":
             text = " ".join(rng.choices(_WORDS, k=_PROMPT_WORDS)) + ". Write a long story with these."
         else:
-            text = "What is the difference between a {} and a {}?".format(*rng.sample(_WORDS, 2))
+            text = f"What is a {rng.choice(_WORDS)}?"
         rows.append({"prompt": [{"role": "user", "content": text}]})
     write_text(path, json_lines(rows))
 
