@@ -185,7 +185,7 @@ class Subwords:
                 f"{chat.name}: it is a chat, or has a system message or a history, and "
                 f"--model {self.model} has no chat template"
             )
-        if self.older_run and self.template.ignores_tools(chat):
+        if self.older_run and chat.tools and self.template.ignores_tools(chat):
             refuse_resume(self.older_run, f'dropped the column "tools" ({chat.name})')
         return self.template.render(chat)
 

@@ -127,16 +127,14 @@ class ChatTemplate:
             self._shown_roles.add(role)
 
     def ignores_tools(self, chat: Chat) -> bool:
-        """Whether the chat has tools, and the template has no place for them."""
-        if not chat.tools:
-            return False
+        """Whether the template has no place for the chat's tools."""
         messages = self._readable_calls(chat)
         return self._text(chat, messages) == self._text(replace(chat, tools=None), messages)
 
     def render(self, chat: Chat) -> str:
         """The chat's text, up to where the assistant goes on."""
         messages = self._readable_calls(chat)
-        if self.ignores_tools(chat):
+        if chat.tools and self.ignores_tools(chat):
             messages = with_system(messages, "\n".join(["You can call these tools:", *map(_json, chat.tools)]))
         self._check_roles(chat, messages)
         return self._text(chat, messages)

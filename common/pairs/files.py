@@ -39,9 +39,6 @@ class PairReader(Reader):
     def read_own_format(self, text: str, path: Path) -> list[Record] | None:
         return read_pair_format(self, text, path)
 
-    def choose(self, name: str, columns: list[str]) -> list[str]:
-        return [] if name == "src" else super().choose(name, columns)
-
     def given_columns(self, records: list[Record], path: Path, required: list[str], strict: bool) -> Fields:
         """Those that --fields names, and the input's, which depend on the values too."""
         fields = super().given_columns(records, path, required, strict)

@@ -22,8 +22,9 @@ def _misreadings(description: dict[str, Any], one: Found) -> Iterator[str]:
     for column in columns.get("system", []) + columns.get("history", []):
         if values.get(column):
             yield f'dropped the column "{column}"'
-    if "src" in columns and not any(entry.startswith("src=") for entry in settings["fields"]):
-        for column in values.keys() & {"src", "source"} - set(columns["src"]):
+    has_newer_name = columns.get("src") in (["problem"], ["query"])
+    if has_newer_name and not any(entry.startswith("src=") for entry in settings["fields"]):
+        for column in values.keys() & {"src", "source"}:
             yield f'took the column "{column}" for the prompt'
     if settings.get("photos") and has_prompt:
         yield f"replaced the prompt with {PHOTO_PROMPT!r}"

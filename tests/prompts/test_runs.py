@@ -237,3 +237,9 @@ def test_a_stopped_run_that_misread_its_data_is_told_the_cause(row, has_splits, 
     last = older_run({"splits": {"train": torch.tensor([])}} if has_splits else {})
     with pytest.raises(InputError, match=cause):
         load_prompts(data([row]), start=last)
+
+
+def test_a_stopped_run_that_had_passed_over_a_column_source_resumes():
+    rows = data([{"instruction": "say", "input": c, "source": "forum"} for c in LETTERS])
+    first = load_prompts(rows)
+    assert load_prompts(rows, start=older_run(first.description)).fingerprint == first.fingerprint
