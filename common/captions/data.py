@@ -17,7 +17,7 @@ from common.captions.networks import Regions, pool
 from common.captions.toy import toy_captions
 from common.checkpoint import Checkpoint
 from common.data import batches
-from common.data.batches import Example, stable_hash
+from common.data.batches import Example, gc_paused, stable_hash
 from common.data.caption_files import CaptionReader
 from common.data.photos import identify_photos, image_name, match, split_of_photo
 from common.data.preview import print_first_input
@@ -220,6 +220,7 @@ def _print_first_input(split: Split) -> None:
     print_first_input(f"{image}, as {shapes} features", 1, batch.examples[0]["refs"][0])
 
 
+@gc_paused()
 def load_captions(
     path: str | None,
     features: tuple[str, ...],

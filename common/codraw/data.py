@@ -18,7 +18,7 @@ from common.codraw.scenes import PIECES, PRESENT, describe_scene, parse_scene
 from common.codraw.tokenizer import BREAK, Decoding, Tokenizer
 from common.codraw.toy import toy_games
 from common.data import batches
-from common.data.batches import Example
+from common.data.batches import Example, gc_paused
 from common.data.preview import print_first_input
 from common.data.splits import hold_out
 from common.data.text import choose_splitting, default_min_count, frequent_words, space_characters
@@ -185,6 +185,7 @@ def _sentences(games: Iterable[Example]) -> list[list[str]]:
     return [message.split() for game in games for message in human_messages(game)]
 
 
+@gc_paused()
 def load_games(
     path: str | None,
     *,

@@ -1,9 +1,11 @@
 """Splits and their batches, and which examples each update takes."""
 
 import copy
+import gc
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Self
@@ -22,6 +24,18 @@ Columns = dict[str, list[Any]]  # for each name, a value for each example
 def stable_hash(*parts: object) -> int:
     """63 bits that are the same in every process and on every machine."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "big") >> 1
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """For loaders. They make millions of lists that all stay, and the garbage collector would scan them many times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def row_of(columns: Columns, number: int) -> dict[str, Any]:

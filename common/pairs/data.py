@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from common.checkpoint import Checkpoint
-from common.data.batches import Example, stable_hash
+from common.data.batches import Example, gc_paused, stable_hash
 from common.data.chats import CONTEXT_COLUMNS
 from common.data.preview import print_first_input
 from common.data.records import MOST_REFERENCES, check_outputs
@@ -149,6 +149,7 @@ def _describe_side(
     return side
 
 
+@gc_paused()
 def load_pairs(
     path: str | None,
     subwords: Subwords | None,

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from common.checkpoint import Checkpoint
 from common.data import batches
-from common.data.batches import Example, stable_hash
+from common.data.batches import Example, gc_paused, stable_hash
 from common.data.preview import print_first_input
 from common.data.records import MOST_REFERENCES, check_outputs
 from common.data.splits import hold_out
@@ -308,6 +308,7 @@ def _pooled_references(examples: list[Example], reader: QuestionReader) -> list[
     return [questions[reader.identity(example)][:MOST_REFERENCES] for example in examples]
 
 
+@gc_paused()
 def load_questions(
     path: str | None,
     *,
