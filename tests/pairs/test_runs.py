@@ -19,7 +19,6 @@ from common.data.batches import Split
 from common.errors import InputError
 from common.evaluation import Evaluation
 from common.pairs.evaluate import best_constant_output, prediction_files
-from common.pairs.files import PairReader
 from common.pairs.toy import toy_pairs
 from common.run import Run
 
@@ -446,7 +445,7 @@ def test_a_run_whose_input_column_must_now_be_named_is_told_so_and_resumes(flags
     rewrite(lambda row: {"src": row["src"], "question": "why?", "answer": row["refs"][0]})
     whole = train(a2c, flags, fields=("src=src",), run_dir="whole")
     with monkeypatch.context() as patch:  # as earlier releases chose it
-        patch.setitem(PairReader.usual_columns, "src", ("src",))
+        patch.setattr("common.pairs.files.input_columns", lambda *_: ["src"])
         stop_before(a2c, flags, "rl", 1, terminate)
-    assert "cannot tell which column holds src" in refusal(a2c, {"run_dir": "run"})
+    assert "the input is src or question" in refusal(a2c, {"run_dir": "run"})
     assert train(a2c, {"run_dir": "run", "fields": ("src=src",)})["after_rl"] == whole["after_rl"]
