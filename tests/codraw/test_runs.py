@@ -411,7 +411,7 @@ THIRD_PHASE = """    polish = Phase("polish", len(data.with_messages), args.batc
 def test_a_copy_picks_by_its_own_score_and_resumes_a_phase_that_it_adds(flags, monkeypatch):
     edits = {
         'metric = "similarity"': 'metric = "age"',
-        "evaluate_teller(teller, supervised, partner, judge, games, args.temperature, args.seed)": (
+        "evaluate_teller(teller, supervised, partner, judge, games, temperature, args.seed)": (
             'Evaluation({"age": run.state.global_step})'
         ),
         "    best_step = run.load(": THIRD_PHASE,
