@@ -59,7 +59,8 @@ from common.cli import (
     launch,
 )
 from common.data.batches import Phase, Step, Tensors, stable_hash
-from common.data.subwords import Subwords, choose_subwords, model_flags
+from common.data.choose_subwords import choose_subwords, model_flags
+from common.data.subwords import Subwords
 from common.decoding import sample
 from common.evaluation import OUTPUTS_AT_ONCE, Evaluation, cache_by_weights, decode
 from common.files import json_lines, write_text

@@ -94,7 +94,11 @@ def checks(text: str, example: Example) -> dict[str, bool]:
 def checked(texts: list[str], examples: list[Example], ids: list[list[int]]) -> Tensors:
     """For evaluations: each check's result for each text, as 1 or 0."""
     passed = list(map(checks, texts, examples))
-    return {name: torch.tensor([float(results[name]) for results in passed]) for name in passed[0]}
+    columns = {}
+    for name in passed[0]:
+        values = [float(results[name]) for results in passed]
+        columns[name] = torch.tensor(values)
+    return columns
 
 
 def reward(texts: list[str], examples: list[Example]) -> list[float]:

@@ -26,7 +26,8 @@ from common import cli, ranks
 from common.checkpoint import Checkpoint
 from common.cli import Auto, InputError, LearningRate, MayChange, MayMove, NonNegative, Positive, RewardFn, fill_in
 from common.data.batches import Phase, Tensors, stable_hash
-from common.data.subwords import Subwords, choose_subwords, model_flags
+from common.data.choose_subwords import choose_subwords, model_flags
+from common.data.subwords import Subwords
 from common.evaluation import Evaluation, cache_by_weights
 from common.hub import Network
 from common.log import Logger

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from common.data.subwords import choose_subwords
+from common.data.choose_subwords import choose_subwords
 from common.models.pretrained import pretrained_generator
 
 CHAT_TEMPLATE = (

@@ -1,4 +1,4 @@
-"""The five captioners. Each takes (vocab_size, feature_widths, dropout), and then the flags that it names."""
+"""The five captioners. Each takes (vocab_size, feature_widths, dropout), and then its own sizes."""
 
 from collections.abc import Sequence
 from typing import Any

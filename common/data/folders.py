@@ -75,8 +75,11 @@ def find_files(path: Path, usual: str, flag: str) -> dict[str | None, list[Path]
         if not best or rank(file) == rank(best[0]):
             best.append(file)
     unnamed = found.pop(None, [])
-    if unnamed and ("train" not in found or rank(unnamed[0]) < rank(found["train"][0])):
-        found = {_held_out_split(path): [file for file in files if _has(usual, file)] or likely or files}
+    if unnamed:
+        train = found.get("train")
+        if not train or rank(unnamed[0]) < rank(train[0]):  # the data is in the files whose names give no split
+            usual_files = [file for file in files if _has(usual, file)]
+            found = {_held_out_split(path): usual_files or likely or files}
 
     for first, *others in found.values():
         for other in others:

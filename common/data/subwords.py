@@ -1,14 +1,11 @@
 """A Hugging Face model's own tokeniser or processor: chats and references to the model's ids, and ids to text."""
 
-import ast
-import os
 import re
 import tempfile
-import time
 import unicodedata
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -16,23 +13,21 @@ from typing import Any
 
 from torch import Tensor
 
-from common.checkpoint import Checkpoint
 from common.data.chats import PHOTO_PROMPT, Chat, Message, is_photo_part, parts_of, text_of, user_message
 from common.data.templates import TEXT_MARK, ChatTemplate, place_photos
 from common.errors import InputError, report_cut, require, warn
-from common.hub import base_model, from_pretrained
-from common.migration import predates_chats, refuse_resume
+from common.hub import from_pretrained
+from common.migration import refuse_resume
 from common.padding import Groups, Rows
 from common.progress import progress
 
 VLM_CLASS = "AutoModelForImageTextToText"
 
-_FIELD = re.compile(r"\{(\w+)\}")  # in --prompt
-_TODAY = re.compile(r"""strftime_now\(["'](.*?)["']\)""")  # how a chat template prints the date
+PROMPT_FIELD = re.compile(r"\{(\w+)\}")  # in --prompt
 _MOST_CHARACTERS_PER_TOKEN = 20  # on average over a text. Only speed depends on it
 
 
-def _language_tags(tokenizer: Any) -> dict[str, int]:
+def language_tags(tokenizer: Any) -> dict[str, int]:
     """A multilingual tokeniser's language codes, each with its token's id. Other tokenisers have none."""
     if not hasattr(tokenizer, "src_lang"):
         return {}
@@ -49,20 +44,20 @@ def _user_turns(messages: list[Message]) -> list[int]:
     return [n for n, message in enumerate(messages) if message["role"] == "user"]
 
 
-def _can_see(config: Any) -> bool:
+def can_see(config: Any) -> bool:
     mapping = require("transformers").MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     return type(config) in mapping and not config.is_encoder_decoder
 
 
 @contextmanager
-def _folder_with(files: dict[str, bytes]) -> Iterator[str]:
+def folder_with(files: dict[str, bytes]) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
             Path(folder, Path(name).name).write_bytes(content)
         yield folder
 
 
-def _files_of(*savable: Any) -> dict[str, bytes]:
+def files_of(*savable: Any) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         for thing in savable:
             thing.save_pretrained(folder)
@@ -97,7 +92,7 @@ class Subwords:
         self.system: str | None = description.get("system")
         self.lora: dict[str, Any] = description.get("lora", {})
         self.ends: list[int] = description.get("ends", [])
-        with _folder_with(description["files"]) as folder:
+        with folder_with(description["files"]) as folder:
             self.config = from_pretrained("AutoConfig", folder, f"--model {self.model}, stored in")
             self.tokenizer = from_pretrained("AutoTokenizer", folder, f"--model {self.model}, stored in")
             self.processor: Any = from_pretrained("AutoProcessor", folder) if description.get("sees") else None
@@ -109,7 +104,7 @@ class Subwords:
             self.template = ChatTemplate(self.tokenizer, description.get("template", {}), self.model)
 
         # The outputs' language tag is given to the decoder, so it is no part of a target.
-        self.language_tags = _language_tags(self.tokenizer)
+        self.language_tags = language_tags(self.tokenizer)
         self.target_tag = None
         if "languages" in description:
             self.tokenizer.src_lang, self.tokenizer.tgt_lang = description["languages"]
@@ -121,11 +116,11 @@ class Subwords:
         if not self.ends:
             return "AutoModelForSeq2SeqLM"
         is_causal = type(self.config) in require("transformers").MODEL_FOR_CAUSAL_LM_MAPPING
-        return VLM_CLASS if self.processor or (_can_see(self.config) and not is_causal) else "AutoModelForCausalLM"
+        return VLM_CLASS if self.processor or (can_see(self.config) and not is_causal) else "AutoModelForCausalLM"
 
     def prompt(self, **fields: str) -> str:
         """--prompt with these fields. Any other is empty."""
-        return _FIELD.sub(lambda match: fields.get(match[1], ""), self.description["prompt"])
+        return PROMPT_FIELD.sub(lambda match: fields.get(match[1], ""), self.description["prompt"])
 
     def output_limit(self, references: list[str]) -> int:
         """The default of --max-length: twice the longest reference and at least 64, as far as the model has room."""
@@ -339,162 +334,3 @@ class Subwords:
         kept = [i for i in ids if i not in self.ends]
         text = self.tokenizer.decode(kept, skip_special_tokens=not self.ends, clean_up_tokenization_spaces=False)
         return text if self.ends else " ".join(text.split())
-
-
-def _end_tokens(model: str, config: Any, tokenizer: Any) -> list[int]:
-    """Every token that ends a decoder-only model's output. The one that closes a turn in its template comes first."""
-    named = getattr(config.get_text_config(), "eos_token_id", None)
-    with suppress(InputError):  # not every model has a generation config
-        named = from_pretrained("GenerationConfig", model).eos_token_id
-    if not isinstance(named, list):
-        named = [named]
-    ends = [tokenizer.eos_token_id, *named]
-    with suppress(Exception):  # nor a chat template that takes plain text
-        chat = [user_message("?"), {"role": "assistant", "content": TEXT_MARK}]
-        rendered = tokenizer.apply_chat_template(chat, tokenize=False)
-        closing = rendered.partition(TEXT_MARK)[2].strip()
-        first = tokenizer(closing, add_special_tokens=False).input_ids[0]
-        if first in tokenizer.added_tokens_decoder:
-            ends.insert(0, first)
-    ends = [i for i in dict.fromkeys(ends) if i is not None and 0 <= i < len(tokenizer)]
-    if not ends:
-        raise InputError(f"--model {model}: it has no end token, so it cannot be a generator. Name a model that has")
-    return ends
-
-
-def _parse_options(flag: str, given: tuple[str, ...]) -> dict[str, Any]:
-    """("size=3",) -> {"size": 3}."""
-    options = {}
-    for option in given:
-        name, _, value = option.partition("=")
-        try:
-            options[name] = ast.literal_eval(value)
-        except (ValueError, SyntaxError) as error:
-            raise InputError(
-                f"{flag} {option}: write NAME=VALUE, with a Python value such as False or 'low'"
-            ) from error
-    return options
-
-
-def _lora_base(model: str) -> str:
-    return os.path.abspath(model) if os.path.isdir(model) else model
-
-
-def _describe(model: str, languages: tuple[str, ...], lora_rank: int, sees: bool) -> dict[str, Any]:
-    """The description of a model as it comes. A peft adapter's own tokeniser or processor wins over its base's."""
-    base = base_model(model)
-    config = from_pretrained("AutoConfig", base)
-    description: dict[str, Any] = {"model": model}
-    if sees:
-        if not _can_see(config):
-            raise InputError(
-                f"--model {model}: the data has photos, and this is no decoder-only vision-language model. "
-                "To train without the photos, give --fields photos="
-            )
-        has_own = any(Path(model).glob("*processor_config.json"))
-        processor = from_pretrained("AutoProcessor", model if has_own else base)
-        tokenizer = processor.tokenizer
-        tokenizer.chat_template = processor.chat_template
-        description |= {"sees": True, "files": _files_of(config, processor)}
-    else:
-        has_own = Path(model, "tokenizer_config.json").exists()
-        tokenizer = from_pretrained("AutoTokenizer", model if has_own else base)
-        if _can_see(config) and not tokenizer.chat_template:
-            with suppress(InputError):  # older models keep the template with their processor, if they have one
-                tokenizer.chat_template = getattr(from_pretrained("AutoProcessor", base), "chat_template", None)
-        description["files"] = _files_of(config, tokenizer)
-
-    codes = _language_tags(tokenizer)
-    if codes:
-        if len(languages) != 2 or not set(languages) <= codes.keys():
-            raise InputError(f"--model {model} needs --languages INPUT OUTPUT, of these: {' '.join(codes)}")
-        description["languages"] = list(languages)
-    if not config.is_encoder_decoder:
-        description["ends"] = _end_tokens(base, config, tokenizer)
-        description["template"] = {}
-        if isinstance(tokenizer.chat_template, str):
-            with_date = _TODAY.sub(lambda match: repr(time.strftime(match[1])), tokenizer.chat_template)
-            description["template"]["chat_template"] = with_date
-    if lora_rank:
-        description["lora"] = {"rank": lora_rank, "base": _lora_base(model)}
-    return description
-
-
-def _check_prompt(prompt: str, fields: tuple[str, ...], has_text: bool) -> None:
-    used = set(_FIELD.findall(prompt))
-    if (has_text and not used) or not used <= set(fields):
-        names = " ".join(f"{{{name}}}" for name in fields)
-        raise InputError(f"--prompt {prompt}: it needs one or more of the fields {names} for the input, and no other")
-
-
-def _with_options(
-    description: dict[str, Any], system: str | None, for_template: tuple[str, ...], for_processor: tuple[str, ...]
-) -> dict[str, Any]:
-    """The description with --system, --template-options and --processor-options."""
-    description = dict(description)
-    if system:
-        description["system"] = system
-    if for_template:
-        if "chat_template.jinja" not in description["files"] or "ends" not in description:
-            raise InputError(f"--template-options: --model {description['model']} has no chat template")
-        description["template"] = description.get("template", {}) | _parse_options("--template-options", for_template)
-    if for_processor:
-        if not description.get("sees"):
-            raise InputError("--processor-options: the data has no photos, so no processor is used")
-        options = _parse_options("--processor-options", for_processor)
-        with _folder_with(description["files"]) as folder:
-            processor = from_pretrained("AutoProcessor", folder, "--processor-options, for the copy in", **options)
-        description["files"] = description["files"] | _files_of(processor)
-    return description
-
-
-def model_flags(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The flags that a checkpoint's model fixes, for `inherit`. LoRA's base may have moved, so it fixes no --model."""
-    saved = checkpoint.model.get("pretrained", {})
-    flags = {"lora_rank": saved.get("lora", {}).get("rank", 0)}
-    if "lora" not in saved:
-        flags["model"] = saved.get("model")
-    flags |= {name: saved[name] for name in ("prompt", "system") if name in saved}
-    if saved.get("languages"):
-        flags["languages"] = tuple(saved["languages"])
-    return flags
-
-
-def choose_subwords(
-    model: str | None,
-    start: Checkpoint | None,
-    *,
-    prompt: str = "{src}",
-    fields: tuple[str, ...] = ("src",),
-    system: str | None = None,
-    languages: tuple[str, ...] = (),
-    lora_rank: int = 0,
-    template_options: tuple[str, ...] = (),
-    processor_options: tuple[str, ...] = (),
-    sees: bool = False,
-    has_text: bool = True,
-) -> Subwords | None:
-    """The subwords of the checkpoint `start`, or else of `model`. None if the generator is not pretrained.
-
-    `fields` are those that may stand in `prompt`. `sees` says that the data has photos, and `has_text` that it has
-    prompts of its own. The options and `system` also apply to a checkpoint, and `model` relocates its LoRA base.
-    """
-    if start and "pretrained" in start.model:
-        description = dict(start.model["pretrained"])
-        if model and "lora" in description and model != description["model"]:
-            description |= {"model": model, "lora": description["lora"] | {"base": _lora_base(model)}}
-        if sees and not description.get("sees"):
-            raise InputError(f"the data has photos, and {start.path} was trained without. Start from a --model")
-    elif model and not start:
-        _check_prompt(prompt, fields, has_text)
-        description = _describe(model, languages, lora_rank, sees) | {"prompt": prompt}
-    else:
-        return None
-
-    if start and start.is_resumed:
-        subwords = Subwords(description, start.path if predates_chats(start.model) else None)
-    else:
-        subwords = Subwords(_with_options(description, system, template_options, processor_options) | {"reader": 2})
-    if _can_see(subwords.config) and not sees:
-        warn(f"--model {subwords.model} can read photos, and gets none from this data")
-    return subwords

@@ -103,7 +103,10 @@ def _untie_as_saved(network: Network, saved: Mapping[str, Tensor]) -> None:
     layer = network.get_output_embeddings()
     parameters = network.named_parameters(remove_duplicate=False)
     tied = [_PREFIX + name for name, weight in parameters if weight is layer.weight]
-    if set(tied) <= saved.keys() and not torch.equal(saved[tied[0]], saved[tied[-1]]):
+    if not all(name in saved for name in tied):
+        return
+    first, last = saved[tied[0]], saved[tied[-1]]
+    if not torch.equal(first, last):
         layer.weight = nn.Parameter(layer.weight.detach().clone())
 
 

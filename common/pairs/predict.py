@@ -9,8 +9,9 @@ import torch
 from common.checkpoint import Checkpoint, decoding_from
 from common.data.batches import Example
 from common.data.chats import as_input
+from common.data.choose_subwords import choose_subwords
 from common.data.output_files import output_files
-from common.data.subwords import Subwords, choose_subwords
+from common.data.subwords import Subwords
 from common.errors import input_list
 from common.evaluation import OUTPUTS_AT_ONCE, decode
 from common.models.generator import Generator, require_class

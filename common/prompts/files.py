@@ -260,5 +260,8 @@ def _photos_in_parts(example: PromptExample) -> list[Any]:
     photos = []
     for message in example.chat.messages:
         for part in filter(is_photo_part, parts_of(message)):
-            photos += sources_in(part)[:1] or list(filter(None, [part.get("image") or part.get("path")]))
+            sources = sources_in(part)
+            photo = sources[0] if sources else part.get("image") or part.get("path")
+            if photo:
+                photos.append(photo)
     return photos

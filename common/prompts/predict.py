@@ -9,8 +9,9 @@ import torch
 
 from common.checkpoint import Checkpoint, decoding_from
 from common.data.batches import Example
+from common.data.choose_subwords import choose_subwords
 from common.data.output_files import output_files
-from common.data.subwords import Subwords, choose_subwords
+from common.data.subwords import Subwords
 from common.errors import InputError, input_list
 from common.hub import Network
 from common.models.export import generation_rules

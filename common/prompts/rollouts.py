@@ -64,4 +64,8 @@ def log_samples(
 
 def means_over_tokens(logs: list[Tensors]) -> Tensors:
     """For each name, the mean of all passes' values [M]."""
-    return {name: torch.cat([log[name] for log in logs]).float().mean() for name in logs[0]}
+    means = {}
+    for name in logs[0]:
+        values = torch.cat([log[name] for log in logs])
+        means[name] = values.float().mean()
+    return means

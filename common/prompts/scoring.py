@@ -43,8 +43,9 @@ def _length(row: Row) -> int:
     return len(row[0].prompt_ids) - 1 + sum(len(sample.ids) for sample in row)
 
 
-def _same_prompt(a: Sample, b: Sample) -> bool:
-    return a.prompt_ids == b.prompt_ids and _same_photos(a, b)
+def _fits_in_row(sample: Sample, row: Row, limit: int) -> bool:
+    same_prompt = sample.prompt_ids == row[0].prompt_ids and _same_photos(sample, row[0])
+    return same_prompt and _length([*row, sample]) <= limit
 
 
 def _same_photos(a: Sample, b: Sample) -> bool:
@@ -68,7 +69,7 @@ def split_into_micro_batches(
 
     rows: list[Row] = []
     for sample in samples:
-        if rows and _same_prompt(rows[-1][0], sample) and _length([*rows[-1], sample]) <= row_limit:
+        if rows and _fits_in_row(sample, rows[-1], row_limit):
             rows[-1].append(sample)
         else:
             rows.append([sample])
@@ -77,7 +78,9 @@ def split_into_micro_batches(
     groups: list[list[Row]] = []
     for row in sorted(rows, key=_length, reverse=True):
         for group in groups:
-            if _same_photos(group[0][0], row[0]) and (len(group) + 1) * _length(group[0]) <= max_tokens:
+            longest = group[0]
+            padded_size = (len(group) + 1) * _length(longest)
+            if padded_size <= max_tokens and _same_photos(longest[0], row[0]):
                 group.append(row)
                 break
         else:

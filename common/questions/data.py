@@ -339,7 +339,8 @@ def load_questions(
         print("No --data: using a small generated toy task")
         found = toy_questions()
     for name, rows in found.items():
-        found[name] = [row for row in rows if row["context"].strip() and row["question"].strip()]
+        with_passage = [row for row in rows if row["context"].strip()]
+        found[name] = [row for row in with_passage if row["question"].strip()]
         if blank := len(rows) - len(found[name]):
             print(f"Left out {blank:,} {name} examples with a blank passage or question")
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from common.checkpoint import Checkpoint, decoding_from
-from common.data.subwords import Subwords, choose_subwords
+from common.data.choose_subwords import choose_subwords
+from common.data.subwords import Subwords
 from common.errors import InputError, input_list
 from common.evaluation import OUTPUTS_AT_ONCE, decode, one_line
 from common.files import json_lines

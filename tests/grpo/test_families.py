@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from common import errors
 from common.data.chats import text_of
-from common.data.subwords import Subwords, choose_subwords
+from common.data.choose_subwords import choose_subwords
+from common.data.subwords import Subwords
 from common.errors import InputError
 from common.models.hugging_face import load_network
 from common.prompts import steppers

@@ -11,7 +11,8 @@ from torch.nn.functional import cross_entropy
 from transformers.models.mbart.tokenization_mbart import FAIRSEQ_LANGUAGE_CODES as MBART_CODES
 
 from common.checkpoint import Checkpoint
-from common.data.subwords import Subwords, choose_subwords, model_flags
+from common.data.choose_subwords import choose_subwords, model_flags
+from common.data.subwords import Subwords
 from common.decoding import beam_search
 from common.errors import InputError
 from common.hub import load_model

@@ -8,7 +8,7 @@ import pytest
 import a2c_seq2seq as a2c
 from common import load
 from common.checkpoint import Checkpoint
-from common.data.subwords import choose_subwords
+from common.data.choose_subwords import choose_subwords
 from common.errors import InputError
 from common.pairs.data import load_pairs
 

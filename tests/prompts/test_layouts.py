@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from common.data.subwords import choose_subwords
+from common.data.choose_subwords import choose_subwords
 from common.errors import InputError
 from common.prompts.encoding import encode_prompts
 from common.prompts.files import read_file, read_inputs

@@ -13,7 +13,7 @@ from PIL import Image
 
 from common import load
 from common.checkpoint import Checkpoint
-from common.data.subwords import choose_subwords
+from common.data.choose_subwords import choose_subwords
 from common.errors import InputError
 from common.prompts.data import load_prompts
 
