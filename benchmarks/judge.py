@@ -2,7 +2,7 @@
 
     python -m benchmarks.judge runs/mine
 
-It writes judged.json into the folder, and `benchmarks.table` can then show its scores. They are, for
+It adds to judged.json in the folder, and `benchmarks.table` can then show its scores. They are, for
     captions:      `outside_finds_photo`, under a sentence encoder;
     text pairs:    `outside_perplexity`, under a language model;
     questions:     `outside_f1`, of a model that answers them, with the share of words copied from the passage;
@@ -14,7 +14,6 @@ import string
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -24,14 +23,13 @@ import tyro
 from torch.nn.functional import cross_entropy, normalize
 
 from benchmarks import codraw_controls
-from benchmarks.run_groups import Record
+from benchmarks.run_groups import Record, finished_run
 from common.checkpoint import Checkpoint
 from common.cli import Positive, launch
 from common.codraw.data import Games, Rounds
 from common.data.caption_files import CaptionReader
 from common.data.text import RULES
 from common.errors import InputError
-from common.files import write_json
 from common.hub import from_pretrained, load_model
 from common.metrics.text_stats import text_stats
 from common.progress import progress
@@ -39,6 +37,7 @@ from common.questions.negatives import cloze
 from common.questions.passages import Lexicon
 
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_QUESTIONS_AT_ONCE = 16
 _WINDOW = 40  # the copy rate looks at so many words around the answer, as discriminator_rl.py does by default
 
 _Texts = dict[str, list[str]]  # the test outputs of each stage
@@ -53,6 +52,8 @@ class Args:
     """a pretrained judge, by Hugging Face name or folder (default: all-MiniLM-L6-v2, distilgpt2 or flan-t5-base)"""
     every: Positive[int] = 1
     """for text pairs and questions: judge only every Nth test output"""
+    only_after_rl: bool = False
+    """for questions: judge only the outputs of best.pt, which saves time if several runs share their start"""
     bf16: bool = False
     """run the judge in bfloat16"""
 
@@ -64,7 +65,7 @@ def _load(args: Args, kind: str, default: str) -> tuple[Any, Any]:
 
 
 def _encode(tokenizer: Any, text: str, **options: Any) -> torch.Tensor:
-    """[1, T]. A judge reads one text at a time, so nothing is padded."""
+    """One text's ids [1, T]."""
     return tokenizer(text, return_tensors="pt", **options).input_ids.to(_DEVICE)
 
 
@@ -131,6 +132,19 @@ def squad_f1(answer: str, truth: str) -> float:
     return 200 * shared / total if total else 100.0
 
 
+def _answers(args: Args, prompts: set[str]) -> dict[str, str]:
+    """The judge's answer to each prompt."""
+    tokenizer, model = _load(args, "AutoModelForSeq2SeqLM", "google/flan-t5-base")
+    by_length = sorted(prompts, key=lambda prompt: (len(prompt), prompt))  # so that a batch needs little padding
+    answers: dict[str, str] = {}
+    for start in progress(range(0, len(by_length), _QUESTIONS_AT_ONCE), "Answering the questions"):
+        batch = by_length[start : start + _QUESTIONS_AT_ONCE]
+        inputs = tokenizer(batch, padding=True, return_tensors="pt").to(_DEVICE)
+        outputs = model.generate(inputs.input_ids, attention_mask=inputs.attention_mask, max_new_tokens=20)
+        answers |= dict(zip(batch, tokenizer.batch_decode(outputs, skip_special_tokens=True), strict=True))
+    return answers
+
+
 def _judge_questions(args: Args, rows: list[Any], texts: _Texts) -> _Judged:
     """The F1 of a model that answers each question from the whole passage.
 
@@ -139,22 +153,23 @@ def _judge_questions(args: Args, rows: list[Any], texts: _Texts) -> _Judged:
     """
     lexicon = Lexicon(words=[], tags=[], tokenized=False, rules=RULES)
     passages = [lexicon.passage(row) for row in rows]
-    texts["people"] = [row["question"] for row in rows]
-    texts["cloze"] = [f"{lexicon.join(cloze(passage))}?" for passage in passages]
-    tokenizer, model = _load(args, "AutoModelForSeq2SeqLM", "google/flan-t5-base")
+    others = {
+        "people": [row["question"] for row in rows],
+        "cloze": [f"{lexicon.join(cloze(passage))}?" for passage in passages],
+    }
+    texts = {"after_rl": texts["after_rl"]} if args.only_after_rl else texts | others
 
-    @cache
-    def f1(n: int, question: str) -> float:
-        prompt = f"Read this and answer the question\n\n{rows[n]['context']}\n\n{question}"
-        (answer,) = model.generate(_encode(tokenizer, prompt), max_new_tokens=20)
-        return squad_f1(tokenizer.decode(answer, skip_special_tokens=True), rows[n]["answer"])
+    def prompt(n: int, question: str) -> str:
+        return f"Read this and answer the question\n\n{rows[n]['context']}\n\n{question}"
 
+    chosen = range(0, len(rows), args.every)
+    answers = _answers(args, {prompt(n, questions[n]) for questions in texts.values() for n in chosen})
     judged = {}
-    for stage in texts:
-        chosen = progress(range(0, len(rows), args.every), f"Judging {stage}")
-        judged[stage] = _mean_of("outside_f1", [f1(n, texts[stage][n]) for n in chosen])
+    for stage, questions in texts.items():
+        f1s = [squad_f1(answers[prompt(n, questions[n])], rows[n]["answer"]) for n in chosen]
+        judged[stage] = _mean_of("outside_f1", f1s)
 
-    for stage in ("people", "cloze"):  # the run has measured its own copy rate
+    for stage in texts.keys() & others:  # the run has measured its own copy rate
         copied = []
         for n, passage in enumerate(passages):
             window = {word.lower() for word in passage.window(_WINDOW).words}
@@ -187,7 +202,9 @@ def _judge_games(run: Record, rows: list[Any], texts: _Texts) -> _Judged:
             "outside_similarity": codraw_controls.similarities(linear, dialogues, games),
         }
         scores = {name: fmean(values) for name, values in examples.items()}
-        judged[stage] = {"scores": scores, "examples": examples | {"id": [game["id"] for game in games.examples]}}
+        said = {"id": [game["id"] for game in games.examples], "text": list(map("\n".join, dialogues))}
+        stats = text_stats([message for dialogue in dialogues for message in dialogue])
+        judged[stage] = {"scores": scores | stats, "examples": examples | said}
     return judged
 
 
@@ -195,27 +212,25 @@ def _judge_games(run: Record, rows: list[Any], texts: _Texts) -> _Judged:
 def main(args: Args) -> None:
     if not args.runs:
         raise InputError("Name at least one run folder")
-    for run in map(Record, args.runs):
-        if not run.results:
-            raise InputError(f"{run.path} is unfinished. Resume it first")
+    for run in map(finished_run, args.runs):
         stages = ["before_rl", "control", "after_rl"]
         texts = {stage: run.per_example(stage, "text") for stage in stages if stage in run.results}
         rows = run.rows("after_rl")
         if "cider_d" in rows[0]:
-            run.judged = _judge_captions(args, run, texts)
+            judged = _judge_captions(args, run, texts)
         elif "src" in rows[0]:
-            run.judged = _judge_pairs(args, rows, texts)
+            judged = _judge_pairs(args, rows, texts)
         elif "context" in rows[0]:
-            run.judged = _judge_questions(args, rows, texts)
+            judged = _judge_questions(args, rows, texts)
         elif "canvas" in rows[0]:
-            run.judged = _judge_games(run, rows, texts)
+            judged = _judge_games(run, rows, texts)
         else:
             raise InputError(f"{run.path}: there is no judge for its task")
-        write_json(run.path / "judged.json", run.judged)
+        run.add_judged(judged)
 
         print(run.path)
-        names = run.scores("people") or run.judged["after_rl"]["scores"]
-        for stage in run.judged:
+        names = judged["people" if "people" in judged else "after_rl"]["scores"]
+        for stage in judged:
             print(f"  {stage:10}", *(f"{name} {run.scores(stage)[name]:.3f}" for name in names), sep="  ")
 
 

@@ -1,4 +1,4 @@
-"""A blind comparison of a run's test outputs before and after RL, by a person or by a model.
+"""A blind comparison of a run's test outputs after RL with those before it, by a person or by a model.
 
     python -m benchmarks.preference runs/mine                          # writes runs/mine/pairs.jsonl
     python -m benchmarks.preference runs/mine --verdicts verdicts.txt  # counts them, into runs/mine/preference.json
@@ -17,7 +17,7 @@ from typing import Any
 
 import tyro
 
-from benchmarks.run_groups import Record
+from benchmarks.run_groups import Record, finished_run
 from common.cli import Positive, launch
 from common.codraw.files import GameReader
 from common.codraw.scenes import describe_scene
@@ -29,18 +29,24 @@ from common.files import json_lines, read_text, write_json, write_text
 class Args:
     run: tyro.conf.Positional[str]
     """a finished run's folder"""
+    against: str = "before_rl"
+    """the other outputs: a stage of the run, such as control or template, or FOLDER:STAGE for one of another run"""
     pairs: Positive[int] = 50
-    """how many test examples to compare, chosen at random from those whose output RL changed"""
+    """how many test examples to compare, chosen at random from those whose two outputs differ"""
     verdicts: str | None = None
     """the file of the reader's verdicts; without it, the pairs are written"""
 
 
-def changed_outputs(run: Record) -> list[Any]:
-    """The test predictions that RL changed, each with its text under "before_rl" and "after_rl"."""
+def changed_outputs(run: Record, against: str = "before_rl") -> list[Any]:
+    """The test predictions that differ from the other outputs, each with the two texts as "after_rl" and "other"."""
+    folder, _, stage = against.rpartition(":")
+    other = finished_run(folder) if folder else run
+    if other.per_example(stage, "id") != run.per_example("after_rl", "id"):
+        raise InputError(f"--against {against}: those outputs are for other test examples")
     changed = []
-    for old, new in zip(run.rows("before_rl"), run.rows("after_rl"), strict=True):
-        if old["text"] != new["text"]:
-            changed.append(new | {"before_rl": old["text"], "after_rl": new["text"]})
+    for text, row in zip(other.per_example(stage, "text"), run.rows("after_rl"), strict=True):
+        if text != row["text"]:
+            changed.append(row | {"other": text, "after_rl": row["text"]})
     return changed
 
 
@@ -60,9 +66,11 @@ def sign_test(wins: int, losses: int) -> float:
 
 
 def tally(preference: Any) -> list[str]:
-    """From a preference.json: the share that RL changed, its wins, losses and ties, and the sign test's p."""
+    """From a preference.json: the share of outputs that differ, RL's wins, losses and ties, and the sign test's p."""
     winners = list(preference["winners"].values())
-    wins, losses, ties = map(winners.count, ["after_rl", "before_rl", "tie"])
+    wins = winners.count("after_rl")
+    ties = winners.count("tie")
+    losses = len(winners) - wins - ties
     p = sign_test(wins, losses)
     return [
         f"{preference['changed']:.0%}",
@@ -74,15 +82,15 @@ def tally(preference: Any) -> list[str]:
 
 
 def main(args: Args) -> None:
-    run = Record(args.run)
-    changed = changed_outputs(run)
+    run = finished_run(args.run)
+    changed = changed_outputs(run, args.against)
     if not changed:
         raise InputError(f"{run.path}: RL changed no test output, so there is nothing to compare")
 
-    # The same pairs at every call, each with the stages that A and B stand for.
+    # The same pairs at every call, each with the sides that A and B stand for.
     rng = random.Random(0)
     examples = rng.sample(changed, min(args.pairs, len(changed)))
-    orders = [rng.sample(["before_rl", "after_rl"], 2) for _ in examples]
+    orders = [rng.sample(["other", "after_rl"], 2) for _ in examples]
 
     if not args.verdicts:
         inputs = _inputs(run, examples)
@@ -107,7 +115,7 @@ def main(args: Args) -> None:
     write_json(run.path / "preference.json", preference)
     share, wins, losses, ties, p = tally(preference)
     print(f"RL changed {share} of the outputs. Of {len(examples)} such pairs, the reader preferred")
-    print(f"after RL: {wins}, before RL: {losses}, neither: {ties}\nSign test, p: {p}")
+    print(f"after RL: {wins}, {args.against}: {losses}, neither: {ties}\nSign test, p: {p}")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from common.cli import flag
 from common.data.batches import Example
 from common.data.reader import Reader
 from common.errors import InputError
-from common.files import parse_json_lines, read_json, read_text
+from common.files import parse_json_lines, read_json, read_text, write_json
 from common.migration import upgrade_config
 
 # Flags that do not change a run's results, and flags that only say where its data is.
@@ -55,11 +55,18 @@ class Record:
         return value
 
     def scores(self, stage: str, split: str = "test") -> dict[str, float]:
-        """The scores in results.json. For the test split, also those that `benchmarks.judge` has added."""
+        """The scores in results.json. For the test split, also those in judged.json."""
         scores = self.results.get(stage, {}).get(split, {})
         if split == "test" and stage in self.judged:
             return scores | self.judged[stage]["scores"]
         return scores
+
+    def add_judged(self, stages: dict[str, Any]) -> None:
+        """Add to judged.json. Each stage has its `scores`, and under `examples` any lists with a value per example."""
+        for stage, parts in stages.items():
+            for part, values in parts.items():
+                self.judged.setdefault(stage, {}).setdefault(part, {}).update(values)
+        write_json(self.path / "judged.json", self.judged)
 
     def rows(self, name: str) -> list[Any]:
         """The rows of NAME.jsonl. The name of a stage, such as "after_rl", gives that stage's test predictions.
@@ -88,6 +95,13 @@ class Record:
             return [by_id[row["id"]] for row in rows]
         except KeyError as error:
             raise InputError(f"{path}: it lacks the run's test example {error}") from error
+
+
+def finished_run(folder: str | Path) -> Record:
+    run = Record(folder)
+    if not run.results:
+        raise InputError(f"{run.path} is unfinished. Resume it first")
+    return run
 
 
 Groups = dict[str, list[Record]]  # by their row's label

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 import transformers
 
 from benchmarks import judge, preference, table
+from benchmarks.run_groups import Record
 from common.codraw.scenes import describe_scene
 from common.codraw.toy import toy_games
 from common.errors import InputError
@@ -115,7 +117,20 @@ def test_pairs_are_blind_and_verdicts_find_their_stage(capsys):
     preference.main(preference.Args("run", pairs=20, verdicts="verdicts.txt"))
     printed = capsys.readouterr().out
     assert "changed 75%" in printed
-    assert "after RL: 19, before RL: 0, neither: 1" in printed
+    assert "after RL: 19, before_rl: 0, neither: 1" in printed
+
+
+def test_the_other_side_can_be_a_control_of_another_run():
+    made_up_run(["a", "b"], ["c", "d"], [{"src": "x"}] * 2)
+    shutil.copytree("run", "start")
+    Record("start").add_judged({"template": {"examples": {"id": [0, 1], "text": ["c", "e"]}}})
+    preference.main(preference.Args("run", against="start:template"))
+    (pair,) = read_jsonl(Path("run/pairs.jsonl"))
+    assert {pair["A"], pair["B"]} == {"d", "e"}
+
+    Record("start").add_judged({"template": {"examples": {"id": [1, 0]}}})
+    with pytest.raises(InputError, match="other test examples"):
+        preference.main(preference.Args("run", against="start:template"))
 
 
 @pytest.mark.parametrize(("wins", "losses", "p"), [(9, 1, 22 / 1024), (0, 5, 2 / 32), (4, 4, 1), (0, 0, 1)])
