@@ -200,8 +200,7 @@ class Args:
     baseline_value: float = 0.8
     """for --baseline constant: the number that is subtracted; the default is the paper's"""
     output_scale: Positive[float] = 1.5
-    """multiply the Teller's output layer by this before RL, so that its samples are less random. The KL term's
-    reference is not multiplied"""
+    """multiply the Teller's output layer by this before RL, so that its samples are less random"""
     utterance_penalty: NonNegative[float] = 0.0
     """subtracted from the reward of every message"""
     uninformative_penalty: NonNegative[float] = 0.3
@@ -330,9 +329,9 @@ def rl_loss(
     }
 
     if args.kl_coef:
-        with torch.no_grad():
+        with torch.no_grad():  # the reference is sharpened as the Teller was, so that the KL starts at 0
             memory = supervised.encode(batch.inputs, batch.max_pieces)
-            start = teacher_force(supervised, memory, tokens, args.temperature)
+            start = teacher_force(supervised, memory, tokens, args.temperature / args.output_scale)
         kl = scored.kl(start).sum()
         log["losses/kl_to_start"] = kl
         loss = loss + args.kl_coef * kl

@@ -153,11 +153,13 @@ def test_plateaus_do_not_lower_the_retrievers_rate(monkeypatch):
     assert [row["charts/learning_rate"] for row in rows] == pytest.approx([0.01] * 12)
 
 
-def test_codraws_output_scale_alone_gains_nothing_in_the_sampled_scores():
+def test_codraws_output_scale_alone_gains_nothing_and_costs_no_kl():
     script, flags = quick_run("codraw_teller_rl")
     results = train(script, flags, output_scale=4, lr=1e-30, rl_steps=1)
     before, last = (results[stage]["test"] for stage in ("before_rl", "final"))
     assert last["sampled_perplexity"] == pytest.approx(before["sampled_perplexity"])
+    (kl,) = (row["losses/kl_to_start"] for row in metrics("run") if "losses/kl_to_start" in row)
+    assert kl == pytest.approx(0, abs=1e-6)
 
 
 def test_the_rl_curriculum_goes_from_short_sources_to_long_ones(monkeypatch):

@@ -211,6 +211,7 @@ def test_the_papers_rl_loss_with_the_kl_term(monkeypatch):
     r = 5 / len(PIECES)
     advantages = torch.tensor([r / 2, r, 0, r / 8 - 0.15, r / 4 - 0.3, r / 2, r]) - 0.8
     rows = without_padding(tokens)
+    supervised.rescale(args.output_scale)
     p, q = (torch.cat([step_by_step(model, TARGET, row, 1.3) for row in rows]) for model in (teller, supervised))
     log_prob = p[range(7), rows[0] + rows[1]]
     policy_loss = -(advantages * log_prob).mean()
