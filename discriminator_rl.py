@@ -256,7 +256,8 @@ class Args:
     torch_deterministic: bool = True
     """on a GPU, use only kernels that give the same result every time; they are slower"""
     bf16: bool = False
-    """train the generator in bfloat16; weights, log-probabilities and rewards stay float32"""
+    """run the generator and any Hugging Face discriminators in bfloat16; trained weights and log-probabilities stay
+    float32"""
     compile: MayChange[bool] = False
     """on a GPU, replay the small generator's decoding as CUDA graphs, which saves the time of launching its kernels"""
     track: bool = False
@@ -350,7 +351,7 @@ def choose_model(args: Args) -> tuple[Callable[..., Generator], dict[str, int | 
 
 def build_discriminators(args: Args, vocab_size: int, device: torch.device) -> Discriminators:
     """For each reward term that has a weight: the Hugging Face model that its flag names, or else a small network."""
-    pretrained = args.discriminator_device or device, args.chunk_size
+    pretrained = args.discriminator_device or device, args.chunk_size, args.bf16
     small = vocab_size, args.discriminator_width, args.dropout
     discriminators = Discriminators()
     if args.fluency_gamma and args.fluency_model:

@@ -200,9 +200,9 @@ class _Pretrained:
     auto_class: str  # the class in transformers that loads the model
     flag: str  # the flag that names the model, for error messages
 
-    def __init__(self, name: str, device: str | torch.device, chunk_size: int) -> None:
+    def __init__(self, name: str, device: str | torch.device, chunk_size: int, bf16: bool = False) -> None:
         self._tokenizer = from_pretrained("AutoTokenizer", name, self.flag)
-        self._model = load_model(self.auto_class, name, self.flag)
+        self._model = load_model(self.auto_class, name, self.flag, torch.bfloat16 if bf16 else torch.float32)
         with loading(f"{self.flag} {name} on --discriminator-device", str(device)):
             self._model.to(device)
         config = self._model.config
@@ -246,7 +246,7 @@ class PretrainedLanguageModel(_Pretrained):
         """The end token is scored only for an empty question, as the model expects more text after a question."""
 
         def mean_nll(inputs: Any, output: Any) -> Tensor:
-            logits = output.logits[:, :-1].mT
+            logits = output.logits[:, :-1].float().mT
             targets = inputs["input_ids"][:, 1:]
             nll = cross_entropy(logits, targets, reduction="none")
             real = inputs["attention_mask"][:, 1:]
@@ -272,7 +272,7 @@ class PretrainedClassifier(_Pretrained):
     def __call__(self, batch: Batch, questions: Tensor) -> Tensor:
         """The model has either one logit, or two classes of which the second means "relevant"."""
         encoded = self._pairs(batch, questions)
-        logits = self._scores(encoded, questions, lambda _, output: output.logits)
+        logits = self._scores(encoded, questions, lambda _, output: output.logits.float())
         return logits[..., -1] - logits[..., :-1].sum(2)
 
 
@@ -300,7 +300,7 @@ class PretrainedReader(_Pretrained):
         real_spans = send(torch.tensor(spans), questions.device).view(*shape, 2)
 
         def span_logits(_: Any, output: Any) -> Tensor:
-            logits = torch.stack([output.start_logits, output.end_logits], 1)
+            logits = torch.stack([output.start_logits, output.end_logits], 1).float()
             return pad(logits, (0, outside.shape[3] - logits.shape[2]))
 
         logits = self._scores(encoded, questions, span_logits)

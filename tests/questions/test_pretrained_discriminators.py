@@ -65,6 +65,18 @@ def test_scores_are_those_of_each_model_on_the_plain_text():
     assert script.learned_reward(args, judges, batch, torch.tensor([[[END]]]))["reward"].isfinite().all()
 
 
+def test_in_bfloat16_they_give_nearly_the_same_scores_as_float32():
+    batch = make_batch(EXAMPLES[1:2])
+    scores = []
+    for bf16 in (False, True):
+        args = script.Args(**NAMES, bf16=bf16)
+        judges = script.build_discriminators(args, 9, torch.device("cpu"))
+        scores.append(script.learned_reward(args, judges, batch, batch.question))
+    assert {judge._model.dtype for judge in vars(judges).values()} == {torch.bfloat16}
+    for name in ("fluency", "relevance", "answerability"):
+        torch.testing.assert_close(scores[1][name], scores[0][name], atol=0.03, rtol=0.05)
+
+
 def test_a_runs_audit_shows_their_exploits():
     write_jsonl(
         Path("a.jsonl"), [example | {"split": s} for s in ("train", "valid", "test") for example in EXAMPLES[:1]]
