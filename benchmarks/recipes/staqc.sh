@@ -6,9 +6,9 @@
 # Every repeated word costs, or the titles stutter. Cooler samples show the loops that greedy decoding would fall into.
 data="${SEQRL_DATA:-data}"
 exec python "$(dirname "$0")/../../a2c_seq2seq.py" \
-    --data "$data/staqc_sql" --reward retrieval --dropout 0.3 --xe-epochs 3 --eval-every 597 \
+    --data "$data/staqc_sql" --reward retrieval --dropout 0.3 --xe-epochs 6 --eval-every 597 \
     --retriever-model bag --retriever-width 256 --retriever-batch-size 512 --retriever-lr 5e-3 \
-    --retriever-epochs 10 --search-epochs 10 \
+    --retriever-epochs 10 --search-epochs 0 \
     --rl-epochs 0.5 --lr 1e-3 --baseline loo --temperature 0.7 \
     --kl-coef 0.02 --nll-weight 0.005 --repeat-penalty 0.15 --repeat-order 1 --bleu-weight 1 \
     "$@"

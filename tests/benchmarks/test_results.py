@@ -1,17 +1,23 @@
 """The docs' tables are the stored scores, and `benchmarks.reproduce` makes both."""
 
+import importlib
 import json
 import re
+import shlex
 import shutil
+import sys
+from dataclasses import fields, replace
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
 from benchmarks import publish, reproduce
+from benchmarks.experiments import EXPERIMENTS, Arm, Experiment
+from common.cli import flag, launch
 from common.errors import InputError
 
-from helpers import ROOT, command_line
+from helpers import ROOT, command_line, read_jsonl, same, weights
 from small_runs import small_run, without
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -25,7 +31,28 @@ def test_a_pages_tables_are_the_stored_scores(path):
 
 def test_every_table_stands_once():
     names = [name for path in PAGES for name in re.findall(r"<!-- table: (\w+) -->", path.read_text())]
-    assert sorted(names) == sorted([*publish.TASKS, "headlines", "preferences"])
+    assert sorted(names) == sorted([*EXPERIMENTS, "headlines"])
+
+
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_the_stored_scores_are_of_the_experiment_as_it_stands(name):
+    experiment = EXPERIMENTS[name]
+    for stored in publish.stored_seeds(name).values():
+        assert list(stored["rows"]) == list(experiment.rows)
+        for label, (arm, _) in experiment.rows.items():
+            assert tuple(stored["rows"][label].get("validation", ())) == arm.rates
+
+
+def test_every_arms_flags_are_its_scripts_own():
+    arms = {arm for experiment in EXPERIMENTS.values() for arm, _ in experiment.rows.values()}
+    for arm in arms | {arm.start for arm in arms if arm.start}:
+        _, program, *flags = reproduce.command_of(arm)
+        if program.endswith(".sh"):
+            program = re.search(r"(\w+\.py)\" ", Path(program).read_text())[1]
+        script = importlib.import_module(Path(program).stem.replace("grpo", "examples.grpo"))
+        known = {flag(field.name) for field in fields(script.Args)}
+        given = {word.replace("--no-", "--") for word in [*flags, arm.rate_flag] if word.startswith("--")}
+        assert given <= known, arm.name
 
 
 @pytest.fixture
@@ -39,53 +66,80 @@ def checkout(monkeypatch, tmp_path):
         monkeypatch.setattr(module, "RESULTS", tmp_path / "results")
 
 
-def stored():
-    return json.loads(Path("results/scores.json").read_text())
+def read(path):
+    return json.loads(Path(path).read_text())
 
 
 @pytest.mark.usefixtures("checkout")
 def test_a_changed_score_changes_the_readme():
-    scores = stored()
-    for run in scores["multi30k"].values():
-        run["test"]["after_rl"]["bleu"] = 98.76
-    Path("results/scores.json").write_text(json.dumps(scores))
+    seeds = read("results/multi30k.json")
+    for stored in seeds.values():
+        stored["rows"]["RL"]["test"]["bleu"] = 98.76
+        stored["rows"]["More supervised updates"]["test"]["bleu"] = 87.65
+    Path("results/multi30k.json").write_text(json.dumps(seeds))
     reproduce.main(reproduce.Args(train=False))
-    assert "98.76 ± 0.00" in Path("README.md").read_text()
+    assert re.search(r"87\.65[^|]*, more supervised updates \| 98\.76", Path("README.md").read_text())
 
 
 @pytest.mark.usefixtures("checkout")
-def test_it_runs_a_recipe_and_replaces_only_that_seed(monkeypatch):
-    _, flags = small_run("a2c_seq2seq")
-    words = " ".join(command_line(without(flags, "run_dir") | {"xe_epochs": 0, "rl_epochs": 8, "lr": 0.03}))
-    Path("multi30k.sh").write_text(f'exec python "{ROOT}/a2c_seq2seq.py" {words} "$@"')
-    monkeypatch.setattr(reproduce, "RECIPES", Path.cwd())
-    expected = stored()
-    reproduce.main(reproduce.Args(("multi30k",), seeds=(1,), bf16=True))
+def test_an_experiment_from_its_start_to_its_table(monkeypatch):
+    script, flags = small_run("a2c_seq2seq")
+    command = f"$root/a2c_seq2seq.py {shlex.join(command_line(without(flags, 'run_dir')))}"
+    start = Arm("tiny/start", f"{command} --xe-epochs 4 --rl-steps 0")
+    rl = Arm("tiny/rl", f"{command} --xe-epochs 0 --rl-epochs 8 --baseline loo", start, rates=("1e-30", "0.03"))
+    controls = {"Supervised": (start, "before_rl"), "Beam": (start, "control")}
+    columns = {"sentence_bleu": ("BLEU", 2)}
+    tiny = Experiment("Tiny", columns, ("sentence_bleu",), controls, {"RL": rl}, reader_against="Beam")
+    monkeypatch.setitem(EXPERIMENTS, "tiny", tiny)
+    Path("docs/tiny.md").write_text("<!-- table: tiny -->\n<!-- end -->")
 
-    ours = expected["multi30k"]["1"] = stored()["multi30k"]["1"]
-    assert stored() == expected
-    results = json.loads(Path("runs/reproduce/multi30k/seed1/results.json").read_text())
-    assert ours["test"]["after_rl"] == results["after_rl"]["test"]
-    gain = results["after_rl"]["test"]["bleu"] - results["control"]["test"]["bleu"]
-    assert ours["gains"]["bleu"][0] == pytest.approx(gain)
-    assert ours["precision"] == ["bfloat16"]
-    assert json.loads(Path("results/multi30k/curves.json").read_text())["1"][-1]["global_step"] == 32
-    assert f"| Gain, seed 1 | {gain:+.2f} (" in Path("docs/a2c_seq2seq.md").read_text()
-    assert "Multi30k translation" not in Path("docs/results.md").read_text()  # the verdicts were on other outputs
+    def in_this_process(command):
+        monkeypatch.setattr(sys, "argv", command[1:])
+        launch(script.main, script.Args)
+
+    monkeypatch.setattr(reproduce, "_call", in_this_process)
+    reproduce.main(reproduce.Args(("tiny",)))
+    folder = Path("runs/reproduce/tiny/rl/seed1_lr0.03")
+    assert same(weights(folder / "xe.pt"), weights("runs/reproduce/tiny/start/seed1/xe.pt"))
+
+    # The rate that learns is shown, with its lead over the better of the two controls.
+    results = read(folder / "results.json")
+    after, *others = (results[stage]["test"]["sentence_bleu"] for stage in ("after_rl", "before_rl", "control"))
+    assert others[0] != others[1]
+    assert f"| RL | 0.03 (1e-30) | {after:.2f} | {after - max(others):+.2f} (" in Path("docs/tiny.md").read_text()
+
+    # The same command counts a reader's verdicts. Another seed leaves the first as it is.
+    pairs = read_jsonl(folder / "pairs.jsonl")
+    (folder / "verdicts.txt").write_text("".join(f"{pair['pair']} tie\n" for pair in pairs))
+    reproduce.main(reproduce.Args(("tiny",)))
+    first = read("results/tiny.json")["1"]
+    assert f"0 : 0 : {len(pairs)}" in Path("docs/tiny.md").read_text()
+    monkeypatch.setitem(EXPERIMENTS, "tiny", replace(tiny, methods={"RL": replace(rl, rates=("0.03",))}))
+    reproduce.main(reproduce.Args(("tiny",), seeds=(2,)))
+    assert read("results/tiny.json")["1"] == first != read("results/tiny.json")["2"]
+
+
+def test_a_recipe_runs_with_this_python_and_its_failure_stops_the_command(capfd):
+    Path("recipe.sh").write_text('exec python -c "import sys; print(sys.prefix, *sys.argv[1:]); sys.exit(3)" "$@"')
+    with pytest.raises(SystemExit, match="3"):
+        reproduce.Trainer(seed=2, bf16=True).run(Arm("a", "recipe.sh --flag"), "1e-3")
+    flags = "--flag --seed=2 --bf16=True --lr=1e-3 --run-dir=runs/reproduce/a/seed2_lr1e-3"
+    assert capfd.readouterr().out == f"{sys.prefix} {flags}\n"
 
 
 @pytest.mark.parametrize("missing", ["codraw", "flickr8k/siglip_base.npz"])
 def test_missing_data_is_refused_before_any_training(monkeypatch, tmp_path, missing):
     monkeypatch.setenv("SEQRL_DATA", str(tmp_path))
-    monkeypatch.setattr(reproduce, "_run", lambda *_: pytest.fail("it began to train"))
-    for name in {"flickr8k", "flickr8k/siglip_base.npz", "multi30k_de_en", "staqc_sql", "squad", "codraw"} - {missing}:
+    monkeypatch.setattr(reproduce, "_call", lambda *_: pytest.fail("it began to train"))
+    needed = {"flickr8k/siglip_base.npz", "flickr8k/dinov2_small.npz", "flickr8k/images"}
+    for name in needed.union(["multi30k_de_en", "staqc_sql", "squad", "codraw"]) - {missing}:
         Path(name).mkdir(parents=True, exist_ok=True)
     with pytest.raises(InputError, match=f"{missing}, which is missing. Set SEQRL_DATA"):
         reproduce.main(reproduce.Args())
 
 
-def test_only_the_five_recipes_are_reproduced():
-    with pytest.raises(InputError, match="no such recipe"):
+def test_an_unknown_experiment_is_refused():
+    with pytest.raises(InputError, match="no such experiment"):
         reproduce.main(reproduce.Args(("paper_xie",)))
 
 
