@@ -132,52 +132,51 @@ _FUSION = Experiment(
 
 # Translation
 
+
+def _translation_controls(name: str, command: str, start: Arm) -> dict[str, Row]:
+    """Five supervised epochs take about as long as one epoch of RL."""
+    command = f"{command} --xe-epochs 5 --rl-steps 0"
+    supervised = Arm(f"{name}/supervised", command, start, ("3e-4", "1e-3"), "--xe-lr", judges=("length_penalty",))
+    return {
+        "Supervised": (start, "before_rl"),
+        "Supervised, length penalty": (start, "length_penalty"),
+        "More supervised updates": (supervised, "before_rl"),
+        "More supervised updates, length penalty": (supervised, "length_penalty"),
+    }
+
+
 _translator = Arm("multi30k/start", _recipe("multi30k", "--rl-steps 0"), judges=("length_penalty",))
-
-# Five supervised epochs take about as long as the recipe's RL.
-_supervised_translator = Arm(
-    "multi30k/supervised",
-    _recipe("multi30k", "--xe-epochs 5 --rl-steps 0"),
-    _translator,
-    rates=("3e-4", "1e-3"),
-    rate_flag="--xe-lr",
-    judges=("length_penalty",),
-)
-
-_TRANSLATION_CONTROLS = {
-    "Supervised": (_translator, "before_rl"),
-    "Supervised, length penalty": (_translator, "length_penalty"),
-    "More supervised updates": (_supervised_translator, "before_rl"),
-    "More supervised updates, length penalty": (_supervised_translator, "length_penalty"),
-}
 
 _MULTI30K = Experiment(
     "Multi30k translation",
     columns={"bleu": ("BLEU", 2)} | _TEXT_STATS,
     gains=("bleu",),
-    controls=_TRANSLATION_CONTROLS,
+    controls=_translation_controls("multi30k", _recipe("multi30k"), _translator),
     methods={"RL": Arm("multi30k/rl", _recipe("multi30k", "--xe-epochs 0 --critic-epochs 0"), _translator)},
     reader_against="Supervised, length penalty",
     curve=_REWARD,
     is_headline=True,
 )
 
+_SMALL_TRANSLATOR = _recipe("multi30k", "--width 128 --embed-width 128 --min-count 4 --dropout 0.1")
+_actor = Arm("critic/start", f"{_SMALL_TRANSLATOR} --xe-epochs 8 --rl-steps 0", judges=("length_penalty",))
+
 # The arms with a critic share one that has learned for an epoch, beside the unchanged actor.
 _critic_flags = "--xe-epochs 0 --rl-steps 0 --baseline critic --samples 1 --critic-epochs 1"
-_critic = Arm("critic/start", _recipe("multi30k", _critic_flags), _translator)
+_critic = Arm("critic/critic_start", f"{_SMALL_TRANSLATOR} {_critic_flags}", _actor)
 
 
 def _translation_rl(baseline: str, samples: int, *rates: str) -> Arm:
     flags = f"--xe-epochs 0 --critic-epochs 0 --rl-steps 200 --baseline {baseline} --samples {samples}"
-    start = _critic if baseline in ("critic", "both") else _translator
-    return Arm(f"critic/{baseline}_{samples}", _recipe("multi30k", flags), start, rates)
+    start = _critic if baseline in ("critic", "both") else _actor
+    return Arm(f"critic/{baseline}_{samples}", f"{_SMALL_TRANSLATOR} {flags}", start, rates)
 
 
 _CRITIC = Experiment(
     "Baselines on Multi30k",
     columns={"bleu": ("BLEU", 2)},
     gains=("bleu",),
-    controls=_TRANSLATION_CONTROLS,
+    controls=_translation_controls("critic", _SMALL_TRANSLATOR, _actor),
     methods={
         "none, 1 sample": _translation_rl("none", 1, "2e-5", "1e-4"),
         "critic, 1 sample": _translation_rl("critic", 1, "1e-4", "4e-4"),

@@ -81,16 +81,13 @@ def test_a_changed_score_changes_the_readme():
     assert re.search(r"87\.65[^|]*, more supervised updates \| 98\.76", Path("README.md").read_text())
 
 
-@pytest.mark.usefixtures("checkout")
-def test_an_experiment_from_its_start_to_its_table(monkeypatch):
+COLUMNS = {"sentence_bleu": ("BLEU", 2)}
+
+
+@pytest.fixture
+def command(monkeypatch, checkout):
+    """The command of a small run, which `reproduce` then runs in this process. docs/tiny.md awaits its table."""
     script, flags = small_run("a2c_seq2seq")
-    command = f"$root/a2c_seq2seq.py {shlex.join(command_line(without(flags, 'run_dir')))}"
-    start = Arm("tiny/start", f"{command} --xe-epochs 4 --rl-steps 0")
-    rl = Arm("tiny/rl", f"{command} --xe-epochs 0 --rl-epochs 8 --baseline loo", start, rates=("1e-30", "0.03"))
-    controls = {"Supervised": (start, "before_rl"), "Beam": (start, "control")}
-    columns = {"sentence_bleu": ("BLEU", 2)}
-    tiny = Experiment("Tiny", columns, ("sentence_bleu",), controls, {"RL": rl}, reader_against="Beam")
-    monkeypatch.setitem(EXPERIMENTS, "tiny", tiny)
     Path("docs/tiny.md").write_text("<!-- table: tiny -->\n<!-- end -->")
 
     def in_this_process(command):
@@ -98,6 +95,32 @@ def test_an_experiment_from_its_start_to_its_table(monkeypatch):
         launch(script.main, script.Args)
 
     monkeypatch.setattr(reproduce, "_call", in_this_process)
+    return f"$root/a2c_seq2seq.py {shlex.join(command_line(without(flags, 'run_dir')))}"
+
+
+def test_a_method_with_a_start_of_its_own_is_compared_with_that(monkeypatch, command):
+    arms = {
+        f"{epochs} epochs": Arm(f"tiny/{epochs}", f"{command} --xe-epochs {epochs} --rl-epochs 8 --lr 0.03")
+        for epochs in (1, 8)
+    }
+    own = {"Supervised": "before_rl"}
+    monkeypatch.setitem(EXPERIMENTS, "tiny", Experiment("Tiny", COLUMNS, ("sentence_bleu",), {}, arms, own))
+    reproduce.main(reproduce.Args(("tiny",)))
+    starts = set()
+    for label, arm in arms.items():
+        results = read(f"runs/reproduce/{arm.name}/seed1/results.json")
+        before, after = (results[stage]["test"]["sentence_bleu"] for stage in ("before_rl", "after_rl"))
+        assert f"| {label} | {before:.2f} | {after:.2f} | {after - before:+.2f} (" in Path("docs/tiny.md").read_text()
+        starts.add(before)
+    assert len(starts) == 2
+
+
+def test_an_experiment_from_its_start_to_its_table(monkeypatch, command):
+    start = Arm("tiny/start", f"{command} --xe-epochs 4 --rl-steps 0")
+    rl = Arm("tiny/rl", f"{command} --xe-epochs 0 --rl-epochs 8 --baseline loo", start, rates=("1e-30", "0.03"))
+    controls = {"Supervised": (start, "before_rl"), "Beam": (start, "control")}
+    tiny = Experiment("Tiny", COLUMNS, ("sentence_bleu",), controls, {"RL": rl}, reader_against="Beam")
+    monkeypatch.setitem(EXPERIMENTS, "tiny", tiny)
     reproduce.main(reproduce.Args(("tiny",)))
     folder = Path("runs/reproduce/tiny/rl/seed1_lr0.03")
     assert same(weights(folder / "xe.pt"), weights("runs/reproduce/tiny/start/seed1/xe.pt"))
