@@ -19,7 +19,6 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import torch
 import tyro
 from torch import Tensor
 

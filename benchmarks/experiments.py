@@ -3,7 +3,7 @@
 `benchmarks.reproduce` trains them, and `benchmarks.publish` writes the tables.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,8 @@ _baselines_start = Arm("baselines/start", f"$root/scst.py {_baselines_flags} --r
 
 
 def _baseline(name: str, script: str, *rates: str) -> Arm:
-    """RL at a constant rate, until three epochs in a row have not raised the validation score."""
-    flags = "--control-beam-size 0 --rl-epochs 40 --no-anneal-lr --eval-every 188 --patience 3"
+    """RL at a constant rate, until six epochs in a row have not raised the validation score."""
+    flags = "--control-beam-size 0 --rl-epochs 40 --no-anneal-lr --eval-every 376 --patience 3"
     return Arm(f"baselines/{name}", f"$root/{script} {_baselines_flags} {flags}", _baselines_start, rates)
 
 
@@ -83,7 +83,7 @@ _BASELINES = Experiment(
     gains=("cider_d",),
     controls={"Supervised": (_baselines_start, "before_rl"), "Beam search": (_baselines_start, "control")},
     methods={
-        "None (REINFORCE)": _baseline("none", "scst.py --baseline none", "1e-4", "3e-4"),
+        "None (REINFORCE)": _baseline("none", "scst.py --baseline none", "3e-4", "1e-3"),
         "Greedy (SCST)": _baseline("greedy", "scst.py --baseline greedy", "3e-4", "1e-3"),
         "Leave-one-out (RLOO)": _baseline("loo", "scst.py --baseline loo", "3e-4", "1e-3"),
         "Group (GRPO)": _baseline("group", "scst.py --baseline group", "3e-4", "1e-3"),
@@ -251,13 +251,11 @@ def _question_rl(name: str, fluency: float, relevance: float, answerability: flo
     return Arm(f"squad/{name}", command, _asker, ("5e-4", "1e-3"), judges=_ONLY_ITS_OUTPUTS)
 
 
-def _question_controls(supervised: Arm) -> dict[str, Row]:
-    return {
-        "Supervised": (_asker, "before_rl"),
-        "Beam search": (_asker, "control"),
-        "More supervised updates": (supervised, "after_rl"),
-    }
-
+_QUESTION_CONTROLS = {
+    "Supervised": (_asker, "before_rl"),
+    "Beam search": (_asker, "control"),
+    "More supervised updates": (_supervised_asker, "after_rl"),
+}
 
 _all_three = _question_rl("all", 0.1, 1.5, 3)
 _QUESTION_COLUMNS = {"outside_f1": ("Outside F1", 1), "bleu4": ("BLEU-4", 2), "copy_rate": ("Copy rate", 2)}
@@ -266,8 +264,8 @@ _SQUAD = Experiment(
     "SQuAD questions",
     columns=_QUESTION_COLUMNS | _TEXT_STATS,
     gains=("outside_f1", "bleu4"),
-    controls=_question_controls(replace(_supervised_asker, rates=("1e-4",))),
-    methods={"RL": replace(_all_three, rates=("5e-4",))},
+    controls=_QUESTION_CONTROLS,
+    methods={"RL": _all_three},
     references={"People": (_asker, "people"), "A cloze": (_asker, "cloze")},
     reader_against="Beam search",
     curve=_REWARD,
@@ -278,7 +276,7 @@ _REWARDS = Experiment(
     "Each reward on SQuAD",
     columns=_QUESTION_COLUMNS,
     gains=("outside_f1",),
-    controls=_question_controls(_supervised_asker),
+    controls=_QUESTION_CONTROLS,
     methods={
         "No learned reward": _question_rl("penalties", 0, 0, 0),
         "Fluency": _question_rl("fluency", 1, 0, 0),

@@ -120,8 +120,8 @@ def _readme_table() -> list[list[str]]:
         method = list(experiment.methods)[-1]
         scores = [_cell(name, supervised, score), _best_control(name, others, score), _cell(name, method, score)]
         seeds = _row(name, method)
-        verdict = _verdict(seeds.get("1", {}))
-        verdict = verdict and f"{verdict} against {seeds['1']['reader_against'].lower()}"
+        verdict = next((_verdict(row) for row in seeds.values() if _verdict(row)), "")
+        verdict = verdict and f"{verdict} against {experiment.reader_against.lower()}"
         cells.append([experiment.title, heading, str(len(seeds)), *scores, verdict])
     return cells
 

@@ -180,9 +180,8 @@ def summarise(experiment: Experiment, trainer: Trainer) -> dict[str, Any]:
         rows[label]["rl_minutes"] = round(run.results["seconds"]["rl"] / 60, 1)
         if experiment.curve:
             rows[label]["curve"] = _curve(run, experiment.curve)
-        if experiment.reader_against and trainer.seed == 1:
+        if experiment.reader_against:
             rows[label]["preference"] = _ask_reader(run, *runs[experiment.reader_against])
-            rows[label]["reader_against"] = experiment.reader_against
         if experiment.is_headline:
             changed = preference.changed_outputs(run)
             rows[label]["sample"] = [row[side] for row in changed[:1] for side in ("other", "after_rl")]
