@@ -279,7 +279,8 @@ _REWARDS = Experiment(
     controls=_QUESTION_CONTROLS,
     methods={
         "No learned reward": _question_rl("penalties", 0, 0, 0),
-        "Fluency": _question_rl("fluency", 1, 0, 0),
+        "Fluency": _question_rl("fluency_default", 0.1, 0, 0),
+        "Fluency, weight 1": _question_rl("fluency", 1, 0, 0),
         "Relevance": _question_rl("relevance", 0, 1.5, 0),
         "Answerability": _question_rl("answerability", 0, 0, 3),
         "All three": _all_three,
