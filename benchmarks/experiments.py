@@ -307,39 +307,6 @@ _CODRAW = Experiment(
 )
 
 
-# A pretrained vision-language model
-
-_vlm_supervised = Arm(
-    "vlm/supervised", _recipe("flickr8k_vlm", "--xe-steps 75 --rl-steps 0"), rates=("5e-4",), judges=("judge",)
-)
-_vlm_rl = Arm("vlm/rl", _recipe("flickr8k_vlm"), rates=("5e-4",), judges=("judge",))
-
-_VLM = Experiment(
-    "SmolVLM on Flickr8k",
-    columns={"cider_d": ("CIDEr-D", 1), "outside_finds_photo": ("Finds its photo", 3)},
-    gains=("cider_d", "outside_finds_photo"),
-    controls={
-        "As it came": (_vlm_rl, "before_rl"),
-        "Supervised": (_vlm_supervised, "before_rl"),
-        "More supervised updates": (
-            Arm(
-                "vlm/more_supervised",
-                _recipe("flickr8k_vlm", "--xe-steps 150 --rl-steps 0"),
-                _vlm_supervised,
-                rates=("2e-4",),
-                judges=("judge",),
-            ),
-            "before_rl",
-        ),
-    },
-    methods={
-        "RL": _vlm_rl,
-        "Supervised, then RL": Arm("vlm/both", _recipe("flickr8k_vlm"), _vlm_supervised, ("5e-4",), judges=("judge",)),
-    },
-    references={"People": (_vlm_rl, "people")},
-)
-
-
 EXPERIMENTS = {
     "flickr8k": _FLICKR8K,
     "baselines": _BASELINES,
@@ -351,5 +318,4 @@ EXPERIMENTS = {
     "squad": _SQUAD,
     "rewards": _REWARDS,
     "codraw": _CODRAW,
-    "vlm": _VLM,
 }
