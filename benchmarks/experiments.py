@@ -134,7 +134,7 @@ _FUSION = Experiment(
 
 
 def _translation_controls(name: str, command: str, start: Arm) -> dict[str, Row]:
-    """Five supervised epochs take about as long as one epoch of RL."""
+    """Five supervised epochs take nearly as long as one epoch of RL."""
     command = f"{command} --xe-epochs 5 --rl-steps 0"
     supervised = Arm(f"{name}/supervised", command, start, ("3e-4", "1e-3"), "--xe-lr", judges=("length_penalty",))
     return {
