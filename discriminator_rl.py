@@ -282,8 +282,8 @@ class Args:
     rl_curriculum_epochs: NonNegative[int] = 0
     """in this many RL epochs at the start, order the examples from the shortest input to the longest"""
     selection: Literal["penalty", "ratio"] = "penalty"
-    """the validation score that picks best.pt. penalty: the reward minus --perplexity-weight * ln(perplexity).
-    ratio: the share of questions with a positive reward, divided by the perplexity, as in the paper's code"""
+    """the validation score that picks best.pt. penalty is the reward minus --perplexity-weight * ln(perplexity).
+    ratio is the share of questions with a positive reward, divided by the perplexity, as in the paper's code"""
     perplexity_weight: NonNegative[float] = 0.5
     """the weight of ln(perplexity) in --selection penalty"""
     fluency_alpha: Positive[float] = 10.0

@@ -30,7 +30,7 @@ class Experiment:
     methods: dict[str, Arm]  # in a headline, the last is the recipe as it stands
     own_controls: dict[str, str] = field(default_factory=dict)  # if the starts differ: stages of each method's own run
     references: dict[str, Row] = field(default_factory=dict)  # rows that only give a sense of scale
-    reader_against: str = ""  # the control with which a blind reader compares each method's first seed
+    reader_against: str = ""  # the control with which a blind reader compares each method
     curve: str = ""  # the value in metrics.jsonl to plot for each method
     is_headline: bool = False  # a headline has three seeds and a row in the README. A side comparison has one seed
 

@@ -120,8 +120,10 @@ def _readme_table() -> list[list[str]]:
         method = list(experiment.methods)[-1]
         scores = [_cell(name, supervised, score), _best_control(name, others, score), _cell(name, method, score)]
         seeds = _row(name, method)
-        verdict = next((_verdict(row) for row in seeds.values() if _verdict(row)), "")
-        verdict = verdict and f"{verdict} against {experiment.reader_against.lower()}"
+        read_seeds = [row for row in seeds.values() if row.get("preference")]
+        verdict = ""
+        if read_seeds:
+            verdict = f"{_verdict(read_seeds[0])} against {experiment.reader_against.lower()}"
         cells.append([experiment.title, heading, str(len(seeds)), *scores, verdict])
     return cells
 
