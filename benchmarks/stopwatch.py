@@ -91,7 +91,7 @@ def time_updates(train: Training, updates: int, warm_up: int = _WARM_UP) -> dict
     """
     times: list[float] = []
     last = warm_up + updates
-    profiler = profile(activities=[ProfilerActivity.CUDA]) if torch.cuda.is_available() else None
+    profiler = profile(activities=[ProfilerActivity.CUDA], acc_events=True) if torch.cuda.is_available() else None
 
     def is_enough(_: Optimizer) -> bool:
         times.append(now())
