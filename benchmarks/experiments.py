@@ -307,6 +307,38 @@ _CODRAW = Experiment(
 )
 
 
+# A pretrained vision-language model
+
+
+def _vlm(name: str, flags: str, start: Arm | None, *rates: str) -> Arm:
+    return Arm(f"vlm/{name}", _recipe("flickr8k_vlm", flags), start, rates, judges=("judge",))
+
+
+_vlm_as_it_came = _vlm("as_it_came", "--rl-steps 0", None)
+_vlm_supervised = _vlm("supervised", "--xe-steps 75 --rl-steps 0", None, "5e-4", "1.5e-3")
+
+# 250 supervised updates take about as long as the 75 of RL.
+_vlm_more_flags = "--xe-steps 250 --rl-steps 0 --eval-every 50"
+_vlm_more_supervised = _vlm("more_supervised", _vlm_more_flags, _vlm_supervised, "2e-4", "5e-4")
+
+_VLM = Experiment(
+    "SmolVLM on Flickr8k",
+    columns={"cider_d": ("CIDEr-D", 1), "outside_finds_photo": ("Finds its photo", 3)},
+    gains=("cider_d", "outside_finds_photo"),
+    controls={
+        "As it came": (_vlm_as_it_came, "before_rl"),
+        "Supervised": (_vlm_supervised, "before_rl"),
+        "More supervised updates": (_vlm_more_supervised, "before_rl"),
+    },
+    methods={
+        "RL": _vlm("rl", "", None, "5e-4", "1e-3"),
+        "Supervised, then RL": _vlm("both", "", _vlm_supervised, "2e-4", "5e-4"),
+    },
+    references={"People": (_vlm_as_it_came, "people")},
+    reader_against="More supervised updates",
+)
+
+
 EXPERIMENTS = {
     "flickr8k": _FLICKR8K,
     "baselines": _BASELINES,
@@ -318,4 +350,5 @@ EXPERIMENTS = {
     "squad": _SQUAD,
     "rewards": _REWARDS,
     "codraw": _CODRAW,
+    "vlm": _VLM,
 }

@@ -16,5 +16,5 @@ exec python "$root/examples/grpo.py" \
     --processor-options do_image_splitting=False "size={'longest_edge': 512}" \
     --data "$subset" --photos "$data/images" --max-length 24 \
     --cider-weight 1 --reward-fn "$root/examples/siglip_reward.py:siglip" \
-    --baseline loo --samples 5 --rl-steps 75 --lr 5e-4 --temperature 0.7 --eval-every 25 \
+    --baseline loo --samples 5 --rl-steps 75 --lr 1e-3 --temperature 0.7 --eval-every 25 \
     "$@"
